@@ -1,0 +1,32 @@
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use standfast_loadtest::{Server, process};
+
+use crate::in_parallel;
+
+const IDLE: Duration = Duration::from_secs(20);
+
+pub fn run(server: &Server) -> Result<()> {
+    in_parallel(&server.client, 4, 460, 16)?;
+    in_parallel(&server.client, 64, 4, 16)?;
+
+    let pids = server.pids()?;
+    let megabytes = |bytes: u64| bytes as f64 / 1e6;
+    let total = megabytes(pids.iter().map(|&pid| process::pss_bytes(pid)).sum::<Result<_>>()?);
+    let weights = megabytes(server.status()?.models[0].weight_bytes);
+    let handles = process::handles(server.keeper_pid())?;
+    let kv = megabytes(handles.iter().filter(|(name, _)| name.contains("standfast-kv")).map(|(_, bytes)| bytes).sum());
+    println!(
+        "PSS of {} processes {total:.0} MB: weights {weights:.0}, KV {kv:.0}, all else {:.0}",
+        pids.len(),
+        total - weights - kv
+    );
+
+    let cpu_seconds = || pids.iter().map(|&pid| process::cpu_seconds(pid)).sum::<Result<f64>>();
+    let before = cpu_seconds()?;
+    thread::sleep(IDLE);
+    println!("idle: {:.4}% of a core", (cpu_seconds()? - before) / IDLE.as_secs_f64() * 100.0);
+    Ok(())
+}

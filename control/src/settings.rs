@@ -1,0 +1,55 @@
+use std::num::NonZeroU16;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+/// The `[limits]` table of the configuration file.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    /// Requests that one model works on at once.
+    pub max_running: NonZeroU16,
+    /// Requests that wait behind those.
+    pub max_queued: u16,
+    /// Prompt tokens in one step. A step that also continues streams takes a quarter of this.
+    pub prompt_chunk: NonZeroU16,
+    pub max_connections: NonZeroU16,
+    pub max_body_size: ByteSize,
+    #[serde(with = "humantime_serde")]
+    pub queue_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub request_timeout: Duration,
+    /// How long a client may take to send its request, stay idle, or leave its reply unread.
+    #[serde(with = "humantime_serde")]
+    pub client_timeout: Duration,
+    #[serde(with = "humantime_serde")]
+    pub drain_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let count = |count| NonZeroU16::new(count).expect("no default is zero");
+        Self {
+            max_running: count(64),
+            max_queued: 256,
+            prompt_chunk: count(256),
+            max_connections: count(4096),
+            max_body_size: ByteSize::mib(8),
+            queue_timeout: Duration::from_mins(5),
+            request_timeout: Duration::from_hours(1),
+            client_timeout: Duration::from_mins(2),
+            drain_timeout: Duration::from_secs(30),
+        }
+    }
+}
+
+/// A `[[tenants]]` entry of the configuration file.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tenant {
+    pub name: String,
+    pub keys: Vec<String>,
+    /// All of them, if absent.
+    pub models: Option<Vec<String>>,
+}

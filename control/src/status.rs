@@ -1,0 +1,62 @@
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+/// The body of `GET /admin/status`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    /// Whether start-up is over.
+    pub started: bool,
+    pub processes: Vec<Process>,
+    pub models: Vec<ModelStatus>,
+    /// The latest ones, oldest first.
+    pub recoveries: Vec<Recovery>,
+    pub recoveries_total: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Process {
+    pub role: Role,
+    pub pid: u32,
+    pub model: Option<String>,
+    pub device: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Keeper,
+    Gateway,
+    Executor,
+    Standby,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(formatter)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ModelStatus {
+    pub id: String,
+    /// How often its checkpoint has been turned into weights.
+    pub loads: u32,
+    /// Whether requests for it make progress, or will within moments.
+    pub ready: bool,
+    /// Why it does not serve.
+    pub error: Option<String>,
+    pub kernels: String,
+    pub max_model_len: usize,
+    pub weight_bytes: u64,
+    pub kv_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recovery {
+    pub role: Role,
+    pub model: Option<String>,
+    pub cause: String,
+    /// From the first notice of the death until the successor could serve.
+    pub pause_ms: f64,
+}

@@ -1,0 +1,82 @@
+/// One forward pass. Its rows are the tokens of its spans, in order.
+#[derive(Debug, Default)]
+pub struct Batch<'a> {
+    pub spans: Vec<Span<'a>>,
+    /// In rising order of row, at most one for each.
+    pub outputs: Vec<Output>,
+}
+
+impl Batch<'_> {
+    pub fn rows(&self) -> usize {
+        self.spans.iter().map(|span| span.tokens.len()).sum()
+    }
+}
+
+/// Consecutive tokens of one sequence, whose earlier positions are in its KV pages already.
+#[derive(Debug)]
+pub struct Span<'a> {
+    pub tokens: &'a [u32],
+    /// The position of the first token.
+    pub start: usize,
+    /// The sequence's page table. No two spans write to the same page.
+    pub pages: &'a [u32],
+}
+
+/// Asks for the token that follows a row.
+#[derive(Clone, Debug)]
+pub struct Output {
+    pub row: usize,
+    pub pick: Pick,
+    /// Asks for the token's log-probability, and for this many of the likeliest tokens with theirs.
+    pub logprobs: Option<usize>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Pick {
+    Draw(Draw),
+    /// The next token is known, and only its log-probability is wanted.
+    Given(u32),
+}
+
+/// How to sample. The steps apply in the order of the fields.
+#[derive(Clone, Debug)]
+pub struct Draw {
+    pub adjustments: Vec<Adjustment>,
+    /// One bit for each token, lowest first; a clear bit forbids it.
+    pub allowed: Option<Vec<u32>>,
+    /// Zero takes the likeliest token.
+    pub temperature: f32,
+    /// Zero keeps all.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// The draw's randomness, in `0..1`.
+    pub uniform: f64,
+}
+
+impl Draw {
+    pub const GREEDY: Self = Self {
+        adjustments: Vec::new(),
+        allowed: None,
+        temperature: 0.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        uniform: 0.0,
+    };
+}
+
+/// Changes one logit: divides it by `penalty` if it is positive, multiplies it otherwise, then adds `bias`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adjustment {
+    pub token: u32,
+    pub penalty: f32,
+    pub bias: f32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chosen {
+    pub token: u32,
+    /// If asked for: the chosen token, then the likeliest ones. They are the model's own, before any adjustment.
+    pub logprobs: Vec<(u32, f32)>,
+}

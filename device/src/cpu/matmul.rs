@@ -1,0 +1,98 @@
+//! Products of activations with packed matrices. One task computes one group of outputs for every row.
+
+use super::disjoint::Disjoint;
+use super::pool::Pool;
+use super::rows::Rows;
+use super::simd::{LANES, Line, Simd};
+use super::tile::{self, Ahead, Encoding, Inputs, Sums};
+use super::{layout, math};
+use crate::{Format, Matrix};
+
+pub struct Product<'a> {
+    pub from: &'a Rows,
+    pub matrix: &'a Matrix,
+    pub image: &'a [u8],
+    /// Adds to the destination instead of replacing it.
+    pub accumulate: bool,
+}
+
+impl Product<'_> {
+    /// `rounded` is scratch space.
+    pub fn compute<S: Simd>(&self, simd: S, pool: &mut Pool, rounded: &mut Rows, to: &mut Rows) {
+        match self.matrix.format {
+            Format::F16 => self.all_groups::<S, { tile::F16 }>(simd, pool, self.from, to),
+            Format::Bf16 if S::DOTS_BF16 => {
+                round_to_pairs(simd, pool, self.from, rounded);
+                self.all_groups::<S, { tile::BF16_PAIRS }>(simd, pool, rounded, to);
+            }
+            Format::Bf16 => self.all_groups::<S, { tile::BF16 }>(simd, pool, self.from, to),
+        }
+    }
+
+    fn all_groups<S: Simd, const E: Encoding>(&self, simd: S, pool: &mut Pool, from: &Rows, to: &mut Rows) {
+        let (rows, stride) = (from.count(), to.stride());
+        assert!(rows == to.count() && self.matrix.outputs <= stride && self.matrix.depth <= self.from.stride());
+        let (lines, panel_lines) = (layout::lines(self.matrix, self.image), layout::panel_lines(self.matrix));
+        let width = if self.matrix.gated { LANES } else { 2 * LANES };
+        let tiles = rows.div_ceil(S::ROWS_SINGLE);
+        let to = Disjoint::new(to.values_mut());
+        pool.run(layout::groups(self.matrix), |group| {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    let group_lines = &lines[group * 2 * panel_lines..][..2 * panel_lines];
+                    let panels = group_lines.split_at(panel_lines).into();
+                    // The thread's next task is usually the next group. Its tiles share the work of fetching it.
+                    let step = size_of::<Line>().div_ceil(tiles);
+                    let mut ahead = Ahead { address: group_lines.as_ptr_range().end.cast(), step };
+                    for index in 0..tiles {
+                        // Even tiles: eight rows as four and four keep the multipliers busier than six and two.
+                        let (first, end) = (index * rows / tiles, (index + 1) * rows / tiles);
+                        let values = &from.values()[first * from.stride()..];
+                        let inputs = Inputs { values, stride: from.stride(), count: end - first };
+                        let mut sums = Sums::ZERO;
+                        tile::multiply::<S, E>(simd, inputs, panels, &mut sums, &mut ahead);
+                        for (row, sums) in (first..end).zip(&sums.0) {
+                            // SAFETY: these columns belong to this group, which the pool gives to one thread.
+                            // They stay inside the row, because the stride is a whole number of groups.
+                            let out = unsafe { to.part(row * stride + group * width, width) };
+                            self.finish(simd, sums, out.as_chunks_mut().0);
+                        }
+                    }
+                },
+            );
+        });
+    }
+
+    #[inline(always)]
+    fn finish<S: Simd>(&self, simd: S, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
+        let mut results = [simd.load(&sums[0]), simd.load(&sums[1])];
+        if self.matrix.gated {
+            results[0] = math::gate(simd, results[0], results[1]);
+        }
+        for (out, result) in out.iter_mut().zip(results) {
+            *out = simd.store(if self.accumulate { simd.add(simd.load(out), result) } else { result });
+        }
+    }
+}
+
+/// Rounds each two neighbours to BF16, ties to even, and keeps them in the bits of one `f32`.
+fn round_to_pairs<S: Simd>(simd: S, pool: &mut Pool, from: &Rows, to: &mut Rows) {
+    to.shape(from.count(), from.stride() / 2);
+    pool.each_row(to, |row, out| {
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (out, &[first, second]) in out.iter_mut().zip(from.row(row).as_chunks().0) {
+                    *out = f32::from_bits(round_to_bf16(first) | round_to_bf16(second) << 16);
+                }
+            },
+        );
+    });
+}
+
+#[inline(always)]
+fn round_to_bf16(value: f32) -> u32 {
+    let bits = value.to_bits();
+    bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16
+}

@@ -1,0 +1,172 @@
+//! The CPU as a device.
+
+#[allow(unsafe_code)]
+mod attention;
+#[allow(unsafe_code)]
+mod disjoint;
+mod kernels;
+#[allow(unsafe_code)]
+mod kv;
+mod layout;
+mod math;
+#[allow(unsafe_code)]
+mod matmul;
+#[allow(unsafe_code)]
+mod pool;
+mod rows;
+mod sample;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod tile;
+
+use std::collections::HashSet;
+use std::sync::{Arc, OnceLock};
+use std::{io, mem};
+
+pub use kernels::Kernels;
+pub use kv::page_bytes;
+pub use layout::{ALIGNMENT_BYTES, pack, packed_bytes};
+pub use pool::Allowance;
+use standfast_ipc::{SealedBytes, SharedMemory};
+
+use self::kv::KvPages;
+use self::matmul::Product;
+use self::pool::Pool;
+use self::rows::Rows;
+use self::simd::Simd;
+use crate::{Batch, Buffer, Chosen, Device, DeviceError, Op, PAGE_TOKENS, Program};
+
+/// What a CPU device is made of.
+pub struct Parts {
+    pub program: Program,
+    pub weights: Arc<SealedBytes>,
+    pub kv: SharedMemory,
+    pub threads: usize,
+    pub allowance: Allowance,
+}
+
+struct Cpu<S> {
+    simd: S,
+    program: Program,
+    weights: Arc<SealedBytes>,
+    kv: KvPages,
+    pool: Pool,
+    buffers: Vec<Rows>,
+    rounded: Rows,
+    plan: attention::Plan,
+}
+
+impl<S: Simd> Device for Cpu<S> {
+    fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError> {
+        self.claim_pages(batch)?;
+        self.forward(batch);
+        Ok(self.sample(batch))
+    }
+
+    fn enlist_writers(&mut self, enlist: &(dyn Fn(usize) + Sync)) {
+        self.pool.each_worker(enlist);
+    }
+}
+
+impl<S: Simd> Cpu<S> {
+    fn new(simd: S, parts: Parts) -> io::Result<Self> {
+        Ok(Self {
+            simd,
+            buffers: parts.program.widths.iter().map(|_| Rows::default()).collect(),
+            program: parts.program,
+            weights: parts.weights,
+            kv: KvPages::map(parts.kv)?,
+            pool: Pool::new(parts.threads, parts.allowance)?,
+            rounded: Rows::default(),
+            plan: attention::Plan::default(),
+        })
+    }
+
+    /// Checks that each page to be written has one writer, and memory behind it.
+    fn claim_pages(&mut self, batch: &Batch<'_>) -> Result<(), DeviceError> {
+        let mut written = HashSet::new();
+        for span in &batch.spans {
+            let pages = &span.pages[span.start / PAGE_TOKENS..(span.start + span.tokens.len()).div_ceil(PAGE_TOKENS)];
+            assert!(pages.iter().all(|&page| written.insert(page as usize)), "two spans write to one page");
+        }
+        let pages = written.into_iter().max().map_or(0, |highest| highest + 1);
+        self.kv.back_up_to(pages * page_bytes(&self.program.attention)).map_err(DeviceError::KvMemory)
+    }
+
+    fn forward(&mut self, batch: &Batch<'_>) {
+        self.plan.prepare::<S>(&batch.spans, &self.program.attention, &self.program.rope_frequencies);
+        let mut rows = batch.rows();
+        for index in 0..self.program.ops.len() {
+            let op = self.program.ops[index];
+            let to = match op {
+                Op::KeepOutputRows { buffers } => {
+                    for Buffer(buffer) in buffers {
+                        self.buffers[buffer].keep(batch.outputs.iter().map(|output| output.row));
+                    }
+                    rows = batch.outputs.len();
+                    continue;
+                }
+                _ if rows == 0 => return,
+                Op::Embed { to, .. }
+                | Op::Norm { to, .. }
+                | Op::Project { to, .. }
+                | Op::ProjectAdd { to, .. }
+                | Op::Attend { to, .. } => to,
+            };
+            let mut out = mem::take(&mut self.buffers[to.0]);
+            out.shape(rows, self.program.widths[to.0]);
+            self.apply(&op, batch, &mut out);
+            self.buffers[to.0] = out;
+        }
+    }
+
+    fn apply(&mut self, op: &Op, batch: &Batch<'_>, out: &mut Rows) {
+        let (simd, image) = (self.simd, self.weights.bytes());
+        match op {
+            Op::Embed { table, .. } => {
+                let tokens: Vec<_> = batch.spans.iter().flat_map(|span| span.tokens).collect();
+                self.pool.each_row(out, |row, out| {
+                    layout::unpack_row(table, image, *tokens[row] as usize, out);
+                    out[table.depth..].fill(0.0);
+                });
+            }
+            Op::Norm { from, scale, epsilon, .. } => {
+                let from = &self.buffers[from.0];
+                let scale = bytemuck::cast_slice(&image[scale.offset..][..scale.len * size_of::<f32>()]);
+                self.pool.each_row(out, |row, out| {
+                    simd.enter(
+                        #[inline(always)]
+                        || math::rms_norm(simd, from.row(row), scale, *epsilon, out),
+                    );
+                });
+            }
+            Op::Project { from, matrix, .. } | Op::ProjectAdd { from, matrix, .. } => {
+                let accumulate = matches!(op, Op::ProjectAdd { .. });
+                let product = Product { from: &self.buffers[from.0], matrix, image, accumulate };
+                product.compute(simd, &mut self.pool, &mut self.rounded, out);
+            }
+            &Op::Attend { layer: index, qkv, .. } => {
+                let (shape, qkv) = (&self.program.attention, &self.buffers[qkv.0]);
+                let layer = attention::Layer { index, shape, spans: &batch.spans, plan: &self.plan, qkv };
+                layer.compute(simd, &mut self.pool, self.kv.lines(), out);
+            }
+            Op::KeepOutputRows { .. } => unreachable!("it has no destination"),
+        }
+    }
+
+    fn sample(&mut self, batch: &Batch<'_>) -> Vec<Option<Chosen>> {
+        let (simd, vocabulary) = (self.simd, self.program.vocabulary());
+        let chosen: Vec<_> = batch.outputs.iter().map(|_| OnceLock::new()).collect();
+        let logits = &mut self.buffers[self.program.logits.0];
+        logits.shape(batch.outputs.len(), vocabulary);
+        self.pool.each_row(logits, |row, logits| {
+            let choice = simd.enter(
+                #[inline(always)]
+                || sample::choose(simd, logits, vocabulary, &batch.outputs[row]),
+            );
+            chosen[row].get_or_init(|| choice);
+        });
+        chosen.into_iter().map(|choice| choice.into_inner().flatten()).collect()
+    }
+}

@@ -1,0 +1,194 @@
+//! From one row of logits to one token.
+
+use std::cmp::Ordering;
+
+use super::math;
+use super::simd::Simd;
+use crate::{Chosen, Draw, Output, Pick};
+
+/// Colder than this, dividing by the temperature could overflow, and the result is the likeliest token anyway.
+const TEMPERATURE_MIN: f32 = 1e-5;
+
+/// `logits` is padded beyond `vocabulary`, and is used up.
+#[inline(always)]
+pub fn choose<S: Simd>(simd: S, logits: &mut [f32], vocabulary: usize, output: &Output) -> Option<Chosen> {
+    if !logits[..vocabulary].iter().fold(true, |finite, logit| finite & logit.is_finite()) {
+        return None;
+    }
+    logits[vocabulary..].fill(f32::NEG_INFINITY);
+    let unadjusted = output.logprobs.map(|count| (count, logits.to_vec()));
+    let token = match &output.pick {
+        Pick::Draw(draw) => sample(simd, logits, draw)?,
+        Pick::Given(token) => *token,
+    };
+    let mut logprobs = Vec::new();
+    if let Some((count, mut logits)) = unadjusted {
+        logprobs.push((token, logits[token as usize]));
+        logprobs.extend(largest(&logits[..vocabulary], count));
+        let max = math::max(simd, logits.as_chunks().0);
+        let log_total = math::exponentiate(simd, logits.as_chunks_mut().0, max, 1.0).ln();
+        logprobs.iter_mut().for_each(|(_, logit)| *logit = *logit - max - log_total);
+    }
+    Some(Chosen { token, logprobs })
+}
+
+#[inline(always)]
+fn sample<S: Simd>(simd: S, logits: &mut [f32], draw: &Draw) -> Option<u32> {
+    adjust(logits, draw);
+    let max = math::max(simd, logits.as_chunks().0);
+    if max == f32::NEG_INFINITY {
+        return None;
+    }
+    if draw.temperature < TEMPERATURE_MIN {
+        return logits.iter().position(|&logit| logit == max).map(|token| token as u32);
+    }
+    let total = math::exponentiate(simd, logits.as_chunks_mut().0, max, draw.temperature.recip());
+    let candidates = candidates(logits, f64::from(total), draw);
+    let mut remaining = draw.uniform * weight_of(&candidates);
+    let drawn = candidates.iter().find(|(_, weight)| {
+        remaining -= f64::from(*weight);
+        remaining < 0.0
+    });
+    drawn.or(candidates.last()).map(|&(token, _)| token)
+}
+
+fn adjust(logits: &mut [f32], draw: &Draw) {
+    for adjustment in &draw.adjustments {
+        let logit = &mut logits[adjustment.token as usize];
+        let penalized = if *logit > 0.0 { *logit / adjustment.penalty } else { *logit * adjustment.penalty };
+        *logit = (penalized + adjustment.bias).clamp(f32::MIN, f32::MAX);
+    }
+    if let Some(allowed) = &draw.allowed {
+        for (token, logit) in logits.iter_mut().enumerate() {
+            if allowed.get(token / 32).is_none_or(|bits| bits >> (token % 32) & 1 == 0) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+    }
+}
+
+/// The tokens that pass `top_k`, `top_p` and `min_p`. The likeliest one weighs 1, and always passes.
+fn candidates(weights: &[f32], mut total: f64, draw: &Draw) -> Vec<(u32, f32)> {
+    let floor = draw.min_p.max(f32::MIN_POSITIVE);
+    let mut candidates;
+    if (1..weights.len()).contains(&draw.top_k) {
+        candidates = largest(weights, draw.top_k);
+        total = weight_of(&candidates);
+        candidates.retain(|&(_, weight)| weight >= floor);
+    } else {
+        // All tokens lighter than this cannot together fill what `top_p` cuts off, so they need no sorting.
+        let floor = floor.max((1.0 - draw.top_p) * total as f32 / weights.len() as f32).min(1.0);
+        candidates = (0..).zip(weights.iter().copied()).filter(|&(_, weight)| weight >= floor).collect();
+    }
+    if draw.top_p < 1.0 {
+        candidates.sort_unstable_by(heavier_first);
+        let mut missing = f64::from(draw.top_p) * total;
+        let last = candidates.iter().position(|&(_, weight)| {
+            missing -= f64::from(weight);
+            missing <= 0.0
+        });
+        candidates.truncate(last.map_or(usize::MAX, |last| last + 1));
+    }
+    candidates
+}
+
+/// The `count` largest values with their tokens, largest first.
+fn largest(values: &[f32], count: usize) -> Vec<(u32, f32)> {
+    let mut kept = Vec::new();
+    let mut bar = f32::NEG_INFINITY;
+    for (token, &value) in (0..).zip(values) {
+        if value > bar {
+            kept.push((token, value));
+            if kept.len() > 2 * count {
+                bar = kept.select_nth_unstable_by(count, heavier_first).1.1;
+                kept.truncate(count);
+            }
+        }
+    }
+    kept.sort_unstable_by(heavier_first);
+    kept.truncate(count);
+    kept
+}
+
+fn heavier_first(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
+    b.1.total_cmp(&a.1).then(a.0.cmp(&b.0))
+}
+
+fn weight_of(candidates: &[(u32, f32)]) -> f64 {
+    candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Adjustment;
+    use crate::cpu::simd::Portable;
+
+    const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
+    const PLAIN: Draw = {
+        let mut draw = Draw::GREEDY;
+        draw.temperature = 1.0;
+        draw
+    };
+
+    fn choose_from(probabilities: [f32; 4], pick: Pick, logprobs: Option<usize>) -> Option<Chosen> {
+        let mut logits = [0.0; 32];
+        logits[..4].copy_from_slice(&probabilities.map(f32::ln));
+        choose(Portable::<false>, &mut logits, 4, &Output { row: 0, pick, logprobs })
+    }
+
+    /// Sweeps the randomness evenly, and compares how often each token comes with its expected share.
+    #[track_caller]
+    fn check(draw: Draw, shares: [f32; 4]) {
+        let mut counts = [0.0; 4];
+        for step in 0..1000 {
+            let draw = Draw { uniform: (f64::from(step) + 0.5) / 1000.0, ..draw.clone() };
+            counts[choose_from(PROBABILITIES, Pick::Draw(draw), None).unwrap().token as usize] += 1.0;
+        }
+        let expected = shares.map(|share| 1000.0 * share / shares.iter().sum::<f32>());
+        assert!(counts.iter().zip(expected).all(|(count, expected)| (count - expected).abs() < 1.0), "{counts:?}");
+    }
+
+    #[test]
+    fn temperature_reshapes_the_distribution() {
+        check(PLAIN, [1.0, 4.0, 2.0, 3.0]);
+        check(Draw { temperature: 0.5, ..PLAIN }, [1.0, 16.0, 4.0, 9.0]);
+        check(Draw { temperature: 1e-30, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]);
+        check(Draw::GREEDY, [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn filters_keep_the_likeliest_tokens() {
+        check(Draw { top_k: 2, ..PLAIN }, [0.0, 4.0, 0.0, 3.0]);
+        check(Draw { top_k: 20, ..PLAIN }, [1.0, 4.0, 2.0, 3.0]);
+        check(Draw { top_p: 0.75, ..PLAIN }, [0.0, 4.0, 2.0, 3.0]);
+        check(Draw { top_p: 0.0, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]);
+        check(Draw { top_k: 3, top_p: 0.75, ..PLAIN }, [0.0, 4.0, 0.0, 3.0]);
+        check(Draw { min_p: 0.6, ..PLAIN }, [0.0, 4.0, 0.0, 3.0]);
+        check(Draw { min_p: 1.0, ..PLAIN }, [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn adjustments_and_masks_come_before_the_filters() {
+        let adjust = |token, penalty, bias| Draw { adjustments: vec![Adjustment { token, penalty, bias }], ..PLAIN };
+        check(adjust(0, 1.0, 5f32.ln()), [5.0, 4.0, 2.0, 3.0]);
+        check(adjust(1, 2.0, 0.0), [1.0, 1.6, 2.0, 3.0]);
+        check(Draw { allowed: Some(vec![0b0101]), top_k: 1, ..PLAIN }, [0.0, 0.0, 1.0, 0.0]);
+    }
+
+    #[test]
+    fn log_probabilities_are_the_models_own() {
+        let masked = Draw { allowed: Some(vec![0b0001]), temperature: 0.3, ..PLAIN };
+        for pick in [Pick::Draw(masked), Pick::Given(0)] {
+            let logprobs = choose_from(PROBABILITIES, pick, Some(2)).unwrap().logprobs;
+            let percents: Vec<_> = logprobs.iter().map(|(token, log)| (*token, (log.exp() * 1e4).round())).collect();
+            assert_eq!(percents, [(0, 1000.0), (1, 4000.0), (3, 3000.0)]);
+        }
+    }
+
+    #[test]
+    fn unusable_logits_give_no_token() {
+        assert_eq!(choose_from([0.5, f32::NAN, 0.1, 0.1], Pick::Draw(Draw::GREEDY), None), None);
+        assert_eq!(choose_from(PROBABILITIES, Pick::Draw(Draw { allowed: Some(vec![0]), ..PLAIN }), None), None);
+    }
+}

@@ -1,0 +1,80 @@
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use bytemuck::cast;
+
+use super::{LANES, Lanes, Line, Simd};
+
+/// AVX-512 with the BF16 dot product. A vector is one register.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512bf16");
+        present.then_some(Self(()))
+    }
+}
+
+macro_rules! methods {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $returns:ty = $result:expr;)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $returns {
+            // SAFETY: these intrinsics read no memory and need only the features that `detect`, the only
+            // constructor of `self`, has found. The transmutes are between 64-byte types that accept any bits.
+            unsafe { $result }
+        }
+    )*};
+}
+
+impl Simd for Avx512 {
+    type Vector = __m512;
+
+    // Twenty-four of the thirty-two registers hold sums.
+    const ROWS_SINGLE: usize = 12;
+    const ROWS_PAIRED: usize = 12;
+    const DOTS_BF16: bool = true;
+
+    #[inline(always)]
+    fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+        #[inline(never)]
+        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `detect`, the only constructor of `self`, has found these features.
+        unsafe { enabled(kernel) }
+    }
+
+    methods! {
+        splat(value: f32) -> __m512 = _mm512_set1_ps(value);
+        load(lanes: &Lanes) -> __m512 = transmute::<Lanes, __m512>(*lanes);
+        store(vector: __m512) -> Lanes = transmute::<__m512, Lanes>(vector);
+        add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        sub(a: __m512, b: __m512) -> __m512 = _mm512_sub_ps(a, b);
+        mul(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        div(a: __m512, b: __m512) -> __m512 = _mm512_div_ps(a, b);
+        max(a: __m512, b: __m512) -> __m512 = _mm512_max_ps(a, b);
+        min(a: __m512, b: __m512) -> __m512 = _mm512_min_ps(a, b);
+        mul_add(a: __m512, b: __m512, c: __m512) -> __m512 = _mm512_fmadd_ps(a, b, c);
+        shift_into_exponent(vector: __m512) -> __m512 =
+            _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector)));
+        widen_f16(values: &[u16; LANES]) -> __m512 = _mm512_cvtph_ps(cast(*values));
+        narrow_f16(vector: __m512) -> [u16; LANES] = cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector));
+        widen_bf16(line: &Line, half: usize) -> __m512 = {
+            let pairs = transmute::<Line, __m512i>(*line);
+            _mm512_castsi512_ps(match half {
+                0 => _mm512_slli_epi32::<16>(pairs),
+                _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)),
+            })
+        };
+        dot_bf16(line: &Line, pair: f32, sums: __m512) -> __m512 = _mm512_dpbf16_ps(
+            sums,
+            transmute::<Line, __m512bh>(*line),
+            transmute::<__m512, __m512bh>(_mm512_set1_ps(pair)),
+        );
+        prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+}

@@ -1,0 +1,36 @@
+//! Runs a model's [`Program`] on one [`Batch`] after another.
+//!
+//! This crate knows nothing of checkpoints, text, tenants or the journal.
+
+mod batch;
+pub mod cpu;
+mod program;
+
+use std::io;
+
+pub use batch::{Adjustment, Batch, Chosen, Draw, Output, Pick, Span};
+pub use program::{Attention, Buffer, Format, Matrix, Op, Program, Vector};
+
+/// Positions in one KV page.
+pub const PAGE_TOKENS: usize = 32;
+
+/// Something that computes, over weights and KV pages that outlive it.
+///
+/// A row's result depends only on the tokens of its own sequence: never on the other rows, on how the sequence
+/// was cut into spans, or on the number of threads.
+pub trait Device {
+    /// Computes the batch and answers each of its outputs, with `None` where the model gave no usable logits.
+    ///
+    /// It writes KV only at the batch's own positions, so running a batch again is harmless. The caller must be
+    /// the only one, in any process, to use the KV pages.
+    fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError>;
+
+    /// Calls `enlist`, with numbers from 0, once on each other thread that may write KV pages.
+    fn enlist_writers(&mut self, enlist: &(dyn Fn(usize) + Sync));
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DeviceError {
+    #[error("cannot get memory for more KV pages: {0}")]
+    KvMemory(io::Error),
+}

@@ -1,0 +1,195 @@
+//! The step loop: read the journal, plan, run, commit.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use standfast_control::Limits;
+use standfast_device::{Batch, Chosen, Device, Output, PAGE_TOKENS, Pick, Span};
+use standfast_journal::{Damaged, End, Fenced, Journal, Progress, Writer};
+
+use crate::scheduler::{Plan, Scheduler};
+use crate::sequence::Sequence;
+
+pub struct Rules {
+    pub vocabulary: usize,
+    pub end_tokens: Vec<u32>,
+    pub limits: Limits,
+}
+
+pub struct Engine<'a, F> {
+    journal: &'a Journal,
+    writer: Writer<'a>,
+    scheduler: Scheduler,
+    device: Box<dyn Device>,
+    rules: Rules,
+    /// For each slot, whether the scheduler has its sequence.
+    scheduled: Vec<bool>,
+    announce: F,
+}
+
+impl<'a, F: Fn()> Engine<'a, F> {
+    /// Start-up and recovery are the same: whatever the journal shows is taken up. Earlier writers must have ended.
+    /// `announce` is called whenever the gateway has something new to read.
+    pub fn take_over(journal: &'a Journal, device: Box<dyn Device>, rules: Rules, announce: F) -> Result<Self, Fenced> {
+        let geometry = journal.geometry();
+        let (writer, scheduler) = (Writer::take_over(journal), Scheduler::new(geometry.pages, &rules.limits));
+        // The last executor may have died between a commit and its announcement.
+        announce();
+        let scheduled = vec![false; geometry.slots];
+        let mut engine = Self { journal, writer, scheduler, device, rules, scheduled, announce };
+        engine.read_journal();
+        // On its own, because pages that were distrusted just now must leave their tables before those are rewritten.
+        engine.commit()?;
+        Ok(engine)
+    }
+
+    /// Says whether there may be more to do.
+    pub fn step(&mut self) -> Result<bool, Fenced> {
+        self.read_journal();
+        let plan = self.scheduler.poll_plan();
+        // Pages change hands in the journal before anything is written to them. Otherwise a crash would leave their
+        // old owner with another's keys and values.
+        self.stage_pages(&plan);
+        self.commit()?;
+        if plan.work.is_empty() {
+            return Ok(!plan.preempted.is_empty());
+        }
+        let chosen = self.run(&plan);
+        self.apply(&plan, chosen);
+        self.commit()?;
+        Ok(true)
+    }
+
+    fn read_journal(&mut self) {
+        for slot in 0..self.scheduled.len() {
+            if !self.scheduled[slot] && !self.journal.is_live(slot) {
+                continue;
+            }
+            let progress = self.journal.progress(slot).unwrap_or_default();
+            if self.journal.is_closed(slot) {
+                self.end(slot, progress.generated, End::Closed);
+            } else if !self.scheduled[slot] {
+                match self.derive(slot, progress) {
+                    Ok(sequence) => self.schedule(sequence, progress),
+                    Err(Damaged) => self.end(slot, 0, End::Failed),
+                }
+            }
+        }
+    }
+
+    fn derive(&self, slot: usize, progress: Progress) -> Result<Sequence, Damaged> {
+        let (request, prompt_len) = (self.journal.request(slot)?, self.journal.prompt_len(slot));
+        let tokens = self.journal.tokens(slot, 0..prompt_len + progress.generated)?;
+        let mut named_tokens = tokens.iter().chain(request.logit_bias.iter().map(|(token, _)| token));
+        let is_sound = prompt_len > 0
+            && progress.generated < request.max_tokens
+            && request.max_tokens <= self.journal.geometry().context - prompt_len
+            && request.logprobs.is_none_or(|top| top <= standfast_journal::TOP_LOGPROBS_MAX)
+            && named_tokens.all(|&token| (token as usize) < self.rules.vocabulary);
+        if !is_sound {
+            return Err(Damaged);
+        }
+        let (prompt, reply) = tokens.split_at(prompt_len);
+        let mut sequence = Sequence::new(slot, self.journal.ticket(slot), request, prompt, reply);
+        // A sequence whose pages are in any doubt starts without them, and computes the same ones again.
+        let covered = if progress.cached + 1 == tokens.len() { progress.cached } else { tokens.len() };
+        if progress.cached < tokens.len()
+            && covered.div_ceil(PAGE_TOKENS) <= progress.pages
+            && let Some(pages) = self.writer.recover_pages(slot, progress.pages, &sequence.request.tenant, &tokens)
+        {
+            (sequence.pages, sequence.cached) = (pages, progress.cached);
+        }
+        Ok(sequence)
+    }
+
+    fn schedule(&mut self, sequence: Sequence, recorded: Progress) {
+        let slot = sequence.slot;
+        self.scheduled[slot] = true;
+        let kept = self.scheduler.add(sequence).progress();
+        if kept != recorded {
+            self.writer.stage(slot, kept);
+        }
+    }
+
+    fn stage_pages(&mut self, plan: &Plan) {
+        let sequences = self.scheduler.sequences();
+        for sequence in plan.preempted.iter().map(|&index| &sequences[index]) {
+            self.writer.stage(sequence.slot, sequence.progress());
+        }
+        for work in &plan.work {
+            let sequence @ Sequence { slot, pages, request, tokens, .. } = &sequences[work.sequence];
+            if pages.len() > work.pages_before {
+                self.writer.append_pages(*slot, work.pages_before, pages, &request.tenant, tokens);
+                self.writer.stage(*slot, sequence.progress());
+            }
+        }
+        self.journal.counters().preemptions.fetch_add(plan.preempted.len() as u64, Relaxed);
+    }
+
+    /// One result for each sequence that reaches its last token. `None` if the device could not run at all.
+    fn run(&mut self, plan: &Plan) -> Option<Vec<Option<Chosen>>> {
+        let (mut batch, mut rows) = (Batch::default(), 0);
+        for work in &plan.work {
+            let sequence = &self.scheduler.sequences()[work.sequence];
+            let tokens = &sequence.tokens[sequence.cached..][..work.tokens];
+            batch.spans.push(Span { tokens, start: sequence.cached, pages: &sequence.pages });
+            rows += work.tokens;
+            if work.tokens == sequence.uncached() {
+                let (pick, logprobs) = (Pick::Draw(sequence.draw()), sequence.request.logprobs);
+                batch.outputs.push(Output { row: rows - 1, pick, logprobs });
+            }
+        }
+        self.journal.counters().steps.fetch_add(1, Relaxed);
+        self.journal.counters().rows.fetch_add(rows as u64, Relaxed);
+        self.device.run(&batch).inspect_err(|error| tracing::error!("{error}")).ok()
+    }
+
+    fn apply(&mut self, plan: &Plan, chosen: Option<Vec<Option<Chosen>>>) {
+        let (has_run, mut chosen) = (chosen.is_some(), chosen.into_iter().flatten());
+        let mut ended = Vec::new();
+        for work in &plan.work {
+            let sequence = self.scheduler.sequence_mut(work.sequence);
+            sequence.cached += work.tokens;
+            let end = if has_run && sequence.uncached() > 0 {
+                None
+            } else if let Some(Chosen { token, logprobs }) = chosen.next().flatten() {
+                self.writer.append_token(sequence.slot, sequence.tokens.len(), token, &logprobs);
+                sequence.push(token);
+                self.rules.end_after(sequence, token)
+            } else {
+                Some(End::Failed)
+            };
+            match end {
+                None => self.writer.stage(sequence.slot, sequence.progress()),
+                Some(end) => ended.push((sequence.slot, sequence.generated(), end)),
+            }
+        }
+        ended.into_iter().for_each(|(slot, generated, end)| self.end(slot, generated, end));
+    }
+
+    fn end(&mut self, slot: usize, generated: usize, end: End) {
+        self.scheduler.remove(slot);
+        self.scheduled[slot] = false;
+        self.writer.stage(slot, Progress { generated, cached: 0, pages: 0, end: Some(end) });
+    }
+
+    fn commit(&mut self) -> Result<(), Fenced> {
+        let (counters, running) = (self.journal.counters(), self.scheduler.running());
+        counters.running.store(running as u64, Relaxed);
+        counters.waiting.store((self.scheduler.sequences().len() - running) as u64, Relaxed);
+        counters.pages_held.store((self.journal.geometry().pages - self.scheduler.free_pages()) as u64, Relaxed);
+        if self.writer.commit()? {
+            (self.announce)();
+        }
+        Ok(())
+    }
+}
+
+impl Rules {
+    fn end_after(&self, sequence: &Sequence, token: u32) -> Option<End> {
+        if !sequence.request.ignore_eos && self.end_tokens.contains(&token) {
+            Some(End::Stop)
+        } else {
+            (sequence.generated() == sequence.request.max_tokens).then_some(End::Length)
+        }
+    }
+}

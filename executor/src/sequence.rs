@@ -1,0 +1,120 @@
+use std::collections::BTreeMap;
+
+use standfast_device::{Adjustment, Draw};
+use standfast_journal::{Progress, Request, Ticket};
+
+/// A request as the executor works on it. All of it derives from the journal.
+pub struct Sequence {
+    pub slot: usize,
+    pub ticket: Ticket,
+    pub request: Request,
+    /// The prompt, then the reply so far.
+    pub tokens: Vec<u32>,
+    pub prompt_len: usize,
+    /// Positions whose keys and values are in `pages`.
+    pub cached: usize,
+    /// Empty while it waits.
+    pub pages: Vec<u32>,
+    /// For each token that a penalty may touch, how often it occurs in the reply.
+    occurrences: BTreeMap<u32, u32>,
+}
+
+impl Sequence {
+    pub fn new(slot: usize, ticket: Ticket, request: Request, prompt: &[u32], reply: &[u32]) -> Self {
+        let repeats = if request.repetition_penalty == 1.0 { &[] } else { prompt };
+        let occurrences = repeats.iter().map(|&token| (token, 0)).collect();
+        let (tokens, prompt_len) = (prompt.to_vec(), prompt.len());
+        let mut sequence =
+            Self { slot, ticket, request, tokens, prompt_len, cached: 0, pages: Vec::new(), occurrences };
+        reply.iter().for_each(|&token| sequence.push(token));
+        sequence
+    }
+
+    pub fn push(&mut self, token: u32) {
+        self.tokens.push(token);
+        let Request { presence_penalty, frequency_penalty, repetition_penalty, .. } = self.request;
+        if (presence_penalty, frequency_penalty, repetition_penalty) != (0.0, 0.0, 1.0) {
+            *self.occurrences.entry(token).or_default() += 1;
+        }
+    }
+
+    pub fn generated(&self) -> usize {
+        self.tokens.len() - self.prompt_len
+    }
+
+    /// Tokens to compute before the next one can be drawn.
+    pub fn uncached(&self) -> usize {
+        self.tokens.len() - self.cached
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.pages.is_empty()
+    }
+
+    pub fn progress(&self) -> Progress {
+        Progress { generated: self.generated(), cached: self.cached, pages: self.pages.len(), end: None }
+    }
+
+    /// How to draw the next token.
+    pub fn draw(&self) -> Draw {
+        let request = &self.request;
+        let penalties = self.occurrences.iter().map(|(&token, &count)| Adjustment {
+            token,
+            penalty: request.repetition_penalty,
+            bias: -request.frequency_penalty * count as f32 - request.presence_penalty * count.min(1) as f32,
+        });
+        let biases = request.logit_bias.iter().map(|&(token, bias)| Adjustment { token, penalty: 1.0, bias });
+        Draw {
+            adjustments: penalties.chain(biases).collect(),
+            allowed: None,
+            temperature: request.temperature,
+            top_k: request.top_k,
+            top_p: request.top_p,
+            min_p: request.min_p,
+            uniform: uniform(request.seed, self.tokens.len()),
+        }
+    }
+}
+
+/// Randomness without state, so that whoever draws a position again gets the same token. It is SplitMix64, with
+/// the seed mixed once more so that neighbouring seeds do not give shifted copies of one stream.
+fn uniform(seed: u64, position: usize) -> f64 {
+    fn mix(mut word: u64) -> u64 {
+        word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        word ^ word >> 31
+    }
+    let word = mix(mix(seed).wrapping_add((position as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)));
+    (word >> 11) as f64 / (1u64 << 53) as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use standfast_journal::{Geometry, Journal};
+
+    use super::*;
+
+    #[test]
+    fn repetition_counts_the_prompt_but_presence_and_frequency_only_the_reply() {
+        let ticket = Journal::create(Geometry { slots: 1, context: 1, pages: 1, page_tokens: 1 }).unwrap().ticket(0);
+        let request = Request {
+            presence_penalty: 0.5,
+            frequency_penalty: 0.25,
+            repetition_penalty: 2.0,
+            logit_bias: vec![(9, 3.0)],
+            ..Request::default()
+        };
+        let draw = Sequence::new(0, ticket, request, &[1, 2], &[2, 3, 3]).draw();
+        let adjustments: Vec<_> = draw.adjustments.iter().map(|a| (a.token, a.penalty, a.bias)).collect();
+        assert_eq!(adjustments, [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, -1.0), (9, 1.0, 3.0)]);
+    }
+
+    #[test]
+    fn draws_are_even_across_seeds_and_across_positions() {
+        for draw in [|index| uniform(index as u64, 5), |index| uniform(0, index)] {
+            let mut tenths = [0; 10];
+            (0..100_000).for_each(|index| tenths[(draw(index) * 10.0) as usize] += 1);
+            assert!(tenths.iter().all(|count| (9_600..10_400).contains(count)), "{tenths:?}");
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! HTTP bodies, in and out.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use futures_util::{Stream, StreamExt};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::body::{Body, Frame, Incoming};
+use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
+use serde::Serialize;
+use standfast_control::Limits;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::ApiError;
+
+pub type Request = hyper::Request<Incoming>;
+pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
+
+/// All request bodies in memory together may take as much as this many of the largest, or as the floor.
+const LARGEST_BODIES_AT_ONCE: u64 = 8;
+const BODY_MEMORY_FLOOR: ByteSize = ByteSize::mib(64);
+
+pub struct BodyReader {
+    size_max: ByteSize,
+    timeout: Duration,
+    /// One permit for each byte.
+    memory: Arc<Semaphore>,
+}
+
+pub struct RequestBody {
+    pub bytes: Vec<u8>,
+    memory: OwnedSemaphorePermit,
+}
+
+impl BodyReader {
+    pub fn new(limits: &Limits) -> Self {
+        let memory = BODY_MEMORY_FLOOR.max(limits.max_body_size * LARGEST_BODIES_AT_ONCE);
+        let memory = Arc::new(Semaphore::new(memory.0 as usize));
+        Self { size_max: limits.max_body_size, timeout: limits.client_timeout, memory }
+    }
+
+    pub async fn read(&self, body: Incoming) -> Result<RequestBody, ApiError> {
+        tokio::time::timeout(self.timeout, self.collect(body)).await.unwrap_or(Err(ApiError::BodyTimeout(self.timeout)))
+    }
+
+    async fn collect(&self, mut body: Incoming) -> Result<RequestBody, ApiError> {
+        let check =
+            |size: u64| if size <= self.size_max.0 { Ok(()) } else { Err(ApiError::BodyTooLarge(self.size_max)) };
+        let reserve = |bytes: usize| {
+            let permit = Arc::clone(&self.memory).try_acquire_many_owned(bytes as u32);
+            permit.map_err(|_| ApiError::Overloaded("too many large requests are arriving"))
+        };
+        check(body.size_hint().lower())?;
+        let mut collected = RequestBody { bytes: Vec::new(), memory: reserve(0)? };
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|error| ApiError::Malformed(format!("cannot read the request body: {error}")))?;
+            let data = frame.into_data().unwrap_or_default();
+            check((collected.bytes.len() + data.len()) as u64)?;
+            collected.memory.merge(reserve(data.len())?);
+            collected.bytes.extend_from_slice(&data);
+        }
+        Ok(collected)
+    }
+}
+
+pub fn json(value: &impl Serialize) -> Response {
+    text("application/json", serde_json::to_string(value).expect("replies are plain data"))
+}
+
+pub fn text(content_type: &'static str, text: String) -> Response {
+    let mut response = Response::new(Full::from(text).boxed_unsync());
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
+    response
+}
+
+/// Each item is one or more whole server-sent events.
+pub fn events(events: impl Stream<Item = String> + Send + 'static) -> Response {
+    let mut response = Response::new(StreamBody::new(events.map(|text| Ok(Frame::data(text.into())))).boxed_unsync());
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("text/event-stream"));
+    response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    // Otherwise nginx holds the events back until its buffer is full.
+    response.headers_mut().insert("x-accel-buffering", HeaderValue::from_static("no"));
+    response
+}

@@ -1,0 +1,79 @@
+//! The public port's routes.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use crate::auth::Caller;
+use crate::body::{self, Request, Response};
+use crate::error::ApiError;
+use crate::generation::Generation;
+use crate::reply;
+use crate::request::{Api, Job};
+use crate::server::require_method;
+use crate::state::Gateway;
+
+/// A larger request takes long enough to encode that it would delay the streams on its thread.
+const LARGE_BODY_BYTES: usize = 2 << 10;
+
+pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, ApiError> {
+    let get = require_method(&request, "GET");
+    let caller = gateway.keys.caller(request.headers());
+    match request.uri().path() {
+        "/health" => get.map(|()| body::json(&json!({"status": "ok"}))),
+        "/ready" => get.and_then(|()| ready(&gateway, request.uri().query())),
+        "/v1/models" => get.and(caller).map(|caller| list_models(&gateway, &caller)),
+        "/v1/chat/completions" => complete(gateway, caller?, Api::Chat, request).await,
+        "/v1/completions" => complete(gateway, caller?, Api::Text, request).await,
+        _ => Err(ApiError::UnknownRoute),
+    }
+}
+
+fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
+    let status = gateway.status.load();
+    let wanted = form_urlencoded::parse(query.unwrap_or_default().as_bytes()).find(|(name, _)| name == "model");
+    let is_ready = match wanted {
+        Some((_, id)) => status.models.iter().find(|model| model.id == id).ok_or(ApiError::unknown_model(&id))?.ready,
+        None => status.models.iter().any(|model| model.ready),
+    };
+    match (status.started, is_ready) {
+        (false, _) => Err(ApiError::Starting),
+        (true, false) => Err(ApiError::ModelFailed),
+        (true, true) => Ok(body::json(&json!({"status": "ready"}))),
+    }
+}
+
+fn list_models(gateway: &Gateway, caller: &Caller) -> Response {
+    let models = gateway.models_of(caller).into_iter().map(|model| {
+        json!({
+            "id": model.id, "object": "model", "created": model.created_unix_s, "owned_by": "standfast",
+            "max_model_len": model.context(),
+        })
+    });
+    body::json(&json!({"object": "list", "data": models.collect::<Vec<_>>()}))
+}
+
+async fn complete(
+    gateway: Arc<Gateway>,
+    caller: Arc<Caller>,
+    api: Api,
+    request: Request,
+) -> Result<Response, ApiError> {
+    require_method(&request, "POST")?;
+    let body = gateway.bodies.read(request.into_body()).await?;
+    let is_large = body.bytes.len() > LARGE_BODY_BYTES;
+    let prepare = {
+        let gateway = Arc::clone(&gateway);
+        move || Job::prepare(&gateway, &caller, api, &body)
+    };
+    let job = if is_large {
+        // The turn goes with the work, which a hang-up cannot stop.
+        let turn = Arc::clone(&gateway.large_requests).acquire_owned().await;
+        let prepared = tokio::task::spawn_blocking(move || (prepare(), turn).0);
+        prepared.await.map_err(|_| ApiError::Failed)??
+    } else {
+        prepare()?
+    };
+    let generation = Generation::start(&gateway, &job).await?;
+    reply::respond(api, job, generation).await
+}

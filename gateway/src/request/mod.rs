@@ -1,0 +1,107 @@
+//! From a request's JSON to a job that an executor can run. Whatever is wrong with a request is found here.
+
+mod chat;
+mod fields;
+mod sampling;
+mod text;
+
+use std::sync::Arc;
+
+use standfast_journal::Request;
+
+use self::fields::Fields;
+use crate::auth::Caller;
+use crate::body::RequestBody;
+use crate::error::ApiError;
+use crate::state::{Gateway, Model};
+
+/// Up to this size, a prompt is encoded even if it cannot fit, so that the refusal can give its exact length.
+const ALWAYS_ENCODED_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Api {
+    Chat,
+    Text,
+}
+
+pub struct Job {
+    pub model: Arc<Model>,
+    pub request: Request,
+    pub prompt: Vec<u32>,
+    pub stops: Vec<String>,
+    /// The reply is a text of its own, rather than the prompt's continuation.
+    pub starts_a_text: bool,
+    pub stream: bool,
+    pub include_usage: bool,
+    pub return_token_ids: bool,
+}
+
+impl Job {
+    pub fn prepare(gateway: &Gateway, caller: &Caller, api: Api, body: &RequestBody) -> Result<Self, ApiError> {
+        let fields = Fields::of_body(&body.bytes)?;
+        let model = gateway.model_for(caller, fields.get::<String>("model")?.as_deref())?;
+        fields.unsupported("n", &["1"])?;
+        fields.unsupported("best_of", &["1"])?;
+        fields.unsupported("echo", &["false"])?;
+        fields.unsupported("response_format", &[r#"{"type":"text"}"#])?;
+        let stream = fields.flag("stream")?;
+        let stream_options = fields.raw("stream_options").map(|options| Fields::nested("stream_options", options));
+        let include_usage = stream_options.map_or(Ok(false), |options| options?.flag("include_usage"))?;
+        let return_token_ids = fields.flag("return_token_ids")?;
+        let (sampling, stops) = (sampling::parse(&fields, model.vocabulary)?, sampling::stops(&fields)?);
+
+        let (id_prefix, prompt_param, logprobs, prompt) = match api {
+            Api::Chat => ("chatcmpl", "messages", chat::logprobs(&fields)?, chat::prompt(&fields, &model)?),
+            Api::Text => ("cmpl", "prompt", text::logprobs(&fields)?, text::prompt(&fields, &model)?),
+        };
+        check_prompt(&prompt, prompt_param, &model)?;
+        let request = Request {
+            id: format!("{id_prefix}-{:032x}", fastrand::u128(..)),
+            tenant: caller.tenant.clone(),
+            max_tokens: max_tokens(&fields, prompt.len(), model.context())?,
+            logprobs,
+            ..sampling
+        };
+        let starts_a_text = api == Api::Chat;
+        Ok(Self { model, request, prompt, stops, starts_a_text, stream, include_usage, return_token_ids })
+    }
+}
+
+/// Refuses a large text that cannot possibly fit, without the time and memory of encoding it.
+fn check_text_size(bytes: usize, param: &'static str, model: &Model) -> Result<(), ApiError> {
+    let (tokens, context) = (model.text.tokens_at_least(bytes), model.context());
+    if bytes > ALWAYS_ENCODED_BYTES && tokens >= context {
+        return Err(ApiError::ContextExceeded { param, context, demand: format!("the prompt has at least {tokens}") });
+    }
+    Ok(())
+}
+
+fn check_prompt(prompt: &[u32], param: &'static str, model: &Model) -> Result<(), ApiError> {
+    if prompt.is_empty() {
+        return Err(ApiError::invalid(param, "must not be empty"));
+    }
+    if prompt.len() >= model.context() {
+        let demand = format!("the prompt has {}, and the reply needs at least one more", prompt.len());
+        return Err(ApiError::ContextExceeded { param, context: model.context(), demand });
+    }
+    match prompt.iter().find(|&&token| token as usize >= model.vocabulary) {
+        Some(token) => Err(ApiError::invalid(param, outside_vocabulary(token, model.vocabulary))),
+        None => Ok(()),
+    }
+}
+
+fn outside_vocabulary(token: impl std::fmt::Display, vocabulary: usize) -> String {
+    format!("{token} is not a token id of this model, whose ids are from 0 to {}", vocabulary - 1)
+}
+
+fn max_tokens(fields: &Fields<'_>, prompt_len: usize, context: usize) -> Result<usize, ApiError> {
+    let limit = |param| Ok::<_, ApiError>(fields.within(param, 1..=i64::MAX)?.map(|tokens| (param, tokens as usize)));
+    match limit("max_completion_tokens")?.or(limit("max_tokens")?) {
+        None => Ok(context - prompt_len),
+        Some((_, tokens)) if tokens <= context - prompt_len => Ok(tokens),
+        Some((param, tokens)) => {
+            let demand = format!("the prompt has {prompt_len} and `{param}` asks for {tokens} more");
+            Err(ApiError::ContextExceeded { param, context, demand })
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! The fields that steer generation, which both APIs share.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use standfast_journal::{REQUEST_BYTES_MAX, Request};
+
+use super::{Fields, outside_vocabulary};
+use crate::error::ApiError;
+
+const STOPS_MAX: usize = 64;
+const STOP_BYTES_MAX: usize = 1024;
+const BIASES_MAX: usize = 16_384;
+// An encoded bias takes under 32 bytes, which leaves half of a slot's room for the other fields.
+const _: () = assert!(BIASES_MAX * 32 <= REQUEST_BYTES_MAX / 2);
+
+pub fn parse(fields: &Fields<'_>, vocabulary: usize) -> Result<Request, ApiError> {
+    let default = Request::default();
+    Ok(Request {
+        ignore_eos: fields.flag("ignore_eos")?,
+        // Chosen now, so that an executor's successor draws the same tokens.
+        seed: seed(fields)?.unwrap_or_else(|| fastrand::u64(..)),
+        temperature: fields.within("temperature", 0.0..=2.0)?.unwrap_or(default.temperature),
+        top_k: fields.within("top_k", -1..=i64::MAX)?.map_or(default.top_k, |top_k| top_k.max(0) as usize),
+        top_p: fields.within("top_p", 0.0..=1.0)?.unwrap_or(default.top_p),
+        min_p: fields.within("min_p", 0.0..=1.0)?.unwrap_or(default.min_p),
+        presence_penalty: fields.within("presence_penalty", -2.0..=2.0)?.unwrap_or(default.presence_penalty),
+        frequency_penalty: fields.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(default.frequency_penalty),
+        repetition_penalty: fields.within("repetition_penalty", 0.01..=100.0)?.unwrap_or(default.repetition_penalty),
+        logit_bias: logit_bias(fields, vocabulary)?,
+        ..default
+    })
+}
+
+/// Clients send both signed and unsigned 64-bit seeds.
+fn seed(fields: &Fields<'_>) -> Result<Option<u64>, ApiError> {
+    fields.get::<u64>("seed").or_else(|_| Ok(fields.get::<i64>("seed")?.map(i64::cast_unsigned)))
+}
+
+fn logit_bias(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<(u32, f32)>, ApiError> {
+    let invalid = |problem: String| fields.invalid("logit_bias", problem);
+    let biases: BTreeMap<String, f32> = fields.get("logit_bias")?.unwrap_or_default();
+    if biases.len() > BIASES_MAX {
+        return Err(invalid(format!("may have at most {BIASES_MAX} entries")));
+    }
+    let check = |(key, bias): (String, f32)| match key.parse::<u32>() {
+        _ if !(-100.0..=100.0).contains(&bias) => Err(invalid(format!("a bias must be from -100 to 100, not {bias}"))),
+        Ok(token) if (token as usize) < vocabulary => Ok((token, bias)),
+        _ => Err(invalid(outside_vocabulary(key, vocabulary))),
+    };
+    biases.into_iter().map(check).collect()
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "must be a string or a list of strings")]
+enum Stops {
+    One(String),
+    Several(Vec<String>),
+}
+
+/// An empty string stops nothing.
+pub fn stops(fields: &Fields<'_>) -> Result<Vec<String>, ApiError> {
+    let mut stops = match fields.get("stop")? {
+        None => Vec::new(),
+        Some(Stops::One(stop)) => vec![stop],
+        Some(Stops::Several(stops)) => stops,
+    };
+    if stops.len() > STOPS_MAX || stops.iter().any(|stop| stop.len() > STOP_BYTES_MAX) {
+        return Err(
+            fields.invalid("stop", format!("may have up to {STOPS_MAX} strings of {STOP_BYTES_MAX} bytes each"))
+        );
+    }
+    stops.retain(|stop| !stop.is_empty());
+    Ok(stops)
+}

@@ -1,0 +1,99 @@
+//! What all connections share.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use metrics_exporter_prometheus::PrometheusHandle;
+use standfast_control::{GatewaySettings, Limits, Status};
+use standfast_ipc::{Handles, SharedMemory};
+use standfast_journal::Journal;
+use standfast_models::text::Text;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::auth::{Caller, Keys};
+use crate::body::BodyReader;
+use crate::desk::Desk;
+use crate::error::ApiError;
+use crate::observe;
+
+/// Encoding takes about a hundred times a text's size in memory, and cores that the executors need.
+const LARGE_REQUESTS_AT_ONCE: usize = 2;
+
+pub struct Gateway {
+    pub limits: Limits,
+    pub keys: Keys,
+    pub bodies: BodyReader,
+    pub large_requests: Arc<Semaphore>,
+    pub models: ArcSwap<Vec<Arc<Model>>>,
+    pub status: ArcSwap<Status>,
+    pub metrics: PrometheusHandle,
+    pub connections: TaskTracker,
+    /// No new requests are taken.
+    pub draining: CancellationToken,
+    /// The replies in flight end with an error.
+    pub aborting: CancellationToken,
+}
+
+pub struct Model {
+    pub id: String,
+    pub vocabulary: usize,
+    pub created_unix_s: u64,
+    pub text: Text,
+    pub desk: Arc<Desk>,
+}
+
+impl Gateway {
+    pub fn new(settings: GatewaySettings) -> Result<Self> {
+        Ok(Self {
+            limits: settings.limits,
+            keys: Keys::new(&settings),
+            bodies: BodyReader::new(&settings.limits),
+            large_requests: Arc::new(Semaphore::new(LARGE_REQUESTS_AT_ONCE)),
+            models: ArcSwap::default(),
+            status: ArcSwap::default(),
+            metrics: observe::install_recorder()?,
+            connections: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            aborting: CancellationToken::new(),
+        })
+    }
+
+    pub fn add_model(&self, model: Model) {
+        let model = Arc::new(model);
+        self.models.rcu(|models| models.iter().chain([&model]).cloned().collect::<Vec<_>>());
+    }
+
+    /// In the order of the configuration.
+    pub fn models_of(&self, caller: &Caller) -> Vec<Arc<Model>> {
+        let (status, models) = (self.status.load(), self.models.load());
+        let ids = status.models.iter().map(|model| &model.id).filter(|id| caller.may_use(id));
+        ids.filter_map(|id| models.iter().find(|model| &model.id == id).cloned()).collect()
+    }
+
+    /// A request need not name the caller's only model. Another tenant's model looks like no model at all.
+    pub fn model_for(&self, caller: &Caller, id: Option<&str>) -> Result<Arc<Model>, ApiError> {
+        let status = self.status.load();
+        let mut usable = status.models.iter().filter(|model| caller.may_use(&model.id));
+        let wanted = match id {
+            Some(id) => usable.find(|model| model.id == id).ok_or_else(|| ApiError::unknown_model(id))?,
+            None => usable.next().filter(|_| usable.next().is_none()).ok_or_else(|| ApiError::missing("model"))?,
+        };
+        let model = self.models.load().iter().find(|model| model.id == wanted.id && wanted.ready).cloned();
+        model.ok_or(if wanted.error.is_some() { ApiError::ModelFailed } else { ApiError::Starting })
+    }
+}
+
+impl Model {
+    pub fn open(id: String, vocabulary: usize, created_unix_s: u64, mut handles: Handles) -> Result<Self> {
+        let text = Text::new(&handles.take::<SharedMemory>()?.read_json()?)?;
+        let desk = Desk::open(Journal::open(handles.take()?)?, handles.take()?, handles.take()?)?;
+        Ok(Self { id, vocabulary, created_unix_s, text, desk })
+    }
+
+    pub fn context(&self) -> usize {
+        self.desk.journal().geometry().context
+    }
+}

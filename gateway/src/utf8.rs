@@ -1,0 +1,19 @@
+use encoding_rs::{Decoder, UTF_8};
+
+/// Turns tokens' bytes into whole characters. Bytes that can never become one turn into U+FFFD.
+pub struct Characters(Decoder);
+
+impl Characters {
+    pub fn new() -> Self {
+        Self(UTF_8.new_decoder_without_bom_handling())
+    }
+
+    /// Must not be called again after the `last` bytes.
+    pub fn push(&mut self, bytes: &[u8], last: bool) -> String {
+        let capacity = self.0.max_utf8_buffer_length(bytes.len()).expect("a token is short");
+        let mut text = String::with_capacity(capacity);
+        // With that capacity it takes all the bytes.
+        let _ = self.0.decode_to_string(bytes, &mut text, last);
+        text
+    }
+}

@@ -1,0 +1,83 @@
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::{FileExt, MetadataExt};
+
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::io::retry_on_intr;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+/// A memfd of fixed length. It takes memory only where it is touched, and ends with its last handle or mapping.
+pub struct SharedMemory(File);
+
+impl SharedMemory {
+    pub fn create(name: &str, len: usize) -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = File::from(memfd_create(format!("standfast-{name}"), flags)?);
+        file.set_len(len as u64)?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
+        Ok(Self(file))
+    }
+
+    /// Seals `value` into new memory, for [`Self::read_json`] in another process.
+    pub fn from_json(name: &str, value: &impl Serialize) -> io::Result<Self> {
+        let bytes = serde_json::to_vec(value)?;
+        let memory = Self::create(name, bytes.len())?;
+        memory.0.write_all_at(&bytes, 0)?;
+        memory.seal()?;
+        Ok(memory)
+    }
+
+    pub fn read_json<T: DeserializeOwned>(&self) -> io::Result<T> {
+        let mut bytes = vec![0; self.size()?];
+        self.0.read_exact_at(&mut bytes, 0)?;
+        Ok(serde_json::from_slice(&bytes)?)
+    }
+
+    pub fn size(&self) -> io::Result<usize> {
+        Ok(self.0.metadata()?.len() as usize)
+    }
+
+    /// How many bytes have memory behind them.
+    pub fn allocated(&self) -> io::Result<usize> {
+        Ok(self.0.metadata()?.blocks() as usize * 512)
+    }
+
+    /// Returns the memory behind `range` to the system. It reads as zeros afterwards.
+    pub fn release(&self, range: Range<usize>) -> io::Result<()> {
+        self.fallocate(FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, range)
+    }
+
+    pub(crate) fn allocate(&self, range: Range<usize>) -> io::Result<()> {
+        self.fallocate(FallocateFlags::empty(), range)
+    }
+
+    fn fallocate(&self, flags: FallocateFlags, range: Range<usize>) -> io::Result<()> {
+        Ok(retry_on_intr(|| fallocate(&self.0, flags, range.start as u64, range.len() as u64))?)
+    }
+
+    pub(crate) fn seal(&self) -> io::Result<()> {
+        Ok(fcntl_add_seals(&self.0, SealFlags::WRITE | SealFlags::SEAL)?)
+    }
+
+    pub(crate) fn require_seals(&self, seals: SealFlags) -> io::Result<()> {
+        match fcntl_get_seals(&self.0)?.contains(seals) {
+            true => Ok(()),
+            false => Err(io::Error::other(format!("shared memory lacks {seals:?}"))),
+        }
+    }
+}
+
+impl From<OwnedFd> for SharedMemory {
+    fn from(handle: OwnedFd) -> Self {
+        Self(handle.into())
+    }
+}
+
+impl AsFd for SharedMemory {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,94 @@
+//! Where things lie: header, leases, slot records, page records, then each slot's data.
+//!
+//! A slot's data is sized for the largest request, but only the bytes in use take memory.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+
+use standfast_ipc::Lease;
+
+use crate::Journal;
+use crate::records::{Header, PageRecord, SlotRecord};
+
+/// The most that an encoded [`crate::Request`] may take.
+pub const REQUEST_BYTES_MAX: usize = 1 << 20;
+pub const TOP_LOGPROBS_MAX: usize = 20;
+pub const WRITER_THREADS_MAX: usize = 512;
+
+pub const LEASES_OFFSET: usize = size_of::<Header>();
+pub const SLOTS_OFFSET: usize = LEASES_OFFSET + WRITER_THREADS_MAX * size_of::<Lease>();
+pub const LOGPROB_ROW_BYTES: usize = (1 + TOP_LOGPROBS_MAX) * size_of::<AtomicU64>();
+
+/// The largest base page of any Linux, so that a slot's memory can be released whole.
+const SLOT_ALIGNMENT_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Geometry {
+    pub slots: usize,
+    /// The most tokens in a prompt and its reply together.
+    pub context: usize,
+    pub pages: usize,
+    pub page_tokens: usize,
+}
+
+pub struct Layout {
+    pub geometry: Geometry,
+    page_records: usize,
+    slot_data: usize,
+    slot_bytes: usize,
+    // Inside a slot's data, after its request.
+    tokens: usize,
+    page_table: usize,
+    logprobs: usize,
+}
+
+impl Layout {
+    pub fn new(geometry: Geometry) -> Self {
+        let page_records = SLOTS_OFFSET + geometry.slots * size_of::<SlotRecord>();
+        let slot_data =
+            (page_records + geometry.pages * size_of::<PageRecord>()).next_multiple_of(SLOT_ALIGNMENT_BYTES);
+        let tokens = REQUEST_BYTES_MAX;
+        let page_table = tokens + geometry.context * size_of::<AtomicU32>();
+        let page_table_bytes = geometry.context.div_ceil(geometry.page_tokens) * size_of::<AtomicU32>();
+        let logprobs = (page_table + page_table_bytes).next_multiple_of(size_of::<AtomicU64>());
+        let slot_bytes = (logprobs + geometry.context * LOGPROB_ROW_BYTES).next_multiple_of(SLOT_ALIGNMENT_BYTES);
+        Self { geometry, page_records, slot_data, slot_bytes, tokens, page_table, logprobs }
+    }
+
+    pub fn total_bytes(&self) -> usize {
+        self.slot_data.saturating_add(self.geometry.slots.saturating_mul(self.slot_bytes))
+    }
+
+    pub fn slot_data(&self, slot: usize) -> Range<usize> {
+        let start = self.slot_data + slot * self.slot_bytes;
+        start..start + self.slot_bytes
+    }
+}
+
+impl Journal {
+    pub(crate) fn page_records(&self) -> &[PageRecord] {
+        self.bytes.records(self.layout.page_records, self.geometry().pages)
+    }
+
+    pub(crate) fn request_bytes(&self, slot: usize) -> &[AtomicU8] {
+        self.bytes.records(self.layout.slot_data(slot).start, REQUEST_BYTES_MAX)
+    }
+
+    pub(crate) fn token_cells(&self, slot: usize) -> &[AtomicU32] {
+        self.bytes.records(self.layout.slot_data(slot).start + self.layout.tokens, self.geometry().context)
+    }
+
+    pub(crate) fn page_table(&self, slot: usize) -> &[AtomicU32] {
+        let Geometry { context, page_tokens, .. } = self.geometry();
+        self.bytes.records(self.layout.slot_data(slot).start + self.layout.page_table, context.div_ceil(page_tokens))
+    }
+
+    /// Empty if `index` is beyond the context.
+    pub(crate) fn logprob_cells(&self, slot: usize, index: usize) -> &[AtomicU64] {
+        if index >= self.geometry().context {
+            return &[];
+        }
+        let offset = self.layout.slot_data(slot).start + self.layout.logprobs + index * LOGPROB_ROW_BYTES;
+        self.bytes.records(offset, 1 + TOP_LOGPROBS_MAX)
+    }
+}

@@ -1,0 +1,182 @@
+//! The shared record of one executor's requests. It is the truth: all that a process knows of them derives from it.
+//!
+//! A request lives in a numbered *slot*. The gateway writes what was asked (this file), the executor writes how far
+//! it has come ([`Writer`]), and no field has two writers. Readers check every length and index that they find,
+//! because its writer may have gone wrong.
+
+mod board;
+mod layout;
+#[allow(unsafe_code)]
+mod records;
+mod request;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::fence;
+
+pub use board::CoreBoard;
+pub use layout::{Geometry, REQUEST_BYTES_MAX, TOP_LOGPROBS_MAX, WRITER_THREADS_MAX};
+pub use records::Counters;
+pub use request::{End, Progress, Request, Ticket};
+use standfast_ipc::{Lease, SharedBytes, SharedMemory};
+pub use writer::{Fenced, Writer};
+
+use self::layout::Layout;
+use self::records::{Commit, Header, SlotRecord};
+
+/// "stndfst" and the format's version.
+const FORMAT: u64 = u64::from_le_bytes(*b"stndfst1");
+
+/// A slot that has used more memory than this gives it back when it is freed.
+const SLOT_KEPT_BYTES: usize = 16 << 10;
+
+pub struct Journal {
+    bytes: SharedBytes,
+    layout: Layout,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the request's journal slot is damaged")]
+pub struct Damaged;
+
+impl Journal {
+    pub fn create(geometry: Geometry) -> io::Result<Self> {
+        let layout = Layout::new(geometry);
+        let mut bytes = SharedBytes::map(SharedMemory::create("journal", layout.total_bytes())?)?;
+        Lease::initialize(&mut bytes, layout::LEASES_OFFSET, WRITER_THREADS_MAX)?;
+        let journal = Self { bytes, layout };
+        journal.header().set_geometry(geometry);
+        journal.header().format.store(FORMAT, Release);
+        Ok(journal)
+    }
+
+    pub fn open(memory: SharedMemory) -> io::Result<Self> {
+        let size = memory.size()?;
+        let bytes = SharedBytes::map(memory)?;
+        let header = &bytes.records::<Header>(0, 1)[0];
+        let layout = Layout::new(header.geometry());
+        if header.format.load(Acquire) != FORMAT || layout.total_bytes() != size {
+            return Err(io::Error::other("the journal is damaged, or was made by another version"));
+        }
+        Ok(Self { bytes, layout })
+    }
+
+    pub fn memory(&self) -> &SharedMemory {
+        self.bytes.memory()
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.layout.geometry
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.header().counters
+    }
+
+    /// One for each thread that writes the journal or KV pages. The first is the step loop's.
+    pub fn leases(&self) -> &[Lease] {
+        self.bytes.records(layout::LEASES_OFFSET, WRITER_THREADS_MAX)
+    }
+
+    /// Writes a request into a free slot. It appears to the executor whole, or not at all.
+    pub fn submit(&self, slot: usize, request: &Request, prompt: &[u32]) {
+        let encoded = serde_json::to_vec(request).expect("a request is plain data");
+        for (cell, &byte) in self.request_bytes(slot)[..encoded.len()].iter().zip(&encoded) {
+            cell.store(byte, Relaxed);
+        }
+        for (cell, &token) in self.token_cells(slot)[..prompt.len()].iter().zip(prompt) {
+            cell.store(token, Relaxed);
+        }
+        let record = self.slot(slot);
+        record.request_len.store(encoded.len() as u32, Relaxed);
+        record.prompt_len.store(prompt.len() as u32, Relaxed);
+        record.submitted.store(self.header().last_ticket.fetch_add(1, Relaxed) + 1, Release);
+    }
+
+    /// Says that nobody wants more of this slot's request: it has been answered, or given up.
+    pub fn close(&self, slot: usize) {
+        self.slot(slot).closed.store(self.ticket(slot).0, Release);
+    }
+
+    pub fn is_closed(&self, slot: usize) -> bool {
+        self.slot(slot).closed.load(Acquire) == self.ticket(slot).0
+    }
+
+    /// Whether the executor has work to do here, if only to acknowledge that the slot was closed.
+    pub fn is_live(&self, slot: usize) -> bool {
+        self.ticket(slot) != Ticket::NONE && self.progress(slot).is_none_or(|progress| progress.end.is_none())
+    }
+
+    /// Whether both sides are done with the slot.
+    pub fn is_free(&self, slot: usize) -> bool {
+        self.is_closed(slot) && !self.is_live(slot)
+    }
+
+    /// Gives back the memory of a free slot that held a large request.
+    pub fn trim(&self, slot: usize) -> io::Result<()> {
+        let generated = self.progress(slot).map_or(0, |progress| progress.generated);
+        // Whether or not it asked for log-probabilities: beside so many tokens, one needless call costs nothing.
+        let used_bytes = self.slot(slot).request_len.load(Relaxed) as usize
+            + self.prompt_len(slot) * size_of::<u32>()
+            + generated * layout::LOGPROB_ROW_BYTES;
+        if used_bytes > SLOT_KEPT_BYTES {
+            self.memory().release(self.layout.slot_data(slot))?;
+        }
+        Ok(())
+    }
+
+    pub fn ticket(&self, slot: usize) -> Ticket {
+        Ticket(self.slot(slot).submitted.load(Acquire))
+    }
+
+    pub fn prompt_len(&self, slot: usize) -> usize {
+        self.slot(slot).prompt_len.load(Relaxed) as usize
+    }
+
+    pub fn request(&self, slot: usize) -> Result<Request, Damaged> {
+        let cells = self.request_bytes(slot).get(..self.slot(slot).request_len.load(Relaxed) as usize);
+        let encoded: Vec<u8> = cells.ok_or(Damaged)?.iter().map(|cell| cell.load(Relaxed)).collect();
+        serde_json::from_slice(&encoded).map_err(|_| Damaged)
+    }
+
+    /// The slot's request as of the last commit. `None` until the executor has started it.
+    pub fn progress(&self, slot: usize) -> Option<Progress> {
+        let (record, ticket) = (self.slot(slot), self.ticket(slot));
+        loop {
+            let commit = self.commit();
+            let progress = record.progress[record.current(commit.step)].load(ticket, commit.step);
+            // The executor overwrites that copy only after a later commit.
+            fence(Acquire);
+            if self.commit() == commit {
+                return progress;
+            }
+        }
+    }
+
+    /// Positions count from the start of the prompt.
+    pub fn tokens(&self, slot: usize, positions: Range<usize>) -> Result<Vec<u32>, Damaged> {
+        Ok(self.token_cells(slot).get(positions).ok_or(Damaged)?.iter().map(|cell| cell.load(Relaxed)).collect())
+    }
+
+    /// For the generated token at `index`: that token, then the `top` likeliest, each with its log-probability.
+    pub fn logprobs(&self, slot: usize, index: usize, top: usize) -> Result<Vec<(u32, f32)>, Damaged> {
+        let cells = self.logprob_cells(slot, index).get(..=top).ok_or(Damaged)?;
+        Ok(cells.iter().map(|cell| records::unpack_logprob(cell.load(Relaxed))).collect())
+    }
+
+    fn commit(&self) -> Commit {
+        Commit::from_word(self.header().commit.load(Acquire))
+    }
+
+    fn header(&self) -> &Header {
+        &self.bytes.records(0, 1)[0]
+    }
+
+    fn slot(&self, slot: usize) -> &SlotRecord {
+        &self.bytes.records(layout::SLOTS_OFFSET, self.geometry().slots)[slot]
+    }
+}

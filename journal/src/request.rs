@@ -1,0 +1,74 @@
+use serde::{Deserialize, Serialize};
+
+/// What the executor needs besides the prompt. Together they determine every token of the reply.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    pub id: String,
+    pub tenant: String,
+    pub max_tokens: usize,
+    pub ignore_eos: bool,
+    pub seed: u64,
+    pub temperature: f32,
+    /// Zero keeps all.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+    pub repetition_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Asks for each token's log-probability, and for this many alternatives.
+    pub logprobs: Option<usize>,
+}
+
+/// One token, drawn from the model's own distribution.
+impl Default for Request {
+    fn default() -> Self {
+        Self {
+            id: String::new(),
+            tenant: String::new(),
+            max_tokens: 1,
+            ignore_eos: false,
+            seed: 0,
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            logit_bias: Vec::new(),
+            logprobs: None,
+        }
+    }
+}
+
+/// Numbers requests in order of arrival, and tells apart those that have used the same slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(pub(crate) u64);
+
+impl Ticket {
+    /// In a slot that has never been used.
+    pub(crate) const NONE: Self = Self(0);
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Progress {
+    pub generated: usize,
+    /// Positions whose keys and values are in the KV pages.
+    pub cached: usize,
+    /// The length of the page table.
+    pub pages: usize,
+    /// Once this is set, the executor is done with the slot.
+    pub end: Option<End>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The last token is one of the model's end tokens.
+    Stop = 1,
+    Length,
+    /// The gateway closed the slot first.
+    Closed,
+    Failed,
+}

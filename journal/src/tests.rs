@@ -1,0 +1,108 @@
+use std::thread;
+
+use super::*;
+
+fn journal_with_two_requests() -> Journal {
+    let journal = Journal::create(Geometry { slots: 2, context: 10_000, pages: 8, page_tokens: 2 }).unwrap();
+    journal.submit(0, &Request::default(), &[5, 6, 7]);
+    journal.submit(1, &Request::default(), &[8]);
+    journal
+}
+
+fn generated(generated: usize) -> Progress {
+    Progress { generated, ..Progress::default() }
+}
+
+fn both(journal: &Journal) -> [Option<usize>; 2] {
+    [0, 1].map(|slot| journal.progress(slot).map(|progress| progress.generated))
+}
+
+#[test]
+fn a_step_appears_whole_at_its_commit() {
+    let journal = journal_with_two_requests();
+    let mut writer = Writer::take_over(&journal);
+    for step in 1..4 {
+        let before = both(&journal);
+        writer.stage(0, generated(99));
+        writer.stage(0, generated(step));
+        writer.stage(1, generated(step));
+        assert_eq!(both(&journal), before);
+        writer.commit().unwrap();
+        assert_eq!(both(&journal), [Some(step); 2]);
+    }
+}
+
+#[test]
+fn a_takeover_fences_the_old_writer_and_discards_its_half_step() {
+    let journal = journal_with_two_requests();
+    let mut old = Writer::take_over(&journal);
+    old.stage(0, generated(1));
+    old.commit().unwrap();
+    old.stage(0, generated(2));
+
+    let mut new = Writer::take_over(&journal);
+    assert!(old.commit().is_err());
+    new.stage(1, generated(7));
+    new.commit().unwrap();
+    assert_eq!(both(&journal), [Some(1), Some(7)]);
+}
+
+#[test]
+fn a_slot_is_free_once_both_sides_are_done_and_then_starts_afresh() {
+    let journal = journal_with_two_requests();
+    let mut writer = Writer::take_over(&journal);
+    journal.close(0);
+    for slot in [0, 1] {
+        assert!(!journal.is_free(slot));
+        writer.stage(slot, Progress { end: Some(End::Length), ..generated(1) });
+    }
+    writer.commit().unwrap();
+    assert!(journal.is_free(0) && !journal.is_free(1));
+    journal.submit(0, &Request::default(), &[1]);
+    assert!(journal.is_live(0) && !journal.is_closed(0) && journal.progress(0).is_none());
+}
+
+#[test]
+fn a_reader_never_sees_a_torn_or_older_record() {
+    const STEPS: usize = 300_000;
+    let journal = journal_with_two_requests();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let mut writer = Writer::take_over(&journal);
+            for step in 1..=STEPS {
+                writer.stage(0, Progress { generated: step, cached: step, pages: step, end: None });
+                writer.commit().unwrap();
+            }
+        });
+        let mut last = 0;
+        while last < STEPS {
+            let progress = journal.progress(0).unwrap_or_default();
+            assert!(progress.generated >= last && [progress.cached, progress.pages] == [progress.generated; 2]);
+            last = progress.generated;
+        }
+    });
+}
+
+#[test]
+fn pages_are_recovered_only_for_their_own_tenant_and_tokens() {
+    let journal = journal_with_two_requests();
+    let mut writer = Writer::take_over(&journal);
+    writer.append_pages(0, 0, &[4, 1], "a", &[5, 6, 7]);
+    assert_eq!(writer.recover_pages(0, 2, "a", &[5, 6, 7]), Some(vec![4, 1]));
+    assert_eq!(writer.recover_pages(0, 2, "b", &[5, 6, 7]), None);
+    assert_eq!(writer.recover_pages(0, 2, "a", &[5, 0, 7]), None);
+    assert_eq!(writer.recover_pages(0, 9_999, "a", &[5, 6, 7]), None);
+    journal.page_table(0)[0].store(8, Relaxed);
+    assert_eq!(writer.recover_pages(0, 2, "a", &[5, 6, 7]), None);
+}
+
+#[test]
+fn a_large_request_gives_its_memory_back() {
+    let journal = journal_with_two_requests();
+    let before = journal.memory().allocated().unwrap();
+    journal.submit(1, &Request::default(), &[1; 9_000]);
+    assert!(journal.memory().allocated().unwrap() > before);
+    journal.trim(1).unwrap();
+    assert!(journal.memory().allocated().unwrap() <= before);
+    assert_eq!(journal.tokens(0, 0..3).unwrap(), [5, 6, 7]);
+}

@@ -1,0 +1,56 @@
+//! What the keeper prints once it serves.
+
+use std::fmt::Write as _;
+use std::io::{self, Write};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use bytesize::ByteSize;
+use serde_json::json;
+
+use crate::Settings;
+use crate::model::Model;
+
+pub fn print(settings: &Settings, models: &[Model], public: SocketAddr, admin: SocketAddr, needs_key: bool) {
+    let (public, admin) = (url(public), url(admin));
+    let Settings { threads, kernels, .. } = settings;
+    let mut text = format!("\nServing {public}/v1 on the CPU ({kernels} kernels, {threads} threads)\n");
+    let mut example = None;
+    for Model { settings, memory, .. } in models {
+        let Some(memory) = memory else { continue };
+        let (facts, geometry) = (memory.loaded.facts, memory.journal.geometry());
+        let _ = writeln!(
+            text,
+            "  {}: context {} tokens, KV memory up to {} ({} tokens), weights {}",
+            settings.id(),
+            geometry.context,
+            ByteSize(memory.kv_bytes()),
+            geometry.pages * geometry.page_tokens,
+            ByteSize(facts.weight_bytes),
+        );
+        let max_tokens = (geometry.context / 4).clamp(1, 64);
+        example.get_or_insert_with(|| curl(&public, settings.id(), facts.has_chat_template, max_tokens, needs_key));
+    }
+    let _ = write!(text, "Status at {admin}/admin/status\n\nTry it:\n{}\n\n", example.unwrap_or_default());
+    // A closed standard output is no reason to stop serving.
+    let _ = io::stdout().write_all(text.as_bytes());
+}
+
+fn url(mut address: SocketAddr) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    format!("http://{address}")
+}
+
+fn curl(url: &str, model: &str, chats: bool, max_tokens: usize, needs_key: bool) -> String {
+    let (route, body) = match chats {
+        true => {
+            let messages = json!([{"role": "user", "content": "Hello!"}]);
+            ("chat/completions", json!({"model": model, "messages": messages, "max_tokens": max_tokens}))
+        }
+        false => ("completions", json!({"model": model, "prompt": "Once upon a time", "max_tokens": max_tokens})),
+    };
+    let key = if needs_key { r#" -H "Authorization: Bearer $API_KEY""# } else { "" };
+    let body = body.to_string().replace('\'', r"'\''");
+    format!("curl '{url}/v1/{route}' -H 'Content-Type: application/json'{key} -d '{body}'")
+}

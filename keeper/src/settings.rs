@@ -1,0 +1,36 @@
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+use standfast_control::{Limits, Tenant};
+
+/// Flags and configuration file, merged and checked.
+pub struct Settings {
+    pub listen: String,
+    pub admin_listen: String,
+    pub state_dir: Option<PathBuf>,
+    pub threads: usize,
+    pub kernels: String,
+    pub no_auth: bool,
+    pub limits: Limits,
+    pub models: Vec<ModelSettings>,
+    pub tenants: Vec<Tenant>,
+}
+
+/// A `[[models]]` entry of the configuration file.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ModelSettings {
+    pub source: String,
+    pub name: Option<String>,
+    pub max_model_len: Option<NonZeroUsize>,
+    pub kv_memory: Option<ByteSize>,
+}
+
+impl ModelSettings {
+    /// What clients call it.
+    pub fn id(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.source)
+    }
+}

@@ -1,0 +1,86 @@
+//! Chooses a model's context length and KV memory.
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use standfast_control::{Limits, ModelFacts};
+use standfast_journal::Geometry;
+
+use crate::ModelSettings;
+
+/// The memory that is still to be given out, and how many models will share it.
+#[derive(Clone, Copy)]
+pub struct Budget {
+    pub bytes: u64,
+    pub models: usize,
+}
+
+/// The pool always holds one whole context, so that any request that is admitted can be finished.
+pub fn geometry(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, budget: Budget) -> Result<Geometry> {
+    let ModelFacts { context_max, page_tokens, page_bytes, .. } = *facts;
+    let bytes_for = |tokens: usize| ByteSize(tokens.div_ceil(page_tokens) as u64 * page_bytes);
+    let context = settings.max_model_len.map(usize::from);
+    let (context_least, context_most) = (context.unwrap_or(1), context.unwrap_or(context_max));
+    ensure!(
+        context_most <= context_max,
+        "max_model_len is {context_most}, but the model takes at most {context_max} tokens"
+    );
+
+    let running = usize::from(limits.max_running.get());
+    let kv_memory = settings.kv_memory.unwrap_or_else(|| {
+        // An equal share each, and one more share for the rest of the machine.
+        let share = ByteSize(budget.bytes / (budget.models as u64 + 1));
+        share.min(bytes_for(context_most) * running as u64).max(bytes_for(context_least))
+    });
+    let (available, needed) = (ByteSize(budget.bytes), bytes_for(context_least));
+    ensure!(
+        kv_memory <= available,
+        "its KV pages need {kv_memory} of memory, but only {available} is available; lower kv_memory or max_model_len"
+    );
+    ensure!(
+        needed <= kv_memory,
+        "kv_memory is {kv_memory}, but {} tokens need {needed}; raise it, or lower max_model_len",
+        context_least.next_multiple_of(page_tokens)
+    );
+    let pages = (kv_memory.0 / page_bytes).min(1 << 20) as usize;
+    let slots = running + usize::from(limits.max_queued);
+    Ok(Geometry { slots, context: context_most.min(pages * page_tokens), pages, page_tokens })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// For a model of 320 tokens at most, with 1,000 bytes in a page of 32.
+    fn size(context: Option<usize>, kv_memory: Option<u64>, available: u64) -> Result<(usize, usize), String> {
+        let facts = ModelFacts {
+            weight_bytes: 0,
+            vocabulary: 1,
+            context_max: 320,
+            page_tokens: 32,
+            page_bytes: 1000,
+            has_chat_template: true,
+        };
+        let max_model_len = context.and_then(|context| context.try_into().ok());
+        let settings = ModelSettings { max_model_len, kv_memory: kv_memory.map(ByteSize), ..ModelSettings::default() };
+        let geometry = geometry(&settings, &facts, &Limits::default(), Budget { bytes: available, models: 1 });
+        geometry.map(|geometry| (geometry.context, geometry.pages)).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn defaults_fit_the_memory() {
+        assert_eq!(size(None, None, 100_000), Ok((320, 50)));
+        assert_eq!(size(None, None, 8_000), Ok((128, 4)));
+        assert_eq!(size(None, None, 1 << 40), Ok((320, 640)));
+        assert_eq!(size(None, Some(3_500), 8_000), Ok((96, 3)));
+        assert_eq!(size(Some(200), None, 8_000), Ok((200, 7)));
+    }
+
+    #[test]
+    fn an_impossible_choice_names_its_setting() {
+        assert!(size(Some(321), None, 100_000).unwrap_err().contains("at most 320 tokens"));
+        assert!(size(Some(320), Some(9_000), 100_000).unwrap_err().contains("kv_memory is"));
+        assert!(size(None, Some(10), 100_000).unwrap_err().contains("32 tokens need"));
+        assert!(size(None, Some(9_000), 8_000).unwrap_err().contains("is available"));
+        assert!(size(None, None, 900).unwrap_err().contains("is available"));
+    }
+}

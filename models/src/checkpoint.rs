@@ -1,0 +1,164 @@
+//! Safetensors weights, in one file or in shards.
+//!
+//! Rows are read as they are needed and nothing is mapped, so the loader needs little memory beyond the image, and
+//! a file that changes under it gives an error instead of a signal.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use serde::Deserialize;
+use standfast_device::Format;
+
+use crate::files::Files;
+use crate::image::Tensors;
+use crate::llama;
+
+pub const SINGLE_FILE: &str = "model.safetensors";
+pub const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// The format's own limit.
+const HEADER_BYTES_MAX: u64 = 100_000_000;
+
+pub struct Checkpoint {
+    tensors: HashMap<String, Tensor>,
+    format: Format,
+    /// The file to name when a tensor is missing.
+    entry: &'static str,
+}
+
+struct Tensor {
+    shard: Arc<Shard>,
+    offset: u64,
+    dtype: Dtype,
+    shape: Vec<usize>,
+}
+
+struct Shard {
+    file: File,
+    path: PathBuf,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Checkpoint {
+    pub fn open(files: &Files) -> Result<Self> {
+        let (entry, paths) = match files.find(SINGLE_FILE)? {
+            Some(path) => (SINGLE_FILE, vec![path]),
+            None => (INDEX_FILE, shard_paths(files)?),
+        };
+        let mut tensors = HashMap::new();
+        for path in paths {
+            tensors.extend(read_header(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        }
+        // F32 becomes BF16, which has its range. F16 has more digits than BF16, so it stays as it is.
+        let all_f16 = tensors.values().all(|tensor| tensor.shape.len() != 2 || tensor.dtype == Dtype::F16);
+        Ok(Self { tensors, format: if all_f16 { Format::F16 } else { Format::Bf16 }, entry })
+    }
+}
+
+fn shard_paths(files: &Files) -> Result<Vec<PathBuf>> {
+    let index = files.find_json::<Index>(INDEX_FILE)?;
+    let index =
+        index.with_context(|| format!("{}; only safetensors weights are supported", files.lacks(SINGLE_FILE)))?;
+    let find = |name: &String| {
+        ensure!(Path::new(name).file_name() == Some(name.as_ref()), "{INDEX_FILE} names {name}, outside its folder");
+        files.require(name)
+    };
+    index.weight_map.values().collect::<BTreeSet<_>>().into_iter().map(find).collect()
+}
+
+fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
+    let file = File::open(path)?;
+    let file_bytes = file.metadata()?.len();
+    let require = |bytes: u64| {
+        ensure!(file_bytes >= bytes, "the file is truncated: it has {file_bytes} bytes, but needs at least {bytes}");
+        Ok(())
+    };
+    let mut length = [0; 8];
+    require(8)?;
+    file.read_exact_at(&mut length, 0)?;
+    ensure!(&length != b"version ", "it is a Git LFS pointer; run `git lfs pull` to get the weights");
+    let header_bytes = u64::from_le_bytes(length);
+    ensure!(header_bytes <= HEADER_BYTES_MAX, "it is not a safetensors file");
+    let data_start = 8 + header_bytes;
+    require(data_start)?;
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact_at(&mut header, 8)?;
+    let metadata: Metadata = serde_json::from_slice(&header).context("its header is damaged")?;
+    require(data_start.saturating_add(metadata.data_len() as u64))?;
+
+    let shard = Arc::new(Shard { file, path: path.into() });
+    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
+        let offset = data_start + info.data_offsets.0 as u64;
+        (name, Tensor { shard: Arc::clone(&shard), offset, dtype: info.dtype, shape: info.shape.clone() })
+    });
+    Ok(tensors.collect())
+}
+
+impl Tensors for Checkpoint {
+    fn format(&self) -> Format {
+        self.format
+    }
+
+    fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()> {
+        for (name, expected) in wanted {
+            let Some(Tensor { shard, dtype, shape, .. }) = self.tensors.get(*name) else {
+                bail!("{} lacks the tensor {name}, which config.json calls for", self.entry);
+            };
+            let path = shard.path.display();
+            ensure!(shape == expected, "{name} in {path} has shape {shape:?}, but config.json calls for {expected:?}");
+            let is_float = matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32);
+            ensure!(is_float, "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported");
+        }
+        let wanted: HashSet<_> = wanted.iter().map(|&(name, _)| name).collect();
+        match self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !llama::is_redundant(name)).min() {
+            Some(name) => bail!("config.json has no place for {name} in {}", self.tensors[name].shard.path.display()),
+            None => Ok(()),
+        }
+    }
+
+    fn read_row(&self, tensor: &str, row: usize, out: &mut [u16]) -> Result<()> {
+        let (tensor, first) = (&self.tensors[tensor], row * out.len());
+        if matches!((tensor.dtype, self.format), (Dtype::BF16, Format::Bf16) | (Dtype::F16, Format::F16)) {
+            return tensor.read(first, out);
+        }
+        let mut values = vec![0.0; out.len()];
+        tensor.read_f32(first, &mut values)?;
+        out.iter_mut().zip(values).for_each(|(out, value)| *out = bf16::from_f32(value).to_bits());
+        Ok(())
+    }
+
+    fn read_vector(&self, tensor: &str, out: &mut [f32]) -> Result<()> {
+        self.tensors[tensor].read_f32(0, out)
+    }
+}
+
+impl Tensor {
+    fn read<T: bytemuck::Pod>(&self, first: usize, out: &mut [T]) -> Result<()> {
+        let offset = self.offset + (first * size_of::<T>()) as u64;
+        let read = self.shard.file.read_exact_at(bytemuck::cast_slice_mut(out), offset);
+        read.with_context(|| format!("cannot read {}", self.shard.path.display()))
+    }
+
+    fn read_f32(&self, first: usize, out: &mut [f32]) -> Result<()> {
+        let widen = match self.dtype {
+            Dtype::BF16 => |bits| bf16::from_bits(bits).to_f32(),
+            Dtype::F16 => |bits| f16::from_bits(bits).to_f32(),
+            _ => return self.read(first, out),
+        };
+        let mut narrow = vec![0u16; out.len()];
+        self.read(first, &mut narrow)?;
+        out.iter_mut().zip(narrow).for_each(|(out, bits)| *out = widen(bits));
+        Ok(())
+    }
+}

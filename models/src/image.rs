@@ -1,0 +1,86 @@
+//! The weight image: planned from the config alone, then filled from the tensors and sealed.
+
+use anyhow::{Context, Result};
+use standfast_device::{Format, Matrix, Vector, cpu};
+use standfast_ipc::{Draft, SharedMemory};
+
+/// A source of named tensors.
+pub trait Tensors: Sync {
+    /// The 16-bit format in which [`Self::read_row`] gives matrices.
+    fn format(&self) -> Format;
+
+    /// Checks that these tensors are there, with these shapes, and that no other one matters.
+    fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()>;
+
+    fn read_row(&self, tensor: &str, row: usize, out: &mut [u16]) -> Result<()>;
+
+    fn read_vector(&self, tensor: &str, out: &mut [f32]) -> Result<()>;
+}
+
+pub struct Image {
+    format: Format,
+    bytes: usize,
+    /// Each matrix, with the tensors that are stacked in it and their numbers of rows.
+    matrices: Vec<(Matrix, Vec<(String, usize)>)>,
+    vectors: Vec<(Vector, String)>,
+}
+
+impl Image {
+    pub fn new(format: Format) -> Self {
+        Self { format, bytes: 0, matrices: Vec::new(), vectors: Vec::new() }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn vector(&mut self, tensor: String, len: usize) -> Vector {
+        let vector = Vector { offset: self.bytes, len };
+        self.bytes += (len * size_of::<f32>()).next_multiple_of(cpu::ALIGNMENT_BYTES);
+        self.vectors.push((vector, tensor));
+        vector
+    }
+
+    /// Tensors that multiply the same input, stacked into one product.
+    pub fn matrix<const N: usize>(&mut self, parts: [(String, usize); N], depth: usize) -> Matrix {
+        let outputs = parts.iter().map(|(_, rows)| rows).sum();
+        self.place(Matrix { offset: self.bytes, outputs, depth, format: self.format, gated: false }, parts.into())
+    }
+
+    pub fn gated_matrix(&mut self, gate: String, up: String, outputs: usize, depth: usize) -> Matrix {
+        let matrix = Matrix { offset: self.bytes, outputs, depth, format: self.format, gated: true };
+        self.place(matrix, vec![(gate, outputs), (up, outputs)])
+    }
+
+    fn place(&mut self, matrix: Matrix, parts: Vec<(String, usize)>) -> Matrix {
+        self.bytes += cpu::packed_bytes(&matrix);
+        self.matrices.push((matrix, parts));
+        matrix
+    }
+
+    pub fn fill(&self, tensors: &dyn Tensors) -> Result<SharedMemory> {
+        let mut wanted: Vec<_> = self.vectors.iter().map(|(vector, name)| (name.as_str(), vec![vector.len])).collect();
+        for (matrix, parts) in &self.matrices {
+            wanted.extend(parts.iter().map(|(name, rows)| (name.as_str(), vec![*rows, matrix.depth])));
+        }
+        tensors.check(&wanted)?;
+
+        let mut draft = Draft::create("weights", self.bytes).context("cannot get memory for the weights")?;
+        for (vector, name) in &self.vectors {
+            let bytes = &mut draft.bytes_mut()[vector.offset..][..vector.len * size_of::<f32>()];
+            tensors.read_vector(name, bytemuck::cast_slice_mut(bytes))?;
+        }
+        for (matrix, parts) in &self.matrices {
+            cpu::pack(matrix, draft.bytes_mut(), |mut row, out| {
+                let mut parts = parts.iter();
+                loop {
+                    match parts.next().expect("the parts add up to the matrix") {
+                        (name, rows) if row < *rows => return tensors.read_row(name, row, out),
+                        (_, rows) => row -= rows,
+                    }
+                }
+            })?;
+        }
+        Ok(draft.seal()?)
+    }
+}

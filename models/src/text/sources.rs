@@ -1,0 +1,44 @@
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::files::{Files, read_text};
+
+/// All that [`super::Text`] is built from. The loader seals it, so that no gateway needs the checkpoint.
+#[derive(Serialize, Deserialize)]
+pub struct TextSources {
+    /// The contents of `tokenizer.json`.
+    pub tokenizer: String,
+    pub chat_template: Option<String>,
+    /// `bos_token`, `eos_token` and their like, which templates use by name.
+    pub named_tokens: BTreeMap<String, String>,
+}
+
+impl TextSources {
+    pub(crate) fn read(files: &Files) -> Result<Self> {
+        let tokenizer = read_text(&files.require("tokenizer.json")?)?;
+        let mut settings: Map<String, Value> = files.find_json("special_tokens_map.json")?.unwrap_or_default();
+        let config: Map<String, Value> = files.find_json("tokenizer_config.json")?.unwrap_or_default();
+        settings.extend(config.into_iter().filter(|(_, value)| !value.is_null()));
+
+        let chat_template = match files.find("chat_template.jinja")? {
+            Some(path) => Some(read_text(&path)?),
+            None => settings.get("chat_template").and_then(default_template).map(String::from),
+        };
+        let named_tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
+        let named_tokens = named_tokens.filter_map(|(name, token)| {
+            let content = token.as_str().or_else(|| token["content"].as_str())?;
+            Some((name.clone(), content.to_owned()))
+        });
+        Ok(Self { tokenizer, chat_template, named_tokens: named_tokens.collect() })
+    }
+}
+
+/// The setting is one template, or a list of named ones.
+fn default_template(setting: &Value) -> Option<&str> {
+    setting
+        .as_str()
+        .or_else(|| setting.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str())
+}

@@ -1,0 +1,157 @@
+//! Flags and the configuration file, merged into the keeper's settings.
+
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
+use serde::Deserialize;
+use standfast_control::{Limits, Tenant};
+use standfast_device::cpu::Kernels;
+use standfast_journal::WRITER_THREADS_MAX;
+use standfast_keeper::{ModelSettings, Settings};
+
+pub const ADMIN_LISTEN: &str = "127.0.0.1:8001";
+
+/// A new gateway is sent one message for each model, and all of them must fit in its link.
+const MODELS_MAX: usize = 100;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A Hugging Face id (ID or ID@REVISION), a folder, or synthetic:NAME; may be repeated
+    #[arg(long, value_name = "SOURCE")]
+    model: Vec<String>,
+    /// A TOML file with models, tenants and limits; flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where models run [default: auto]
+    #[arg(long)]
+    device: Vec<Device>,
+    /// Compute threads, which busy models share [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// The address of the OpenAI API [default: 127.0.0.1:8000]
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// The address of status and metrics [default: 127.0.0.1:8001]
+    #[arg(long, value_name = "ADDRESS")]
+    admin_listen: Option<String>,
+    /// Where the admin token is kept [default: ~/.local/state/standfast/ADMIN_PORT]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The most tokens in a prompt and its reply, for every model [default: the model's own, if it fits]
+    #[arg(long, value_name = "N")]
+    max_model_len: Option<NonZeroUsize>,
+    /// The most memory for each model's KV pages, such as 2GiB [default: a share of what is available]
+    #[arg(long, value_name = "SIZE")]
+    kv_memory: Option<ByteSize>,
+    /// The CPU instructions to use: auto, avx512, avx2 or portable [default: auto]
+    #[arg(long, value_name = "NAME", env = "STANDFAST_CPU_KERNELS")]
+    cpu_kernels: Option<String>,
+    /// Serve requests that carry no valid key
+    #[arg(long)]
+    no_auth: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Device {
+    Auto,
+    Cpu,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct File {
+    listen: Option<String>,
+    admin_listen: Option<String>,
+    state_dir: Option<PathBuf>,
+    threads: Option<NonZeroUsize>,
+    cpu_kernels: Option<String>,
+    no_auth: bool,
+    limits: Limits,
+    models: Vec<ModelSettings>,
+    tenants: Vec<Tenant>,
+}
+
+pub fn settings(flags: Flags) -> Result<Settings> {
+    let file = flags.config.as_deref().map(read).transpose()?.unwrap_or_default();
+    let mut models = file.models;
+    models.extend(flags.model.into_iter().map(|source| ModelSettings { source, ..ModelSettings::default() }));
+    for model in &mut models {
+        model.max_model_len = flags.max_model_len.or(model.max_model_len);
+        model.kv_memory = flags.kv_memory.or(model.kv_memory);
+    }
+    let cores = || thread::available_parallelism().map_or(1, usize::from).min(WRITER_THREADS_MAX);
+    let settings = Settings {
+        listen: flags.listen.or(file.listen).unwrap_or("127.0.0.1:8000".into()),
+        admin_listen: flags.admin_listen.or(file.admin_listen).unwrap_or(ADMIN_LISTEN.into()),
+        state_dir: flags.state_dir.or(file.state_dir),
+        threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
+        kernels: flags.cpu_kernels.or(file.cpu_kernels).as_deref().unwrap_or("auto").parse::<Kernels>()?.to_string(),
+        no_auth: flags.no_auth || file.no_auth,
+        limits: file.limits,
+        models,
+        tenants: file.tenants,
+    };
+    ensure!(settings.threads <= WRITER_THREADS_MAX, "threads must be at most {WRITER_THREADS_MAX}");
+    check_limits(&settings.limits)?;
+    check_tenants(&settings.tenants, &model_ids(&settings.models)?)?;
+    Ok(settings)
+}
+
+fn read(path: &Path) -> Result<File> {
+    // Old Macs end lines with a lone CR, which TOML does not allow anywhere.
+    let text = standfast_models::read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
+    // The parser's own report quotes the line, which may hold a key.
+    let file = toml::from_str(&text).map_err(|error| {
+        let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
+        anyhow!("line {line}: {}", error.message())
+    });
+    file.with_context(|| path.display().to_string())
+}
+
+fn model_ids(models: &[ModelSettings]) -> Result<HashSet<&str>> {
+    ensure!(!models.is_empty(), "there is no model to serve; pass --model, or add [[models]] to a --config file");
+    ensure!(models.len() <= MODELS_MAX, "at most {MODELS_MAX} models can be served");
+    let mut ids = HashSet::new();
+    for model in models {
+        ensure!(!model.source.is_empty() && !model.id().is_empty(), "a model's source or name is empty");
+        ensure!(ids.insert(model.id()), "two models are called `{}`; give one a `name` in the config file", model.id());
+    }
+    Ok(ids)
+}
+
+fn check_limits(limits: &Limits) -> Result<()> {
+    let timeouts = [
+        ("queue_timeout", limits.queue_timeout),
+        ("request_timeout", limits.request_timeout),
+        ("client_timeout", limits.client_timeout),
+    ];
+    for (name, timeout) in timeouts {
+        let range = Duration::from_millis(1)..=Duration::from_hours(7 * 24);
+        ensure!(range.contains(&timeout), "limits.{name} must be from 1 ms to 7 days");
+    }
+    let range = ByteSize::kib(1)..=ByteSize::mib(256);
+    ensure!(range.contains(&limits.max_body_size), "limits.max_body_size must be from 1 KiB to 256 MiB");
+    Ok(())
+}
+
+fn check_tenants(tenants: &[Tenant], model_ids: &HashSet<&str>) -> Result<()> {
+    let (mut names, mut keys) = (HashSet::new(), HashSet::new());
+    for Tenant { name, keys: own_keys, models } in tenants {
+        ensure!((1..=256).contains(&name.len()), "a tenant's name must have from 1 to 256 bytes");
+        ensure!(names.insert(name), "two tenants are called `{name}`");
+        for key in own_keys {
+            let fits_a_header = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
+            ensure!(fits_a_header, "a key of tenant `{name}` is empty, or has a space or a character outside ASCII");
+            ensure!(keys.insert(key), "a key of tenant `{name}` is listed twice");
+        }
+        if let Some(model) = models.iter().flatten().find(|model| !model_ids.contains(model.as_str())) {
+            bail!("tenant `{name}` lists the model `{model}`, which is not served");
+        }
+    }
+    Ok(())
+}

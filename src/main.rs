@@ -1,0 +1,48 @@
+//! The `standfast` command: arguments, configuration, and the wiring of each process to its crate.
+
+mod child;
+mod config;
+mod status;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use tracing_subscriber::EnvFilter;
+
+/// An OpenAI-compatible inference server whose streams outlive its processes
+#[derive(Parser)]
+#[command(version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve models over HTTP
+    Serve(config::Flags),
+    /// Show a running server's processes, models and recoveries
+    Status(status::Flags),
+    /// Started by the keeper, with a link to it as standard input
+    #[command(hide = true)]
+    Child { role: child::Role },
+}
+
+fn main() -> ExitCode {
+    let command = Arguments::parse().command;
+    let filter = EnvFilter::try_from_env("STANDFAST_LOG").unwrap_or_else(|_| "error,standfast=info".into());
+    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
+    logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+
+    let outcome = match command {
+        Command::Serve(flags) => config::settings(flags).and_then(standfast_keeper::run),
+        Command::Status(flags) => status::print(&flags),
+        Command::Child { role } => return child::run(role),
+    };
+    if let Err(error) = outcome {
+        eprintln!("error: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}

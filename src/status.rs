@@ -1,0 +1,79 @@
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
+use standfast_control::Status;
+
+const RECOVERIES_SHOWN: usize = 10;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// The server's admin address
+    #[arg(long, value_name = "ADDRESS", default_value = crate::config::ADMIN_LISTEN)]
+    admin_listen: String,
+    /// Where to find admin.token, which an address off loopback needs
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Print the server's JSON instead of tables
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn print(flags: &Flags) -> Result<()> {
+    let status = fetch(flags)?;
+    let text = if flags.json { serde_json::to_string_pretty(&status)? + "\n" } else { tables(&status) };
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn fetch(flags: &Flags) -> Result<Status> {
+    let address = flags.admin_listen.trim_start_matches("http://").trim_end_matches('/');
+    let request = ureq::get(format!("http://{address}/admin/status"));
+    let mut request = request.config().proxy(None).timeout_global(Some(Duration::from_secs(10))).build();
+    if let Some(state_dir) = &flags.state_dir {
+        let token = standfast_models::read_text(&state_dir.join("admin.token"))?;
+        request = request.header("Authorization", format!("Bearer {}", token.trim()));
+    }
+    match request.call().and_then(|mut response| response.body_mut().read_json()) {
+        Err(ureq::Error::StatusCode(401)) => bail!("{address} wants its admin token; pass the server's --state-dir"),
+        outcome => outcome.with_context(|| format!("no standfast admin port answers at {address} (--admin-listen)")),
+    }
+}
+
+fn tables(status: &Status) -> String {
+    let or_dash = |text: &Option<String>| text.clone().unwrap_or("-".into());
+    let processes = status.processes.iter().map(|process| {
+        [process.role.to_string(), process.pid.to_string(), or_dash(&process.device), or_dash(&process.model)]
+    });
+    let models = status.models.iter().map(|model| {
+        let state = model.error.clone().unwrap_or(if model.ready { "ready" } else { "starting" }.into());
+        let [weights, kv] = [model.weight_bytes, model.kv_bytes].map(|bytes| ByteSize(bytes).to_string());
+        [model.id.clone(), model.max_model_len.to_string(), weights, kv, model.loads.to_string(), state]
+    });
+    let mut tables = vec![
+        table(["ROLE", "PID", "DEVICE", "MODEL"], processes),
+        table(["MODEL", "CONTEXT", "WEIGHTS", "KV MEMORY", "LOADS", "STATE"], models),
+    ];
+    if let Some(latest) = status.recoveries.rchunks(RECOVERIES_SHOWN).next() {
+        let recoveries = latest.iter().map(|recovery| {
+            let pause = format!("{:.1} ms", recovery.pause_ms);
+            [recovery.role.to_string(), pause, recovery.cause.clone(), or_dash(&recovery.model)]
+        });
+        tables.push(table(["RECOVERED", "PAUSE", "CAUSE", "MODEL"], recoveries));
+    }
+    tables.join("\n")
+}
+
+fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
+    let widths: Vec<_> = (0..N).filter_map(|column| rows.iter().map(|row| row[column].chars().count()).max()).collect();
+    let line = |row: &[String; N]| {
+        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        cells.join("  ").trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
