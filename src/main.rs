@@ -31,7 +31,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    let filter = EnvFilter::try_from_env("STANDFAST_LOG").unwrap_or_else(|_| "error,standfast=info".into());
+    let filter = EnvFilter::try_from_env("STANDFAST_LOG").unwrap_or_else(|_| "standfast=info".into());
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
 

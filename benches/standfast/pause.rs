@@ -3,7 +3,6 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Server, median};
 
@@ -37,8 +36,7 @@ pub fn run(server: &Server, kills: usize) -> Result<()> {
 }
 
 fn record_with_kill(server: &Server, delay: Duration) -> Result<(Timeline, Instant)> {
-    server.pid(Role::Standby)?;
-    let executor = server.pid(Role::Executor)?;
+    let (executor, _) = server.executor_and_standby()?;
     let (trigger, triggered) = mpsc::channel();
     let killer = thread::spawn(move || {
         triggered.recv().context("the stream was too short")?;

@@ -2,7 +2,8 @@ use std::num::NonZeroU16;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
+use serde::de::Error;
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// The `[limits]` table of the configuration file.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -49,7 +50,13 @@ impl Default for Limits {
 #[serde(deny_unknown_fields)]
 pub struct Tenant {
     pub name: String,
+    #[serde(deserialize_with = "secrets")]
     pub keys: Vec<String>,
     /// All of them, if absent.
     pub models: Option<Vec<String>>,
+}
+
+/// The usual error would quote the value, and so put a key into a log.
+fn secrets<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    Vec::deserialize(input).map_err(|_| D::Error::custom("`keys` must be a list of strings"))
 }

@@ -12,6 +12,8 @@ const CRASHES_TOLERATED: u32 = 3;
 const CRASH_MEMORY: Duration = Duration::from_secs(30);
 const DELAY_FIRST: Duration = Duration::from_millis(100);
 const DELAY_MAX: Duration = Duration::from_secs(10);
+/// Starting a process takes a core for some milliseconds, which must not add to a successor's first step.
+const SPARE_DELAY: Duration = Duration::from_millis(50);
 
 /// A job that must always be done by one process, and the spares that wait to take it over.
 ///
@@ -27,6 +29,7 @@ pub struct Post {
     crashes: u32,
     last_crash: Duration,
     hire_at: Duration,
+    hire_spare_at: Duration,
 }
 
 struct Member {
@@ -56,12 +59,13 @@ impl Post {
             crashes: 0,
             last_crash: Duration::ZERO,
             hire_at: Duration::ZERO,
+            hire_spare_at: Duration::ZERO,
         }
     }
 
     /// Starts processes for the empty places, if it is time to. Returns when to call again, if some stay empty.
     pub fn fill(&mut self, now: Duration, mut start: impl FnMut() -> io::Result<Child>) -> Option<Duration> {
-        while self.members.len() < self.headcount && now >= self.hire_at {
+        while self.members.len() < self.headcount && now >= self.next_hire() {
             match start() {
                 Ok(child) => self.members.push(Member { child, stage: Stage::Starting, failure: None }),
                 Err(error) => {
@@ -70,7 +74,7 @@ impl Post {
                 }
             }
         }
-        (self.members.len() < self.headcount).then_some(self.hire_at)
+        (self.members.len() < self.headcount).then_some(self.next_hire())
     }
 
     /// Lets the members go on, but replaces none.
@@ -111,6 +115,7 @@ impl Post {
         );
         if was_active {
             self.deaths.push_back((cause, now));
+            self.hire_spare_at = now + SPARE_DELAY;
         }
         if death.own_making {
             self.count_crash(now);
@@ -153,6 +158,10 @@ impl Post {
             Stage::Standby => Some((Role::Standby, member.child.pid())),
             Stage::Starting | Stage::Succeeded => None,
         })
+    }
+
+    fn next_hire(&self) -> Duration {
+        if self.members.is_empty() { self.hire_at } else { self.hire_at.max(self.hire_spare_at) }
     }
 
     fn count_crash(&mut self, now: Duration) {

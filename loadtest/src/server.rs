@@ -45,6 +45,11 @@ impl Launch {
         self
     }
 
+    pub fn unset(mut self, name: &str) -> Self {
+        self.command.env_remove(name);
+        self
+    }
+
     pub fn config(mut self, toml: impl AsRef<[u8]>) -> Result<Self> {
         let path = self.folder.path().join("standfast.toml");
         fs::write(&path, toml)?;
@@ -109,6 +114,15 @@ impl Server {
         })
     }
 
+    /// Waits until the first model has both, and takes them from one status.
+    pub fn executor_and_standby(&self) -> Result<(u32, u32)> {
+        wait_for("an executor and its standby", || {
+            let processes = self.status().ok()?.processes;
+            let living = |role| processes.iter().find(|p| p.role == role && process::is_alive(p.pid)).map(|p| p.pid);
+            living(Role::Executor).zip(living(Role::Standby))
+        })
+    }
+
     /// Kills the processes, and waits until the status lists none of them.
     pub fn kill(&self, pids: &[u32]) -> Result<()> {
         pids.iter().try_for_each(|&pid| process::signal(pid, Signal::KILL))?;
@@ -133,7 +147,9 @@ impl Drop for Server {
         let _ = self.keeper.kill();
         let _ = self.keeper.wait();
         if std::thread::panicking() {
-            eprintln!("The server's log:\n{}", self.log().unwrap_or_default());
+            let log = self.log().unwrap_or_default();
+            let lines: Vec<_> = log.lines().collect();
+            eprintln!("The server's last words:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"));
         }
     }
 }

@@ -12,6 +12,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 pub struct Repository {
     client: HFRepositorySync<RepoTypeModel>,
+    endpoint: String,
     revision: String,
     /// Set by the first file, so that a push in the middle of a download cannot mix two commits.
     commit: OnceLock<String>,
@@ -40,6 +41,7 @@ impl Repository {
         let (owner, name) = hf_hub::split_id(id);
         Ok(Some(Self {
             client: client.model(owner, name),
+            endpoint: env::var("HF_ENDPOINT").unwrap_or("Hugging Face".into()),
             revision: revision.into(),
             commit: OnceLock::new(),
             offline,
@@ -67,7 +69,10 @@ impl Repository {
                 "there is no such folder, and Hugging Face has no such model or refuses access to it; \
                  check the id, and set HF_TOKEN if the model is private or gated"
             ),
-            Err(error) => Err(anyhow!(error).context(format!("cannot download {name}"))),
+            Err(error @ HFError::Request { .. }) => {
+                bail!("cannot download {name} from {}: {}", self.endpoint, anyhow!(error).root_cause())
+            }
+            Err(error) => bail!("cannot download {name}: {error}"),
         }
     }
 

@@ -1,0 +1,13 @@
+//! The real binary, with real processes and sockets.
+
+mod api;
+mod checkpoints;
+mod hub;
+mod lifecycle;
+mod limits;
+mod recovery;
+mod reference;
+mod refusals;
+mod startup;
+mod support;
+mod tenants;

@@ -1,0 +1,159 @@
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use standfast_loadtest::{Client, Events, Launch, PATIENCE, Reply, Server, wait_for};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_standfast");
+pub const TINY: &str = "synthetic:tiny";
+pub const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+pub const CHAT: &str = "/v1/chat/completions";
+pub const TEXT: &str = "/v1/completions";
+
+pub fn launch() -> Launch {
+    Launch::new(BINARY).unwrap()
+}
+
+pub fn model(source: &(impl AsRef<Path> + ?Sized)) -> Launch {
+    launch().args(["--model"]).args([source.as_ref()])
+}
+
+pub fn serve(source: impl AsRef<Path>) -> Server {
+    model(&source).start().unwrap()
+}
+
+/// The tiny model on the slowest kernels, where an [`endless`] request takes minutes.
+pub fn serve_slowly(limits: &str) -> Server {
+    let launch = model(TINY).args(["--cpu-kernels", "portable", "--threads", "1"]);
+    launch.config(format!("[limits]\n{limits}")).unwrap().start().unwrap()
+}
+
+pub fn endless() -> Value {
+    json!({"prompt": "on and on", "ignore_eos": true})
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
+}
+
+pub fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+/// `base`, with the fields of `changes` put over it.
+pub fn with(base: &Value, changes: Value) -> Value {
+    let mut merged = base.clone();
+    merged.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    merged
+}
+
+pub fn chat(content: &str) -> Value {
+    json!({"messages": [{"role": "user", "content": content}]})
+}
+
+#[track_caller]
+pub fn wait_for_metric(server: &Server, series: &str, value: f64) {
+    wait_for(series, || (server.metric(series).unwrap() == value).then_some(())).unwrap();
+}
+
+/// Checks that the start fails with one message, which has all the `causes` in it.
+#[track_caller]
+pub fn refuses_to_start(launch: Launch, causes: &[&str]) -> String {
+    let log = launch.start().err().expect("it started").to_string();
+    assert!(log.contains("exit status: 1") && !log.contains("panicked"), "{log}");
+    let errors: Vec<_> = log.lines().filter(|line| line.starts_with("error: ") || line.contains("ERROR")).collect();
+    assert!(errors.len() == 1 && causes.iter().all(|cause| errors[0].contains(cause)), "{causes:?} in {log}");
+    log
+}
+
+/// What matters in a reply, whichever API and form it came in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Answer {
+    pub text: String,
+    pub finish: String,
+    pub prompt_tokens: u64,
+    pub completion_tokens: u64,
+}
+
+impl Answer {
+    fn take_in(&mut self, reply: &Value) {
+        let choice = &reply["choices"][0];
+        let texts = [&choice["text"], &choice["message"]["content"], &choice["delta"]["content"]];
+        self.text.extend(texts.iter().filter_map(|text| text.as_str()));
+        self.finish.extend(choice["finish_reason"].as_str());
+        self.prompt_tokens += reply["usage"]["prompt_tokens"].as_u64().unwrap_or(0);
+        self.completion_tokens += reply["usage"]["completion_tokens"].as_u64().unwrap_or(0);
+    }
+
+    #[track_caller]
+    pub fn of(events: &[String]) -> Self {
+        let (last, events) = events.split_last().unwrap();
+        assert_eq!(last, "[DONE]");
+        let mut answer = Self::default();
+        events.iter().for_each(|event| answer.take_in(&serde_json::from_str(event).unwrap()));
+        answer
+    }
+}
+
+pub fn route(body: &Value) -> &'static str {
+    if body.get("messages").is_some() { CHAT } else { TEXT }
+}
+
+#[track_caller]
+pub fn post(client: &Client, body: &Value) -> Value {
+    let reply = client.post(route(body), body).unwrap();
+    assert_eq!(reply.status, 200, "{}", reply.text);
+    reply.json
+}
+
+#[track_caller]
+pub fn stream(client: &Client, body: &Value) -> Events {
+    client.stream(route(body), body).unwrap()
+}
+
+pub fn drain(events: Events) -> Vec<String> {
+    events.map(Result::unwrap).collect()
+}
+
+/// Asks twice, streamed and not, and checks that both give the same.
+#[track_caller]
+pub fn ask(client: &Client, body: &Value) -> Answer {
+    let mut whole = Answer::default();
+    whole.take_in(&post(client, body));
+    assert_eq!(Answer::of(&drain(stream(client, body))), whole);
+    whole
+}
+
+#[track_caller]
+pub fn assert_error(reply: &Reply, status: u16, code: &str) {
+    assert_eq!((reply.status, reply.json["error"]["code"].as_str()), (status, Some(code)), "{}", reply.text);
+    assert!(reply.json["error"]["message"].is_string() && reply.json["error"]["type"].is_string());
+    assert_eq!(reply.headers.contains_key("retry-after"), status == 503);
+}
+
+#[track_caller]
+pub fn assert_ends_in_error(events: &[String], code: &str) {
+    let last: Value = serde_json::from_str(events.last().unwrap()).unwrap();
+    assert_eq!(last["error"]["code"], code);
+    assert!(events.iter().all(|event| !event.contains(r#""finish_reason":""#)));
+}
+
+/// A connection on which a test sends whatever it likes, and reads or not.
+pub fn connect(client: &Client, bytes: &str) -> TcpStream {
+    let mut socket = TcpStream::connect(client.url.trim_start_matches("http://")).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.write_all(bytes.as_bytes()).unwrap();
+    socket
+}
+
+pub fn send_unread(client: &Client, body: &Value) -> TcpStream {
+    let (path, body) = (route(body), body.to_string());
+    connect(client, &format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+}
+
+pub fn status_line(socket: &mut TcpStream) -> String {
+    let mut start = [0; 12];
+    socket.read_exact(&mut start).unwrap();
+    String::from_utf8_lossy(&start).into()
+}
