@@ -4,6 +4,7 @@ use std::{panic, thread};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
+use signal_hook::consts::{SIGINT, SIGTERM};
 use standfast_control::Report;
 use standfast_ipc::{Handles, Link};
 
@@ -23,7 +24,7 @@ pub fn run(role: Role) -> ExitCode {
     let link = Arc::new(Link::from_stdin().expect("standard input is open"));
     let outcome = match role {
         Role::Loader => only_order(&link).and_then(|(order, _)| standfast_models::load(&link, &order)),
-        Role::Gateway => standfast_gateway::run(&link),
+        Role::Gateway => leave_stopping_to_keeper().and_then(|()| standfast_gateway::run(&link)),
         Role::Executor => {
             exit_on_panic();
             only_order(&link).and_then(|(order, handles)| standfast_executor::run(&link, order, handles))
@@ -45,6 +46,14 @@ fn only_order<T: DeserializeOwned>(link: &Arc<Link>) -> Result<(T, Handles)> {
         process::exit(0);
     });
     Ok(order)
+}
+
+/// A service manager signals every process of a service at once.
+fn leave_stopping_to_keeper() -> Result<()> {
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, Arc::default())?;
+    }
+    Ok(())
 }
 
 /// After a panic on any of an executor's threads, its standby is the quickest and the only safe way on.

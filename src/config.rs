@@ -106,9 +106,12 @@ fn read(path: &Path) -> Result<File> {
     // Old Macs end lines with a lone CR, which TOML does not allow anywhere.
     let text = standfast_models::read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
     // The parser's own report quotes the line, which may hold a key.
-    let file = toml::from_str(&text).map_err(|error| {
+    let describe = |key: String, error: &toml::de::Error| {
         let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
-        anyhow!("line {line}: {}", error.message())
+        anyhow!("line {line}: {key}{}", error.message())
+    };
+    let file = toml::Deserializer::parse(&text).map_err(|error| describe(String::new(), &error)).and_then(|parsed| {
+        serde_path_to_error::deserialize(parsed).map_err(|error| describe(format!("{}: ", error.path()), error.inner()))
     });
     file.with_context(|| path.display().to_string())
 }

@@ -28,6 +28,13 @@ pub struct Limits {
     pub drain_timeout: Duration,
 }
 
+impl Limits {
+    /// For one model, running and queued.
+    pub fn requests_max(&self) -> usize {
+        usize::from(self.max_running.get()) + usize::from(self.max_queued)
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         let count = |count| NonZeroU16::new(count).expect("no default is zero");

@@ -23,6 +23,8 @@ pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
 /// All request bodies in memory together may take as much as this many of the largest, or as the floor.
 const LARGEST_BODIES_AT_ONCE: u64 = 8;
 const BODY_MEMORY_FLOOR: ByteSize = ByteSize::mib(64);
+/// So that large uploads cannot shut out ordinary requests. The limit on connections bounds these.
+const UNCOUNTED_BYTES: usize = 32 << 10;
 
 pub struct BodyReader {
     size_max: ByteSize,
@@ -60,8 +62,9 @@ impl BodyReader {
             let frame = frame.map_err(|error| ApiError::Malformed(format!("cannot read the request body: {error}")))?;
             let data = frame.into_data().unwrap_or_default();
             check((collected.bytes.len() + data.len()) as u64)?;
-            collected.memory.merge(reserve(data.len())?);
             collected.bytes.extend_from_slice(&data);
+            let counted = collected.bytes.len().saturating_sub(UNCOUNTED_BYTES);
+            collected.memory.merge(reserve(counted - collected.memory.num_permits())?);
         }
         Ok(collected)
     }

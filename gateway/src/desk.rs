@@ -53,11 +53,14 @@ impl Desk {
         &self.journal
     }
 
-    /// `None` if the queue is full.
-    pub fn submit(self: &Arc<Self>, request: &Request, prompt: &[u32]) -> Option<Claim> {
+    /// `None` if `open_max` requests are in already.
+    pub fn submit(self: &Arc<Self>, request: &Request, prompt: &[u32], open_max: usize) -> Option<Claim> {
         let (sender, progress) = watch::channel(None);
         // Under the lock, so that `dispatch` never takes the slot's last request for this one.
         let mut slots = self.slots();
+        if slots.open.len() >= open_max {
+            return None;
+        }
         let slot = slots.free.pop_first()?;
         self.journal.submit(slot, request, prompt);
         slots.open.insert(slot, sender);

@@ -52,7 +52,7 @@ impl Generation {
     /// Returns once the executor has started on the job, so that a wait in vain can still get its HTTP status.
     pub async fn start(gateway: &Arc<Gateway>, job: &Job) -> Result<Self, ApiError> {
         let (limits, arrival) = (&gateway.limits, Instant::now());
-        let claim = job.model.desk.submit(&job.request, &job.prompt);
+        let claim = job.model.desk.submit(&job.request, &job.prompt, limits.requests_max());
         let mut generation = Self {
             gateway: Arc::clone(gateway),
             model: Arc::clone(&job.model),

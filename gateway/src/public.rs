@@ -15,6 +15,8 @@ use crate::state::Gateway;
 
 /// A larger request takes long enough to encode that it would delay the streams on its thread.
 const LARGE_BODY_BYTES: usize = 2 << 10;
+/// A larger one leaves tens of megabytes of freed memory behind.
+const HUGE_BODY_BYTES: usize = 64 << 10;
 
 pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, ApiError> {
     let get = require_method(&request, "GET");
@@ -61,15 +63,21 @@ async fn complete(
 ) -> Result<Response, ApiError> {
     require_method(&request, "POST")?;
     let body = gateway.bodies.read(request.into_body()).await?;
-    let is_large = body.bytes.len() > LARGE_BODY_BYTES;
+    let body_bytes = body.bytes.len();
     let prepare = {
         let gateway = Arc::clone(&gateway);
         move || Job::prepare(&gateway, &caller, api, &body)
     };
-    let job = if is_large {
+    let job = if body_bytes > LARGE_BODY_BYTES {
         // The turn goes with the work, which a hang-up cannot stop.
         let turn = Arc::clone(&gateway.large_requests).acquire_owned().await;
-        let prepared = tokio::task::spawn_blocking(move || (prepare(), turn).0);
+        let prepared = tokio::task::spawn_blocking(move || {
+            let (job, _turn) = (prepare(), turn);
+            if body_bytes > HUGE_BODY_BYTES {
+                standfast_ipc::trim_heap();
+            }
+            job
+        });
         prepared.await.map_err(|_| ApiError::Failed)??
     } else {
         prepare()?

@@ -4,6 +4,8 @@
 
 mod bell;
 #[allow(unsafe_code)]
+mod heap;
+#[allow(unsafe_code)]
 mod lease;
 mod link;
 #[allow(unsafe_code)]
@@ -13,6 +15,7 @@ mod memory;
 use std::time::Duration;
 
 pub use bell::Bell;
+pub use heap::trim_heap;
 pub use lease::Lease;
 pub use link::{Handles, Link};
 pub use mapping::{Draft, HUGE_PAGE_BYTES, Record, SealedBytes, SharedBytes};

@@ -42,7 +42,8 @@ pub fn geometry(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, b
         context_least.next_multiple_of(page_tokens)
     );
     let pages = (kv_memory.0 / page_bytes).min(1 << 20) as usize;
-    let slots = running + usize::from(limits.max_queued);
+    // A request that a stop string has ended keeps its slot until the end of the executor's step.
+    let slots = limits.requests_max() + running;
     Ok(Geometry { slots, context: context_most.min(pages * page_tokens), pages, page_tokens })
 }
 

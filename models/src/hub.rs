@@ -1,14 +1,16 @@
 //! Models on Hugging Face, through the cache that its other clients use.
 
-use std::env;
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{OnceLock, mpsc};
 use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::{Result, anyhow, bail};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientBuilder, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
+
+use crate::checkpoint::{INDEX_FILE, SINGLE_FILE};
 
 pub struct Repository {
     client: HFRepositorySync<RepoTypeModel>,
@@ -49,30 +51,55 @@ impl Repository {
     }
 
     pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
-        let download = self.client.download_file().filename(name).revision(self.commit.get().unwrap_or(&self.revision));
-        match download.local_files_only(self.offline.get().is_some()).progress(Bar::new(name)).send() {
-            Ok(path) => {
+        let outage = match self.download(name) {
+            Some(Ok(path)) => {
                 // The cache keeps a file at `snapshots/COMMIT/NAME`.
                 if let Some(commit) = path.parent().and_then(|folder| folder.file_name()?.to_str()) {
                     self.commit.get_or_init(|| commit.into());
                 }
-                Ok(Some(path))
+                return Ok(Some(path));
             }
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            // The cache cannot tell an optional file that does not exist from one that was never fetched. Once it
-            // has the weights it has all the others too, because the weights are fetched last.
-            Err(HFError::Request { .. }) if self.has_cached_weights() => {
-                self.offline.get_or_init(|| "Hugging Face cannot be reached");
-                Ok(None)
-            }
-            Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. }) => bail!(
-                "there is no such folder, and Hugging Face has no such model or refuses access to it; \
+            Some(Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. })) => return Ok(None),
+            Some(Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. } | HFError::RepoNotFound { .. })) => {
+                bail!(
+                    "there is no such folder, and Hugging Face has no such model or refuses access to it; \
                  check the id, and set HF_TOKEN if the model is private or gated"
-            ),
-            Err(error @ HFError::Request { .. }) => {
-                bail!("cannot download {name} from {}: {}", self.endpoint, anyhow!(error).root_cause())
+                )
             }
-            Err(error) => bail!("cannot download {name}: {error}"),
+            Some(Err(error)) => anyhow!(error).root_cause().to_string(),
+            None => "it does not answer".into(),
+        };
+        // The cache cannot tell an optional file that does not exist from one that was never fetched. Once it has
+        // the weights it has all the others too, because the weights are fetched last.
+        if self.has_cached_weights() && self.offline.set("Hugging Face cannot be reached").is_ok() {
+            eprintln!("Using the cached model, because {} failed: {outage}", self.endpoint);
+            return self.fetch(name);
+        }
+        bail!("cannot download {name} from {}: {outage}", self.endpoint)
+    }
+
+    fn revision(&self) -> &str {
+        self.commit.get().unwrap_or(&self.revision)
+    }
+
+    /// `None` if the hub falls silent. The client has no timeouts of its own, so it is then left behind on its thread.
+    fn download(&self, name: &str) -> Option<Result<PathBuf, HFError>> {
+        let (client, revision, offline) =
+            (self.client.clone(), self.revision().to_owned(), self.offline.get().is_some());
+        let (news, inbox) = mpsc::channel();
+        let bar = Bar { name: name.into(), bar: OnceLock::new(), news: news.clone() };
+        thread::spawn(move || {
+            let download = client.download_file().filename(bar.name.clone()).revision(revision);
+            news.send(Some(download.local_files_only(offline).progress(bar).send()))
+        });
+        let seconds =
+            |variable, default| env::var(variable).ok().and_then(|value| value.parse().ok()).unwrap_or(default);
+        let mut patience_s = seconds("HF_HUB_ETAG_TIMEOUT", 10);
+        loop {
+            match inbox.recv_timeout(Duration::from_secs(patience_s)).ok()? {
+                None => patience_s = seconds("HF_HUB_DOWNLOAD_TIMEOUT", 60),
+                outcome => return outcome,
+            }
         }
     }
 
@@ -88,12 +115,8 @@ impl Repository {
     }
 
     fn has_cached_weights(&self) -> bool {
-        let is_cached = |name: &str| {
-            let download = self.client.download_file().filename(name).maybe_revision(self.commit.get());
-            download.local_files_only(true).send().is_ok()
-        };
-        self.commit.get().is_some()
-            && [crate::checkpoint::SINGLE_FILE, crate::checkpoint::INDEX_FILE].into_iter().any(is_cached)
+        let cached = |name| self.client.download_file().filename(name).revision(self.revision()).local_files_only(true);
+        [SINGLE_FILE, INDEX_FILE].into_iter().any(|name| cached(name).send().is_ok())
     }
 }
 
@@ -101,13 +124,11 @@ impl Repository {
 struct Bar {
     name: String,
     bar: OnceLock<ProgressBar>,
+    /// Gets a `None` for each sign of life.
+    news: mpsc::Sender<Option<Result<PathBuf, HFError>>>,
 }
 
 impl Bar {
-    fn new(name: &str) -> Self {
-        Self { name: name.into(), bar: OnceLock::new() }
-    }
-
     fn start(&self, total_bytes: u64) -> ProgressBar {
         let style = ProgressStyle::with_template("{msg:28} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
         let bar = ProgressBar::new(total_bytes).with_style(style.expect("the template is valid"));
@@ -120,6 +141,7 @@ impl Bar {
 
 impl ProgressHandler for Bar {
     fn on_progress(&self, event: &ProgressEvent) {
+        let _ = self.news.send(None);
         let (done, total) = match event {
             ProgressEvent::Download(DownloadEvent::Progress { files }) if let [file] = &files[..] => {
                 (file.bytes_completed, file.total_bytes)

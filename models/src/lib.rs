@@ -55,7 +55,12 @@ fn require_memory(config: &Config, available_bytes: u64) -> Result<()> {
 
 fn convert(config: &Config, text: &TextSources, tensors: &dyn Tensors) -> Result<(ModelFacts, [SharedMemory; 3])> {
     // Parsed here too, so that a bad tokenizer fails its own model and not the gateway.
-    let tokenizer_end = Text::new(text)?.end_token();
+    let (tokens, tokenizer_end) = Text::new(text).map(|text| (text.base_vocabulary(), text.end_token()))?;
+    let vocab_size = config.vocab_size;
+    ensure!(
+        tokens <= vocab_size,
+        "tokenizer.json has {tokens} tokens, but the vocab_size in config.json is {vocab_size}"
+    );
     let end_tokens = config.end_tokens().into_iter().chain(tokenizer_end).collect();
     let (program, image) = llama::plan(config, tensors.format());
     let weights = image.fill(tensors)?;

@@ -93,7 +93,10 @@ fn equivalent_requests_get_the_same_answer() {
         json!({"messages": [{"role": "developer", "content": "Be brief.", "name": null}, {"role": "user", "content": parts}]}),
         with(&plain, nulls.into_iter().map(|name| (name.to_owned(), Value::Null)).collect()),
         with(&plain, json!({"model": TINY, "user": "x", "never_heard_of": [1], "n": 1, "tools": [], "top_k": -1})),
-        with(&plain, json!({"response_format": {"type": "text"}, "tool_choice": "none", "stop": []})),
+        with(
+            &plain,
+            json!({"response_format": {"type": "text", "json_schema": null}, "tool_choice": "none", "stop": []}),
+        ),
     ] {
         assert_eq!(answer(body), answer(plain.clone()));
     }

@@ -50,6 +50,9 @@ fn answer(mut socket: &TcpStream, requests: &Mutex<Vec<String>>) {
         BufReader::new(socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
     let Some(request) = head.first() else { return };
     requests.lock().unwrap().push(request.clone());
+    if let Some((_, rest)) = request.split_once(" /fail") {
+        return write!(socket, "HTTP/1.1 {} \r\nConnection: close\r\nContent-Length: 0\r\n\r\n", &rest[..3]).unwrap();
+    }
     let path = request.split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/");
     let is_allowed = head.iter().any(|line| line.ends_with(&format!("Bearer {TOKEN}")));
     let (commit, folder, name) = match path.and_then(|path| path.split_once('/')).filter(|_| is_allowed) {
@@ -91,6 +94,20 @@ fn a_model_is_downloaded_once_into_the_usual_cache() {
     let down = format!("http://{:?}", rustix::net::getsockname(&closed).unwrap());
     assert_eq!(answer_of(hub.launch("owner/tiny").env("HF_ENDPOINT", &down)), expected);
     refuses_to_start(hub.launch("owner/other").env("HF_ENDPOINT", &down), &["cannot download config.json", "refused"]);
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let silent = |source| {
+        let launch = hub.launch(source).env("HF_HUB_ETAG_TIMEOUT", "1");
+        launch.env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()))
+    };
+    assert_eq!(answer_of(silent("owner/tiny")), expected);
+    refuses_to_start(silent("owner/other"), &["does not answer"]);
+    for status in [429, 503] {
+        assert_eq!(
+            answer_of(hub.launch("owner/tiny").env("HF_ENDPOINT", format!("{}/fail{status}", hub.url))),
+            expected
+        );
+    }
 }
 
 #[test]

@@ -90,6 +90,16 @@ fn a_signal_drains_and_then_leaves_nothing() {
 }
 
 #[test]
+fn a_signal_to_every_process_drains_too() {
+    let mut server = serve_slowly("drain_timeout = '10m'");
+    let (pids, events) =
+        (server.pids().unwrap(), stream(&server.client, &with(&endless(), json!({"max_tokens": 3000}))));
+    pids.iter().rev().for_each(|&pid| process::signal(pid, Signal::TERM).unwrap());
+    assert_eq!(Answer::of(&drain(events)).completion_tokens, 3000);
+    assert_clean_exit(&mut server, &pids);
+}
+
+#[test]
 fn a_reply_that_outlasts_the_drain_ends_in_an_error() {
     let mut server = serve_slowly("drain_timeout = '100ms'");
     let (pids, events) = (server.pids().unwrap(), stream(&server.client, &endless()));

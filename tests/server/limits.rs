@@ -3,6 +3,7 @@
 use std::io::Read;
 
 use serde_json::json;
+use standfast_control::Role;
 use standfast_loadtest::wait_for;
 
 use crate::support::*;
@@ -96,4 +97,43 @@ fn too_many_connections_are_a_503() {
     assert_error(&server.client.get("/v1/models").unwrap(), 503, "overloaded");
     drop(holders);
     wait_for("a free connection", || (server.client.get("/v1/models").unwrap().status == 200).then_some(())).unwrap();
+}
+
+#[test]
+fn a_request_that_a_stop_string_has_ended_takes_no_place() {
+    let server = serve_slowly("max_running = 1\nmax_queued = 0");
+    let body = json!({"prompt": "a".repeat(500), "logit_bias": {"120": 100}, "stop": "xx"});
+    (0..20).for_each(|_| assert_eq!(post(&server.client, &body)["usage"]["completion_tokens"], 2));
+}
+
+#[test]
+fn stalled_uploads_shut_out_large_requests_only() {
+    let server = serve(TINY);
+    let upload = format!(
+        "POST {TEXT} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{}",
+        8 << 20,
+        " ".repeat((8 << 20) - 1)
+    );
+    let mut stalled: Vec<_> = (0..8).map(|_| connect(&server.client, &upload)).collect();
+    let large = json!({"prompt": "a", "max_tokens": 1, "user": "x".repeat(1 << 20)});
+    // The request may instead push out an upload that is still arriving, which another one then replaces.
+    while server.client.post(TEXT, &large).unwrap().status != 503 {
+        assert!(stalled.len() < 100, "large requests are never refused");
+        stalled.push(connect(&server.client, &upload));
+    }
+    post(&server.client, &json!({"prompt": "a", "max_tokens": 1}));
+}
+
+#[test]
+fn huge_prompts_and_long_replies_take_little_memory() {
+    let server = serve(TINY);
+    let digits = json!({"prompt": "0123456789".repeat(39_000)});
+    assert_error(&server.client.post(TEXT, &digits).unwrap(), 400, "context_length_exceeded");
+    post(
+        &server.client,
+        &with(&chat("a"), json!({"max_tokens": 5000, "ignore_eos": true, "logprobs": true, "top_logprobs": 20})),
+    );
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.pid(Role::Gateway).unwrap())).unwrap();
+    let peak_kb = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()).unwrap();
+    assert!(peak_kb.parse::<u32>().unwrap() < 80_000, "{peak_kb} kB");
 }

@@ -19,7 +19,7 @@ fn a_bad_field_is_a_400_that_names_it() {
         "model": [7], "stream": ["yes"], "stream_options": [true], "ignore_eos": [1], "n": [2, 0, "1"], "best_of": [2],
         "temperature": [-0.1, 2.1, "hot", 1e300, "x".repeat(5000)], "top_p": [-1, 1.5], "top_k": [-2, 1.5], "min_p": [2],
         "presence_penalty": [3], "frequency_penalty": [-3], "repetition_penalty": [0, -1], "seed": ["a", 1.5, 1e30],
-        "max_tokens": [0, -1, 1.5, "5", 1e30], "max_completion_tokens": [0], "echo": [true],
+        "max_tokens": [0, -1, 1.5, "5", 1e30], "max_completion_tokens": [0], "echo": [true], "min_tokens": [5],
         "stop": [5, [5], ["x".repeat(1025)], vec!["x"; 65]], "response_format": [{"type": "json_object"}],
         "logit_bias": [[1], {"a": 1}, {"258": 1}, {"-1": 1}, {"1": 101}, {"1": "x"}],
     });
@@ -44,6 +44,10 @@ fn a_bad_field_is_a_400_that_names_it() {
         (json!({"role": "user", "content": 5}), "messages[0].content"),
         (json!({"role": "user", "content": [{"type": "image_url"}]}), "messages[0].content[0].type"),
         (json!({"role": "assistant", "tool_calls": [{}]}), "messages[0].tool_calls"),
+        (
+            json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": " ".repeat(600_000)}}]}),
+            "messages[0].tool_calls",
+        ),
     ] {
         check(CHAT, json!({"messages": [message]}), param);
     }
@@ -71,7 +75,7 @@ fn a_request_beyond_the_context_is_refused_with_both_sizes() {
         (json!({"prompt": vec![1; 700]}), "has 700"),
         (json!({"prompt": "x".repeat(60), "max_tokens": 5}), "has 60"),
         (chat(&"x".repeat(100)), "has 119"),
-        (json!({"prompt": "x".repeat(6_000_000)}), "at least 500000"),
+        (json!({"prompt": "x".repeat(6_000_000)}), "at least 32704"),
     ] {
         let reply = server.client.post(route(&body), &body).unwrap();
         assert_error(&reply, 400, "context_length_exceeded");

@@ -1,18 +1,22 @@
 //! From a generation's pieces to OpenAI's replies, whole or as a stream of events.
 
 mod logprobs;
+mod wire;
 
-use std::slice;
 use std::time::SystemTime;
 
 use futures_util::{StreamExt, stream};
 use hyper::header::HeaderValue;
-use serde_json::{Value, json};
+use serde::Serialize;
 
+use self::logprobs::Logprobs;
+use self::wire::{Choice, Content, Envelope, Usage};
 use crate::body::{self, Response};
 use crate::error::ApiError;
-use crate::generation::{Finish, Generation, Piece};
+use crate::generation::{Finish, Generation};
 use crate::request::{Api, Job};
+
+const ROLE: &str = "assistant";
 
 struct Reply {
     api: Api,
@@ -21,6 +25,16 @@ struct Reply {
     created_unix_s: u64,
     /// Characters so far, for the `text_offset` of log-probabilities.
     text_offset: usize,
+}
+
+/// What one choice carries: a whole reply, or one event's share of it.
+#[derive(Default)]
+struct Part {
+    is_first: bool,
+    text: String,
+    tokens: Vec<u32>,
+    logprobs: Option<Logprobs>,
+    finish: Option<Finish>,
 }
 
 pub async fn respond(api: Api, job: Job, generation: Generation) -> Result<Response, ApiError> {
@@ -34,24 +48,17 @@ pub async fn respond(api: Api, job: Job, generation: Generation) -> Result<Respo
 
 impl Reply {
     async fn whole(mut self) -> Result<Response, ApiError> {
-        let mut pieces = vec![self.generation.next().await?];
-        while pieces[pieces.len() - 1].finish.is_none() {
-            pieces.push(self.generation.next().await?);
+        let mut part = Part { is_first: true, ..Part::default() };
+        while part.finish.is_none() {
+            part.finish = self.take_token(&mut part).await?;
         }
-        let choice = self.choice(&pieces, pieces[pieces.len() - 1].finish);
-        let mut reply = self.envelope(json!([choice]), true);
-        reply["usage"] = self.usage();
-        Ok(body::json(&reply))
+        Ok(body::json(&Envelope { usage: self.usage(), ..self.envelope(Some(part)) }))
     }
 
-    fn streamed(mut self) -> Response {
-        let opening = (self.api == Api::Chat || self.job.return_token_ids).then(|| {
-            let mut choice = self.choice(&[], None);
-            if self.api == Api::Chat {
-                choice["delta"] = json!({"role": "assistant", "content": ""});
-            }
-            event(&self.envelope(json!([choice]), true))
-        });
+    fn streamed(self) -> Response {
+        let opening = Part { is_first: true, ..Part::default() };
+        let opening =
+            (self.api == Api::Chat || self.job.return_token_ids).then(|| event(&self.envelope(Some(opening))));
         // Dropping this stream, as a hang-up does, drops the generation and so stops the work.
         let rest = stream::unfold(Some(self), |reply| async {
             let mut reply = reply?;
@@ -64,19 +71,18 @@ impl Reply {
     async fn next_events(&mut self) -> (String, bool) {
         let mut events = String::new();
         while events.is_empty() {
-            let piece = match self.generation.next().await {
-                Ok(piece) => piece,
+            let mut part = Part::default();
+            let finish = match self.take_token(&mut part).await {
+                Ok(finish) => finish,
                 Err(error) => return (event(&error.to_json()), true),
             };
-            if !piece.text.is_empty() || !piece.logprobs.is_empty() || self.job.return_token_ids {
-                events += &self.chunk(slice::from_ref(&piece), None);
+            if !part.text.is_empty() || part.logprobs.is_some() || self.job.return_token_ids {
+                events += &event(&self.envelope(Some(part)));
             }
-            if piece.finish.is_some() {
-                events += &self.chunk(&[], piece.finish);
+            if finish.is_some() {
+                events += &event(&self.envelope(Some(Part { finish, ..Part::default() })));
                 if self.job.include_usage {
-                    let mut last = self.envelope(json!([]), false);
-                    last["usage"] = self.usage();
-                    events += &event(&last);
+                    events += &event(&Envelope { usage: self.usage(), ..self.envelope(None) });
                 }
                 return (events + "data: [DONE]\n\n", true);
             }
@@ -84,58 +90,56 @@ impl Reply {
         (events, false)
     }
 
-    fn chunk(&mut self, pieces: &[Piece], finish: Option<Finish>) -> String {
-        let choice = self.choice(pieces, finish);
-        event(&self.envelope(json!([choice]), false))
-    }
-
-    fn choice(&mut self, pieces: &[Piece], finish: Option<Finish>) -> Value {
-        let text: String = pieces.iter().map(|piece| piece.text.as_str()).collect();
-        let (name, content) = match (self.api, self.job.stream) {
-            (Api::Text, _) => ("text", text.into()),
-            (Api::Chat, false) => ("message", json!({"role": "assistant", "content": text, "refusal": null})),
-            (Api::Chat, true) if pieces.is_empty() => ("delta", json!({})),
-            (Api::Chat, true) => ("delta", json!({"content": text})),
-        };
-        let logprobs = match self.api {
-            _ if self.job.request.logprobs.is_none() || pieces.is_empty() => Value::Null,
-            Api::Chat => logprobs::for_chat(&self.job.model.text, pieces),
-            Api::Text => logprobs::for_text(&self.job.model.text, pieces, &mut self.text_offset),
-        };
-        let mut choice = json!({"index": 0, name: content, "logprobs": logprobs, "finish_reason": finish});
-        if self.job.return_token_ids {
-            choice["token_ids"] = pieces.iter().map(|piece| piece.token).collect();
+    async fn take_token(&mut self, part: &mut Part) -> Result<Option<Finish>, ApiError> {
+        let piece = self.generation.next().await?;
+        part.text += &piece.text;
+        part.tokens.push(piece.token);
+        if let Some((&chosen, likeliest)) = piece.logprobs.split_first() {
+            let logprobs = part.logprobs.get_or_insert_with(|| Logprobs::new(self.api));
+            logprobs.push(&self.job.model.text, chosen, likeliest, &mut self.text_offset);
         }
-        choice
+        Ok(piece.finish)
     }
 
-    fn envelope(&self, choices: Value, is_first: bool) -> Value {
+    fn envelope(&self, part: Option<Part>) -> Envelope<'_> {
         let Job { request, model, stream, include_usage, return_token_ids, prompt, .. } = &self.job;
-        let object = match (self.api, stream) {
-            (Api::Text, _) => "text_completion",
-            (Api::Chat, false) => "chat.completion",
-            (Api::Chat, true) => "chat.completion.chunk",
-        };
-        let mut envelope =
-            json!({"id": request.id, "object": object, "created": self.created_unix_s, "model": model.id});
-        envelope["choices"] = choices;
-        if *include_usage {
-            envelope["usage"] = Value::Null;
+        // Each API has them where vLLM puts them.
+        let prompt = (*return_token_ids && part.as_ref().is_some_and(|part| part.is_first)).then_some(&prompt[..]);
+        let choice = part.map(|Part { is_first, text, tokens, logprobs, finish }| Choice {
+            index: 0,
+            content: match (self.api, stream) {
+                (Api::Text, _) => Content::Text(text),
+                (Api::Chat, false) => Content::Message { role: ROLE, content: text, refusal: () },
+                (Api::Chat, true) => {
+                    Content::Delta { role: is_first.then_some(ROLE), content: finish.is_none().then_some(text) }
+                }
+            },
+            logprobs,
+            finish_reason: finish,
+            token_ids: return_token_ids.then_some(tokens),
+            prompt_token_ids: prompt.filter(|_| self.api == Api::Text),
+        });
+        Envelope {
+            id: &request.id,
+            object: match (self.api, stream) {
+                (Api::Text, _) => "text_completion",
+                (Api::Chat, false) => "chat.completion",
+                (Api::Chat, true) => "chat.completion.chunk",
+            },
+            created: self.created_unix_s,
+            model: &model.id,
+            choices: choice.into_iter().collect(),
+            usage: include_usage.then_some(None),
+            prompt_token_ids: prompt.filter(|_| self.api == Api::Chat),
         }
-        if *return_token_ids && is_first {
-            // Where vLLM puts them.
-            let holder = if self.api == Api::Chat { &mut envelope } else { &mut envelope["choices"][0] };
-            holder["prompt_token_ids"] = json!(prompt);
-        }
-        envelope
     }
 
-    fn usage(&self) -> Value {
-        let (prompt, completion) = self.generation.usage();
-        json!({"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion})
+    fn usage(&self) -> Option<Option<Usage>> {
+        let (prompt_tokens, completion_tokens) = self.generation.usage();
+        Some(Some(Usage { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens }))
     }
 }
 
-fn event(data: &Value) -> String {
-    format!("data: {data}\n\n")
+fn event(data: &impl Serialize) -> String {
+    format!("data: {}\n\n", serde_json::to_string(data).expect("replies are plain data"))
 }

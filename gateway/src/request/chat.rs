@@ -1,5 +1,6 @@
 //! The fields of `/v1/chat/completions`.
 
+use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -10,6 +11,8 @@ use crate::error::ApiError;
 use crate::state::Model;
 
 const MESSAGES_MAX: usize = 16_384;
+/// Of all tool calls together. Parsed, they can take seventy times this.
+const ARGUMENTS_MAX: ByteSize = ByteSize::kib(512);
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -58,15 +61,16 @@ pub fn prompt(fields: &Fields<'_>, model: &Model) -> Result<Vec<u32>, ApiError> 
     if !(1..=MESSAGES_MAX).contains(&messages.len()) {
         return Err(fields.invalid("messages", format!("must have from 1 to {MESSAGES_MAX} messages")));
     }
-    let parse = |(index, raw)| message(&Fields::nested(&format!("messages[{index}]"), raw)?);
+    let mut argument_bytes = 0;
+    let parse = |(index, raw)| message(&Fields::nested(&format!("messages[{index}]"), raw)?, &mut argument_bytes);
     let messages = messages.into_iter().enumerate().map(parse).collect::<Result<_, _>>()?;
     let chat = model.text.render_chat(messages).map_err(|error| fields.invalid("messages", error))?;
-    check_text_size(chat.bytes(), "messages", model)?;
+    check_text_size(chat.as_str(), "messages", model)?;
     model.text.encode_chat(&chat).map_err(|error| fields.invalid("messages", error))
 }
 
 /// A message in the form that chat templates expect.
-fn message(fields: &Fields<'_>) -> Result<Value, ApiError> {
+fn message(fields: &Fields<'_>, argument_bytes: &mut usize) -> Result<Value, ApiError> {
     let role: Role = fields.require("role")?;
     let content = match fields.raw("content").map(|content| content.get().starts_with('[')) {
         Some(true) => joined_parts(fields)?,
@@ -80,6 +84,10 @@ fn message(fields: &Fields<'_>) -> Result<Value, ApiError> {
         }
     }
     if let Some(calls) = fields.get::<Vec<ToolCall>>("tool_calls")?.filter(|calls| !calls.is_empty()) {
+        *argument_bytes += calls.iter().map(|call| call.function.arguments.len()).sum::<usize>();
+        if *argument_bytes as u64 > ARGUMENTS_MAX.0 {
+            return Err(fields.invalid("tool_calls", format!("a chat's arguments may take {ARGUMENTS_MAX} in all")));
+        }
         let call = |ToolCall { id, function: Function { name, arguments } }| {
             // The API carries arguments as text, and templates want the object.
             let arguments = serde_json::from_str(&arguments).unwrap_or(Value::String(arguments));

@@ -15,9 +15,6 @@ use crate::body::RequestBody;
 use crate::error::ApiError;
 use crate::state::{Gateway, Model};
 
-/// Up to this size, a prompt is encoded even if it cannot fit, so that the refusal can give its exact length.
-const ALWAYS_ENCODED_BYTES: usize = 256 << 10;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Api {
     Chat,
@@ -40,10 +37,7 @@ impl Job {
     pub fn prepare(gateway: &Gateway, caller: &Caller, api: Api, body: &RequestBody) -> Result<Self, ApiError> {
         let fields = Fields::of_body(&body.bytes)?;
         let model = gateway.model_for(caller, fields.get::<String>("model")?.as_deref())?;
-        fields.unsupported("n", &["1"])?;
-        fields.unsupported("best_of", &["1"])?;
-        fields.unsupported("echo", &["false"])?;
-        fields.unsupported("response_format", &[r#"{"type":"text"}"#])?;
+        refuse_unsupported(&fields)?;
         let stream = fields.flag("stream")?;
         let stream_options = fields.raw("stream_options").map(|options| Fields::nested("stream_options", options));
         let include_usage = stream_options.map_or(Ok(false), |options| options?.flag("include_usage"))?;
@@ -67,13 +61,31 @@ impl Job {
     }
 }
 
-/// Refuses a large text that cannot possibly fit, without the time and memory of encoding it.
-fn check_text_size(bytes: usize, param: &'static str, model: &Model) -> Result<(), ApiError> {
-    let (tokens, context) = (model.text.tokens_at_least(bytes), model.context());
-    if bytes > ALWAYS_ENCODED_BYTES && tokens >= context {
-        return Err(ApiError::ContextExceeded { param, context, demand: format!("the prompt has at least {tokens}") });
+fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
+    for (name, harmless) in
+        [("n", "1"), ("best_of", "1"), ("echo", "false"), ("min_tokens", "0"), ("stop_token_ids", "[]")]
+    {
+        fields.unsupported(name, &[harmless])?;
     }
-    Ok(())
+    for name in
+        ["prompt_logprobs", "structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"]
+    {
+        fields.unsupported(name, &[])?;
+    }
+    match fields.raw("response_format").map(|format| Fields::nested("response_format", format)).transpose()? {
+        Some(format) if format.get::<&str>("type").ok().flatten() != Some("text") => {
+            Err(fields.invalid("response_format", "only the type `text` is supported"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Refuses a large text that cannot possibly fit, without the time and memory of encoding it.
+fn check_text_size(text: &str, param: &'static str, model: &Model) -> Result<(), ApiError> {
+    let context = model.context();
+    let refusal =
+        |tokens| ApiError::ContextExceeded { param, context, demand: format!("the prompt has at least {tokens}") };
+    model.text.exceeds(text, context).map(refusal).map_or(Ok(()), Err)
 }
 
 fn check_prompt(prompt: &[u32], param: &'static str, model: &Model) -> Result<(), ApiError> {

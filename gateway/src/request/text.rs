@@ -31,6 +31,6 @@ pub fn prompt(fields: &Fields<'_>, model: &Model) -> Result<Vec<u32>, ApiError> 
     if text.is_empty() {
         return Err(invalid("must not be empty"));
     }
-    check_text_size(text.len(), "prompt", model)?;
+    check_text_size(&text, "prompt", model)?;
     model.text.encode_prompt(&text).map_err(|error| fields.invalid("prompt", error))
 }

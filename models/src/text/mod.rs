@@ -18,21 +18,25 @@ use self::control::ControlTokens;
 use self::spelling::Spelling;
 use self::template::Template;
 
+const ALWAYS_ENCODED_BYTES: usize = 128 << 10;
+const PIECE_BYTES: usize = 32 << 10;
+/// Far more than any real cut adds.
+const TOKENS_ADDED_BY_A_CUT: usize = 64;
+
 pub struct Text {
     tokenizer: Tokenizer,
     template: Option<Template>,
     control: ControlTokens,
     spelling: Spelling,
     end_token: Option<u32>,
-    token_bytes_max: usize,
 }
 
 /// A chat as its template writes it, with the messages' own control tokens disarmed.
 pub struct RenderedChat(String);
 
 impl RenderedChat {
-    pub fn bytes(&self) -> usize {
-        self.0.len()
+    pub fn as_str(&self) -> &str {
+        &self.0
     }
 }
 
@@ -48,18 +52,34 @@ impl Text {
             control: ControlTokens::of(&tokenizer)?,
             spelling: Spelling::of(&tokenizer)?,
             end_token: sources.named_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)),
-            token_bytes_max: tokenizer.get_vocab(true).keys().map(String::len).max().unwrap_or(1).max(1),
             tokenizer,
         })
+    }
+
+    /// Without added tokens, of which some models list more than they have embeddings for.
+    pub fn base_vocabulary(&self) -> usize {
+        self.tokenizer.get_vocab_size(false)
     }
 
     pub fn end_token(&self) -> Option<u32> {
         self.end_token
     }
 
-    /// A lower bound, which lets a hopeless prompt be refused without the work of encoding it.
-    pub fn tokens_at_least(&self, text_bytes: usize) -> usize {
-        text_bytes / self.token_bytes_max
+    /// How many tokens `text` has at least, if it is large and that is more than `limit`.
+    ///
+    /// Encoding takes hundreds of times a text's size in memory, so a hopeless one is counted in pieces, and only
+    /// until the limit is passed.
+    pub fn exceeds(&self, mut text: &str, limit: usize) -> Option<usize> {
+        let mut tokens = 0;
+        if text.len() <= ALWAYS_ENCODED_BYTES {
+            return None;
+        }
+        while tokens <= limit && !text.is_empty() {
+            let piece;
+            (piece, text) = text.split_at(text.floor_char_boundary(PIECE_BYTES));
+            tokens += self.encode_disarmed(piece).ok()?.len().saturating_sub(TOKENS_ADDED_BY_A_CUT);
+        }
+        (tokens > limit).then_some(tokens)
     }
 
     /// Encodes a raw prompt. Its author may write control tokens, and the tokenizer adds its usual ones.
@@ -74,12 +94,15 @@ impl Text {
         Ok(RenderedChat(text))
     }
 
-    /// Runs the tokenizer's stages one by one, to restore the messages' text once control tokens have been found.
     pub fn encode_chat(&self, chat: &RenderedChat) -> Result<Vec<u32>> {
+        self.encode_disarmed(&chat.0)
+    }
+
+    /// Runs the tokenizer's stages one by one, to restore the messages' text once control tokens have been found.
+    fn encode_disarmed(&self, text: &str) -> Result<Vec<u32>> {
         let encode = || {
             let tokenizer = &self.tokenizer;
-            let mut pieces =
-                tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), &chat.0);
+            let mut pieces = tokenizer.get_added_vocabulary().extract_and_normalize(tokenizer.get_normalizer(), text);
             pieces.normalize(control::restore)?;
             if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
                 pre_tokenizer.pre_tokenize(&mut pieces)?;
