@@ -242,7 +242,7 @@ fn logits_have_the_same_bits_in_any_batch_with_any_chunks_and_threads() {
     check_same_bits(Portable::<true>);
     #[cfg(target_arch = "x86_64")]
     {
-        simd::Avx2::detect().map(check_same_bits);
-        simd::Avx512::detect().map(check_same_bits);
+        simd::Avx2::detect().into_iter().for_each(check_same_bits);
+        simd::Avx512::detect().into_iter().for_each(check_same_bits);
     }
 }
