@@ -1,12 +1,13 @@
-use std::process::{self, ExitCode};
+use std::process::ExitCode;
 use std::sync::Arc;
 use std::{panic, thread};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::low_level::exit;
 use standfast_control::Report;
-use standfast_ipc::{Handles, Link};
+use standfast_ipc::Link;
 
 const EXIT_PANICKED: i32 = 101;
 
@@ -15,6 +16,8 @@ pub enum Role {
     Loader,
     Gateway,
     Executor,
+    Gpu,
+    Warden,
 }
 
 /// A child's error goes to the keeper, which tells the user once.
@@ -23,27 +26,35 @@ pub fn run(role: Role) -> ExitCode {
     let _ = rustix::thread::set_name(c"standfast");
     let link = Arc::new(Link::from_stdin().expect("standard input is open"));
     let outcome = match role {
-        Role::Loader => only_order(&link).and_then(|(order, _)| standfast_models::load(&link, &order)),
+        Role::Loader => only_order(&link).and_then(|order| standfast_models::load(&link, &order)),
         Role::Gateway => leave_stopping_to_keeper().and_then(|()| standfast_gateway::run(&link)),
+        Role::Warden => leave_stopping_to_keeper().and_then(|()| standfast_keeper::run_warden(&link)),
         Role::Executor => {
             exit_on_panic();
-            only_order(&link).and_then(|(order, handles)| standfast_executor::run(&link, order, handles))
+            standfast_executor::run(&link)
         }
+        // It stays until the keeper lets go, which may first ask MPS about it.
+        Role::Gpu => only_order(&link).and_then(|order| crate::gpu::obey(&link, order)).map(|()| {
+            loop {
+                thread::park();
+            }
+        }),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     if link.send(&Report::Failed(format!("{error:#}")), &[]).is_err() {
         eprintln!("error: {error:#}");
     }
-    ExitCode::FAILURE
+    // Without the exit handlers, since a failed GPU can hang the driver's.
+    exit(1)
 }
 
 /// For a child that gets one order. The next thing that it can hear is the keeper's end, and then it exits too.
-fn only_order<T: DeserializeOwned>(link: &Arc<Link>) -> Result<(T, Handles)> {
-    let order = link.receive()?.context("the keeper sent no order")?;
+fn only_order<T: DeserializeOwned>(link: &Arc<Link>) -> Result<T> {
+    let (order, _) = link.receive()?.context("the keeper sent no order")?;
     let link = Arc::clone(link);
     thread::spawn(move || {
         let _ = link.receive::<()>();
-        process::exit(0);
+        exit(0);
     });
     Ok(order)
 }
@@ -61,6 +72,6 @@ fn exit_on_panic() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         report(panic);
-        process::exit(EXIT_PANICKED);
+        exit(EXIT_PANICKED);
     }));
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
-use standfast_control::{Limits, Tenant};
+use standfast_control::{DeviceName, Limits, Tenant};
 use standfast_device::cpu::Kernels;
 use standfast_journal::WRITER_THREADS_MAX;
 use standfast_keeper::{ModelSettings, Settings};
@@ -27,9 +27,12 @@ pub struct Flags {
     /// A TOML file with models, tenants and limits; flags override it
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Where models run [default: auto]
+    /// auto, cpu or cuda:N; if repeated, models are dealt out over them in turn [default: auto]
+    #[arg(long, value_name = "NAME")]
+    device: Vec<DeviceName>,
+    /// Let executors take turns on a GPU, instead of sharing it through MPS
     #[arg(long)]
-    device: Vec<Device>,
+    no_mps: bool,
     /// Compute threads, which busy models share [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -56,18 +59,14 @@ pub struct Flags {
     no_auth: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Device {
-    Auto,
-    Cpu,
-}
-
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {
     listen: Option<String>,
     admin_listen: Option<String>,
     state_dir: Option<PathBuf>,
+    devices: Vec<DeviceName>,
+    no_mps: bool,
     threads: Option<NonZeroUsize>,
     cpu_kernels: Option<String>,
     no_auth: bool,
@@ -89,6 +88,8 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         listen: flags.listen.or(file.listen).unwrap_or("127.0.0.1:8000".into()),
         admin_listen: flags.admin_listen.or(file.admin_listen).unwrap_or(ADMIN_LISTEN.into()),
         state_dir: flags.state_dir.or(file.state_dir),
+        devices: if flags.device.is_empty() { file.devices } else { flags.device },
+        no_mps: flags.no_mps || file.no_mps,
         threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
         kernels: flags.cpu_kernels.or(file.cpu_kernels).as_deref().unwrap_or("auto").parse::<Kernels>()?.to_string(),
         no_auth: flags.no_auth || file.no_auth,
@@ -122,6 +123,7 @@ fn model_ids(models: &[ModelSettings]) -> Result<HashSet<&str>> {
     let mut ids = HashSet::new();
     for model in models {
         ensure!(!model.source.is_empty() && !model.id().is_empty(), "a model's source or name is empty");
+        ensure!(model.gpu_share.is_none_or(|share| (1..=100).contains(&share)), "gpu_share must be from 1 to 100");
         ensure!(ids.insert(model.id()), "two models are called `{}`; give one a `name` in the config file", model.id());
     }
     Ok(ids)

@@ -2,6 +2,8 @@
 
 mod child;
 mod config;
+mod doctor;
+mod gpu;
 mod status;
 
 use std::io::{self, IsTerminal};
@@ -24,6 +26,8 @@ enum Command {
     Serve(config::Flags),
     /// Show a running server's processes, models and recoveries
     Status(status::Flags),
+    /// Check the driver, the GPUs, their memory and MPS
+    Doctor,
     /// Started by the keeper, with a link to it as standard input
     #[command(hide = true)]
     Child { role: child::Role },
@@ -38,6 +42,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(flags) => config::settings(flags).and_then(standfast_keeper::run),
         Command::Status(flags) => status::print(&flags),
+        Command::Doctor => doctor::print(),
         Command::Child { role } => return child::run(role),
     };
     if let Err(error) = outcome {

@@ -47,7 +47,12 @@ fn fetch(flags: &Flags) -> Result<Status> {
 fn tables(status: &Status) -> String {
     let or_dash = |text: &Option<String>| text.clone().unwrap_or("-".into());
     let processes = status.processes.iter().map(|process| {
-        [process.role.to_string(), process.pid.to_string(), or_dash(&process.device), or_dash(&process.model)]
+        [
+            process.role.to_string(),
+            process.pid.to_string(),
+            or_dash(&process.device.map(String::from)),
+            or_dash(&process.model),
+        ]
     });
     let models = status.models.iter().map(|model| {
         let state = model.error.clone().unwrap_or(if model.ready { "ready" } else { "starting" }.into());
@@ -64,6 +69,17 @@ fn tables(status: &Status) -> String {
             [recovery.role.to_string(), pause, recovery.cause.clone(), or_dash(&recovery.model)]
         });
         tables.push(table(["RECOVERED", "PAUSE", "CAUSE", "MODEL"], recoveries));
+    }
+    let faults = status
+        .gpus
+        .iter()
+        .flat_map(|gpu| gpu.faults.iter().rev().take(RECOVERIES_SHOWN).rev().map(move |fault| (gpu.id, fault)));
+    let faults = faults.map(|(gpu, fault)| {
+        let culprit = fault.culprit_model.clone().or(fault.culprit_pid.map(|pid| format!("pid {pid}")));
+        [gpu.to_string(), or_dash(&culprit), fault.error.clone()]
+    });
+    if status.gpus.iter().any(|gpu| !gpu.faults.is_empty()) {
+        tables.push(table(["FAULT ON", "CULPRIT", "ERROR"], faults));
     }
     tables.join("\n")
 }

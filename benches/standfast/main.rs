@@ -20,6 +20,8 @@ struct Arguments {
     model: String,
     #[arg(long, global = true, default_value = "2")]
     threads: String,
+    #[arg(long, global = true, default_value = "cpu")]
+    device: String,
     /// Passed by cargo
     #[arg(long, global = true, hide = true)]
     bench: bool,
@@ -43,9 +45,10 @@ enum Benchmark {
 }
 
 fn main() -> Result<()> {
-    let Arguments { benchmark, model, threads, .. } = Arguments::parse();
-    let server =
-        Launch::new(env!("CARGO_BIN_EXE_standfast"))?.args(["--model", &model, "--threads", &threads]).start()?;
+    let Arguments { benchmark, model, threads, device, .. } = Arguments::parse();
+    let server = Launch::new(env!("CARGO_BIN_EXE_standfast"))?
+        .args(["--model", &model, "--threads", &threads, "--device", &device])
+        .start()?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
         Benchmark::Speed { peer } => speed::run(&server.client, &peer),

@@ -2,30 +2,50 @@
 //!
 //! Each message names the handles that travel with it, in their order.
 
+mod gpu;
 mod settings;
 mod status;
 
 use std::time::Duration;
 
+pub use gpu::{DeviceName, GpuInfo, GpuOrder, GpuUsage, WardenOrder};
 use serde::{Deserialize, Serialize};
-pub use settings::{Limits, Tenant};
-pub use status::{ModelStatus, Process, Recovery, Role, Status};
+pub use settings::{BIASES_MAX, Limits, Tenant};
+pub use status::{Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
 
 /// A loader's one order.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LoadOrder {
     pub source: String,
+    /// The first visible one.
+    pub on_gpu: bool,
+    /// On the host.
     pub memory_available_bytes: u64,
+    pub limits: Limits,
 }
 
-/// An executor's one order. Handles: weights, model, KV, journal, request bell, token bell, core board.
+/// An executor's order. Handles: journal, model, weights, KV, request bell, token bell, core board.
+///
+/// Any later message asks it to exit after its step.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ExecuteOrder {
-    pub kernels: String,
-    pub threads: usize,
+    pub hardware: Hardware,
     /// This executor's place on the core board.
     pub seat: usize,
     pub limits: Limits,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Hardware {
+    Cpu {
+        kernels: String,
+        threads: usize,
+    },
+    /// The first visible one.
+    Gpu {
+        weight_bytes: u64,
+        kv_bytes: u64,
+    },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,9 +82,43 @@ pub enum Report {
     /// An executor has warmed up and waits for the lease.
     Standby,
     /// An executor or gateway got its turn at `since`, and has been able to serve from `ready`.
-    Active { since: Duration, ready: Duration },
-    /// The gateway answers by a status in which start-up is over.
+    /// `takeover` is an executor's number among those that have had the journal.
+    Active {
+        since: Duration,
+        ready: Duration,
+        takeover: u64,
+    },
+    /// The gateway answers by a status in which start-up is over, or a warden's daemon takes clients.
     Serving,
+    /// From an executor or a warden: the GPU or the MPS server has failed. If `suspect`, memory may be damaged.
+    Fault {
+        error: String,
+        suspect: bool,
+    },
+
+    // The answers to a `GpuOrder`.
+    NoDriver(String),
+    Gpus {
+        cuda_version: i32,
+        gpus: Vec<GpuInfo>,
+    },
+    Usage(GpuUsage),
+    Passed,
+    /// Handles: the memory.
+    Allocated {
+        bytes: u64,
+    },
+
+    // The answers to a `WardenOrder`.
+    Client {
+        pid: u32,
+        server: Option<u32>,
+    },
+    Ended {
+        pid: u32,
+    },
+    /// The processes that the server's log blames for a fault.
+    Culprits(Vec<u32>),
 }
 
 /// What the keeper must know of a model to give it memory.
@@ -75,6 +129,8 @@ pub struct ModelFacts {
     pub context_max: usize,
     pub page_tokens: usize,
     pub page_bytes: u64,
+    /// What each executor takes of a GPU's memory.
+    pub workspace_bytes: u64,
     pub has_chat_template: bool,
 }
 

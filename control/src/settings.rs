@@ -5,6 +5,9 @@ use bytesize::ByteSize;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize};
 
+/// Entries in a request's `logit_bias`.
+pub const BIASES_MAX: usize = 16_384;
+
 /// The `[limits]` table of the configuration file.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -29,6 +32,11 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// The most sequences in a step, and the most prompt tokens beside one token of each.
+    pub fn batch_shape(&self) -> (usize, usize) {
+        (self.max_running.get().into(), self.prompt_chunk.get().into())
+    }
+
     /// For one model, running and queued.
     pub fn requests_max(&self) -> usize {
         usize::from(self.max_running.get()) + usize::from(self.max_queued)

@@ -2,6 +2,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::DeviceName;
+
 /// The body of `GET /admin/status`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -9,6 +11,7 @@ pub struct Status {
     pub started: bool,
     pub processes: Vec<Process>,
     pub models: Vec<ModelStatus>,
+    pub gpus: Vec<GpuStatus>,
     /// The latest ones, oldest first.
     pub recoveries: Vec<Recovery>,
     pub recoveries_total: u64,
@@ -19,7 +22,9 @@ pub struct Process {
     pub role: Role,
     pub pid: u32,
     pub model: Option<String>,
-    pub device: Option<String>,
+    pub device: Option<DeviceName>,
+    /// The pid of the MPS server that has confirmed it as a client.
+    pub mps_server: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,6 +45,7 @@ impl fmt::Display for Role {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct ModelStatus {
     pub id: String,
+    pub device: DeviceName,
     /// How often its checkpoint has been turned into weights.
     pub loads: u32,
     /// Whether requests for it make progress, or will within moments.
@@ -59,4 +65,22 @@ pub struct Recovery {
     pub cause: String,
     /// From the first notice of the death until the successor could serve.
     pub pause_ms: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuStatus {
+    pub id: DeviceName,
+    pub name: String,
+    /// Without it, executors take turns on the GPU.
+    pub mps: bool,
+    /// The latest ones, oldest first.
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Fault {
+    pub error: String,
+    pub culprit_pid: Option<u32>,
+    /// Absent if the culprit is unknown, or is not one of ours.
+    pub culprit_model: Option<String>,
 }

@@ -12,6 +12,30 @@ impl Batch<'_> {
     }
 }
 
+/// The most that any batch will hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub rows: usize,
+    /// Spans, and also outputs.
+    pub sequences: usize,
+    /// Positions in one sequence.
+    pub context: usize,
+    /// In one draw.
+    pub adjustments: usize,
+}
+
+impl Capacity {
+    /// A draw adjusts each token of its sequence once, and then up to `biases_max` more.
+    pub fn new(
+        (sequences, prompt_chunk): (usize, usize),
+        context: usize,
+        vocabulary: usize,
+        biases_max: usize,
+    ) -> Self {
+        Self { rows: sequences + prompt_chunk, sequences, context, adjustments: context.min(vocabulary) + biases_max }
+    }
+}
+
 /// Consecutive tokens of one sequence, whose earlier positions are in its KV pages already.
 #[derive(Debug)]
 pub struct Span<'a> {

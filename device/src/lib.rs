@@ -4,12 +4,17 @@
 
 mod batch;
 pub mod cpu;
+pub mod cuda;
 mod program;
+mod target;
+#[cfg(test)]
+mod tests;
 
 use std::io;
 
-pub use batch::{Adjustment, Batch, Chosen, Draw, Output, Pick, Span};
+pub use batch::{Adjustment, Batch, Capacity, Chosen, Draw, Output, Pick, Span};
 pub use program::{Attention, Buffer, Format, Matrix, Op, Program, Vector};
+pub use target::{ALIGNMENT_BYTES, ImageDraft, Target};
 
 /// Positions in one KV page.
 pub const PAGE_TOKENS: usize = 32;
@@ -26,11 +31,20 @@ pub trait Device {
     fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError>;
 
     /// Calls `enlist`, with numbers from 0, once on each other thread that may write KV pages.
-    fn enlist_writers(&mut self, enlist: &(dyn Fn(usize) + Sync));
+    fn enlist_writers(&mut self, _enlist: &(dyn Fn(usize) + Sync)) {}
+
+    /// Whether a batch may go on writing KV pages after all the threads of its process have died.
+    fn outlives_its_process(&self) -> bool;
+
+    /// Copies whole KV pages, each from the first of a pair to the second.
+    fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError>;
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum DeviceError {
     #[error("cannot get memory for more KV pages: {0}")]
     KvMemory(io::Error),
+    /// Nothing more can run in this process.
+    #[error(transparent)]
+    Cuda(#[from] cuda::CudaError),
 }

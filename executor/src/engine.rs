@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use standfast_control::Limits;
-use standfast_device::{Batch, Chosen, Device, Output, PAGE_TOKENS, Pick, Span};
+use anyhow::Result;
+use standfast_control::{BIASES_MAX, Limits};
+use standfast_device::{Batch, Chosen, Device, DeviceError, Output, PAGE_TOKENS, Pick, Span};
 use standfast_journal::{Damaged, End, Fenced, Journal, Progress, Writer};
 
 use crate::scheduler::{Plan, Scheduler};
@@ -23,27 +24,45 @@ pub struct Engine<'a, F> {
     rules: Rules,
     /// For each slot, whether the scheduler has its sequence.
     scheduled: Vec<bool>,
+    /// It has too few pages to get out of its predecessor's way, and waits for that one's work to end.
+    is_stalled: bool,
     announce: F,
 }
 
 impl<'a, F: Fn()> Engine<'a, F> {
-    /// Start-up and recovery are the same: whatever the journal shows is taken up. Earlier writers must have ended.
+    /// Start-up and recovery are the same: whatever the journal shows is taken up. Earlier writers' threads must
+    /// have ended.
     /// `announce` is called whenever the gateway has something new to read.
-    pub fn take_over(journal: &'a Journal, device: Box<dyn Device>, rules: Rules, announce: F) -> Result<Self, Fenced> {
+    pub fn take_over(journal: &'a Journal, device: Box<dyn Device>, rules: Rules, announce: F) -> Result<Self> {
         let geometry = journal.geometry();
         let (writer, scheduler) = (Writer::take_over(journal), Scheduler::new(geometry.pages, &rules.limits));
         // The last executor may have died between a commit and its announcement.
         announce();
         let scheduled = vec![false; geometry.slots];
-        let mut engine = Self { journal, writer, scheduler, device, rules, scheduled, announce };
+        let mut engine = Self { journal, writer, scheduler, device, rules, scheduled, is_stalled: false, announce };
+        let must_fence = engine.device.outlives_its_process() && !engine.writer.predecessors_have_ended();
+        let quarantined = must_fence.then(|| engine.writer.quarantine_exposed_pages());
         engine.read_journal();
         // On its own, because pages that were distrusted just now must leave their tables before those are rewritten.
         engine.commit()?;
+        engine.heed_doubts()?;
+        quarantined.map_or(Ok(()), |pages| engine.evacuate(&pages))?;
         Ok(engine)
     }
 
+    pub fn takeover(&self) -> u64 {
+        self.writer.takeover
+    }
+
     /// Says whether there may be more to do.
-    pub fn step(&mut self) -> Result<bool, Fenced> {
+    pub fn step(&mut self) -> Result<bool> {
+        if self.writer.predecessors_have_ended() {
+            self.scheduler.end_quarantine();
+            self.is_stalled = false;
+        } else if self.is_stalled {
+            return Ok(false);
+        }
+        self.heed_doubts()?;
         self.read_journal();
         let plan = self.scheduler.poll_plan();
         // Pages change hands in the journal before anything is written to them. Otherwise a crash would leave their
@@ -53,10 +72,36 @@ impl<'a, F: Fn()> Engine<'a, F> {
         if plan.work.is_empty() {
             return Ok(!plan.preempted.is_empty());
         }
-        let chosen = self.run(&plan);
+        let chosen = self.run(&plan)?;
         self.apply(&plan, chosen);
         self.commit()?;
         Ok(true)
+    }
+
+    /// Moves the sequences off the pages that a dead executor's last step may still be writing.
+    fn evacuate(&mut self, quarantined: &[u32]) -> Result<()> {
+        let Some(copies) = self.scheduler.evacuate(quarantined) else {
+            self.is_stalled = true;
+            return Ok(());
+        };
+        let destinations: Vec<_> = copies.iter().map(|&(_, to)| to).collect();
+        self.writer.while_writing(&destinations, || self.device.copy_pages(&copies))?;
+        // No commit is needed: an entry is as good with its old page as with the new one.
+        for sequence @ Sequence { slot, pages, request, tokens, .. } in self.scheduler.sequences() {
+            self.writer.append_pages(*slot, sequence.full_pages(), pages, &request.tenant, tokens);
+        }
+        Ok(())
+    }
+
+    /// After a fault that may have damaged them, all pages are computed again.
+    fn heed_doubts(&mut self) -> Result<(), Fenced> {
+        if let Some(doubts) = self.writer.open_doubts() {
+            let plan = self.scheduler.preempt_all();
+            self.stage_pages(&plan);
+            self.commit()?;
+            self.writer.settle_doubts(doubts);
+        }
+        Ok(())
     }
 
     fn read_journal(&mut self) {
@@ -84,6 +129,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             && progress.generated < request.max_tokens
             && request.max_tokens <= self.journal.geometry().context - prompt_len
             && request.logprobs.is_none_or(|top| top <= standfast_journal::TOP_LOGPROBS_MAX)
+            && request.logit_bias.len() <= BIASES_MAX
             && named_tokens.all(|&token| (token as usize) < self.rules.vocabulary);
         if !is_sound {
             return Err(Damaged);
@@ -125,8 +171,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.journal.counters().preemptions.fetch_add(plan.preempted.len() as u64, Relaxed);
     }
 
-    /// One result for each sequence that reaches its last token. `None` if the device could not run at all.
-    fn run(&mut self, plan: &Plan) -> Option<Vec<Option<Chosen>>> {
+    /// One result for each sequence that reaches its last token. `None` if the device had no memory for the batch.
+    fn run(&mut self, plan: &Plan) -> Result<Option<Vec<Option<Chosen>>>, DeviceError> {
         let (mut batch, mut rows) = (Batch::default(), 0);
         for work in &plan.work {
             let sequence = &self.scheduler.sequences()[work.sequence];
@@ -140,7 +186,13 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.journal.counters().steps.fetch_add(1, Relaxed);
         self.journal.counters().rows.fetch_add(rows as u64, Relaxed);
-        self.device.run(&batch).inspect_err(|error| tracing::error!("{error}")).ok()
+        match self.device.run(&batch) {
+            Err(error @ DeviceError::KvMemory(_)) => {
+                tracing::error!("{error}");
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
     }
 
     fn apply(&mut self, plan: &Plan, chosen: Option<Vec<Option<Chosen>>>) {
@@ -176,7 +228,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let (counters, running) = (self.journal.counters(), self.scheduler.running());
         counters.running.store(running as u64, Relaxed);
         counters.waiting.store((self.scheduler.sequences().len() - running) as u64, Relaxed);
-        counters.pages_held.store((self.journal.geometry().pages - self.scheduler.free_pages()) as u64, Relaxed);
+        counters.pages_held.store((self.journal.geometry().pages - self.scheduler.unheld_pages()) as u64, Relaxed);
         if self.writer.commit()? {
             (self.announce)();
         }

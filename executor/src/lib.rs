@@ -5,50 +5,107 @@
 mod engine;
 mod scheduler;
 mod sequence;
+mod shift;
 #[cfg(test)]
 mod simulation;
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::thread;
 
-use anyhow::Result;
-use standfast_control::{ExecuteOrder, Model, Report};
+use anyhow::{Context, Result};
+use standfast_control::{BIASES_MAX, ExecuteOrder, Hardware, Model, Report};
 use standfast_device::cpu::{Kernels, Parts};
-use standfast_device::{Device, Program};
+use standfast_device::cuda::{Cuda, CudaError, GpuMemory, Severity};
+use standfast_device::{Capacity, Device, DeviceError, Program};
 use standfast_ipc::{Bell, Handles, Link, SealedBytes, SharedMemory, monotonic_now};
 use standfast_journal::{CoreBoard, Journal};
 
 use self::engine::{Engine, Rules};
+use self::shift::Shift;
 
-/// Returns only with an error. The process ends by a signal, or when its keeper has gone.
-pub fn run(link: &Link, order: ExecuteOrder, mut handles: Handles) -> Result<()> {
-    let weights = Arc::new(SealedBytes::map(&handles.take()?)?);
-    let model: Model<Program> = handles.take::<SharedMemory>()?.read_json()?;
-    let kv = handles.take()?;
+/// Returns only with an error. Otherwise the process ends by a signal, or when its [`Shift`] does.
+pub fn run(link: &Arc<Link>) -> Result<()> {
+    let (order, mut handles) = link.receive::<ExecuteOrder>()?.context("the keeper sent no order")?;
     // Leases must stay mapped for as long as they are held, which is until the process ends.
     let journal: &'static Journal = Box::leak(Box::new(Journal::open(handles.take()?)?));
+    let mut has_lease = false;
+    serve(link, &order, journal, handles, &mut has_lease).inspect_err(|error| {
+        let Some(cause) = error.chain().find_map(cuda_error) else { return };
+        let suspect = match cause.severity() {
+            Severity::Executor => return,
+            // The retries are used up, so the server is stuck.
+            Severity::Retry => false,
+            Severity::Device { suspect } => suspect,
+        };
+        // Before the lease passes on, so that the successor draws no token from the pages.
+        if suspect && has_lease {
+            journal.doubt_kv();
+        }
+        let _ = link.send(&Report::Fault { error: cause.to_string(), suspect }, &[]);
+    })
+}
+
+fn cuda_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a CudaError> {
+    match error.downcast_ref() {
+        Some(DeviceError::Cuda(error)) => Some(error),
+        _ => error.downcast_ref(),
+    }
+}
+
+fn serve(
+    link: &Arc<Link>,
+    order: &ExecuteOrder,
+    journal: &'static Journal,
+    mut handles: Handles,
+    has_lease: &mut bool,
+) -> Result<()> {
+    let shift = Shift::begin(link)?;
+    let Model::<Program> { program, end_tokens } = handles.take::<SharedMemory>()?.read_json()?;
+    let memories = [handles.take()?, handles.take()?];
     let (request_bell, token_bell): (Bell, Bell) = (handles.take()?, handles.take()?);
     let board = Arc::new(CoreBoard::open(handles.take()?, order.seat)?);
-    warm_up(Arc::clone(&weights));
-
-    let rules = Rules { vocabulary: model.program.vocabulary(), end_tokens: model.end_tokens, limits: order.limits };
-    let (threads, seat) = (order.threads, Arc::clone(&board));
-    let parts =
-        Parts { program: model.program, weights, kv, threads, allowance: Box::new(move || seat.share(threads)) };
-    let mut device = order.kernels.parse::<Kernels>()?.open(parts)?;
+    let rules = Rules { vocabulary: program.vocabulary(), end_tokens, limits: order.limits };
+    let mut device = shift.work(|| open_device(order, program, memories, journal.geometry().context, &board))?;
 
     link.send(&Report::Standby, &[])?;
     journal.leases()[0].hold()?;
+    *has_lease = true;
     let since = monotonic_now();
     fence_writers(journal, &mut *device)?;
-    let mut engine = Engine::take_over(journal, device, rules, || token_bell.ring())?;
-    link.send(&Report::Active { since, ready: monotonic_now() }, &[])?;
+    let mut engine = shift.work(|| Engine::take_over(journal, device, rules, || token_bell.ring()))?;
+    link.send(&Report::Active { since, ready: monotonic_now(), takeover: engine.takeover() }, &[])?;
 
     loop {
-        board.set_busy(true);
-        while engine.step()? {}
+        board.set_busy(matches!(order.hardware, Hardware::Cpu { .. }));
+        while shift.work(|| engine.step())? {}
         board.set_busy(false);
         request_bell.wait()?;
+    }
+}
+
+fn open_device(
+    order: &ExecuteOrder,
+    program: Program,
+    [weights, kv]: [OwnedFd; 2],
+    context: usize,
+    board: &Arc<CoreBoard>,
+) -> Result<Box<dyn Device>> {
+    match order.hardware {
+        Hardware::Cpu { ref kernels, threads } => {
+            let (weights, board) = (Arc::new(SealedBytes::map(&weights.into())?), Arc::clone(board));
+            warm_up(Arc::clone(&weights));
+            let parts =
+                Parts { program, weights, kv: kv.into(), threads, allowance: Box::new(move || board.share(threads)) };
+            Ok(kernels.parse::<Kernels>()?.open(parts)?)
+        }
+        Hardware::Gpu { weight_bytes, kv_bytes } => {
+            let capacity = Capacity::new(order.limits.batch_shape(), context, program.vocabulary(), BIASES_MAX);
+            let memory = |handle, bytes: u64| GpuMemory { handle, bytes: bytes as usize };
+            let gpu = Cuda::open(program, capacity, &memory(weights, weight_bytes), &memory(kv, kv_bytes))?;
+            tracing::debug!("opened the GPU in {:?}", gpu.timings);
+            Ok(Box::new(gpu))
+        }
     }
 }
 

@@ -15,6 +15,8 @@ pub struct Scheduler {
     sequences: Vec<Sequence>,
     /// The lowest page goes first, so that the pool touches no more memory than it has ever needed at once.
     free_pages: BTreeSet<u32>,
+    /// In no table, but an earlier executor may still write them.
+    withheld_pages: Vec<u32>,
     running_max: usize,
     prompt_chunk: usize,
 }
@@ -37,12 +39,9 @@ pub struct Work {
 
 impl Scheduler {
     pub fn new(pages: usize, limits: &Limits) -> Self {
-        Self {
-            sequences: Vec::new(),
-            free_pages: (0..pages as u32).collect(),
-            running_max: limits.max_running.get().into(),
-            prompt_chunk: limits.prompt_chunk.get().into(),
-        }
+        let (running_max, prompt_chunk) = limits.batch_shape();
+        let free_pages = (0..pages as u32).collect();
+        Self { sequences: Vec::new(), free_pages, withheld_pages: Vec::new(), running_max, prompt_chunk }
     }
 
     pub fn sequences(&self) -> &[Sequence] {
@@ -53,8 +52,8 @@ impl Scheduler {
         &mut self.sequences[index]
     }
 
-    pub fn free_pages(&self) -> usize {
-        self.free_pages.len()
+    pub fn unheld_pages(&self) -> usize {
+        self.free_pages.len() + self.withheld_pages.len()
     }
 
     pub fn running(&self) -> usize {
@@ -76,6 +75,34 @@ impl Scheduler {
         if let Some(index) = self.sequences.iter().position(|sequence| sequence.slot == slot) {
             self.free_pages.extend(self.sequences.remove(index).pages);
         }
+    }
+
+    /// Withholds the `quarantined` pages, and gives each sequence fresh ones for all that it has yet to write.
+    /// Returns the pairs of old and fresh pages that hold some of its positions. `None` if too few are free.
+    pub fn evacuate(&mut self, quarantined: &[u32]) -> Option<Vec<(u32, u32)>> {
+        self.withheld_pages.extend(quarantined.iter().filter(|page| self.free_pages.remove(page)));
+        let needed: usize = self.sequences.iter().map(|sequence| sequence.pages.len() - sequence.full_pages()).sum();
+        if needed > self.free_pages.len() {
+            return None;
+        }
+        let mut copies = Vec::new();
+        for sequence in &mut self.sequences {
+            for index in sequence.full_pages()..sequence.pages.len() {
+                let old = std::mem::replace(&mut sequence.pages[index], self.free_pages.pop_first()?);
+                self.withheld_pages.push(old);
+                copies.extend((index * PAGE_TOKENS < sequence.cached).then_some((old, sequence.pages[index])));
+            }
+        }
+        Some(copies)
+    }
+
+    pub fn end_quarantine(&mut self) {
+        self.free_pages.extend(self.withheld_pages.drain(..));
+    }
+
+    /// Takes every sequence's pages away. The plan has no work.
+    pub fn preempt_all(&mut self) -> Plan {
+        Plan { preempted: (0..self.running()).map(|_| self.preempt_youngest()).collect(), work: Vec::new() }
     }
 
     /// Plans one forward pass. Decodes go first, so that a long prompt cannot stall live streams.
@@ -137,7 +164,7 @@ impl Scheduler {
         sequence.tokens.len().div_ceil(PAGE_TOKENS) - sequence.pages.len()
     }
 
-    /// The pool holds a whole context, so the oldest sequence is never preempted and always gets to its end.
+    /// The pool holds a whole context, so the oldest sequence gets to its end, once no pages are withheld.
     fn preempt_youngest(&mut self) -> usize {
         let index = self.sequences.iter().rposition(Sequence::is_running).expect("the caller is running");
         self.free_pages.extend(self.sequences[index].pages.drain(..));

@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use standfast_device::{Adjustment, Draw};
+use standfast_device::{Adjustment, Draw, PAGE_TOKENS};
 use standfast_journal::{Progress, Request, Ticket};
 
 /// A request as the executor works on it. All of it derives from the journal.
@@ -45,6 +45,11 @@ impl Sequence {
     /// Tokens to compute before the next one can be drawn.
     pub fn uncached(&self) -> usize {
         self.tokens.len() - self.cached
+    }
+
+    /// Those that no later step writes.
+    pub fn full_pages(&self) -> usize {
+        self.cached / PAGE_TOKENS
     }
 
     pub fn is_running(&self) -> bool {

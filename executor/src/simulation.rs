@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use standfast_control::Limits;
-use standfast_device::{Batch, Chosen, Device, DeviceError, PAGE_TOKENS, Pick};
+use standfast_device::{Batch, Chosen, Device, DeviceError, PAGE_TOKENS, Pick, Span};
 use standfast_journal::{End, Geometry, Journal, Request};
 
 use crate::engine::{Engine, Rules};
@@ -25,11 +25,19 @@ struct Hardware {
     batches: Vec<Vec<usize>>,
     /// Dies once it has written this many more positions.
     writes_until_crash: Option<usize>,
+    /// Whether, as on a GPU, the work of a dead executor goes on.
+    lingers: bool,
+    /// The cells that such work may still write.
+    exposed: Vec<usize>,
 }
 
 struct Crash;
 
 struct HashingDevice(Rc<RefCell<Hardware>>);
+
+fn cell_of(span: &Span<'_>, position: usize) -> usize {
+    span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}
 
 impl Device for HashingDevice {
     fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError> {
@@ -37,11 +45,15 @@ impl Device for HashingDevice {
         hardware.batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
         let mut hashes = Vec::new();
         for span in &batch.spans {
-            let cell =
-                |position: usize| span.pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS;
+            let cell = |position| cell_of(span, position);
             for (position, &token) in (span.start..).zip(span.tokens) {
                 hardware.kv[cell(position)] = token;
                 if hardware.writes_until_crash.take_if(|writes| *writes == 0).is_some() {
+                    let cells = batch
+                        .spans
+                        .iter()
+                        .flat_map(|span| (span.start..).take(span.tokens.len()).map(|at| cell_of(span, at)));
+                    hardware.exposed.extend(cells.filter(|_| hardware.lingers));
                     resume_unwind(Box::new(Crash));
                 }
                 hardware.writes_until_crash = hardware.writes_until_crash.map(|writes| writes - 1);
@@ -58,7 +70,16 @@ impl Device for HashingDevice {
         Ok(batch.outputs.iter().map(choose).collect())
     }
 
-    fn enlist_writers(&mut self, _: &(dyn Fn(usize) + Sync)) {}
+    fn outlives_its_process(&self) -> bool {
+        self.0.borrow().lingers
+    }
+
+    fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
+        for (from, to) in pairs.iter().map(|&(from, to)| (from as usize * PAGE_TOKENS, to as usize * PAGE_TOKENS)) {
+            self.0.borrow_mut().kv.copy_within(from..from + PAGE_TOKENS, to);
+        }
+        Ok(())
+    }
 }
 
 struct Sim<'a> {
@@ -82,6 +103,10 @@ impl<'a> Sim<'a> {
 
     /// One step, by a new executor if the last one has died.
     fn step(&mut self) -> bool {
+        {
+            let Hardware { kv, exposed, .. } = &mut *self.hardware.borrow_mut();
+            exposed.iter().for_each(|&cell| kv[cell] = u32::MAX);
+        }
         let engine = self.engine.get_or_insert_with(|| {
             let rules = Rules { vocabulary: VOCABULARY, end_tokens: vec![END_TOKEN], limits: self.limits };
             let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
@@ -94,8 +119,28 @@ impl<'a> Sim<'a> {
         })
     }
 
+    /// As the keeper does, some time after a death.
+    fn end_old_work(&mut self) {
+        if let Some(engine) = &self.engine {
+            self.hardware.borrow_mut().exposed.clear();
+            self.journal.declare_ended_before(engine.takeover());
+        }
+    }
+
+    /// A wild write, and the death that it brings.
+    fn fault(&mut self) {
+        self.hardware.borrow_mut().kv.fill(u32::MAX);
+        self.journal.doubt_kv();
+        self.engine = None;
+    }
+
     fn run_until_idle(&mut self) {
-        assert!((0..100_000).any(|_| !self.step()), "the executor never finishes");
+        let mut is_idle = || {
+            let was_busy = self.step();
+            self.end_old_work();
+            !was_busy && !self.step()
+        };
+        assert!((0..100_000).any(|_| is_idle()), "the executor never finishes");
         assert_eq!(self.journal.counters().pages_held.load(Relaxed), 0);
     }
 
@@ -145,6 +190,26 @@ fn a_successor_repeats_only_the_interrupted_step() {
 }
 
 #[test]
+fn a_successor_goes_on_beside_a_dead_executors_work_or_waits_if_it_has_no_room() {
+    for (pages, goes_on) in [(6, true), (5, false)] {
+        let journal = journal(pages);
+        let mut sim = Sim::new(&journal, 4, 200);
+        *sim.hardware.borrow_mut() = Hardware {
+            kv: vec![0; 6 * PAGE_TOKENS],
+            lingers: true,
+            writes_until_crash: Some(141),
+            ..Hardware::default()
+        };
+        journal.submit(0, &request("a", 9), &[1; 140]);
+        (0..20).for_each(|_| _ = sim.step());
+        assert_eq!(sim.reply(0).is_some(), goes_on);
+        sim.run_until_idle();
+        assert_eq!(sim.reply(0), Some(undisturbed(&request("a", 9), &[1; 140])));
+        assert_eq!(sim.batches().concat().iter().sum::<usize>(), 140 + 8 + 1);
+    }
+}
+
+#[test]
 fn a_closed_request_is_not_computed_again_whether_running_or_queued() {
     let journal = journal(10);
     let mut sim = Sim::new(&journal, 1, 40);
@@ -171,12 +236,13 @@ fn an_unsound_request_fails_alone() {
 }
 
 #[test]
-fn replies_are_unchanged_by_neighbours_preemption_hang_ups_and_crashes() {
+fn replies_are_unchanged_by_neighbours_preemption_hang_ups_crashes_and_faults() {
     let (mut answered, mut preemptions) = (0, 0);
     for seed in 0..150 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let journal = journal(rng.usize(5..12));
         let mut sim = Sim::new(&journal, rng.u16(1..=8), rng.u16(1..100));
+        sim.hardware.borrow_mut().lingers = seed % 2 == 1;
         let mut expected = vec![None; SLOTS];
         for _ in 0..600 {
             let slot = rng.usize(..SLOTS);
@@ -195,6 +261,8 @@ fn replies_are_unchanged_by_neighbours_preemption_hang_ups_and_crashes() {
             match rng.u8(..12) {
                 0 => sim.engine = None,
                 1 => sim.hardware.borrow_mut().writes_until_crash = Some(rng.usize(..20)),
+                2 if rng.bool() => sim.end_old_work(),
+                3 if rng.u8(..8) == 0 => sim.fault(),
                 _ => {}
             }
             sim.step();

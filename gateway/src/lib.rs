@@ -57,7 +57,7 @@ pub fn run(link: &Link) -> Result<()> {
                 // The first status follows the models, which a successor must know before it answers anyone.
                 if let Some(listeners) = listeners.take() {
                     server::start(&gateway, listeners)?;
-                    link.send(&Report::Active { since, ready: monotonic_now() }, &[])?;
+                    link.send(&Report::Active { since, ready: monotonic_now(), takeover: 0 }, &[])?;
                 }
                 if started && !had_started {
                     link.send(&Report::Serving, &[])?;

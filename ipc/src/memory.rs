@@ -76,6 +76,12 @@ impl From<OwnedFd> for SharedMemory {
     }
 }
 
+impl From<SharedMemory> for OwnedFd {
+    fn from(memory: SharedMemory) -> Self {
+        memory.0.into()
+    }
+}
+
 impl AsFd for SharedMemory {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()

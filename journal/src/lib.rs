@@ -11,6 +11,7 @@ mod records;
 mod request;
 #[cfg(test)]
 mod tests;
+mod trust;
 mod writer;
 
 use std::io;

@@ -12,10 +12,16 @@ pub struct Header {
     // Written once, by the keeper.
     pub format: AtomicU64,
     geometry: [AtomicU32; 4],
+    /// Written by the keeper: a takeover whose predecessors have no work left on the device.
+    pub ended_before: AtomicU64,
+    /// Raised by the keeper or an executor.
+    pub kv_doubts: AtomicU64,
     // Written by the gateway.
     pub last_ticket: AtomicU64,
     // Written by the executor.
     pub commit: AtomicU64,
+    pub takeovers: AtomicU64,
+    pub kv_doubts_settled: AtomicU64,
     pub counters: Counters,
 }
 
@@ -58,6 +64,8 @@ pub struct PageRecord {
     pub tenant_hash: AtomicU64,
     /// Of all the tokens before the page.
     pub prefix_hash: AtomicU64,
+    /// The takeover whose predecessors may still write it.
+    pub quarantined_by: AtomicU64,
 }
 
 // SAFETY: made of atomic integers alone, without padding.

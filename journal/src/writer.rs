@@ -6,7 +6,9 @@ use crate::{Journal, Progress};
 
 /// The executor's side of the journal. Nothing that it writes is visible until [`Writer::commit`].
 pub struct Writer<'a> {
-    journal: &'a Journal,
+    pub(crate) journal: &'a Journal,
+    /// Its number among the journal's writers, from 1.
+    pub takeover: u64,
     committed: Commit,
     staged: bool,
 }
@@ -28,7 +30,7 @@ impl<'a> Writer<'a> {
                 copy.step.store(0, Relaxed);
             }
         }
-        Self { journal, committed, staged: false }
+        Self { journal, takeover: journal.header().takeovers.fetch_add(1, Relaxed) + 1, committed, staged: false }
     }
 
     /// Writes a token beyond the committed ones, where nobody reads yet.

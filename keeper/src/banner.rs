@@ -6,21 +6,33 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use bytesize::ByteSize;
 use serde_json::json;
+use standfast_control::DeviceName;
 
 use crate::Settings;
 use crate::model::Model;
+use crate::supervisor::Supervisor;
 
-pub fn print(settings: &Settings, models: &[Model], public: SocketAddr, admin: SocketAddr, needs_key: bool) {
+pub fn print(settings: &Settings, supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr, needs_key: bool) {
     let (public, admin) = (url(public), url(admin));
     let Settings { threads, kernels, .. } = settings;
-    let mut text = format!("\nServing {public}/v1 on the CPU ({kernels} kernels, {threads} threads)\n");
+    let mut text = format!("\nServing {public}/v1\n");
+    if supervisor.models.iter().any(|model| model.device == DeviceName::Cpu) {
+        let _ = writeln!(text, "  cpu: {kernels} kernels, {threads} threads");
+    }
+    for gpu in &supervisor.gpus {
+        let sharing = match (&gpu.without_mps, gpu.status().mps) {
+            (Some(reason), false) => format!("time-sliced, without MPS: {reason}"),
+            _ => "shared through MPS".into(),
+        };
+        let _ = writeln!(text, "  {}: {}, {sharing}", gpu.name, gpu.info.name);
+    }
     let mut example = None;
-    for Model { settings, memory, .. } in models {
+    for Model { settings, memory, device, .. } in &supervisor.models {
         let Some(memory) = memory else { continue };
         let (facts, geometry) = (memory.loaded.facts, memory.journal.geometry());
         let _ = writeln!(
             text,
-            "  {}: context {} tokens, KV memory up to {} ({} tokens), weights {}",
+            "  {} on {device}: context {} tokens, KV memory up to {} ({} tokens), weights {}",
             settings.id(),
             geometry.context,
             ByteSize(memory.kv_bytes()),

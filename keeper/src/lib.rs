@@ -1,9 +1,12 @@
 //! The keeper: it holds every handle and socket, and starts and replaces the other processes.
 //!
-//! It never parses a request or a checkpoint.
+//! It never parses a request or a checkpoint, and never loads the CUDA driver.
 
 mod banner;
 mod child;
+mod devices;
+mod doctor;
+mod gpu;
 mod memory;
 mod model;
 mod post;
@@ -15,6 +18,8 @@ mod supervisor;
 use std::net::TcpListener;
 
 use anyhow::{Context, Result, ensure};
+pub use doctor::{Verdict, examine};
+pub use gpu::warden::run_warden;
 pub use settings::{ModelSettings, Settings};
 use standfast_control::GatewaySettings;
 
@@ -36,9 +41,10 @@ pub fn run(settings: Settings) -> Result<()> {
     };
     let needs_key = !gateway.open;
 
-    let mut supervisor = Supervisor::new(&settings, gateway, [public, admin])?;
+    let devices = devices::assign(&settings, &state_dir.mps_logs()?)?;
+    let mut supervisor = Supervisor::new(&settings, gateway, [public, admin], devices)?;
     if supervisor.start()? {
-        banner::print(&settings, supervisor.models(), public_address, admin_address, needs_key);
+        banner::print(&settings, &supervisor, public_address, admin_address, needs_key);
         supervisor.serve();
     }
     Ok(())

@@ -15,31 +15,39 @@ const DELAY_MAX: Duration = Duration::from_secs(10);
 /// Starting a process takes a core for some milliseconds, which must not add to a successor's first step.
 const SPARE_DELAY: Duration = Duration::from_millis(50);
 
-/// A job that must always be done by one process, and the spares that wait to take it over.
+/// A job that must always be done by one process, and the spare that may wait to take it over.
 ///
 /// Times are readings of the monotonic clock.
 pub struct Post {
     role: Role,
-    headcount: usize,
-    members: Vec<Member>,
-    has_been_active: bool,
+    pub wants_spare: bool,
+    is_hiring: bool,
+    pub members: Vec<Member>,
+    pub has_been_active: bool,
+    /// The active member's number among the journal's takeovers.
+    takeover: u64,
     /// A takeover is often reported before the death that caused it, so each waits here for the other.
     deaths: VecDeque<(String, Duration)>,
     takeovers: VecDeque<(Duration, Duration)>,
     crashes: u32,
-    last_crash: Duration,
+    last_crash: (String, Duration),
     hire_at: Duration,
     hire_spare_at: Duration,
 }
 
-struct Member {
-    child: Child,
-    stage: Stage,
+pub struct Member {
+    pub child: Child,
+    pub stage: Stage,
+    /// On a GPU, its fault domain there.
+    pub domain: usize,
+    pub mps_server: Option<u32>,
+    /// Why it is about to die, through no fault of its own.
+    pub excuse: Option<String>,
     failure: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+pub enum Stage {
     Starting,
     Standby,
     Active,
@@ -47,78 +55,111 @@ enum Stage {
     Succeeded,
 }
 
+impl Member {
+    /// Asks an executor to exit after its step.
+    pub fn retire(&mut self, reason: &str) {
+        self.excuse = Some(reason.into());
+        self.child.send(&(), &[]);
+    }
+}
+
 impl Post {
-    pub fn new(role: Role, headcount: usize) -> Self {
+    pub fn new(role: Role, wants_spare: bool) -> Self {
         Self {
             role,
-            headcount,
+            wants_spare,
+            is_hiring: true,
             members: Vec::new(),
             has_been_active: false,
+            takeover: 0,
             deaths: VecDeque::new(),
             takeovers: VecDeque::new(),
             crashes: 0,
-            last_crash: Duration::ZERO,
+            last_crash: Default::default(),
             hire_at: Duration::ZERO,
             hire_spare_at: Duration::ZERO,
         }
     }
 
-    /// Starts processes for the empty places, if it is time to. Returns when to call again, if some stay empty.
-    pub fn fill(&mut self, now: Duration, mut start: impl FnMut() -> io::Result<Child>) -> Option<Duration> {
-        while self.members.len() < self.headcount && now >= self.next_hire() {
-            match start() {
-                Ok(child) => self.members.push(Member { child, stage: Stage::Starting, failure: None }),
-                Err(error) => {
-                    tracing::error!("cannot start a new {}: {error}", self.role);
-                    self.count_crash(now);
-                }
+    /// From when on a new member is wanted, if one is. A spare follows only a member that has become active, so
+    /// that no two can take over unknown to the keeper.
+    pub fn vacancy(&self) -> Option<Duration> {
+        match &self.members[..] {
+            _ if !self.is_hiring => None,
+            [] => Some(self.hire_at),
+            [only] if self.wants_spare && only.stage == Stage::Active => Some(self.hire_at.max(self.hire_spare_at)),
+            _ => None,
+        }
+    }
+
+    pub fn hire(&mut self, started: io::Result<Child>, domain: usize, now: Duration) {
+        match started {
+            Ok(child) => self.members.push(Member {
+                child,
+                stage: Stage::Starting,
+                domain,
+                mps_server: None,
+                excuse: None,
+                failure: None,
+            }),
+            Err(error) => {
+                tracing::error!("cannot start a new {}: {error}", self.role);
+                self.count_crash(error.to_string(), now);
             }
         }
-        (self.members.len() < self.headcount).then_some(self.next_hire())
     }
 
     /// Lets the members go on, but replaces none.
     pub fn stop_hiring(&mut self) {
-        self.headcount = 0;
+        self.is_hiring = false;
     }
 
     pub fn handle_report(&mut self, pid: u32, report: &Report) {
         let Some(index) = self.members.iter().position(|member| member.child.pid() == pid) else { return };
         match *report {
             Report::Standby => self.members[index].stage = Stage::Standby,
-            Report::Active { since, ready } => {
+            Report::Active { since, ready, takeover } => {
                 for member in self.members.iter_mut().filter(|member| member.stage == Stage::Active) {
                     member.stage = Stage::Succeeded;
                 }
                 self.members[index].stage = Stage::Active;
                 self.takeovers.extend(self.has_been_active.then_some((since, ready)));
-                self.has_been_active = true;
+                (self.has_been_active, self.takeover) = (true, takeover);
             }
             Report::Failed(ref message) => self.members[index].failure = Some(message.clone()),
-            Report::Loaded(_) | Report::Serving => {}
+            _ => {}
         }
     }
 
     pub fn handle_exit(&mut self, pid: u32, now: Duration) {
         let Some(index) = self.members.iter().position(|member| member.child.pid() == pid) else { return };
-        let Member { child, stage, failure } = self.members.remove(index);
+        let Member { child, stage, excuse, failure, .. } = self.members.remove(index);
         let death = child.reap();
-        if self.headcount == 0 {
+        if !self.is_hiring {
             return;
         }
-        let cause = failure.unwrap_or(death.cause);
+        let is_crash = death.own_making && excuse.is_none();
+        let cause = excuse.or(failure).unwrap_or(death.cause);
         let was_active = matches!(stage, Stage::Active | Stage::Succeeded);
         tracing::warn!(
             pid,
-            "the {} died: {cause}",
-            if was_active || self.headcount == 1 { self.role } else { Role::Standby }
+            "the {} ended: {cause}",
+            if was_active || self.members.is_empty() { self.role } else { Role::Standby }
         );
         if was_active {
-            self.deaths.push_back((cause, now));
+            self.deaths.push_back((cause.clone(), now));
             self.hire_spare_at = now + SPARE_DELAY;
         }
-        if death.own_making {
-            self.count_crash(now);
+        if is_crash {
+            self.count_crash(cause, now);
+        }
+    }
+
+    pub fn count_crash(&mut self, cause: String, now: Duration) {
+        self.crashes = if now - self.last_crash.1 > CRASH_MEMORY { 1 } else { self.crashes + 1 };
+        self.last_crash = (cause, now);
+        if let Some(excess) = self.crashes.checked_sub(CRASHES_TOLERATED + 1) {
+            self.hire_at = now + DELAY_MAX.min(DELAY_FIRST * (1 << excess.min(16)));
         }
     }
 
@@ -129,22 +170,24 @@ impl Post {
         Some((cause, ready.saturating_sub(since.min(noticed))))
     }
 
+    /// The active member's takeover, once the processes before it have all exited.
+    pub fn sole_takeover(&self) -> Option<u64> {
+        let has = |stage| self.members.iter().any(|member| member.stage == stage);
+        (has(Stage::Active) && !has(Stage::Succeeded)).then_some(self.takeover)
+    }
+
     /// Whether the job is being done, or will be within moments.
     pub fn is_covered(&self) -> bool {
-        self.processes().any(|(role, _)| role == self.role) || self.has_been_active && !self.is_backing_off()
+        self.processes().any(|(role, _)| role == self.role) || self.has_been_active && self.crash_loop().is_none()
     }
 
-    /// Whether waiting longer for its first full staff would be pointless.
-    pub fn has_started(&self) -> bool {
-        self.has_been_active && self.processes().count() == self.headcount || self.is_backing_off()
+    pub fn is_complete(&self) -> bool {
+        self.has_been_active && self.processes().count() == 1 + usize::from(self.wants_spare)
     }
 
-    pub fn is_backing_off(&self) -> bool {
-        self.crashes > CRASHES_TOLERATED
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
+    /// The last cause, if members keep crashing.
+    pub fn crash_loop(&self) -> Option<&str> {
+        (self.crashes > CRASHES_TOLERATED).then_some(&self.last_crash.0)
     }
 
     pub fn children(&mut self) -> impl Iterator<Item = &mut Child> {
@@ -152,23 +195,11 @@ impl Post {
     }
 
     /// Those that work, or are ready to.
-    pub fn processes(&self) -> impl Iterator<Item = (Role, u32)> {
+    pub fn processes(&self) -> impl Iterator<Item = (Role, &Member)> {
         self.members.iter().filter_map(|member| match member.stage {
-            Stage::Active => Some((self.role, member.child.pid())),
-            Stage::Standby => Some((Role::Standby, member.child.pid())),
+            Stage::Active => Some((self.role, member)),
+            Stage::Standby => Some((Role::Standby, member)),
             Stage::Starting | Stage::Succeeded => None,
         })
-    }
-
-    fn next_hire(&self) -> Duration {
-        if self.members.is_empty() { self.hire_at } else { self.hire_at.max(self.hire_spare_at) }
-    }
-
-    fn count_crash(&mut self, now: Duration) {
-        self.crashes = if now - self.last_crash > CRASH_MEMORY { 1 } else { self.crashes + 1 };
-        self.last_crash = now;
-        if let Some(excess) = self.crashes.checked_sub(CRASHES_TOLERATED + 1) {
-            self.hire_at = now + DELAY_MAX.min(DELAY_FIRST * (1 << excess.min(16)));
-        }
     }
 }

@@ -3,13 +3,15 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use serde::Deserialize;
-use standfast_control::{Limits, Tenant};
+use standfast_control::{DeviceName, Limits, Tenant};
 
 /// Flags and configuration file, merged and checked.
 pub struct Settings {
     pub listen: String,
     pub admin_listen: String,
     pub state_dir: Option<PathBuf>,
+    pub devices: Vec<DeviceName>,
+    pub no_mps: bool,
     pub threads: usize,
     pub kernels: String,
     pub no_auth: bool,
@@ -26,6 +28,11 @@ pub struct ModelSettings {
     pub name: Option<String>,
     pub max_model_len: Option<NonZeroUsize>,
     pub kv_memory: Option<ByteSize>,
+    pub device: Option<DeviceName>,
+    /// The percentage of a GPU's multiprocessors that it may use, under MPS.
+    pub gpu_share: Option<u8>,
+    /// What each of its executors may allocate, under MPS.
+    pub gpu_memory_limit: Option<ByteSize>,
 }
 
 impl ModelSettings {

@@ -12,6 +12,25 @@ use crate::ModelSettings;
 pub struct Budget {
     pub bytes: u64,
     pub models: usize,
+    /// How much to leave over by default, as a part of one model's share.
+    spare_shares: f64,
+}
+
+/// An allowance for a CUDA context and its kernels.
+pub const CONTEXT_BYTES: u64 = 768 << 20;
+
+impl Budget {
+    /// The rest of the machine needs memory too.
+    pub fn on_cpu(bytes: u64, models: usize) -> Self {
+        Self { bytes, models, spare_shares: 1.0 }
+    }
+
+    /// Each model's executor and standby come out of the free memory first.
+    pub fn on_gpu<'a>(free_bytes: u64, models: impl ExactSizeIterator<Item = &'a ModelFacts>) -> Self {
+        let count = models.len();
+        let executors: u64 = models.map(|facts| 2 * (CONTEXT_BYTES + facts.workspace_bytes)).sum();
+        Self { bytes: free_bytes.saturating_sub(executors), models: count, spare_shares: 0.25 }
+    }
 }
 
 /// The pool always holds one whole context, so that any request that is admitted can be finished.
@@ -27,8 +46,7 @@ pub fn geometry(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, b
 
     let running = usize::from(limits.max_running.get());
     let kv_memory = settings.kv_memory.unwrap_or_else(|| {
-        // An equal share each, and one more share for the rest of the machine.
-        let share = ByteSize(budget.bytes / (budget.models as u64 + 1));
+        let share = ByteSize((budget.bytes as f64 / (budget.models as f64 + budget.spare_shares)) as u64);
         share.min(bytes_for(context_most) * running as u64).max(bytes_for(context_least))
     });
     let (available, needed) = (ByteSize(budget.bytes), bytes_for(context_least));
@@ -59,11 +77,12 @@ mod tests {
             context_max: 320,
             page_tokens: 32,
             page_bytes: 1000,
+            workspace_bytes: 0,
             has_chat_template: true,
         };
         let max_model_len = context.and_then(|context| context.try_into().ok());
         let settings = ModelSettings { max_model_len, kv_memory: kv_memory.map(ByteSize), ..ModelSettings::default() };
-        let geometry = geometry(&settings, &facts, &Limits::default(), Budget { bytes: available, models: 1 });
+        let geometry = geometry(&settings, &facts, &Limits::default(), Budget::on_cpu(available, 1));
         geometry.map(|geometry| (geometry.context, geometry.pages)).map_err(|error| error.to_string())
     }
 

@@ -49,6 +49,10 @@ impl StateDir {
         Ok(token)
     }
 
+    pub fn mps_logs(&self) -> Result<PathBuf> {
+        Ok(std::path::absolute(self.path.join("mps"))?)
+    }
+
     pub fn remember_tenants(&self) -> Result<()> {
         fs::write(self.path.join(TENANTS_MARKER), "").with_context(|| format!("cannot write to {self}"))
     }

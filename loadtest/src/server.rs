@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::process::{self, Signal};
 use crate::{Client, wait_for};
 
-/// A `standfast serve` command. Unless told otherwise, it gets free ports and a state directory of its own.
+/// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and a state directory of its own.
 pub struct Launch {
     command: Command,
     folder: TempDir,
@@ -60,10 +60,13 @@ impl Launch {
     /// Returns once it serves. If it exits instead, the error holds its log.
     pub fn start(self) -> Result<Server> {
         let Self { mut command, folder } = self;
-        let any_port = PathBuf::from("127.0.0.1:0");
-        for (flag, value) in
-            [("--listen", &any_port), ("--admin-listen", &any_port), ("--state-dir", &folder.path().join("state"))]
-        {
+        let [cpu, any_port] = ["cpu", "127.0.0.1:0"].map(PathBuf::from);
+        for (flag, value) in [
+            ("--device", &cpu),
+            ("--listen", &any_port),
+            ("--admin-listen", &any_port),
+            ("--state-dir", &folder.path().join("state")),
+        ] {
             if !command.get_args().any(|argument| argument == flag) {
                 command.arg(flag).arg(value);
             }

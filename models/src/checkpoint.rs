@@ -14,7 +14,7 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
-use standfast_device::Format;
+use standfast_device::{Format, Target};
 
 use crate::files::Files;
 use crate::image::Tensors;
@@ -51,7 +51,7 @@ struct Index {
 }
 
 impl Checkpoint {
-    pub fn open(files: &Files) -> Result<Self> {
+    pub fn open(files: &Files, target: Target) -> Result<Self> {
         let (entry, paths) = match files.find(SINGLE_FILE)? {
             Some(path) => (SINGLE_FILE, vec![path]),
             None => (INDEX_FILE, shard_paths(files)?),
@@ -60,9 +60,9 @@ impl Checkpoint {
         for path in paths {
             tensors.extend(read_header(&path).with_context(|| format!("cannot read {}", path.display()))?);
         }
-        // F32 becomes BF16, which has its range. F16 has more digits than BF16, so it stays as it is.
+        // F32 becomes BF16, which has its range. F16 has more digits than BF16, so it stays where it can.
         let all_f16 = tensors.values().all(|tensor| tensor.shape.len() != 2 || tensor.dtype == Dtype::F16);
-        Ok(Self { tensors, format: if all_f16 { Format::F16 } else { Format::Bf16 }, entry })
+        Ok(Self { tensors, format: if all_f16 && target == Target::Cpu { Format::F16 } else { Format::Bf16 }, entry })
     }
 }
 

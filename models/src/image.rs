@@ -1,8 +1,10 @@
 //! The weight image: planned from the config alone, then filled from the tensors and sealed.
 
+use std::os::fd::OwnedFd;
+
 use anyhow::{Context, Result};
-use standfast_device::{Format, Matrix, Vector, cpu};
-use standfast_ipc::{Draft, SharedMemory};
+use standfast_device::cuda::Allocator;
+use standfast_device::{ALIGNMENT_BYTES, Format, ImageDraft, Matrix, Target, Vector};
 
 /// A source of named tensors.
 pub trait Tensors: Sync {
@@ -18,6 +20,7 @@ pub trait Tensors: Sync {
 }
 
 pub struct Image {
+    target: Target,
     format: Format,
     bytes: usize,
     /// Each matrix, with the tensors that are stacked in it and their numbers of rows.
@@ -26,8 +29,8 @@ pub struct Image {
 }
 
 impl Image {
-    pub fn new(format: Format) -> Self {
-        Self { format, bytes: 0, matrices: Vec::new(), vectors: Vec::new() }
+    pub fn new(target: Target, format: Format) -> Self {
+        Self { target, format, bytes: 0, matrices: Vec::new(), vectors: Vec::new() }
     }
 
     pub fn bytes(&self) -> usize {
@@ -36,7 +39,7 @@ impl Image {
 
     pub fn vector(&mut self, tensor: String, len: usize) -> Vector {
         let vector = Vector { offset: self.bytes, len };
-        self.bytes += (len * size_of::<f32>()).next_multiple_of(cpu::ALIGNMENT_BYTES);
+        self.bytes += (len * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES);
         self.vectors.push((vector, tensor));
         vector
     }
@@ -53,25 +56,27 @@ impl Image {
     }
 
     fn place(&mut self, matrix: Matrix, parts: Vec<(String, usize)>) -> Matrix {
-        self.bytes += cpu::packed_bytes(&matrix);
+        self.bytes += self.target.packed_bytes(&matrix);
         self.matrices.push((matrix, parts));
         matrix
     }
 
-    pub fn fill(&self, tensors: &dyn Tensors) -> Result<SharedMemory> {
+    /// Returns the image's handle and size.
+    pub fn fill(&self, tensors: &dyn Tensors, gpu: Option<Allocator>) -> Result<(OwnedFd, usize)> {
         let mut wanted: Vec<_> = self.vectors.iter().map(|(vector, name)| (name.as_str(), vec![vector.len])).collect();
         for (matrix, parts) in &self.matrices {
             wanted.extend(parts.iter().map(|(name, rows)| (name.as_str(), vec![*rows, matrix.depth])));
         }
         tensors.check(&wanted)?;
 
-        let mut draft = Draft::create("weights", self.bytes).context("cannot get memory for the weights")?;
+        let mut draft = ImageDraft::create(gpu, self.bytes).context("cannot get memory for the weights")?;
         for (vector, name) in &self.vectors {
-            let bytes = &mut draft.bytes_mut()[vector.offset..][..vector.len * size_of::<f32>()];
-            tensors.read_vector(name, bytemuck::cast_slice_mut(bytes))?;
+            let mut values = vec![0.0; vector.len];
+            tensors.read_vector(name, &mut values)?;
+            draft.write_vector(vector.offset, &values)?;
         }
         for (matrix, parts) in &self.matrices {
-            cpu::pack(matrix, draft.bytes_mut(), |mut row, out| {
+            draft.write_matrix(matrix, |mut row, out| {
                 let mut parts = parts.iter();
                 loop {
                     match parts.next().expect("the parts add up to the matrix") {
@@ -81,6 +86,6 @@ impl Image {
                 }
             })?;
         }
-        Ok(draft.seal()?)
+        Ok(draft.finish()?)
     }
 }

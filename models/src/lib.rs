@@ -12,13 +12,14 @@ mod rope;
 mod synthetic;
 pub mod text;
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 pub use files::read_text;
-use standfast_control::{LoadOrder, Model, ModelFacts, Report};
-use standfast_device::{Format, PAGE_TOKENS, cpu};
+use standfast_control::{BIASES_MAX, LoadOrder, Model, ModelFacts, Report};
+use standfast_device::cuda::{self, Allocator};
+use standfast_device::{Capacity, Format, PAGE_TOKENS, Target};
 use standfast_ipc::{Link, SharedMemory};
 
 use self::checkpoint::Checkpoint;
@@ -29,31 +30,55 @@ use self::text::{Text, TextSources};
 
 /// The loader process: answers its order with sealed memory.
 pub fn load(link: &Link, order: &LoadOrder) -> Result<()> {
-    let (facts, memories) = match order.source.strip_prefix("synthetic:") {
+    let gpu = order.on_gpu.then(Allocator::open).transpose()?;
+    let (facts, handles) = match order.source.strip_prefix("synthetic:") {
         Some(name) => {
             let (config, text) = synthetic::describe(name)?;
-            require_memory(&config, order.memory_available_bytes)?;
-            convert(&config, &text, &synthetic::RandomTensors)?
+            check_fit(&config, order, gpu.as_ref())?;
+            convert(&config, &text, &synthetic::RandomTensors, order, gpu)?
         }
         None => {
             let files = Files::locate(&order.source)?;
             let config = Config::read(&files)?;
             // Before the weights are downloaded.
-            require_memory(&config, order.memory_available_bytes)?;
-            convert(&config, &TextSources::read(&files)?, &Checkpoint::open(&files)?)?
+            check_fit(&config, order, gpu.as_ref())?;
+            convert(&config, &TextSources::read(&files)?, &Checkpoint::open(&files, target(order))?, order, gpu)?
         }
     };
-    Ok(link.send(&Report::Loaded(facts), &memories.each_ref().map(AsFd::as_fd))?)
+    Ok(link.send(&Report::Loaded(facts), &handles.each_ref().map(AsFd::as_fd))?)
 }
 
-fn require_memory(config: &Config, available_bytes: u64) -> Result<()> {
-    let needed_bytes = llama::plan(config, Format::Bf16).1.bytes() as u64;
-    let (needed, available) = (ByteSize(needed_bytes), ByteSize(available_bytes));
-    ensure!(needed <= available, "its weights need {needed} of memory, but only {available} is available");
+fn target(order: &LoadOrder) -> Target {
+    if order.on_gpu { Target::Cuda } else { Target::Cpu }
+}
+
+fn check_fit(config: &Config, order: &LoadOrder, gpu: Option<&Allocator>) -> Result<()> {
+    let needed = ByteSize(llama::plan(config, target(order), Format::Bf16).1.bytes() as u64);
+    let Some(gpu) = gpu else {
+        let available = ByteSize(order.memory_available_bytes);
+        ensure!(needed <= available, "its weights need {needed} of memory, but only {available} is available");
+        return Ok(());
+    };
+    let (free, head_dim) = (ByteSize(gpu.memory()?.0 as u64), config.head_dim());
+    ensure!(
+        needed <= free,
+        "its weights need {needed} of GPU memory, but only {free} is free; end other programs there, or choose a smaller model"
+    );
+    ensure!(
+        head_dim <= cuda::HEAD_DIM_MAX,
+        "head_dim is {head_dim}, but the GPU kernels take at most {}; use --device cpu",
+        cuda::HEAD_DIM_MAX
+    );
     Ok(())
 }
 
-fn convert(config: &Config, text: &TextSources, tensors: &dyn Tensors) -> Result<(ModelFacts, [SharedMemory; 3])> {
+fn convert(
+    config: &Config,
+    text: &TextSources,
+    tensors: &dyn Tensors,
+    order: &LoadOrder,
+    gpu: Option<Allocator>,
+) -> Result<(ModelFacts, [OwnedFd; 3])> {
     // Parsed here too, so that a bad tokenizer fails its own model and not the gateway.
     let (tokens, tokenizer_end) = Text::new(text).map(|text| (text.base_vocabulary(), text.end_token()))?;
     let vocab_size = config.vocab_size;
@@ -62,16 +87,18 @@ fn convert(config: &Config, text: &TextSources, tensors: &dyn Tensors) -> Result
         "tokenizer.json has {tokens} tokens, but the vocab_size in config.json is {vocab_size}"
     );
     let end_tokens = config.end_tokens().into_iter().chain(tokenizer_end).collect();
-    let (program, image) = llama::plan(config, tensors.format());
-    let weights = image.fill(tensors)?;
+    let (program, image) = llama::plan(config, target(order), tensors.format());
+    let (weights, weight_bytes) = image.fill(tensors, gpu)?;
+    let capacity = Capacity::new(order.limits.batch_shape(), config.max_position_embeddings, vocab_size, BIASES_MAX);
     let facts = ModelFacts {
-        weight_bytes: weights.size()? as u64,
+        weight_bytes: weight_bytes as u64,
         vocabulary: program.vocabulary(),
         context_max: config.max_position_embeddings,
         page_tokens: PAGE_TOKENS,
-        page_bytes: cpu::page_bytes(&program.attention) as u64,
+        page_bytes: target(order).page_bytes(&program.attention) as u64,
+        workspace_bytes: if order.on_gpu { cuda::workspace_bytes(&program, &capacity) as u64 } else { 0 },
         has_chat_template: text.chat_template.is_some(),
     };
     let model = SharedMemory::from_json("model", &Model { program, end_tokens })?;
-    Ok((facts, [weights, model, SharedMemory::from_json("text", text)?]))
+    Ok((facts, [weights, model.into(), SharedMemory::from_json("text", text)?.into()]))
 }

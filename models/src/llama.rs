@@ -1,12 +1,12 @@
 //! The Llama architecture.
 
-use standfast_device::{Attention, Buffer, Format, Op, Program};
+use standfast_device::{Attention, Buffer, Format, Op, Program, Target};
 
 use crate::config::Config;
 use crate::image::Image;
 
 /// The forward pass, and the weights that it needs.
-pub fn plan(config: &Config, format: Format) -> (Program, Image) {
+pub fn plan(config: &Config, target: Target, format: Format) -> (Program, Image) {
     let Config { hidden_size: hidden, intermediate_size: inner, vocab_size: vocabulary, .. } = *config;
     let (layers, heads) = (config.num_hidden_layers, config.num_attention_heads);
     let attention = Attention { layers, heads, kv_heads: config.kv_heads(), head_dim: config.head_dim() };
@@ -15,7 +15,7 @@ pub fn plan(config: &Config, format: Format) -> (Program, Image) {
     let widths = vec![hidden, hidden, queries + 2 * keys, queries, inner, vocabulary];
     let [stream, normed, qkv, attended, gated, logits] = std::array::from_fn(Buffer);
     let norm = |scale| Op::Norm { from: stream, scale, epsilon: config.rms_norm_eps, to: normed };
-    let mut image = Image::new(format);
+    let mut image = Image::new(target, format);
 
     let table = image.matrix([("model.embed_tokens.weight".into(), vocabulary)], hidden);
     let mut ops = vec![Op::Embed { table, to: stream }];

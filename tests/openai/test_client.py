@@ -34,6 +34,7 @@ def server(tmp_path_factory):
     config = folder / "standfast.toml"
     config.write_text('listen = "127.0.0.1:0"\nadmin_listen = "127.0.0.1:0"\n[[tenants]]\nname = "a"\nkeys = ["key"]\n')
     command = [os.environ["STANDFAST"], "serve", "--model", MODEL, "--config", config, "--state-dir", folder]
+    command += ["--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as keeper:
         try:
             banner = ""

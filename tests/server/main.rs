@@ -2,6 +2,8 @@
 
 mod api;
 mod checkpoints;
+mod gpu;
+mod gpu_choice;
 mod hub;
 mod lifecycle;
 mod limits;

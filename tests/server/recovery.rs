@@ -14,13 +14,8 @@ use crate::support::*;
 const PROMPT_CHUNK: f64 = 64.0;
 const ROWS: &str = "standfast_step_tokens_total";
 
-/// A stream's events, without the two fields that differ between any two requests.
 fn transcript(server: &Server, body: &Value) -> Vec<String> {
-    let anonymous = |event: String| match serde_json::from_str::<Value>(&event) {
-        Ok(event) => with(&event, json!({"id": "", "created": 0})).to_string(),
-        Err(_) => event,
-    };
-    drain(stream(&server.client, body)).into_iter().map(anonymous).collect()
+    anonymous(drain(stream(&server.client, body)))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

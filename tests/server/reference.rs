@@ -36,7 +36,7 @@ fn smollm2_has_the_references_prompt_ids_and_greedy_tokens() {
 
 /// Makes the model take the reference's token at every step, so that a close call ends no comparison.
 #[track_caller]
-fn check_tiny(client: &Client, folder: &Path) {
+pub fn check_tiny(client: &Client, folder: &Path) {
     let case = read_json(folder.join("expected.json"));
     let mut prompt = case["prompt_ids"].as_array().unwrap().clone();
     for step in steps(&case) {

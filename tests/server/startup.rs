@@ -82,6 +82,14 @@ fn sizes_that_cannot_be_had() {
 }
 
 #[test]
+fn a_gpu_where_there_is_none() {
+    // With or without a driver on this machine.
+    let hidden = model(TINY).args(["--device", "cuda:0"]).unset("LD_LIBRARY_PATH").env("CUDA_VISIBLE_DEVICES", "");
+    let log = refuses_to_start(hidden, &["cannot use cuda:0"]);
+    assert!(log.contains("install driver 580") || log.contains("check CUDA_VISIBLE_DEVICES"), "{log}");
+}
+
+#[test]
 fn a_port_or_a_state_directory_in_use() {
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
@@ -98,6 +106,8 @@ fn a_mistake_in_the_config_file() {
         ("\nlistne = 'x'", &["standfast.toml", "line 2", "listne", "`listen`"][..]),
         ("[[models]]\nsource = 'a'\nmax_model_length = 5", &["line 3", "max_model_length"]),
         ("[[models]]\nsource = 'a'\nkv_memory = 'lots'", &["line 3", "lots"]),
+        ("devices = ['gpu']", &["devices", "cuda:N"]),
+        ("[[models]]\nsource = 'a'\ngpu_share = 0", &["gpu_share"]),
         ("[limits]\nmax_runing = 5", &["max_runing"]),
         ("[limits]\nmax_running = 0", &["line 2", "limits.max_running", "nonzero"]),
         ("[limits]\nqueue_timeout = 5", &["line 2", "duration"]),

@@ -62,7 +62,7 @@ pub fn wait_for_metric(server: &Server, series: &str, value: f64) {
 pub fn refuses_to_start(launch: Launch, causes: &[&str]) -> String {
     let log = launch.start().err().expect("it started").to_string();
     assert!(log.contains("exit status: 1") && !log.contains("panicked"), "{log}");
-    let errors: Vec<_> = log.lines().filter(|line| line.starts_with("error: ") || line.contains("ERROR")).collect();
+    let errors: Vec<_> = log.lines().filter(|line| line.starts_with("error: ") || line.contains(" ERROR ")).collect();
     assert!(errors.len() == 1 && causes.iter().all(|cause| errors[0].contains(cause)), "{causes:?} in {log}");
     log
 }
@@ -114,6 +114,15 @@ pub fn stream(client: &Client, body: &Value) -> Events {
 
 pub fn drain(events: Events) -> Vec<String> {
     events.map(Result::unwrap).collect()
+}
+
+/// A stream's events, without the fields that say whose they are.
+pub fn anonymous(events: Vec<String>) -> Vec<String> {
+    let anonymous = |event: String| match serde_json::from_str::<Value>(&event) {
+        Ok(event) => with(&event, json!({"id": "", "created": 0, "model": ""})).to_string(),
+        Err(_) => event,
+    };
+    events.into_iter().map(anonymous).collect()
 }
 
 /// Asks twice, streamed and not, and checks that both give the same.

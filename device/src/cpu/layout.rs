@@ -9,15 +9,11 @@ use rayon::prelude::*;
 use super::simd::{LANES, Line};
 use crate::{Format, Matrix};
 
-/// Every matrix and vector begins at a multiple of this.
-pub const ALIGNMENT_BYTES: usize = size_of::<Line>();
-
 pub fn packed_bytes(matrix: &Matrix) -> usize {
     groups(matrix) * 2 * panel_lines(matrix) * size_of::<Line>()
 }
 
-/// Writes `matrix` into a zeroed image. `read` fetches one output's weights; a gated matrix's up rows are numbered
-/// after all of its gate rows.
+/// Writes `matrix` into a zeroed image.
 pub fn pack<E: Send>(
     matrix: &Matrix,
     image: &mut [u8],

@@ -7,7 +7,7 @@ mod disjoint;
 mod kernels;
 #[allow(unsafe_code)]
 mod kv;
-mod layout;
+pub(crate) mod layout;
 mod math;
 #[allow(unsafe_code)]
 mod matmul;
@@ -17,7 +17,7 @@ mod rows;
 mod sample;
 mod simd;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod tile;
 
 use std::collections::HashSet;
@@ -25,8 +25,7 @@ use std::sync::{Arc, OnceLock};
 use std::{io, mem};
 
 pub use kernels::Kernels;
-pub use kv::page_bytes;
-pub use layout::{ALIGNMENT_BYTES, pack, packed_bytes};
+pub(crate) use kv::page_bytes;
 pub use pool::Allowance;
 use standfast_ipc::{SealedBytes, SharedMemory};
 
@@ -66,6 +65,20 @@ impl<S: Simd> Device for Cpu<S> {
 
     fn enlist_writers(&mut self, enlist: &(dyn Fn(usize) + Sync)) {
         self.pool.each_worker(enlist);
+    }
+
+    fn outlives_its_process(&self) -> bool {
+        false
+    }
+
+    fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
+        let bytes = page_bytes(&self.program.attention);
+        for &(from, to) in pairs {
+            let (from, to) = (from as usize * bytes, to as usize * bytes);
+            self.kv.back_up_to(to + bytes).map_err(DeviceError::KvMemory)?;
+            bytemuck::cast_slice_mut::<_, u8>(self.kv.lines()).copy_within(from..from + bytes, to);
+        }
+        Ok(())
     }
 }
 

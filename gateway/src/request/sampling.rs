@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use standfast_control::BIASES_MAX;
 use standfast_journal::{REQUEST_BYTES_MAX, Request};
 
 use super::{Fields, outside_vocabulary};
@@ -10,7 +11,6 @@ use crate::error::ApiError;
 
 const STOPS_MAX: usize = 64;
 const STOP_BYTES_MAX: usize = 1024;
-const BIASES_MAX: usize = 16_384;
 // An encoded bias takes under 32 bytes, which leaves half of a slot's room for the other fields.
 const _: () = assert!(BIASES_MAX * 32 <= REQUEST_BYTES_MAX / 2);
 

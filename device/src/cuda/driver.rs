@@ -1,0 +1,269 @@
+//! Every call into the CUDA driver, as a safe function.
+//!
+//! Nothing is ever freed: a process opens its device once and keeps it to the end. Device addresses are plain
+//! numbers, because a wrong one faults the GPU and cannot touch this process's own memory.
+
+use std::ffi::{CStr, c_void};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::time::Duration;
+use std::{ptr, thread};
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{self, CUdevice_attribute, CUmemAllocationHandleType, CUresult};
+
+use super::error::{CUDA_VERSION_MIN, CudaError, Severity};
+
+pub type Result<T> = std::result::Result<T, CudaError>;
+pub type Address = u64;
+
+/// An MPS server can take this long to start.
+const RETRIES: u32 = 200;
+const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+const FILE_DESCRIPTOR: CUmemAllocationHandleType = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+
+macro_rules! call {
+    ($name:ident($($argument:expr),*)) => {
+        match sys::$name($($argument),*) {
+            CUresult::CUDA_SUCCESS => Ok(()),
+            code => Err(CudaError::Call { call: stringify!($name), code }),
+        }
+    };
+}
+
+/// For a call that gives its result through its first argument.
+macro_rules! get {
+    ($name:ident(_ $(, $argument:expr)*)) => {{
+        let mut result = MaybeUninit::uninit();
+        call!($name(result.as_mut_ptr() $(, $argument)*)).map(|()| result.assume_init())
+    }};
+}
+
+/// Proves that a driver with all the functions below is loaded and initialized.
+#[derive(Clone, Copy)]
+pub struct Driver {
+    pub version: i32,
+}
+
+impl Driver {
+    pub fn load() -> Result<Self> {
+        // SAFETY: this runs the driver library's initializers, which any CUDA program does. The two calls exist in
+        // every version of it, and get only a place for their result.
+        unsafe {
+            if !sys::is_culib_present() {
+                return Err(CudaError::NoDriver);
+            }
+            let version = get!(cuDriverGetVersion(_))?;
+            if version < CUDA_VERSION_MIN {
+                return Err(CudaError::OldDriver(version));
+            }
+            patiently(|| call!(cuInit(0))).map(|()| Self { version })
+        }
+    }
+
+    pub fn gpus(self) -> Result<Vec<Gpu>> {
+        // SAFETY: both calls get only a place for their result.
+        unsafe { (0..get!(cuDeviceGetCount(_))?).map(|ordinal| get!(cuDeviceGet(_, ordinal)).map(Gpu)).collect() }
+    }
+}
+
+fn patiently<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    for _ in 0..RETRIES {
+        match attempt() {
+            Err(error) if error.severity() == Severity::Retry => thread::sleep(RETRY_PAUSE),
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}
+
+#[derive(Clone, Copy)]
+pub struct Gpu(sys::CUdevice);
+
+impl Gpu {
+    pub fn name(self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the driver is told the buffer's length.
+        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, self.0)) }?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into())
+    }
+
+    pub fn uuid(self) -> Result<[u8; 16]> {
+        // SAFETY: it gets only a place for its result.
+        unsafe { get!(cuDeviceGetUuid_v2(_, self.0)) }.map(|uuid| bytemuck::cast(uuid.bytes))
+    }
+
+    pub fn attribute(self, attribute: CUdevice_attribute) -> Result<i32> {
+        // SAFETY: it gets only a place for its result.
+        unsafe { get!(cuDeviceGetAttribute(_, attribute, self.0)) }
+    }
+
+    /// Makes the GPU's context current on this thread, which the result cannot leave.
+    pub fn open(self) -> Result<Context> {
+        // SAFETY: the calls get a place for their result, and the context that the first one gave.
+        let stream = unsafe {
+            let context = patiently(|| get!(cuDevicePrimaryCtxRetain(_, self.0)))?;
+            call!(cuCtxSetCurrent(context))?;
+            get!(cuStreamCreate(_, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?
+        };
+        Ok(Context { gpu: self, stream })
+    }
+
+    fn location(self) -> sys::CUmemLocation {
+        sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: self.0 }
+    }
+
+    fn shareable(self) -> sys::CUmemAllocationProp {
+        sys::CUmemAllocationProp {
+            type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            requestedHandleTypes: FILE_DESCRIPTOR,
+            location: self.location(),
+            // SAFETY: the other fields are a pointer and integers, and must be zero.
+            ..unsafe { std::mem::zeroed() }
+        }
+    }
+}
+
+/// A context and its one stream. Work is only queued, until [`Context::wait`] or a download.
+pub struct Context {
+    pub gpu: Gpu,
+    stream: sys::CUstream,
+}
+
+#[derive(Clone, Copy)]
+pub enum Access {
+    Read,
+    ReadWrite,
+}
+
+pub struct Module(sys::CUmodule);
+
+#[derive(Clone, Copy)]
+pub struct Function(sys::CUfunction);
+
+pub struct Graph(sys::CUgraphExec);
+
+impl Context {
+    /// Free and total bytes.
+    pub fn memory(&self) -> Result<(usize, usize)> {
+        let mut total = 0;
+        // SAFETY: it gets only places for its results.
+        let free = unsafe { get!(cuMemGetInfo_v2(_, &raw mut total)) }?;
+        Ok((free, total))
+    }
+
+    /// Memory of at least `bytes`, which lives as long as its handle or a mapping does, and its real size.
+    pub fn create_shared(&self, bytes: usize) -> Result<(OwnedFd, usize)> {
+        let (properties, mut descriptor) = (self.gpu.shareable(), -1);
+        let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        // SAFETY: the pointers are to live values. For this handle type the export writes one `int`, a new
+        // descriptor that nothing else owns.
+        let (handle, size) = unsafe {
+            let size = bytes.next_multiple_of(get!(cuMemGetAllocationGranularity(_, &properties, minimum))?);
+            let memory = get!(cuMemCreate(_, size, &properties, 0))?;
+            call!(cuMemExportToShareableHandle((&raw mut descriptor).cast(), memory, FILE_DESCRIPTOR, 0))?;
+            call!(cuMemRelease(memory))?;
+            (OwnedFd::from_raw_fd(descriptor), size)
+        };
+        Ok((handle, size))
+    }
+
+    /// `size` is what [`Self::create_shared`] gave.
+    pub fn map_shared(&self, handle: BorrowedFd<'_>, size: usize, access: Access) -> Result<Address> {
+        let flags = match access {
+            Access::Read => sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
+            Access::ReadWrite => sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let access = sys::CUmemAccessDesc { location: self.gpu.location(), flags };
+        // The descriptor itself goes in place of the pointer.
+        let handle = ptr::without_provenance_mut(handle.as_raw_fd() as usize);
+        // SAFETY: the descriptor is open, and the other pointers are to live values. The mapping keeps the memory
+        // alive once its handle is released.
+        unsafe {
+            let memory = get!(cuMemImportFromShareableHandle(_, handle, FILE_DESCRIPTOR))?;
+            let address = get!(cuMemAddressReserve(_, size, 0, 0, 0))?;
+            call!(cuMemMap(address, size, 0, memory, 0))?;
+            call!(cuMemRelease(memory))?;
+            call!(cuMemSetAccess(address, size, &access, 1)).map(|()| address)
+        }
+    }
+
+    pub fn allocate_zeroed(&self, bytes: usize) -> Result<Address> {
+        // SAFETY: the first call gets a place for its result, and the second touches only device memory.
+        unsafe {
+            let address = get!(cuMemAlloc_v2(_, bytes))?;
+            call!(cuMemsetD8Async(address, 0, bytes, self.stream)).map(|()| address)
+        }
+    }
+
+    /// `values` may change again once [`Self::wait`] has returned.
+    pub fn upload<T: Pod>(&self, to: Address, values: &[T]) -> Result<()> {
+        // SAFETY: it reads exactly the slice. The driver stages pageable memory before it returns.
+        unsafe { call!(cuMemcpyHtoDAsync_v2(to, values.as_ptr().cast(), size_of_val(values), self.stream)) }
+    }
+
+    /// Waits for all queued work too.
+    pub fn download<T: Pod>(&self, from: Address, values: &mut [T]) -> Result<()> {
+        if !values.is_empty() {
+            // SAFETY: it writes exactly the slice, which takes any bits and stays borrowed until the wait is over.
+            unsafe { call!(cuMemcpyDtoHAsync_v2(values.as_mut_ptr().cast(), from, size_of_val(values), self.stream)) }?;
+        }
+        self.wait()
+    }
+
+    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: it touches only device memory.
+        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream)) }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the stream is this context's.
+        unsafe { call!(cuStreamSynchronize(self.stream)) }
+    }
+
+    /// `code` is a whole cubin, or PTX that ends in a NUL.
+    pub fn load(&self, code: &'static [u8]) -> Result<Module> {
+        assert!(code.starts_with(b"\x7fELF") && code.as_ptr().addr().is_multiple_of(8) || code.ends_with(&[0]));
+        // SAFETY: the driver finds the end of either form by itself, inside the slice.
+        unsafe { get!(cuModuleLoadData(_, code.as_ptr().cast())) }.map(Module)
+    }
+
+    pub fn function(&self, module: &Module, name: &CStr) -> Result<Function> {
+        // SAFETY: the module is loaded, and the name ends in a NUL.
+        unsafe { get!(cuModuleGetFunction(_, module.0, name.as_ptr())) }.map(Function)
+    }
+
+    /// # Safety
+    /// The kernel's one parameter must be no larger than `T`.
+    pub unsafe fn launch<T: Pod>(
+        &self,
+        kernel: Function,
+        [x, y, z]: [u32; 3],
+        threads: u32,
+        mut argument: T,
+    ) -> Result<()> {
+        let mut parameters = [(&raw mut argument).cast::<c_void>()];
+        let parameters = parameters.as_mut_ptr();
+        // SAFETY: the driver copies the parameter before it returns, and the caller vouches for its size.
+        unsafe { call!(cuLaunchKernel(kernel.0, x, y, z, threads, 1, 1, 0, self.stream, parameters, ptr::null_mut())) }
+    }
+
+    /// Records the kernels that `enqueue` launches, instead of running them.
+    pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        let mut graph = ptr::null_mut();
+        // SAFETY: the capture begins and ends on this thread, the calls get places for their results, and the graph
+        // is not used after it is destroyed.
+        unsafe {
+            call!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+            enqueue().and(call!(cuStreamEndCapture(self.stream, &raw mut graph)))?;
+            let executable = get!(cuGraphInstantiateWithFlags(_, graph, 0))?;
+            call!(cuGraphDestroy(graph)).map(|()| Graph(executable))
+        }
+    }
+
+    pub fn replay(&self, graph: &Graph) -> Result<()> {
+        // SAFETY: the graph and the stream are this context's.
+        unsafe { call!(cuGraphLaunch(graph.0, self.stream)) }
+    }
+}

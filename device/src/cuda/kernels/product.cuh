@@ -1,0 +1,162 @@
+// Products of BF16 activations with packed weights, with normalization and the gate fused in.
+//
+// A block computes one group of 32 weight rows (`layout.rs`). Its eight warps take the depth in interleaved steps of
+// 32, and their sums are joined in the order of the warps. Nothing in that depends on the number of rows.
+//
+// RMS normalization is split across two products. The one that writes the residual stream also leaves it multiplied
+// by the norm's scale, with partial sums of squares. The next one divides its results by the root of their mean.
+#pragma once
+#include "step.cuh"
+
+constexpr int GROUP = 32;
+constexpr int PRODUCT_WARPS = 8;
+constexpr int PRODUCT_THREADS = PRODUCT_WARPS * WARP;
+constexpr int TILE_ROWS = 8;
+
+enum Finish : u32 { STORE, GATE, ADD };
+
+// Where a writer of the residual stream leaves it for the next product.
+struct NormOutput {
+    const float* scale;
+    u16* scaled;
+    float* squares;  // One for each row and group.
+};
+
+struct ProductArgs {
+    const Step* step;
+    const uint4* weights;
+    const u16* from;
+    const float* from_squares;  // Null unless `from` is to be normalized.
+    void* to;                   // BF16 for a gate, or else f32.
+    NormOutput norm;            // For ADD.
+    u32 phase, finish, outputs, depth, to_stride;
+    float epsilon;
+};
+
+struct EmbedArgs {
+    const Step* step;
+    const u16* table;
+    float* to;
+    NormOutput norm;
+    u32 depth;
+};
+
+struct KeepArgs {
+    const Step* step;
+    const uint4* from;
+    uint4* to;
+    u32 row_vectors;
+};
+
+__device__ inline u32 whole_groups(u32 count) { return (count + GROUP - 1) / GROUP; }
+
+// Called by a whole warp, with one column of the group in each lane.
+__device__ inline void write_stream(float* to, NormOutput norm, u32 row, u32 column, u32 width, float value) {
+    const u64 groups = whole_groups(width), index = row * groups * GROUP + column;
+    const bool is_padding = column >= width;
+    value = is_padding ? 0.0f : value;
+    to[index] = value;
+    norm.scaled[index] = to_bf16(is_padding ? 0.0f : value * norm.scale[column]);
+    const float squares = warp_sum(value * value);
+    if (column % GROUP == 0) norm.squares[index / GROUP] = squares;
+}
+
+// Called by a whole warp, with the sum for one of the group's weight rows in each lane.
+__device__ inline void finish_row(const ProductArgs& args, u32 row, u32 group, float value) {
+    const u32 lane = threadIdx.x % WARP, parts = whole_groups(args.depth);
+    if (args.from_squares) {
+        float squares = 0.0f;
+        for (u32 part = lane; part < parts; part += WARP) squares += args.from_squares[row * parts + part];
+        value *= rsqrtf(warp_sum(squares) / args.depth + args.epsilon);
+    }
+    const u64 start = (u64)row * args.to_stride;
+    if (args.finish == GATE) {
+        const float up = __shfl_xor_sync(ALL_LANES, value, GROUP / 2);
+        const u32 column = group * (GROUP / 2) + lane;
+        if (lane < GROUP / 2) ((u16*)args.to)[start + column] = to_bf16(value * up / (1.0f + expf(-value)));
+    } else if (args.finish == ADD) {
+        float* stream = (float*)args.to;
+        const u32 column = group * GROUP + lane;
+        write_stream(stream, args.norm, row, column, args.outputs, stream[start + column] + value);
+    } else {
+        ((float*)args.to)[start + group * GROUP + lane] = value;
+    }
+}
+
+// A block takes TILES tiles of eight rows. STEPS is how many steps' weights a warp has in flight.
+template <int TILES, int STEPS>
+__device__ inline void product(const ProductArgs& args) {
+    const u32 rows = args.step->rows[args.phase], first_row = blockIdx.x * TILES * TILE_ROWS, group = blockIdx.y;
+    if (first_row >= rows) return;
+    const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = whole_groups(args.depth);
+    const uint4* weights = args.weights + (u64)group * steps * 4 * WARP + lane;
+    // Rows beyond the last one hold leftovers, which reach only their own unused sums.
+    const uint4* inputs = (const uint4*)args.from + (u64)(first_row + lane / 4) * steps * 4 + lane % 4;
+
+    float sums[TILES][2][4] = {};
+    for (u32 first_step = warp; first_step < steps; first_step += STEPS * PRODUCT_WARPS) {
+        uint4 fragments[STEPS][4];
+#pragma unroll
+        for (int ahead = 0; ahead < STEPS; ahead++) {
+            const u32 step = min(first_step + ahead * PRODUCT_WARPS, steps - 1);
+#pragma unroll
+            for (int part = 0; part < 4; part++) fragments[ahead][part] = load_once(weights + (step * 4 + part) * WARP);
+        }
+#pragma unroll
+        for (int ahead = 0; ahead < STEPS; ahead++) {
+            const u32 step = first_step + ahead * PRODUCT_WARPS;
+            if (step >= steps) break;
+#pragma unroll
+            for (int tile = 0; tile < TILES; tile++) {
+                const uint4 input = inputs[(tile * TILE_ROWS * steps + step) * 4];
+#pragma unroll
+                for (int panel = 0; panel < 2; panel++) {
+                    mma_bf16(sums[tile][panel], fragments[ahead][2 * panel], input.x, input.y);
+                    mma_bf16(sums[tile][panel], fragments[ahead][2 * panel + 1], input.z, input.w);
+                }
+            }
+        }
+    }
+
+    // Two buffers in turn need one barrier for each tile. Rows of 36 put a warp's writes in 32 different banks.
+    __shared__ float partial[2][PRODUCT_WARPS][TILE_ROWS][GROUP + 4];
+    static_assert(PRODUCT_WARPS == TILE_ROWS, "each warp finishes one row of a tile");
+#pragma unroll
+    for (int tile = 0; tile < TILES; tile++) {
+#pragma unroll
+        for (int index = 0; index < 8; index++) {
+            partial[tile % 2][warp][lane % 4 * 2 + index % 2][index / 2 * 8 + lane / 4] = sums[tile][index / 4][index % 4];
+        }
+        __syncthreads();
+        float value = 0.0f;
+        for (int source = 0; source < PRODUCT_WARPS; source++) value += partial[tile % 2][source][warp][lane];
+        const u32 row = first_row + tile * TILE_ROWS + warp;
+        if (row < rows) finish_row(args, row, group, value);
+    }
+}
+
+KERNEL(product_8, ProductArgs, PRODUCT_THREADS) { product<1, 4>(args); }
+KERNEL(product_16, ProductArgs, PRODUCT_THREADS) { product<2, 4>(args); }
+KERNEL(product_32, ProductArgs, PRODUCT_THREADS) { product<4, 2>(args); }
+KERNEL(product_64, ProductArgs, PRODUCT_THREADS) { product<8, 2>(args); }
+
+// One block for each row, and one warp for each group of its columns. It reads the packed matrix, which may also be
+// the output head.
+KERNEL(embed, EmbedArgs, PRODUCT_THREADS) {
+    const u32 row = blockIdx.x, column = blockIdx.y * PRODUCT_THREADS + threadIdx.x, steps = whole_groups(args.depth);
+    if (row >= args.step->rows[0] || column >= steps * GROUP) return;
+    const u32 token = args.step->at<Row>(args.step->rows_at)[row].token;
+    const u64 fragment = ((u64)(token / GROUP) * steps + column / GROUP) * 4 + token / 16 % 2 * 2 + column / 4 % 2;
+    const u32 lane = token % 8 * 4 + column / 8 % 4, element = column / 2 % 2 * 4 + token / 8 % 2 * 2 + column % 2;
+    const float value = __uint_as_float((u32)args.table[(fragment * WARP + lane) * 8 + element] << 16);
+    write_stream(args.to, args.norm, row, column, args.depth, value);
+}
+
+// One block for each output.
+KERNEL(keep, KeepArgs, PRODUCT_THREADS) {
+    if (blockIdx.x >= args.step->rows[1]) return;
+    const u64 from = args.step->at<Output>(args.step->outputs_at)[blockIdx.x].row, to = blockIdx.x;
+    for (u32 index = threadIdx.x; index < args.row_vectors; index += PRODUCT_THREADS) {
+        args.to[to * args.row_vectors + index] = args.from[from * args.row_vectors + index];
+    }
+}

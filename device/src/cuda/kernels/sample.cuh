@@ -1,0 +1,203 @@
+// From a row of logits to a token, in one block.
+//
+// Weights are integers, so that their sums, even those made with atomics, do not depend on the order of the threads.
+#pragma once
+#include "step.cuh"
+
+constexpr int SAMPLE_THREADS = 1024;
+constexpr int SAMPLE_WARPS = SAMPLE_THREADS / WARP;
+constexpr int TOP_LOGPROBS_MAX = 20;
+constexpr float LARGEST_FLOAT = 3.402823466e38f;
+// The weight of the likeliest token.
+constexpr float FULL_WEIGHT = 2147483648.0f;
+// Colder than this, the result is the likeliest token anyway.
+constexpr float TEMPERATURE_MIN = 1e-5f;
+
+struct Scored {
+    u32 token;
+    float logprob;
+};
+
+// The chosen token, which is NONE if the logits were unusable, and then the likeliest ones.
+struct Choice {
+    Scored tokens[1 + TOP_LOGPROBS_MAX];
+};
+
+struct SampleArgs {
+    const Step* step;
+    const float* logits;
+    u32* scratch;  // As large as the logits.
+    Choice* choices;
+    u32 vocabulary, stride;
+};
+
+#define EACH_TOKEN for (u32 token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS)
+
+// The block's largest value or its sum, for every thread.
+template <bool IS_SUM>
+__device__ inline u64 block_reduce(u64 value) {
+    __shared__ u64 of_warp[SAMPLE_WARPS];
+    for (int round = 0; round < 2; round++) {
+        for (int distance = WARP / 2; distance > 0; distance /= 2) {
+            const u64 other = __shfl_xor_sync(ALL_LANES, value, distance);
+            value = IS_SUM ? value + other : max(value, other);
+        }
+        if (round == 0 && threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+        __syncthreads();
+        if (round == 0) value = of_warp[threadIdx.x % WARP];
+    }
+    return value;
+}
+
+// Orders tokens by logit, and equals by the lower id. NaN and both infinities rank above all numbers.
+__device__ inline u64 rank(float logit, u32 token) {
+    const u32 bits = __float_as_uint(logit + 0.0f);
+    const u32 order = !(fabsf(logit) <= LARGEST_FLOAT) ? NONE : bits >> 31 ? ~bits : bits | 1u << 31;
+    return (u64)order << 32 | ~token;
+}
+
+__device__ inline u32 token_of(u64 rank) { return ~(u32)rank; }
+
+// The highest rank up to `ceiling`, or zero.
+__device__ inline u64 best(const float* logits, u32 vocabulary, u64 ceiling) {
+    u64 highest = 0;
+#pragma unroll 8
+    EACH_TOKEN {
+        const u64 mine = rank(logits[token], token);
+        highest = mine <= ceiling ? max(highest, mine) : highest;
+    }
+    return block_reduce<false>(highest);
+}
+
+__device__ inline u32 weigh(float logit, float peak, float coldness) { return (u32)(expf((logit - peak) * coldness) * FULL_WEIGHT); }
+
+// A forbidden token gets minus infinity.
+__device__ inline void adjust(const Step* step, const Output& output, const float* logits, float* adjusted, u32 vocabulary) {
+    EACH_TOKEN {
+        const bool is_allowed = output.allowed_at == NONE || step->at<u32>(output.allowed_at)[token / 32] >> token % 32 & 1;
+        adjusted[token] = is_allowed ? logits[token] : __uint_as_float(0xff800000);
+    }
+    __syncthreads();
+    const Adjustment* all = step->at<Adjustment>(output.adjustments_at);
+    for (u32 first = threadIdx.x; first < output.adjustment_count; first += SAMPLE_THREADS) {
+        // The thread with a token's first adjustment applies all of them.
+        const u32 token = all[first].token;
+        if ((first > 0 && all[first - 1].token == token) || adjusted[token] < -LARGEST_FLOAT) continue;
+        float logit = adjusted[token];
+        for (u32 index = first; index < output.adjustment_count && all[index].token == token; index++) {
+            logit = (logit > 0.0f ? logit / all[index].penalty : logit * all[index].penalty) + all[index].bias;
+            logit = fminf(fmaxf(logit, -LARGEST_FLOAT), LARGEST_FLOAT);
+        }
+        adjusted[token] = logit;
+    }
+    __syncthreads();
+}
+
+// The largest weight at which the tokens that weigh at least as much reach `target`, in number or in mass. It finds
+// one byte at a time. Tokens whose byte is zero are most of them, and need no counting.
+__device__ inline u32 threshold(const u32* weights, u32 vocabulary, bool by_mass, u64 target) {
+    __shared__ u64 bins[256];
+    u32 found = 0;
+    for (int shift = 24; shift >= 0; shift -= 8) {
+        if (threadIdx.x < 256) bins[threadIdx.x] = 0;
+        __syncthreads();
+#pragma unroll 8
+        EACH_TOKEN {
+            const u32 weight = weights[token], byte = (weight ^ found) >> shift;
+            if (byte > 0 && byte < 256) atomicAdd(&bins[byte], by_mass ? (u64)weight : 1ull);
+        }
+        __syncthreads();
+        u32 byte = 255;
+        for (; byte > 0 && bins[byte] < target; byte--) target -= bins[byte];
+        found |= byte << shift;
+        __syncthreads();
+    }
+    return found;
+}
+
+// Of this thread's tokens.
+__device__ inline u64 own_mass(const u32* weights, u32 vocabulary, u32 floor) {
+    u64 mass = 0;
+#pragma unroll 8
+    EACH_TOKEN mass += weights[token] >= floor ? weights[token] : 0;
+    return mass;
+}
+
+// Tokens that tie with the last one to pass a filter pass too.
+__device__ inline u32 draw(const Output& output, const u32* weights, u32 vocabulary) {
+    u32 floor = output.top_k > 0 && output.top_k < vocabulary ? threshold(weights, vocabulary, false, output.top_k) : 0;
+    if (output.top_p < 1.0f) {
+        const u64 target = (u64)((double)output.top_p * block_reduce<true>(own_mass(weights, vocabulary, floor)));
+        floor = max(floor, threshold(weights, vocabulary, true, max(target, 1ull)));
+    }
+    floor = max(floor, (u32)(output.min_p * FULL_WEIGHT));
+
+    // The tokens line up by thread. The thread whose stretch holds the drawn point walks to it.
+    __shared__ u64 of_warp[SAMPLE_WARPS];
+    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const u64 mass = own_mass(weights, vocabulary, floor);
+    u64 before = 0, together = mass, total = 0;
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const u64 other = __shfl_xor_sync(ALL_LANES, together, distance);
+        before += lane & distance ? other : 0;
+        together += other;
+    }
+    if (lane == 0) of_warp[warp] = together;
+    __syncthreads();
+    for (u32 other = 0; other < SAMPLE_WARPS; other++) total += of_warp[other], before += other < warp ? of_warp[other] : 0;
+    const u64 point = __umul64hi(total, (u64)output.uniform << 32);
+    u32 drawn = 0;
+    if (before <= point && point < before + mass) {
+        EACH_TOKEN {
+            before += weights[token] >= floor ? weights[token] : 0;
+            drawn = token;
+            if (point < before) break;
+        }
+    }
+    return (u32)block_reduce<false>(drawn);
+}
+
+__device__ inline u32 choose(const SampleArgs& args, const Output& output, const float* logits, u32 likeliest) {
+    if (output.given != NONE) return output.given;
+    const u32 vocabulary = args.vocabulary;
+    u32* scratch = args.scratch + (u64)blockIdx.x * args.stride;
+    if (output.adjustment_count > 0 || output.allowed_at != NONE) {
+        adjust(args.step, output, logits, (float*)scratch, vocabulary);
+        logits = (const float*)scratch;
+        const u64 highest = best(logits, vocabulary, rank(LARGEST_FLOAT, 0));
+        if (highest == 0) return NONE;
+        likeliest = token_of(highest);
+    }
+    if (output.temperature < TEMPERATURE_MIN) return likeliest;
+    const float peak = logits[likeliest];
+    // Nobody may overwrite the peak before everybody has read it.
+    __syncthreads();
+#pragma unroll 8
+    EACH_TOKEN scratch[token] = weigh(logits[token], peak, 1.0f / output.temperature);
+    return draw(output, scratch, vocabulary);
+}
+
+// One block for each output.
+KERNEL(sample, SampleArgs, SAMPLE_THREADS) {
+    if (blockIdx.x >= args.step->rows[1]) return;
+    const Output output = args.step->at<Output>(args.step->outputs_at)[blockIdx.x];
+    const float* logits = args.logits + (u64)blockIdx.x * args.stride;
+    const u32 vocabulary = args.vocabulary;
+    Scored* scored = args.choices[blockIdx.x].tokens;
+
+    u64 highest = best(logits, vocabulary, ~0ull);
+    const u32 chosen = highest >> 32 == NONE ? NONE : choose(args, output, logits, token_of(highest));
+    if (threadIdx.x == 0) scored[0].token = chosen;
+    if (chosen == NONE || output.logprobs == NONE) return;
+
+    const float peak = logits[token_of(highest)];
+    u64 mass = 0;
+#pragma unroll 8
+    EACH_TOKEN mass += weigh(logits[token], peak, 1.0f);
+    const float log_total = logf((float)block_reduce<true>(mass) / FULL_WEIGHT);
+    if (threadIdx.x == 0) scored[0].logprob = logits[chosen] - peak - log_total;
+    for (u32 place = 1; place <= output.logprobs; place++) {
+        if (place > 1) highest = best(logits, vocabulary, highest - 1);
+        if (threadIdx.x == 0) scored[place] = {token_of(highest), logits[token_of(highest)] - peak - log_total};
+    }
+}

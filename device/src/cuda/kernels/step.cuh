@@ -1,0 +1,55 @@
+// What the host says about one step. It lies in device memory, so that one graph can replay any step that fits it.
+// `step.rs` writes it.
+#pragma once
+
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+
+constexpr u32 ALL_LANES = 0xffffffff;
+constexpr int WARP = 32;
+constexpr int PAGE_TOKENS = 32;
+constexpr u32 NONE = 0xffffffff;
+
+// Fields that end in `_at` count 32-bit words from the start of the step.
+struct Step {
+    // Rows before and after those without an output are dropped.
+    u32 rows[2];
+    u32 tile_count;
+    u32 rows_at, tiles_at, outputs_at;
+
+    template <typename T>
+    __device__ const T* at(u32 word) const {
+        return (const T*)((const u32*)this + word);
+    }
+};
+
+struct Row {
+    u32 token, position, pages_at;
+};
+
+// Up to 16 queries of one span that share a KV head. A span's queries are numbered by token, then by head.
+struct Tile {
+    u32 first_row, first_query, queries;
+};
+
+struct Output {
+    u32 row;
+    u32 given, logprobs, allowed_at;  // Each may be NONE.
+    u32 adjustments_at, adjustment_count;
+    u32 top_k;
+    float temperature, top_p, min_p;
+    u32 uniform;  // In 2^-32.
+};
+
+// Sorted by token.
+struct Adjustment {
+    u32 token;
+    float penalty, bias;
+};
+
+// Every lane gets the same bits.
+__device__ inline float warp_sum(float value) {
+    for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}

@@ -1,0 +1,174 @@
+//! The kernels, their arguments as the `.cuh` files declare them, and their grids.
+
+use bytemuck::{Pod, Zeroable};
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
+
+use super::driver::{Address, Context, Function, Result};
+use super::step::Extent;
+
+pub const HEAD_DIM_MAX: usize = 128;
+pub const SPLITS: usize = 8;
+/// The tallest product reads this many rows at a time, used or not.
+pub const ROWS_ALIGNMENT: usize = 64;
+
+const PRODUCT_THREADS: u32 = 256;
+const ATTEND_THREADS: u32 = 128;
+const SAMPLE_THREADS: u32 = 1024;
+
+#[repr(C, align(8))]
+struct Aligned<T: ?Sized>(T);
+
+static SM_90: &Aligned<[u8]> = &Aligned(*include_bytes!("compiled/sm_90.cubin"));
+/// For every other GPU from sm_80 on. Its driver compiles it once, and keeps the result.
+static PTX: &str = concat!(include_str!("compiled/sm_80.ptx"), "\0");
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub struct NormOutput {
+    pub scale: Address,
+    pub scaled: Address,
+    pub squares: Address,
+}
+
+pub enum Finish {
+    Store,
+    Gate,
+    Add,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct ProductArgs {
+    pub step: Address,
+    pub weights: Address,
+    pub from: Address,
+    pub from_squares: Address,
+    pub to: Address,
+    pub norm: NormOutput,
+    pub phase: u32,
+    pub finish: u32,
+    pub outputs: u32,
+    pub depth: u32,
+    pub to_stride: u32,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct EmbedArgs {
+    pub step: Address,
+    pub table: Address,
+    pub to: Address,
+    pub norm: NormOutput,
+    pub depth: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct KeepArgs {
+    pub step: Address,
+    pub from: Address,
+    pub to: Address,
+    pub row_vectors: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct AttentionArgs {
+    pub step: Address,
+    pub qkv: Address,
+    pub frequencies: Address,
+    pub queries: Address,
+    pub kv: Address,
+    pub partials: Address,
+    pub to: Address,
+    pub page_values: u64,
+    pub heads: u32,
+    pub kv_heads: u32,
+    pub head_dim: u32,
+    pub padded_dim: u32,
+    pub qkv_stride: u32,
+    pub to_stride: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct SampleArgs {
+    pub step: Address,
+    pub logits: Address,
+    pub scratch: Address,
+    pub choices: Address,
+    pub vocabulary: u32,
+    pub stride: u32,
+}
+
+pub enum Launch {
+    Embed(EmbedArgs),
+    Product { args: ProductArgs, groups: u32 },
+    Attention(AttentionArgs),
+    Keep(KeepArgs),
+    Sample(SampleArgs),
+}
+
+pub struct Kernels {
+    embed: Function,
+    /// For 8, 16, 32 and 64 rows.
+    products: Vec<Function>,
+    store_kv: Function,
+    /// For heads of 32, 64, 96 and 128.
+    attends: Vec<Function>,
+    join_splits: Function,
+    keep: Function,
+    sample: Function,
+}
+
+impl Kernels {
+    pub fn load(context: &Context) -> Result<Self> {
+        let is_hopper = context.gpu.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? == 9;
+        let module = context.load(if is_hopper { &SM_90.0 } else { PTX.as_bytes() })?;
+        let find = |name| context.function(&module, name);
+        let find_all = |names: [_; 4]| names.into_iter().map(find).collect::<Result<_>>();
+        Ok(Self {
+            embed: find(c"embed")?,
+            products: find_all([c"product_8", c"product_16", c"product_32", c"product_64"])?,
+            store_kv: find(c"store_kv")?,
+            attends: find_all([c"attend_32", c"attend_64", c"attend_96", c"attend_128"])?,
+            join_splits: find(c"join_splits")?,
+            keep: find(c"keep")?,
+            sample: find(c"sample")?,
+        })
+    }
+
+    pub fn enqueue(&self, context: &Context, launch: &Launch, Extent { rows, tiles }: Extent) -> Result<()> {
+        // SAFETY: each kernel gets the struct that mirrors its parameter. The software driver's tests run them all.
+        unsafe {
+            match *launch {
+                Launch::Embed(args) => {
+                    let blocks = args.depth.div_ceil(PRODUCT_THREADS);
+                    context.launch(self.embed, [rows[0], blocks, 1], PRODUCT_THREADS, args)
+                }
+                Launch::Product { args, groups } if rows[args.phase as usize] > 0 => {
+                    let rows = rows[args.phase as usize];
+                    let height = rows.next_power_of_two().clamp(8, ROWS_ALIGNMENT as u32);
+                    // Rows vary fastest, so that the blocks that read the same weights run together.
+                    let grid = [rows.div_ceil(height), groups, 1];
+                    context.launch(self.products[(height / 8).ilog2() as usize], grid, PRODUCT_THREADS, args)
+                }
+                Launch::Attention(args @ AttentionArgs { heads, kv_heads, padded_dim, .. }) => {
+                    let attend = self.attends[padded_dim as usize / 32 - 1];
+                    context.launch(self.store_kv, [rows[0], heads + 2 * kv_heads, 1], padded_dim, args)?;
+                    context.launch(attend, [tiles, kv_heads, SPLITS as u32], ATTEND_THREADS, args)?;
+                    context.launch(self.join_splits, [rows[0], heads, 1], padded_dim, args)
+                }
+                Launch::Keep(args) if rows[1] > 0 => context.launch(self.keep, [rows[1], 1, 1], PRODUCT_THREADS, args),
+                Launch::Sample(args) if rows[1] > 0 => {
+                    context.launch(self.sample, [rows[1], 1, 1], SAMPLE_THREADS, args)
+                }
+                // A chunk in the middle of a prompt has no output.
+                Launch::Product { .. } | Launch::Keep(_) | Launch::Sample(_) => Ok(()),
+            }
+        }
+    }
+}

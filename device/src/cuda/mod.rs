@@ -1,0 +1,111 @@
+//! An NVIDIA GPU as a device. The driver is loaded at run time, so the binary also runs where there is none.
+
+#[allow(unsafe_code)]
+mod driver;
+mod error;
+#[allow(unsafe_code)]
+mod launch;
+pub(crate) mod layout;
+mod lower;
+mod memory;
+mod step;
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use bytemuck::Zeroable;
+pub use error::{CudaError, Severity};
+pub use launch::HEAD_DIM_MAX;
+pub use memory::{Allocator, Description, GpuMemory, Upload, describe_gpus};
+
+use self::driver::{Access, Address, Context, Graph};
+use self::launch::Kernels;
+use self::lower::{Bases, Lowered, lower};
+use self::step::{Choice, Extent};
+use crate::{Batch, Capacity, Chosen, Device, DeviceError, Program};
+
+pub struct Cuda {
+    context: Context,
+    kernels: Kernels,
+    program: Program,
+    lowered: Lowered,
+    /// For steps of up to this many rows each, rising. A taller step's kernels run long enough to hide their launch.
+    graphs: Vec<(usize, Graph)>,
+    capacity: Capacity,
+    kv: Address,
+    words: Vec<u32>,
+    /// How long each stage of opening took.
+    pub timings: Vec<(&'static str, Duration)>,
+}
+
+/// The GPU memory that each executor takes for itself, besides its context.
+pub fn workspace_bytes(program: &Program, capacity: &Capacity) -> usize {
+    lower(program, capacity, Bases::default()).workspace_bytes
+}
+
+impl Cuda {
+    /// Opens the first visible GPU, and does all that its first step would otherwise wait for.
+    pub fn open(program: Program, capacity: Capacity, weights: &GpuMemory, kv: &GpuMemory) -> Result<Self, CudaError> {
+        let (mut timings, mut last) = (Vec::new(), Instant::now());
+        let mut lap = |stage| timings.push((stage, std::mem::replace(&mut last, Instant::now()).elapsed()));
+        let gpu = memory::first_gpu()?;
+        lap("driver");
+        let context = gpu.open()?;
+        lap("context");
+        let weights = context.map_shared(weights.handle.as_fd(), weights.bytes, Access::Read)?;
+        let kv = context.map_shared(kv.handle.as_fd(), kv.bytes, Access::ReadWrite)?;
+        lap("import");
+        let kernels = Kernels::load(&context)?;
+        lap("kernels");
+        let workspace = context.allocate_zeroed(workspace_bytes(&program, &capacity))?;
+        let lowered = lower(&program, &capacity, Bases { weights, kv, workspace });
+        context.upload(lowered.frequencies, &program.rope_frequencies)?;
+        context.wait()?;
+        lap("workspace");
+
+        let mut graphs = Vec::new();
+        for rows in (3..=capacity.sequences.next_power_of_two().ilog2().max(3)).map(|power| 1 << power) {
+            let extent = Extent::covering(rows, &program.attention);
+            let enqueue = || lowered.launches.iter().try_for_each(|launch| kernels.enqueue(&context, launch, extent));
+            let graph = context.capture(enqueue)?;
+            // A graph's first launch is its slowest. The zeroed step has no rows, so this one touches no KV page.
+            context.replay(&graph)?;
+            graphs.push((rows, graph));
+        }
+        context.wait()?;
+        lap("graphs");
+        Ok(Self { context, kernels, program, lowered, graphs, capacity, kv, words: Vec::new(), timings })
+    }
+}
+
+impl Device for Cuda {
+    fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError> {
+        let (shape, vocabulary) = (&self.program.attention, self.program.vocabulary());
+        let extent = step::encode(batch, shape, vocabulary, &mut self.words);
+        assert!(batch.rows() <= self.capacity.rows && batch.outputs.len() <= self.capacity.sequences);
+        assert!(self.words.len() <= step::words_max(&self.capacity, shape, vocabulary));
+        self.context.upload(self.lowered.step, &self.words)?;
+        match self.graphs.iter().find(|(rows, _)| batch.rows() <= *rows) {
+            Some((_, graph)) => self.context.replay(graph)?,
+            None => self
+                .lowered
+                .launches
+                .iter()
+                .try_for_each(|launch| self.kernels.enqueue(&self.context, launch, extent))?,
+        }
+        let mut choices = vec![Choice::zeroed(); batch.outputs.len()];
+        self.context.download(self.lowered.choices, &mut choices)?;
+        Ok(choices.iter().zip(&batch.outputs).map(|(choice, output)| choice.decode(output, vocabulary)).collect())
+    }
+
+    fn outlives_its_process(&self) -> bool {
+        true
+    }
+
+    fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
+        let bytes = layout::page_bytes(&self.program.attention);
+        let address = |page: u32| self.kv + u64::from(page) * bytes as u64;
+        pairs.iter().try_for_each(|&(from, to)| self.context.copy(address(from), address(to), bytes))?;
+        Ok(self.context.wait()?)
+    }
+}

@@ -1,0 +1,108 @@
+//! A batch, in the words that `step.cuh` declares, and the kernels' answer to it.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::{Attention, Batch, Capacity, Chosen, Draw, Output, PAGE_TOKENS, Pick};
+
+const NONE: u32 = u32::MAX;
+const TILE_QUERIES: usize = 16;
+const TOP_LOGPROBS_MAX: usize = 20;
+
+const HEADER_WORDS: usize = 6;
+const ROW_WORDS: usize = 3;
+const TILE_WORDS: usize = 3;
+const OUTPUT_WORDS: usize = 11;
+const ADJUSTMENT_WORDS: usize = 3;
+
+/// How much there is to launch. Blocks beyond a step's own extent find nothing to do.
+#[derive(Clone, Copy, Default)]
+pub struct Extent {
+    /// Before and after the rows without an output are dropped.
+    pub rows: [u32; 2],
+    pub tiles: u32,
+}
+
+impl Extent {
+    /// Covers any step with up to `rows` rows.
+    pub fn covering(rows: usize, shape: &Attention) -> Self {
+        Self { rows: [rows as u32; 2], tiles: (rows * (shape.heads / shape.kv_heads).div_ceil(TILE_QUERIES)) as u32 }
+    }
+}
+
+pub fn words_max(capacity: &Capacity, shape: &Attention, vocabulary: usize) -> usize {
+    let tiles = Extent::covering(capacity.rows, shape).tiles as usize;
+    let of_sequence = capacity.context.div_ceil(PAGE_TOKENS)
+        + OUTPUT_WORDS
+        + capacity.adjustments * ADJUSTMENT_WORDS
+        + vocabulary.div_ceil(32);
+    HEADER_WORDS + capacity.rows * ROW_WORDS + tiles * TILE_WORDS + capacity.sequences * of_sequence
+}
+
+pub fn encode(batch: &Batch<'_>, shape: &Attention, vocabulary: usize, words: &mut Vec<u32>) -> Extent {
+    words.clear();
+    words.resize(HEADER_WORDS, 0);
+    let (mut rows, mut tiles) = (Vec::new(), Vec::new());
+    for span in &batch.spans {
+        let (first_row, end) = (rows.len() as u32, span.start + span.tokens.len());
+        let pages_at = append(words, &span.pages[..end.div_ceil(PAGE_TOKENS)]);
+        rows.extend((span.start as u32..).zip(span.tokens).map(|(position, &token)| [token, position, pages_at]));
+        let queries = span.tokens.len() * shape.heads / shape.kv_heads;
+        let tile = |first: usize| [first_row, first as u32, (queries - first).min(TILE_QUERIES) as u32];
+        tiles.extend((0..queries).step_by(TILE_QUERIES).map(tile));
+    }
+    let outputs: Vec<_> = batch.outputs.iter().map(|output| encode_output(output, vocabulary, words)).collect();
+    let extent = Extent { rows: [rows.len() as u32, outputs.len() as u32], tiles: tiles.len() as u32 };
+    let places = [rows.as_flattened(), tiles.as_flattened(), outputs.as_flattened()].map(|table| append(words, table));
+    words[..HEADER_WORDS].copy_from_slice([[extent.rows[0], extent.rows[1], extent.tiles], places].as_flattened());
+    extent
+}
+
+fn encode_output(output: &Output, vocabulary: usize, words: &mut Vec<u32>) -> [u32; OUTPUT_WORDS] {
+    let (given, draw) = match &output.pick {
+        Pick::Draw(draw) => (NONE, draw),
+        Pick::Given(token) => (*token, &Draw::GREEDY),
+    };
+    let allowed_at = draw.allowed.as_ref().map_or(NONE, |allowed| {
+        let at = append(words, allowed);
+        words.resize(at as usize + vocabulary.div_ceil(32), 0);
+        at
+    });
+    let adjustments = draw.adjustments.iter().map(|a| [a.token, a.penalty.to_bits(), a.bias.to_bits()]);
+    let mut adjustments: Vec<_> = adjustments.collect();
+    adjustments.sort_by_key(|&[token, ..]| token);
+    [
+        output.row as u32,
+        given,
+        output.logprobs.map_or(NONE, |count| alternatives(count, vocabulary) as u32),
+        allowed_at,
+        append(words, adjustments.as_flattened()),
+        adjustments.len() as u32,
+        draw.top_k.min(vocabulary) as u32,
+        draw.temperature.to_bits(),
+        draw.top_p.to_bits(),
+        draw.min_p.to_bits(),
+        (draw.uniform * 2f64.powi(32)) as u32,
+    ]
+}
+
+fn append(words: &mut Vec<u32>, more: &[u32]) -> u32 {
+    words.extend_from_slice(more);
+    (words.len() - more.len()) as u32
+}
+
+fn alternatives(asked: usize, vocabulary: usize) -> usize {
+    asked.min(vocabulary).min(TOP_LOGPROBS_MAX)
+}
+
+/// Tokens and the bits of their log-probabilities: the chosen one, then the likeliest ones.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Choice([[u32; 2]; 1 + TOP_LOGPROBS_MAX]);
+
+impl Choice {
+    pub fn decode(&self, output: &Output, vocabulary: usize) -> Option<Chosen> {
+        let count = output.logprobs.map_or(0, |count| 1 + alternatives(count, vocabulary));
+        let logprobs = self.0[..count].iter().map(|&[token, bits]| (token, f32::from_bits(bits))).collect();
+        Some(Chosen { token: self.0[0][0], logprobs }).filter(|chosen| (chosen.token as usize) < vocabulary)
+    }
+}

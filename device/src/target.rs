@@ -1,0 +1,85 @@
+//! What the loader needs to know of a kind of device: how weights lie there, and how they get there.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use standfast_ipc::Draft;
+
+use crate::cuda::{self, Allocator, Upload};
+use crate::{Attention, Matrix, cpu};
+
+/// Every matrix and vector begins at a multiple of this: a GPU's cache line, and two of a CPU's.
+pub const ALIGNMENT_BYTES: usize = 128;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Target {
+    Cpu,
+    /// Takes BF16 matrices only.
+    Cuda,
+}
+
+impl Target {
+    pub fn packed_bytes(self, matrix: &Matrix) -> usize {
+        match self {
+            Self::Cpu => cpu::layout::packed_bytes(matrix),
+            Self::Cuda => cuda::layout::packed_bytes(matrix),
+        }
+    }
+
+    pub fn page_bytes(self, shape: &Attention) -> usize {
+        match self {
+            Self::Cpu => cpu::page_bytes(shape),
+            Self::Cuda => cuda::layout::page_bytes(shape),
+        }
+    }
+}
+
+/// A weight image while it is being filled.
+pub enum ImageDraft {
+    Cpu(Draft),
+    Cuda(Upload),
+}
+
+impl ImageDraft {
+    /// On the GPU, if one is given.
+    pub fn create(gpu: Option<Allocator>, bytes: usize) -> io::Result<Self> {
+        match gpu {
+            None => Draft::create("weights", bytes).map(Self::Cpu),
+            Some(gpu) => gpu.upload(bytes).map(Self::Cuda).map_err(io::Error::other),
+        }
+    }
+
+    pub fn write_vector(&mut self, offset: usize, values: &[f32]) -> io::Result<()> {
+        self.write(offset, bytemuck::cast_slice(values))
+    }
+
+    /// `read` fetches one output's weights. A gated matrix's up rows are numbered after all of its gate rows.
+    pub fn write_matrix<E: From<io::Error> + Send>(
+        &mut self,
+        matrix: &Matrix,
+        read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        if let Self::Cpu(draft) = self {
+            return cpu::layout::pack(matrix, draft.bytes_mut(), read);
+        }
+        let mut packed = vec![0u16; cuda::layout::packed_bytes(matrix) / size_of::<u16>()];
+        cuda::layout::pack(matrix, &mut packed, read)?;
+        Ok(self.write(matrix.offset, bytemuck::cast_slice(&packed))?)
+    }
+
+    fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Cpu(draft) => draft.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes),
+            Self::Cuda(upload) => upload.write(offset, bytes).map_err(io::Error::other)?,
+        }
+        Ok(())
+    }
+
+    /// The handle for executors, and the size that they map.
+    pub fn finish(self) -> io::Result<(OwnedFd, usize)> {
+        match self {
+            Self::Cpu(draft) => draft.seal().and_then(|memory| memory.size().map(|size| (memory.into(), size))),
+            Self::Cuda(upload) => Ok((upload.memory.handle, upload.memory.bytes)),
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The CUDA kernels, on a GPU or under `scripts/soft-gpu`.
+
+use super::model::{Model, VOCABULARY, model, models};
+use super::{KV_PAGES, check_against_reference, feed, logprobs, random_tokens};
+use crate::cuda::{Allocator, Cuda, GpuMemory};
+use crate::{Batch, Capacity, Device, Format, Output, Pick, Span, Target};
+
+/// Steps of up to `sequences` rows replay a graph.
+pub fn open(model: &Model, sequences: usize) -> Box<dyn Device> {
+    let weights = GpuMemory { handle: model.weights.0.try_clone().unwrap(), bytes: model.weights.1 };
+    let kv = Allocator::open().unwrap().create(KV_PAGES * Target::Cuda.page_bytes(&model.program.attention)).unwrap();
+    let capacity = Capacity { rows: 200, sequences, context: 2048, adjustments: 16 };
+    Box::new(Cuda::open(model.program.clone(), capacity, &weights, &kv).unwrap())
+}
+
+fn gpu_model(shape: [usize; 4]) -> Model {
+    model(Target::Cuda, Format::Bf16, VOCABULARY, shape)
+}
+
+/// Products round their inputs to BF16.
+const TOLERANCE: f64 = 0.1;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_kernels_agree_with_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    // The largest head, more heads to a KV head than fit a tile, and a depth of several rounds for every warp.
+    let more = [[40, 2, 1, 128], [40, 18, 1, 2], [1100, 1, 1, 64]].map(gpu_model);
+    for model in models(Target::Cuda).chain(more) {
+        check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_agrees_with_the_reference_when_every_split_has_several_pages() {
+    let model = gpu_model([16, 1, 1, 8]);
+    let tokens = (0..1200).map(|index| index * index % VOCABULARY as u32).collect();
+    check_against_reference("cuda", &mut *open(&model, 90), &model, tokens, TOLERANCE);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn results_have_the_same_bits_in_any_batch_with_any_chunks() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for model in [[300, 4, 2, 32], [45, 3, 1, 18]].map(gpu_model) {
+        // The first is long enough for a second split.
+        let sequences = [[random_tokens(&mut rng), vec![3; 100]].concat(), random_tokens(&mut rng)];
+        let mut single = open(&model, 1);
+        let alone = sequences.chunks(1).flat_map(|sequence| feed(&mut *single, sequence, &mut rng, |_| 1, logprobs));
+        let alone: Vec<_> = alone.collect();
+        let mut device = open(&model, 200);
+        for longest in [7, 25, 100] {
+            let together = feed(&mut *device, &sequences, &mut rng, |rng| rng.usize(..=longest), logprobs);
+            assert!(together == alone, "spans of up to {longest}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_graph_direct_launches_and_a_copied_page_give_the_same_bits() {
+    let (model, tokens) = (gpu_model([45, 3, 1, 18]), [5; 40]);
+    let run = |device: &mut Box<dyn Device>, start: usize, end: usize, pages: &[u32]| {
+        let output = Output { row: end - start - 1, pick: Pick::Given(1), logprobs: Some(20) };
+        let outputs = (end == tokens.len()).then_some(output).into_iter().collect();
+        logprobs(&mut **device, &Batch { spans: vec![Span { tokens: &tokens[start..end], start, pages }], outputs })
+    };
+    let (replayed, mut direct) = (run(&mut open(&model, 64), 0, 40, &[0, 1]), open(&model, 1));
+    assert_eq!(run(&mut direct, 0, 40, &[0, 1]), replayed);
+    run(&mut direct, 0, 20, &[2, 3]);
+    direct.copy_pages(&[(2, 7)]).unwrap();
+    assert_eq!(run(&mut direct, 20, 40, &[7, 4]), replayed);
+}

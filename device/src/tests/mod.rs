@@ -1,0 +1,82 @@
+//! Every device against a plain reference.
+
+mod cuda;
+pub mod model;
+mod reference;
+mod sampling;
+
+use self::model::{Model, VOCABULARY, models};
+use crate::{Batch, Device, Output, PAGE_TOKENS, Pick, Span, Target, cpu};
+
+pub const KV_PAGES: usize = 64;
+
+pub fn random_tokens(rng: &mut fastrand::Rng) -> Vec<u32> {
+    (0..rng.usize(40..=100)).map(|_| rng.u32(..VOCABULARY as u32)).collect()
+}
+
+/// Feeds the sequences together, on shuffled pages, in spans as long as `span_len` says. `collect` reads the result
+/// after each of their tokens.
+pub fn feed<D: Device + ?Sized, T>(
+    device: &mut D,
+    sequences: &[Vec<u32>],
+    rng: &mut fastrand::Rng,
+    span_len: impl Fn(&mut fastrand::Rng) -> usize,
+    collect: impl Fn(&mut D, &Batch<'_>) -> Vec<T>,
+) -> Vec<Vec<T>> {
+    let pages_each = sequences.iter().map(|tokens| tokens.len().div_ceil(PAGE_TOKENS)).max().unwrap();
+    let mut pages: Vec<u32> = (0..(sequences.len() * pages_each) as u32).collect();
+    rng.shuffle(&mut pages);
+    let mut results: Vec<Vec<T>> = sequences.iter().map(|_| Vec::new()).collect();
+    while results.iter().zip(sequences).any(|(results, tokens)| results.len() < tokens.len()) {
+        let (mut batch, mut owners) = (Batch::default(), Vec::new());
+        for (index, (tokens, pages)) in sequences.iter().zip(pages.chunks(pages_each)).enumerate() {
+            let start = results[index].len();
+            let tokens = &tokens[start..tokens.len().min(start + span_len(rng))];
+            owners.extend(tokens.iter().map(|_| index));
+            batch.spans.extend((!tokens.is_empty()).then_some(Span { tokens, start, pages }));
+        }
+        let output = |row| Output { row, pick: Pick::Given(0), logprobs: Some(VOCABULARY) };
+        batch.outputs = (0..owners.len()).map(output).collect();
+        for (owner, result) in owners.into_iter().zip(collect(device, &batch)) {
+            results[owner].push(result);
+        }
+    }
+    results
+}
+
+fn logprobs(device: &mut (dyn Device + 'static), batch: &Batch<'_>) -> Vec<Vec<(u32, f32)>> {
+    device.run(batch).unwrap().into_iter().map(|chosen| chosen.unwrap().logprobs).collect()
+}
+
+#[track_caller]
+fn check_against_reference(
+    name: &str,
+    device: &mut (dyn Device + 'static),
+    model: &Model,
+    tokens: Vec<u32>,
+    tolerance: f64,
+) {
+    let expected = reference::reference(model, &tokens);
+    let results = feed(device, &[tokens], &mut fastrand::Rng::with_seed(1), |rng| rng.usize(..=90), logprobs);
+    for (actual, expected) in results[0].iter().zip(&expected) {
+        // The given token, and at least the twenty likeliest, in order.
+        assert!(actual.len() > 20 && actual[1..].is_sorted_by(|a, b| a.1 >= b.1));
+        assert!(expected.iter().all(|&logprob| logprob < f64::from(actual[1].1) + tolerance));
+        for &(token, logprob) in actual {
+            let error = (f64::from(logprob) - expected[token as usize]).abs();
+            assert!(error < tolerance, "{name} is off by {error} with {:?}", model.program.attention);
+        }
+    }
+}
+
+#[test]
+fn every_cpu_path_agrees_with_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for model in models(Target::Cpu) {
+        for (name, mut device) in cpu::tests::devices(&model) {
+            // KV is kept in F16 everywhere. The BF16 dot product also rounds its inputs to eight bits.
+            let tolerance = if name.contains("avx512") { 0.1 } else { 0.01 };
+            check_against_reference(&name, &mut *device, &model, random_tokens(&mut rng), tolerance);
+        }
+    }
+}

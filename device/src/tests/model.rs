@@ -1,0 +1,79 @@
+//! Random models, with their weights both packed and plain.
+
+use std::collections::HashMap;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use half::{bf16, f16};
+
+use crate::cuda::Allocator;
+use crate::{ALIGNMENT_BYTES, Attention, Buffer, Format, ImageDraft, Matrix, Op, Program, Target, Vector};
+
+pub const VOCABULARY: usize = 75;
+
+pub struct Model {
+    pub program: Program,
+    pub weights: (OwnedFd, usize),
+    /// By offset in the image.
+    pub plain: HashMap<usize, Vec<f64>>,
+}
+
+/// Widths that are a multiple of every vector, and widths that are a multiple of none.
+pub fn models(target: Target) -> impl Iterator<Item = Model> {
+    let formats = if target == Target::Cpu { &[Format::Bf16, Format::F16][..] } else { &[Format::Bf16] };
+    let shapes = [[64, 4, 2, 32], [45, 3, 3, 18], [70, 7, 1, 80]];
+    formats.iter().flat_map(move |&format| shapes.map(|shape| model(target, format, VOCABULARY, shape)))
+}
+
+pub fn model(
+    target: Target,
+    format: Format,
+    vocabulary: usize,
+    [hidden, heads, kv_heads, head_dim]: [usize; 4],
+) -> Model {
+    let mut rng = fastrand::Rng::with_seed(7);
+    let mut image = ImageDraft::create((target == Target::Cuda).then(|| Allocator::open().unwrap()), 24 << 20).unwrap();
+    let scale = Vector { offset: 0, len: hidden };
+    let values: Vec<f32> = (0..hidden).map(|_| 0.5 + rng.f32()).collect();
+    image.write_vector(0, &values).unwrap();
+    let mut plain = HashMap::from([(0, values.into_iter().map(f64::from).collect())]);
+    let mut offset = (4 * hidden).next_multiple_of(ALIGNMENT_BYTES);
+    let mut matrix = |outputs: usize, depth: usize, gated| {
+        let matrix = Matrix { offset, outputs, depth, format, gated };
+        offset += target.packed_bytes(&matrix);
+        let random = |_| match ((rng.f32() - 0.5) * 4.0 / (depth as f32).sqrt(), format) {
+            (value, Format::Bf16) => (bf16::from_f32(value).to_bits(), bf16::from_f32(value).to_f64()),
+            (value, Format::F16) => (f16::from_f32(value).to_bits(), f16::from_f32(value).to_f64()),
+        };
+        let (bits, values): (Vec<_>, _) = (0..2 * outputs * depth).map(random).unzip();
+        plain.insert(matrix.offset, values);
+        let read = |output: usize, row: &mut [u16]| {
+            row.copy_from_slice(&bits[output * depth..][..depth]);
+            io::Result::Ok(())
+        };
+        image.write_matrix(&matrix, read).unwrap();
+        matrix
+    };
+
+    let widths = vec![hidden, hidden, (heads + 2 * kv_heads) * head_dim, heads * head_dim, hidden + 7, vocabulary];
+    let [stream, normed, qkv, attended, inner, logits] = std::array::from_fn(Buffer);
+    let norm = Op::Norm { from: stream, scale, epsilon: 1e-5, to: normed };
+    let table = matrix(vocabulary, hidden, false);
+    let mut ops = vec![Op::Embed { table, to: stream }];
+    for layer in 0..2 {
+        ops.extend([norm, Op::Project { from: normed, matrix: matrix(widths[2], hidden, false), to: qkv }]);
+        ops.push(Op::Attend { layer, qkv, to: attended });
+        ops.extend((layer == 1).then_some(Op::KeepOutputRows { buffers: [stream, attended] }));
+        ops.push(Op::ProjectAdd { from: attended, matrix: matrix(hidden, widths[3], false), to: stream });
+        ops.extend([norm, Op::Project { from: normed, matrix: matrix(widths[4], hidden, true), to: inner }]);
+        ops.push(Op::ProjectAdd { from: inner, matrix: matrix(hidden, widths[4], false), to: stream });
+    }
+    ops.extend([norm, Op::Project { from: normed, matrix: table, to: logits }]);
+    let attention = Attention { layers: 2, heads, kv_heads, head_dim };
+    let rope_frequencies = (0..head_dim / 2).map(|i| 0.7f32.powi(i as i32)).collect();
+    Model {
+        program: Program { ops, widths, logits, attention, rope_frequencies },
+        weights: image.finish().unwrap(),
+        plain,
+    }
+}

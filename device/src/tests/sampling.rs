@@ -1,0 +1,87 @@
+//! Every device's sampler, on a distribution that biases have shaped.
+
+use super::model::model;
+use super::{KV_PAGES, cuda};
+use crate::{Adjustment, Batch, Chosen, Device, Draw, Format, Output, Pick, Span, Target, cpu};
+
+const VOCABULARY: usize = 2100;
+/// Far apart, and two of them on the same thread of a GPU.
+const TOKENS: [u32; 4] = [5, 1029, 1500, 2099];
+const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
+const SHAPE: [usize; 4] = [8, 1, 1, 2];
+/// Leaves all other tokens far behind.
+const LIFT: f32 = 40.0;
+
+/// Each pick follows the same one-token prompt.
+fn choose(device: &mut dyn Device, picks: Vec<Pick>) -> Vec<Option<Chosen>> {
+    let pages: Vec<u32> = (0..picks.len() as u32).collect();
+    let spans = pages.chunks(1).map(|pages| Span { tokens: &[0], start: 0, pages }).collect();
+    let outputs = picks.into_iter().enumerate().map(|(row, pick)| Output { row, pick, logprobs: Some(2) }).collect();
+    device.run(&Batch { spans, outputs }).unwrap()
+}
+
+fn mask(tokens: &[u32]) -> Option<Vec<u32>> {
+    let mut bits = vec![0; tokens.iter().max().map_or(0, |last| last / 32 + 1) as usize];
+    tokens.iter().for_each(|token| bits[*token as usize / 32] |= 1 << (token % 32));
+    Some(bits)
+}
+
+fn check_sampler(device: &mut dyn Device) {
+    let own: Vec<_> =
+        choose(device, TOKENS.map(Pick::Given).into()).into_iter().map(|own| own.unwrap().logprobs).collect();
+    let bias =
+        |i: usize| Adjustment { token: TOKENS[i], penalty: 1.0, bias: LIFT + PROBABILITIES[i].ln() - own[i][0].1 };
+    let plain = || Draw { adjustments: (0..4).rev().map(bias).collect(), temperature: 1.0, ..Draw::GREEDY };
+    let and_then = |token: usize, penalty, bias| Draw {
+        adjustments: [plain().adjustments, vec![Adjustment { token: TOKENS[token], penalty, bias }]].concat(),
+        ..plain()
+    };
+    for (draw, shares) in [
+        (plain(), [1.0, 4.0, 2.0, 3.0]),
+        (Draw { temperature: 0.5, ..plain() }, [1.0, 16.0, 4.0, 9.0]),
+        (Draw { temperature: 1e-30, ..plain() }, [0.0, 1.0, 0.0, 0.0]),
+        (Draw { top_k: 2, ..plain() }, [0.0, 4.0, 0.0, 3.0]),
+        (Draw { top_k: 20, ..plain() }, [1.0, 4.0, 2.0, 3.0]),
+        (Draw { top_p: 0.75, ..plain() }, [0.0, 4.0, 2.0, 3.0]),
+        (Draw { top_p: 0.0, ..plain() }, [0.0, 1.0, 0.0, 0.0]),
+        (Draw { top_k: 3, top_p: 0.75, ..plain() }, [0.0, 4.0, 0.0, 3.0]),
+        (Draw { min_p: 0.6, ..plain() }, [0.0, 4.0, 0.0, 3.0]),
+        (Draw { min_p: 1.0, ..plain() }, [0.0, 1.0, 0.0, 0.0]),
+        (and_then(0, 1.0, 5f32.ln()), [5.0, 4.0, 2.0, 3.0]),
+        (and_then(1, 2.0, 0.0), [1.0, 0.0, 2.0, 3.0]),
+        (Draw { allowed: mask(&[TOKENS[0], TOKENS[2]]), ..plain() }, [1.0, 0.0, 2.0, 0.0]),
+        (Draw { allowed: mask(&[TOKENS[0], TOKENS[2]]), top_k: 1, ..plain() }, [0.0, 0.0, 1.0, 0.0]),
+    ] {
+        // An even sweep of the randomness gives each token its share of the draws, to within one.
+        let sweep = (0..KV_PAGES)
+            .map(|step| Pick::Draw(Draw { uniform: (step as f64 + 0.5) / KV_PAGES as f64, ..draw.clone() }));
+        let mut counts = [0.0f32; 4];
+        for chosen in choose(device, sweep.collect()).into_iter().map(Option::unwrap) {
+            let index = TOKENS.iter().position(|&token| token == chosen.token).unwrap();
+            counts[index] += 1.0;
+            assert_eq!(chosen.logprobs, own[index], "log-probabilities are the model's own");
+        }
+        let expected = shares.map(|share| KV_PAGES as f32 * share / shares.iter().sum::<f32>());
+        assert!(
+            counts.iter().zip(expected).all(|(count, expected)| (count - expected).abs() < 1.0),
+            "{counts:?} for {draw:?}"
+        );
+    }
+
+    let [greedy, forbidden] = [None, mask(&[])].map(|allowed| Pick::Draw(Draw { allowed, ..Draw::GREEDY }));
+    let [greedy, forbidden] = choose(device, vec![greedy, forbidden]).try_into().unwrap();
+    assert_eq!((greedy.unwrap().token, forbidden), (own[0][1].0, None));
+}
+
+#[test]
+fn cpu_samplers_give_each_token_its_share() {
+    for (_, mut device) in cpu::tests::devices(&model(Target::Cpu, Format::Bf16, VOCABULARY, SHAPE)) {
+        check_sampler(&mut *device);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_cuda_sampler_gives_each_token_its_share() {
+    check_sampler(&mut *cuda::open(&model(Target::Cuda, Format::Bf16, VOCABULARY, SHAPE), KV_PAGES));
+}

@@ -1,0 +1,46 @@
+use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use standfast_ipc::Link;
+
+/// Ends the process when asked to, but only between two pieces of work. An MPS client that exits while its kernels
+/// run can take the other clients with it.
+#[derive(Default)]
+pub struct Shift {
+    at_work: Mutex<()>,
+    is_over: AtomicBool,
+}
+
+impl Shift {
+    /// It ends at SIGINT or SIGTERM, at any further message from the keeper, or at the keeper's end.
+    pub fn begin(link: &Arc<Link>) -> io::Result<Arc<Self>> {
+        let (shift, link, mut signals) = (Arc::<Self>::default(), Arc::clone(link), Signals::new([SIGINT, SIGTERM])?);
+        shift.end_after(move || _ = signals.forever().next())?;
+        shift.end_after(move || _ = link.receive::<()>())?;
+        Ok(shift)
+    }
+
+    pub fn work<T>(&self, work: impl FnOnce() -> T) -> T {
+        // The lock is not fair, so a busy loop has to stand back by itself.
+        while self.is_over.load(Ordering::Relaxed) {
+            thread::park();
+        }
+        let _at_work = self.at_work.lock();
+        work()
+    }
+
+    fn end_after(self: &Arc<Self>, wait: impl FnOnce() + Send + 'static) -> io::Result<()> {
+        let shift = Arc::clone(self);
+        let end = move || {
+            wait();
+            shift.is_over.store(true, Ordering::Relaxed);
+            let _idle = shift.at_work.lock();
+            signal_hook::low_level::exit(0)
+        };
+        thread::Builder::new().name("shift".into()).spawn(end).map(drop)
+    }
+}

@@ -1,0 +1,69 @@
+//! Which KV pages an executor may rely on.
+//!
+//! A GPU can go on with a dead executor's last step. The pages which that step may write are in *quarantine* until the
+//! keeper knows that it has ended. After a fault that may have damaged memory, all pages are in *doubt*.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::{Journal, Writer};
+
+impl Journal {
+    /// For the keeper: no executor from before this takeover has any work left on the device.
+    pub fn declare_ended_before(&self, takeover: u64) -> bool {
+        self.header().ended_before.fetch_max(takeover, Release) < takeover
+    }
+
+    /// For whoever first learns of a fault. It is a counter, so that more than one may.
+    pub fn doubt_kv(&self) {
+        self.header().kv_doubts.fetch_add(1, Release);
+    }
+}
+
+impl Writer<'_> {
+    pub fn predecessors_have_ended(&self) -> bool {
+        self.takeover <= self.journal.header().ended_before.load(Acquire).max(1)
+    }
+
+    /// Adds the pages that the last step may be writing, and returns all that are in quarantine. Call it before the
+    /// first commit, which may take pages out of their tables.
+    pub fn quarantine_exposed_pages(&mut self) -> Vec<u32> {
+        let (journal, records) = (self.journal, self.journal.page_records());
+        for slot in 0..journal.geometry().slots {
+            let progress = journal.progress(slot).unwrap_or_default();
+            let table = journal.page_table(slot).iter().take(progress.pages);
+            let exposed = table.skip(progress.cached / journal.geometry().page_tokens);
+            for record in exposed.filter_map(|page| records.get(page.load(Relaxed) as usize)) {
+                record.quarantined_by.store(self.takeover, Relaxed);
+            }
+        }
+        let ended_before = journal.header().ended_before.load(Acquire);
+        (0..)
+            .zip(records)
+            .filter(|(_, record)| record.quarantined_by.load(Relaxed) > ended_before)
+            .map(|(page, _)| page)
+            .collect()
+    }
+
+    /// Runs `write`, which writes to pages that are in no table yet. Should this process die meanwhile, its
+    /// successor finds them in quarantine.
+    pub fn while_writing<E>(&mut self, pages: &[u32], write: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+        let mark = |takeover| {
+            pages
+                .iter()
+                .for_each(|&page| self.journal.page_records()[page as usize].quarantined_by.store(takeover, Release));
+        };
+        mark(self.takeover + 1);
+        write().map(|()| mark(0))
+    }
+
+    /// The count to pass to [`Self::settle_doubts`], if the pages have been doubted since that was last called.
+    pub fn open_doubts(&self) -> Option<u64> {
+        let header = self.journal.header();
+        Some(header.kv_doubts.load(Acquire)).filter(|&doubts| doubts != header.kv_doubts_settled.load(Relaxed))
+    }
+
+    /// Call it once a commit has emptied every page table.
+    pub fn settle_doubts(&mut self, doubts: u64) {
+        self.journal.header().kv_doubts_settled.store(doubts, Release);
+    }
+}

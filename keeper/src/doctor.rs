@@ -1,0 +1,119 @@
+//! Tries each thing that serving on a GPU needs, the way a server would.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use standfast_control::{DeviceName, GpuInfo, GpuOrder, Report, WardenOrder};
+
+use crate::child::{Child, Event};
+use crate::gpu::domain::Warden;
+use crate::gpu::probe::{self, Survey};
+use crate::{memory, sizing};
+
+const PATIENCE: Duration = Duration::from_mins(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Verdict {
+    Good,
+    /// Serving works, but with less.
+    Limited,
+    Broken,
+}
+
+/// Calls `tell` with each subject, its verdict, and what was found. Any verdict but a good one comes with a remedy.
+pub fn examine(mut tell: impl FnMut(&str, Verdict, &str)) {
+    let mut judge = |subject: &str, otherwise, finding: Result<String>| {
+        match &finding {
+            Ok(text) => tell(subject, Verdict::Good, text),
+            Err(error) => tell(subject, otherwise, &format!("{error:#}")),
+        }
+        finding.is_ok()
+    };
+    let available =
+        memory::available_bytes().map(|bytes| format!("{} available for models on the CPU", ByteSize(bytes)));
+    judge("memory", Verdict::Broken, available);
+    let (version, gpus) = match probe::survey() {
+        Ok(Survey::Found { cuda_version, gpus }) => (cuda_version, gpus),
+        Ok(Survey::NoDriver(message)) => return tell("driver", Verdict::Limited, &message),
+        Err(error) => return tell("driver", Verdict::Broken, &format!("{error:#}")),
+    };
+    judge("driver", Verdict::Broken, Ok(format!("supports CUDA {}.{}", version / 1000, version % 1000 / 10)));
+    for (name, gpu) in (0..).map(DeviceName::Cuda).zip(&gpus) {
+        let described = probe::check(name, gpu)
+            .map(|()| format!("{}, compute capability {}.{}", gpu.name, gpu.capability.0, gpu.capability.1));
+        if judge(&name.to_string(), Verdict::Broken, described)
+            && judge(&format!("{name} memory"), Verdict::Broken, free_memory(gpu))
+        {
+            judge(&format!("{name} VMM export"), Verdict::Broken, self_test(gpu));
+            judge(&format!("{name} MPS"), Verdict::Limited, mps(gpu));
+        }
+    }
+}
+
+fn free_memory(gpu: &GpuInfo) -> Result<String> {
+    let usage = probe::measure(gpu)?;
+    let (free, total, least) =
+        (ByteSize(usage.free_bytes), ByteSize(usage.total_bytes), ByteSize(2 * sizing::CONTEXT_BYTES));
+    ensure!(
+        free > least,
+        "{free} of {total} is free, but a model's two executors alone take {least}; end other programs on this GPU"
+    );
+    Ok(format!("{free} of {total} is free"))
+}
+
+fn self_test(gpu: &GpuInfo) -> Result<String> {
+    let tested = probe::ask(&GpuOrder::SelfTest, &probe::bare_environment(gpu));
+    tested.map_err(|error| anyhow::anyhow!("{error:#}; update the driver, or use --device cpu"))?;
+    Ok("the kernels load, and exported memory can be imported".into())
+}
+
+fn mps(gpu: &GpuInfo) -> Result<String> {
+    let _first = Trial::run(gpu).context("models will take turns on the GPU")?;
+    ensure!(
+        !gpu.is_exclusive,
+        "the compute mode allows one server, so a fault takes the standbys too; set it to DEFAULT with nvidia-smi"
+    );
+    Trial::run(gpu).context("one server works, but not a second, so standbys will run outside MPS")?;
+    Ok("two private servers each take a client".into())
+}
+
+/// A daemon with one confirmed client.
+struct Trial {
+    warden: Warden,
+    inbox: mpsc::Receiver<Event>,
+    client: Option<Child>,
+    _logs: tempfile::TempDir,
+}
+
+impl Trial {
+    fn run(gpu: &GpuInfo) -> Result<Self> {
+        let ((events, inbox), logs) = (mpsc::channel(), tempfile::tempdir()?);
+        let mut trial = Self { warden: Warden::start(gpu, logs.path(), &events)?, inbox, client: None, _logs: logs };
+        trial.hear()?;
+        let client = probe::ask(&GpuOrder::Measure, &trial.warden.environment(gpu))
+            .context("check that no other user runs MPS here")?
+            .2;
+        trial.warden.child.send(&WardenOrder::Confirm { pid: trial.client.insert(client).pid() }, &[]);
+        let is_client = matches!(trial.hear()?, Report::Client { server: Some(_), .. });
+        ensure!(is_client, "the daemon runs, but gets no client; check that its programs have the driver's version");
+        Ok(trial)
+    }
+
+    fn hear(&self) -> Result<Report> {
+        match self.inbox.recv_timeout(PATIENCE)? {
+            Event::Report { report: Report::Failed(error) | Report::Fault { error, .. }, .. } => bail!(error),
+            Event::Report { report, .. } => Ok(report),
+            _ => bail!("the MPS daemon ended"),
+        }
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        self.client = None;
+        self.warden.child.send(&WardenOrder::Stop { after_fault: false }, &[]);
+        while self.hear().is_ok() {}
+    }
+}

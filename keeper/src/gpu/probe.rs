@@ -1,0 +1,81 @@
+//! Asks short-lived children about GPUs, because the keeper itself must never load the driver.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use standfast_control::{DeviceName, GpuInfo, GpuOrder, GpuUsage, Report};
+use standfast_ipc::Handles;
+
+use crate::child::{Child, Event};
+
+pub type Environment = Vec<(&'static str, OsString)>;
+
+pub const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
+/// A client that finds no daemon runs without MPS. Left unset, the variable would lead to the machine's own daemon.
+const NO_DAEMON: &str = "/nonexistent";
+
+/// Waking a machine's GPUs can take tens of seconds.
+const PATIENCE: Duration = Duration::from_mins(3);
+
+/// What the driver shows.
+pub enum Survey {
+    NoDriver(String),
+    Found { cuda_version: i32, gpus: Vec<GpuInfo> },
+}
+
+pub fn survey() -> Result<Survey> {
+    match ask(&GpuOrder::List, &vec![(PIPES, NO_DAEMON.into())])?.0 {
+        Report::NoDriver(message) => Ok(Survey::NoDriver(message)),
+        Report::Gpus { cuda_version, gpus } => Ok(Survey::Found { cuda_version, gpus }),
+        other => bail!("unexpected {other:?}"),
+    }
+}
+
+/// Says what is wrong with a GPU that cannot be used.
+pub fn check(name: DeviceName, gpu: &GpuInfo) -> Result<()> {
+    let GpuInfo { name: model, capability: (major, minor), .. } = gpu;
+    ensure!(
+        *major >= 8,
+        "{name} ({model}) has compute capability {major}.{minor}, but 8.0 is needed; use a newer GPU or --device cpu"
+    );
+    ensure!(
+        gpu.shares_memory,
+        "{name} ({model}) cannot export memory to other processes; use another GPU or --device cpu"
+    );
+    Ok(())
+}
+
+/// For a process that is to see only this GPU, outside MPS.
+pub fn bare_environment(gpu: &GpuInfo) -> Environment {
+    vec![("CUDA_VISIBLE_DEVICES", gpu.uuid.clone().into()), (PIPES, NO_DAEMON.into())]
+}
+
+pub fn measure(gpu: &GpuInfo) -> Result<GpuUsage> {
+    match ask(&GpuOrder::Measure, &bare_environment(gpu))?.0 {
+        Report::Usage(usage) => Ok(usage),
+        other => bail!("unexpected {other:?}"),
+    }
+}
+
+/// The memory's handle and its real size.
+pub fn allocate(gpu: &GpuInfo, bytes: u64) -> Result<(OwnedFd, u64)> {
+    match ask(&GpuOrder::Allocate { bytes }, &bare_environment(gpu))? {
+        (Report::Allocated { bytes }, mut handles, _) => Ok((handles.take()?, bytes)),
+        (other, ..) => bail!("unexpected {other:?}"),
+    }
+}
+
+/// The child keeps its context until it is dropped.
+pub fn ask(order: &GpuOrder, environment: &Environment) -> Result<(Report, Handles, Child)> {
+    let (events, inbox) = mpsc::channel();
+    let mut child = Child::spawn("gpu", environment, &events)?;
+    child.send(order, &[]);
+    match inbox.recv_timeout(PATIENCE).context("the NVIDIA driver does not answer; see whether nvidia-smi does")? {
+        Event::Report { report: Report::Failed(message), .. } => bail!(message),
+        Event::Report { report, handles, .. } => Ok((report, handles, child)),
+        _ => bail!("the process that loaded the NVIDIA driver died: {}", child.reap().cause),
+    }
+}

@@ -1,0 +1,138 @@
+"""The parts that harm nothing."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .server import ROOT, Findings, Setup, Skipped, Stream, require, serve
+
+SMALL = "synthetic:llama-3.2-1b"
+FIXTURES = {name: str(ROOT / "tests/fixtures" / name) for name in ["tiny-llama", "tiny-llama-odd"]}
+MODEST = ["--max-model-len", "4096", "--kv-memory", "1GiB"]
+
+
+def run(*command: str | Path) -> list[str]:
+    if not shutil.which(command[0]):
+        return [f"{command[0]} is not installed"]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout.splitlines()
+
+
+def machine(_: Setup, findings: Findings) -> None:
+    query = "--query-gpu=name,driver_version,compute_mode,persistence_mode,memory.used,memory.total"
+    findings["nvidia-smi"] = run("nvidia-smi", query, "--format=csv")
+    findings["system"] = run("uname", "-srm")
+    findings["programs"] = {name: shutil.which(f"nvidia-cuda-mps-{name}") for name in ["control", "server"]}
+
+
+def doctor_says_ok(setup: Setup, findings: Findings, subject: str) -> None:
+    findings["doctor"] = run(setup.binary, "doctor")
+    require(any(line.startswith("ok") and subject in line for line in findings["doctor"]), f"{subject} is not ok")
+
+
+def health(setup: Setup, findings: Findings) -> None:
+    doctor_says_ok(setup, findings, "cuda:0 VMM export")
+
+
+def two_daemons(setup: Setup, findings: Findings) -> None:
+    doctor_says_ok(setup, findings, "cuda:0 MPS")
+
+
+def start_up_times(setup: Setup, findings: Findings) -> None:
+    """Each executor logs how long the driver, its context, the imports, the kernels and the graphs took."""
+    for name, flags in [("with MPS", []), ("without MPS", ["--no-mps"])]:
+        with serve(setup, findings, {"a": setup.model(SMALL)}, [*MODEST, *flags]) as server:
+            lines = re.findall(r"opened the GPU in (.*)", server.log())
+            require(lines, "no executor logged its start")
+            findings[name] = {"really under MPS": server.status()["gpus"][0]["mps"], "stages": setup.timing(lines)}
+
+
+def reference_answers(setup: Setup, findings: Findings) -> None:
+    with serve(setup, findings, FIXTURES, ["--no-mps"]) as server:
+        for name, folder in FIXTURES.items():
+            case = json.loads(Path(folder, "expected.json").read_text())
+            prompt, errors = case["prompt_ids"], []
+            for step in case["steps"]:
+                body = {
+                    "model": name,
+                    "prompt": prompt,
+                    "max_tokens": 1,
+                    "logprobs": 0,
+                    "logit_bias": {step["id"]: 100},
+                }
+                errors.append(abs(server.complete(body)["logprobs"]["token_logprobs"][0] - step["logprob"]))
+                prompt.append(step["id"])
+            findings[f"largest error of {name}"] = max(errors)
+            require(max(errors) < 0.05, f"{name} is unlike transformers")
+
+
+def sampled(index: int, prompt_tokens: int, max_tokens: int) -> Findings:
+    prompt = [(index + at * at) % 256 for at in range(prompt_tokens)]
+    sampling = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 40, "frequency_penalty": 0.1}][index % 3]
+    return {"prompt": prompt, "max_tokens": max_tokens, "seed": index, "logprobs": 3, **sampling}
+
+
+def same_bits(setup: Setup, findings: Findings) -> None:
+    """Alone, in a crowd, and as a prompt: a preempted request computes again at once what it had decoded singly."""
+    count, stride = (6, 30) if setup.is_soft else (24, 70)
+    bodies = [sampled(index, 1 + stride * index, 24) for index in range(count)]
+    with serve(setup, findings, {"a": setup.model(SMALL)}, [*MODEST, "--no-mps"]) as server:
+        alone = [Stream(server, body).finish().choices for body in bodies]
+        crowd = [Stream(server, body) for body in bodies]
+        findings["differing in a crowd"] = [i for i, stream in enumerate(crowd) if stream.finish().choices != alone[i]]
+
+        body = {**sampled(0, 20, 150), "ignore_eos": True, "return_token_ids": True}
+        decoded = server.complete(body)
+        prompted = server.complete({**body, "prompt": body["prompt"] + decoded["token_ids"][:-1], "max_tokens": 1})
+        findings["last token"] = [choice["logprobs"]["token_logprobs"][-1] for choice in [decoded, prompted]]
+    require(not findings["differing in a crowd"], "a reply depends on its batch")
+    require(len(set(findings["last token"])) == 1, "a prompt rounds unlike a decode")
+
+
+def speed(source: str, setup: Setup, findings: Findings) -> None:
+    """Tokens a second over HTTP, best of three. Each stream has a prompt of 32 tokens."""
+    tokens, prompt_tokens = (4, 64) if setup.is_soft else (256, 2048)
+    with serve(setup, findings, {"a": setup.model(source)}, ["--max-model-len", "4096"]) as server:
+
+        def decode(count: int) -> float:
+            body = {"prompt": [1] * 32, "max_tokens": tokens, "temperature": 0}
+            streams = [stream.finish() for stream in [Stream(server, body) for _ in range(count)]]
+            if count == 1:
+                return (tokens - 1) / (streams[0].arrivals[-1] - streams[0].arrivals[0])
+            return count * tokens / (max(stream.arrivals[-1] for stream in streams) - streams[0].sent)
+
+        def prompt() -> float:
+            stream = Stream(server, {"prompt": [1] * prompt_tokens, "max_tokens": 1}).finish()
+            return prompt_tokens / (stream.arrivals[0] - stream.sent)
+
+        for name, measure in [("1 stream", lambda: decode(1)), ("64 streams", lambda: decode(64)), ("prompt", prompt)]:
+            findings[name] = setup.timing(round(max(measure() for _ in range(1 if setup.is_soft else 3))))
+        findings["weight bytes"] = server.status()["models"][0]["weight_bytes"]
+
+
+def baseline(source: str, setup: Setup, findings: Findings) -> None:
+    if setup.is_soft:
+        raise Skipped("PyTorch cannot run on the software driver")
+    findings["output"] = run(sys.executable, Path(__file__).with_name("baseline.py"), source)[-10:]
+    findings.update(json.loads(findings["output"][-1]))
+
+
+def sanitizer(setup: Setup, findings: Findings) -> None:
+    program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
+    if setup.is_soft or not program:
+        raise Skipped("it needs compute-sanitizer and a real GPU")
+    for tool in ["memcheck", "racecheck"]:
+        with tempfile.NamedTemporaryFile("r") as log:
+            wrapper = [program, "--tool", tool, "--target-processes", "all", "--log-file", log.name]
+            with serve(setup, findings, {"a": FIXTURES["tiny-llama-odd"]}, ["--no-mps"], wrapper) as server:
+                for stream in [Stream(server, sampled(index, 1 + 70 * index, 3)) for index in range(3)]:
+                    stream.finish()
+            lines = log.read().splitlines()
+        findings[tool] = lines[:40] + lines[40:][-2:]
+        problems = [
+            line for line in lines if re.search(r"Invalid __|Race reported|hazard detected|not supported", line)
+        ]
+        require(lines and not problems, f"{tool} is not clean")

@@ -1,0 +1,142 @@
+// Initialization, devices, contexts and modules.
+
+#include <elf.h>
+
+#include <cstring>
+#include <sstream>
+#include <string>
+#include <string_view>
+
+#include "driver.h"
+#include "kernels.h"
+
+struct CUmod_st {
+    std::string code;
+    bool is_ptx;
+};
+
+unsigned long long setting(const char* name, unsigned long long otherwise) {
+    return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise;
+}
+
+// The GPU with index 0 has the UUID GPU-50505050-5050-5050-5050-505050505000.
+static CUuuid uuid_of(int gpu) {
+    CUuuid uuid;
+    memset(uuid.bytes, 0x50, sizeof uuid.bytes);
+    uuid.bytes[15] = gpu;
+    return uuid;
+}
+
+const std::vector<int>& visible_gpus() {
+    static const std::vector<int> visible = [] {
+        const int count = setting("SOFT_GPU_COUNT", 1);
+        std::vector<int> gpus;
+        if (!getenv("CUDA_VISIBLE_DEVICES")) {
+            for (int gpu = 0; gpu < count; gpu++) gpus.push_back(gpu);
+            return gpus;
+        }
+        std::istringstream names(getenv("CUDA_VISIBLE_DEVICES"));
+        for (std::string name; getline(names, name, ',');) {
+            int gpu = -1;
+            if (sscanf(name.c_str(), "GPU-50505050-5050-5050-5050-5050505050%2x", &gpu) != 1) sscanf(name.c_str(), "%d", &gpu);
+            if (gpu < 0 || gpu >= count) break;
+            gpus.push_back(gpu);
+        }
+        return gpus;
+    }();
+    return visible;
+}
+
+#define NEEDS_DEVICE \
+    NEEDS_DRIVER;    \
+    REQUIRE(device >= 0 && device < (int)visible_gpus().size(), INVALID_DEVICE)
+
+static int capability() { return setting("SOFT_GPU_CAPABILITY", 90); }
+
+CUresult cuDriverGetVersion(int* version) {
+    *version = setting("SOFT_GPU_CUDA_VERSION", 13000);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned flags) {
+    const std::lock_guard lock(one_call);
+    REQUIRE(flags == 0, INVALID_VALUE);
+    REQUIRE(!visible_gpus().empty(), NO_DEVICE);
+    if (!is_initialized) TRY(mps_connect());
+    is_initialized = true;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int* count) {
+    NEEDS_DRIVER;
+    *count = visible_gpus().size();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice* found, int device) {
+    NEEDS_DEVICE;
+    *found = device;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice device) {
+    NEEDS_DEVICE;
+    snprintf(name, length, "Software GPU");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+    NEEDS_DEVICE;
+    *uuid = uuid_of(visible_gpus()[device]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+    NEEDS_DEVICE;
+    switch (attribute) {
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = capability() / 10; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = capability() % 10; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE: *value = setting("SOFT_GPU_COMPUTE_MODE", CU_COMPUTEMODE_DEFAULT); break;
+        case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+        case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: *value = setting("SOFT_GPU_VMM", 1); break;
+        default: return CUDA_ERROR_INVALID_VALUE;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+    NEEDS_DEVICE;
+    *context = (CUcontext)&visible_gpus()[device];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    NEEDS_DRIVER;
+    has_context = context != nullptr;
+    if (has_context) context_device = (const int*)context - visible_gpus().data();
+    return CUDA_SUCCESS;
+}
+
+// The embedded code is not run, but it must suit the GPU and name each kernel that is asked for.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+    NEEDS_CONTEXT;
+    const auto* elf = (const Elf64_Ehdr*)image;
+    const bool is_ptx = memcmp(image, ELFMAG, SELFMAG) != 0;
+    const std::string code = is_ptx ? (const char*)image : std::string((const char*)image, elf->e_shoff);
+    if (is_ptx) {
+        const size_t target = code.find(".target sm_");
+        REQUIRE(target != std::string::npos && atoi(&code[target + strlen(".target sm_")]) <= capability(), INVALID_PTX);
+    } else {
+        REQUIRE(capability() / 10 == 9, NO_BINARY_FOR_GPU);
+    }
+    *module = new CUmod_st{code, is_ptx};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    NEEDS_CONTEXT;
+    const std::string symbol = module->is_ptx ? ".entry " + std::string(name) + "(" : ".text." + std::string(name) + '\0';
+    REQUIRE(module->code.find(symbol) != std::string::npos && kernels().count(name), NOT_FOUND);
+    *function = (CUfunction)&kernels()[name];
+    return CUDA_SUCCESS;
+}

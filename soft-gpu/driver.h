@@ -1,0 +1,49 @@
+// A software libcuda for tests. Signatures and codes come from NVIDIA's own cuda.h.
+#pragma once
+#include <cuda.h>
+
+#include <functional>
+#include <mutex>
+#include <vector>
+
+using Work = std::vector<std::function<void()>>;
+
+// One call at a time, whatever the thread.
+inline std::recursive_mutex one_call;
+inline bool is_initialized;
+inline thread_local bool has_context;
+inline int context_device;
+
+// The sticky error, if there is one by now.
+CUresult sticky_error();
+// For a call that a capture forbids: it fails, and spoils the capture.
+CUresult outside_capture();
+// Work is put off until something waits for it, so that a missing wait shows.
+CUresult enqueue(CUstream stream, std::function<void()> work);
+CUresult run_queued(CUstream stream);
+
+// Indices of the GPUs that CUDA_VISIBLE_DEVICES leaves.
+const std::vector<int>& visible_gpus();
+unsigned long long setting(const char* name, unsigned long long otherwise);
+
+// What a fault may do to the memory that this process can write.
+void scramble_shared_memory();
+
+// Does nothing where no daemon listens.
+CUresult mps_connect();
+bool is_mps_client();
+// A fault that the server has passed on, or the server's end.
+CUresult mps_news();
+void mps_report(CUresult fault);
+
+#define TRY(call) \
+    if (const CUresult error = (call)) return error
+#define REQUIRE(condition, error) \
+    if (!(condition)) return CUDA_ERROR_##error
+#define NEEDS_DRIVER                     \
+    const std::lock_guard lock(one_call); \
+    REQUIRE(is_initialized, NOT_INITIALIZED)
+#define NEEDS_CONTEXT                      \
+    NEEDS_DRIVER;                          \
+    REQUIRE(has_context, INVALID_CONTEXT); \
+    TRY(sticky_error())

@@ -1,0 +1,114 @@
+// The product's kernels, compiled for the CPU, with plain C++ in place of `intrinsics.cuh` and CUDA's built-ins.
+
+#include "kernels.h"
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "threads.h"
+
+#define __device__
+#define __shared__ static
+#define KERNEL(name, Args, threads)                                                                        \
+    static void name(const Args& args);                                                                    \
+    static Kernel name##_entry = kernels()[#name] = {[](const void* args) { name(*(const Args*)args); },   \
+                                                     sizeof(Args), threads};                               \
+    static void name(const Args& args)
+
+using std::max, std::min;
+
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+template <typename To, typename From>
+static To same_bits(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+static float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
+static unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
+static float rsqrtf(float value) { return 1.0f / sqrtf(value); }
+static void sincospif(float turns, float* sine, float* cosine) { *sine = sin(turns * M_PI), *cosine = cos(turns * M_PI); }
+static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
+static void atomicAdd(unsigned long long* sum, unsigned long long more) { *sum += more; }
+static void __syncthreads() { threads::wait_for(threads::Waits::Block); }
+
+template <typename T>
+static T __shfl_xor_sync(unsigned lanes, T value, int distance) {
+    if (lanes != 0xffffffff) threads::fail("only whole warps may shuffle");
+    memcpy(&value, threads::exchange(&value, sizeof value).words[threadIdx.x % 32 ^ distance], sizeof value);
+    return value;
+}
+
+static unsigned short to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+
+static unsigned short to_bf16(float value) {
+    const unsigned bits = __float_as_uint(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+static uint4 load_once(const uint4* address) {
+    if ((uintptr_t)address % sizeof(uint4) != 0) raise_fault(716);
+    return *address;
+}
+
+// The fragments lie as in the PTX manual's "Matrix Fragments for mma.m16n8k16 with floating point type".
+//
+// The sum rounds unlike a chain of FMAs, as on a GPU: the 16 products are added up first, and their sum with the
+// accumulator is cut towards zero.
+// A kernel that computed a row in one way here and in another there would show.
+template <bool IS_BF16>
+static void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
+    const unsigned mine[6] = {a.x, a.y, a.z, a.w, b0, b1}, lane = threadIdx.x % 32;
+    threads::Exchange& warp = threads::exchange(mine, sizeof mine);
+    if (!warp.has_product) {
+        float left[16][16], right[16][8];
+        for (unsigned source = 0; source < 32; source++) {
+            for (unsigned i = 0; i < 12; i++) {
+                const unsigned short bits = warp.words[source][i / 2] >> i % 2 * 16;
+                const float value = IS_BF16 ? __uint_as_float((unsigned)bits << 16) : _cvtsh_ss(bits);
+                const unsigned group = source / 4, column = source % 4 * 2 + i % 2;
+                (i < 8 ? left[group + i / 2 % 2 * 8][column + i / 4 * 8] : right[column + (i - 8) / 2 * 8][group]) = value;
+            }
+        }
+        for (int row = 0; row < 16; row++) {
+            float products[8] = {};
+            for (int depth = 0; depth < 16; depth++) {
+                for (int column = 0; column < 8; column++) products[column] += left[row][depth] * right[depth][column];
+            }
+            memcpy(warp.product[row], products, sizeof products);
+        }
+        warp.has_product = true;
+    }
+    for (int i = 0; i < 4; i++) {
+        const double sum = (double)sums[i] + warp.product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+        sums[i] = (float)same_bits<double>(same_bits<uint64_t>(sum) & ~0ull << 29);
+    }
+}
+
+static void mma_bf16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { mma<true>(sums, a, b0, b1); }
+static void mma_f16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { mma<false>(sums, a, b0, b1); }
+
+#include "../device/src/cuda/kernels/kernels.cu"
+
+// Stands for the few lines of PTX in `gpu_check/neighbour.py`.
+KERNEL(write_to, uint64_t, 32) {
+    if (args == 0) raise_fault(719);
+    if (args % 4 != 0) raise_fault(716);
+    *(volatile unsigned*)args = 1;
+}
+
+std::map<std::string, Kernel>& kernels() {
+    static std::map<std::string, Kernel> by_name;
+    return by_name;
+}
+
+void launch(const Kernel& kernel, const void* parameter, unsigned x, unsigned y, unsigned z, unsigned threads) {
+    threads::launch(kernel.run, parameter, {x, y, z}, threads);
+}

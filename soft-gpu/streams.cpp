@@ -1,0 +1,140 @@
+// Streams, launches, graphs and faults.
+
+#include <setjmp.h>
+#include <signal.h>
+
+#include <string>
+#include <utility>
+
+#include "driver.h"
+#include "kernels.h"
+
+struct CUstream_st {
+    Work queued;
+};
+
+struct CUgraph_st {
+    Work work;
+    bool is_spoiled;
+};
+
+struct CUgraphExec_st {
+    Work work;
+};
+
+static CUresult sticky;
+static sigjmp_buf fault_exit;
+static thread_local bool is_running_work;
+static struct sigaction host_handler;
+// Only the thread-local mode of capture is modelled.
+static thread_local CUstream captured_stream;
+static thread_local CUgraph captured;
+
+void raise_fault(int error) { siglongjmp(fault_exit, error); }
+
+static void on_bad_access(int, siginfo_t*, void*) {
+    if (is_running_work) raise_fault(CUDA_ERROR_ILLEGAL_ADDRESS);
+    // The host's own fault: the access is tried again, under the handler that it had before.
+    sigaction(SIGSEGV, &host_handler, nullptr);
+}
+
+static void set_sticky(CUresult error) {
+    sticky = error;
+    if (error == CUDA_ERROR_ILLEGAL_ADDRESS) scramble_shared_memory();
+}
+
+CUresult sticky_error() {
+    if (!sticky) set_sticky(mps_news());
+    return sticky;
+}
+
+CUresult outside_capture() {
+    if (captured) captured->is_spoiled = true;
+    return captured ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : CUDA_SUCCESS;
+}
+
+CUresult enqueue(CUstream stream, std::function<void()> work) {
+    REQUIRE(stream, NOT_SUPPORTED);
+    REQUIRE(stream != captured_stream || !captured->is_spoiled, STREAM_CAPTURE_INVALIDATED);
+    (stream == captured_stream ? captured->work : stream->queued).push_back(std::move(work));
+    return CUDA_SUCCESS;
+}
+
+CUresult run_queued(CUstream stream) {
+    static const bool has_handler = [] {
+        struct sigaction handler {};
+        handler.sa_sigaction = on_bad_access, handler.sa_flags = SA_SIGINFO | SA_NODEFER;
+        return sigaction(SIGSEGV, &handler, &host_handler) == 0;
+    }();
+    REQUIRE(has_handler, OPERATING_SYSTEM);
+    const Work queued = std::exchange(stream->queued, {});
+    if (const int fault = sigsetjmp(fault_exit, 0)) {
+        set_sticky((CUresult)fault);
+        mps_report(sticky);
+    }
+    is_running_work = true;
+    for (size_t next = 0; next < queued.size() && !sticky_error(); next++) queued[next]();
+    is_running_work = false;
+    return sticky;
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
+    NEEDS_CONTEXT;
+    REQUIRE(flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
+    *stream = new CUstream_st;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    NEEDS_CONTEXT;
+    TRY(outside_capture());
+    return run_queued(stream);
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y, unsigned threads_z,
+                        unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
+    NEEDS_CONTEXT;
+    const Kernel* kernel = (const Kernel*)function;
+    REQUIRE(x > 0 && y > 0 && z > 0 && x < 1u << 31 && y < 1 << 16 && z < 1 << 16, INVALID_VALUE);
+    REQUIRE(threads > 0 && threads <= kernel->threads_max, INVALID_VALUE);
+    REQUIRE(threads % 32 == 0 && threads_y == 1 && threads_z == 1 && shared_bytes == 0 && !extra, NOT_SUPPORTED);
+    const std::string parameter((const char*)parameters[0], kernel->parameter_bytes);
+    return enqueue(stream, [=] { launch(*kernel, parameter.data(), x, y, z, threads); });
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    NEEDS_CONTEXT;
+    REQUIRE(stream && stream != CU_STREAM_LEGACY, STREAM_CAPTURE_UNSUPPORTED);
+    REQUIRE(!captured, ILLEGAL_STATE);
+    REQUIRE(mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, NOT_SUPPORTED);
+    captured_stream = stream, captured = new CUgraph_st{};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    NEEDS_CONTEXT;
+    REQUIRE(captured && stream == captured_stream, STREAM_CAPTURE_WRONG_THREAD);
+    const CUgraph ended = std::exchange(captured, nullptr);
+    captured_stream = nullptr;
+    *graph = ended->is_spoiled ? nullptr : ended;
+    return *graph ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+}
+
+CUresult cuGraphInstantiate(CUgraphExec* executable, CUgraph graph, unsigned long long flags) {
+    NEEDS_CONTEXT;
+    REQUIRE(graph && flags == 0, INVALID_VALUE);
+    *executable = new CUgraphExec_st{graph->work};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    NEEDS_CONTEXT;
+    delete graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    NEEDS_CONTEXT;
+    for (const auto& work : executable->work) TRY(enqueue(stream, std::ref(work)));
+    return CUDA_SUCCESS;
+}
