@@ -6,12 +6,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "threads.h"
 
 #define __device__
 #define __shared__ static
-#define KERNEL(name, Args, threads)                                                                        \
+#define KERNEL(name, Args, threads, blocks)                                                                \
     static void name(const Args& args);                                                                    \
     static Kernel name##_entry = kernels()[#name] = {[](const void* args) { name(*(const Args*)args); },   \
                                                      sizeof(Args), threads};                               \
@@ -36,7 +37,7 @@ static unsigned __float_as_uint(float value) { return same_bits<unsigned>(value)
 static float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 static void sincospif(float turns, float* sine, float* cosine) { *sine = sin(turns * M_PI), *cosine = cos(turns * M_PI); }
 static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
-static void atomicAdd(unsigned long long* sum, unsigned long long more) { *sum += more; }
+static unsigned atomicAdd(unsigned* sum, unsigned more) { return std::exchange(*sum, *sum + more); }
 static void __syncthreads() { threads::wait_for(threads::Waits::Block); }
 
 template <typename T>
@@ -98,7 +99,7 @@ static void mma_f16(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { mma<f
 #include "../device/src/cuda/kernels/kernels.cu"
 
 // Stands for the few lines of PTX in `gpu_check/neighbour.py`.
-KERNEL(write_to, uint64_t, 32) {
+KERNEL(write_to, uint64_t, 32, 1) {
     if (args == 0) raise_fault(719);
     if (args % 4 != 0) raise_fault(716);
     *(volatile unsigned*)args = 1;

@@ -21,8 +21,8 @@ CONNECTION_FAILED, NOT_READY, TERMINATED = "805", "807", "810"
 
 
 def log(name: str, message: str) -> None:
-    with open(f"{os.environ['CUDA_MPS_LOG_DIRECTORY']}/{name}.log", "a") as file:
-        print(f"[{name} {os.getpid()}] {message}", file=file)
+    """To standard output, as NVIDIA's daemon does in the foreground."""
+    os.write(1, f"[{name} {os.getpid()}] {message}\n".encode())
 
 
 def listen(name: str) -> socket.socket:
@@ -125,7 +125,7 @@ class Daemon:
         return "Invalid command"
 
     def start_server(self, inherited: list[socket.socket]) -> bool:
-        for place in range(int(os.environ.get("SOFT_MPS_SERVERS_MAX", 64))):
+        for place in range(int(os.environ.get("SOFT_MPS_SERVERS_MAX", "64"))):
             with open(f"{os.environ['SOFT_GPU_DIR']}/server-{place}", "w") as lock:
                 try:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -22,7 +22,8 @@ pub fn print(settings: &Settings, supervisor: &Supervisor<'_>, public: SocketAdd
     for gpu in &supervisor.gpus {
         let sharing = match (&gpu.without_mps, gpu.status().mps) {
             (Some(reason), false) => format!("time-sliced, without MPS: {reason}"),
-            _ => "shared through MPS".into(),
+            (Some(reason), true) => format!("shared through MPS, with standbys outside it: {reason}"),
+            (None, _) => "shared through MPS".into(),
         };
         let _ = writeln!(text, "  {}: {}, {sharing}", gpu.name, gpu.info.name);
     }

@@ -43,6 +43,8 @@ pub struct Member {
     pub mps_server: Option<u32>,
     /// Why it is about to die, through no fault of its own.
     pub excuse: Option<String>,
+    /// It has reported a fault, and has put its own KV pages in doubt.
+    pub has_doubted_kv: bool,
     failure: Option<String>,
 }
 
@@ -100,6 +102,7 @@ impl Post {
                 domain,
                 mps_server: None,
                 excuse: None,
+                has_doubted_kv: false,
                 failure: None,
             }),
             Err(error) => {

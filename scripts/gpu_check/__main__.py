@@ -16,12 +16,15 @@ from . import faults, parts
 from .server import ROOT, Findings, Setup, Skipped
 
 # Left for ending the servers and writing the report.
-RESERVE_S = 20
+RESERVE_S = 40
+# The share of the time that is kept for the kills and faults.
+FAULTS_SHARE = 0.35
 
 
 class Report:
     def __init__(self, path: Path, setup: Setup, seconds: float) -> None:
         self.path, self.setup, self.deadline = path, setup, time.monotonic() + seconds - RESERVE_S
+        self.kept_s = seconds * FAULTS_SHARE
         self.parts: dict[str, Findings] = {}
 
     def run(self, name: str, part: Callable[[Setup, Findings], None], limit_s: float) -> bool:
@@ -30,14 +33,14 @@ class Report:
         self.parts[name] = findings
         self.write()
         try:
-            if (seconds := min(limit_s, self.deadline - time.monotonic())) < 1:
+            if (seconds := min(limit_s, self.deadline - self.kept_s - time.monotonic())) < 1:
                 raise TimeoutError("no time was left")
             signal.alarm(int(seconds))
             part(self.setup, findings)
             findings["verdict"] = "passed"
         except Skipped as reason:
             findings.update(verdict="skipped", reason=str(reason))
-        except Exception:
+        except Exception:  # noqa: BLE001 - whatever went wrong, the other parts must run.
             findings.update(verdict="failed", reason=traceback.format_exc(limit=-2))
         finally:
             signal.alarm(0)
@@ -86,6 +89,7 @@ def main() -> None:
     for name, part, limit_s in harmless:
         if arguments.only in name:
             report.run(name, part, limit_s)
+    report.kept_s = 0
     for name, strike in faults.STRIKES.items():
         if arguments.only in name:
             if not report.run(f"health before: {name}", parts.health, 30):

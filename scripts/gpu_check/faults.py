@@ -11,6 +11,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from .parts import MODEST, SMALL, sampled
 from .server import Findings, Server, Setup, Skipped, Stream, require, serve, wait_for
@@ -22,10 +23,15 @@ Strike = Callable[[Server, Findings], AbstractContextManager[Callable[[], object
 @contextmanager
 def kill(victims: list[tuple[str, str]], server: Server, _: Findings) -> Iterator[Callable[[], object]]:
     """Each victim is a role of model `a`, and the field of its status that has the pid."""
-    pids = [(server.process(role, "a") or {}).get(key) for role, key in victims]
+    pids: list[Any] = [(server.process(role, "a") or {key: None})[key] for role, key in victims]
     if not all(pids):
         raise Skipped("there is no such process on this machine")
-    yield lambda: [os.kill(pid, signal.SIGKILL) for pid in pids]
+
+    def fire() -> None:
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
+
+    yield fire
 
 
 @contextmanager
@@ -66,7 +72,11 @@ def survive(strike: Strike, setup: Setup, findings: Findings) -> None:
                 fire()
             unchanged = [stream.finish().choices == expected for stream in streams]
             wait_for("new standbys", lambda: len(server.status()["processes"]) == len(before))
-            wait_for("a recovery", lambda: server.status()["recoveries"])
+            # A neighbour's fault that reaches nobody is an answer too.
+            if "neighbour's error" in findings:
+                require(findings["neighbour's error"] not in ("", "0"), "the neighbour did not fault")
+            else:
+                wait_for("a recovery", lambda: server.status()["recoveries"])
         finally:
             status = server.status()
             living = [process["pid"] for process in status["processes"]]

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from .server import ROOT, Findings, Setup, Skipped, Stream, require, serve
@@ -18,7 +19,9 @@ MODEST = ["--max-model-len", "4096", "--kv-memory", "1GiB"]
 def run(*command: str | Path) -> list[str]:
     if not shutil.which(command[0]):
         return [f"{command[0]} is not installed"]
-    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout.splitlines()
+    return subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    ).stdout.splitlines()
 
 
 def machine(_: Setup, findings: Findings) -> None:
@@ -71,8 +74,8 @@ def reference_answers(setup: Setup, findings: Findings) -> None:
 
 def sampled(index: int, prompt_tokens: int, max_tokens: int) -> Findings:
     prompt = [(index + at * at) % 256 for at in range(prompt_tokens)]
-    sampling = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 40, "frequency_penalty": 0.1}][index % 3]
-    return {"prompt": prompt, "max_tokens": max_tokens, "seed": index, "logprobs": 3, **sampling}
+    samplings: list[Findings] = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 40, "frequency_penalty": 0.1}]
+    return {"prompt": prompt, "max_tokens": max_tokens, "seed": index, "logprobs": 3, **samplings[index % 3]}
 
 
 def same_bits(setup: Setup, findings: Findings) -> None:
@@ -93,22 +96,24 @@ def same_bits(setup: Setup, findings: Findings) -> None:
 
 
 def speed(source: str, setup: Setup, findings: Findings) -> None:
-    """Tokens a second over HTTP, best of three. Each stream has a prompt of 32 tokens."""
+    """Tokens a second over HTTP, best of three. Streams count while all of them decode, as in the baseline."""
     tokens, prompt_tokens = (4, 64) if setup.is_soft else (256, 2048)
     with serve(setup, findings, {"a": setup.model(source)}, ["--max-model-len", "4096"]) as server:
 
         def decode(count: int) -> float:
             body = {"prompt": [1] * 32, "max_tokens": tokens, "temperature": 0}
             streams = [stream.finish() for stream in [Stream(server, body) for _ in range(count)]]
-            if count == 1:
-                return (tokens - 1) / (streams[0].arrivals[-1] - streams[0].arrivals[0])
-            return count * tokens / (max(stream.arrivals[-1] for stream in streams) - streams[0].sent)
+            start, end = max(s.arrivals[0] for s in streams), min(s.arrivals[-1] for s in streams)
+            if start >= end:  # They never all ran at once.
+                start, end = streams[0].sent, max(stream.arrivals[-1] for stream in streams)
+            return sum(start < arrival <= end for stream in streams for arrival in stream.arrivals) / (end - start)
 
         def prompt() -> float:
             stream = Stream(server, {"prompt": [1] * prompt_tokens, "max_tokens": 1}).finish()
             return prompt_tokens / (stream.arrivals[0] - stream.sent)
 
-        for name, measure in [("1 stream", lambda: decode(1)), ("64 streams", lambda: decode(64)), ("prompt", prompt)]:
+        measures: dict[str, Callable[[], float]] = {"1 stream": lambda: decode(1), "64 streams": lambda: decode(64)}
+        for name, measure in {**measures, "prompt": prompt}.items():
             findings[name] = setup.timing(round(max(measure() for _ in range(1 if setup.is_soft else 3))))
         findings["weight bytes"] = server.status()["models"][0]["weight_bytes"]
 
@@ -132,7 +137,7 @@ def sanitizer(setup: Setup, findings: Findings) -> None:
                     stream.finish()
             lines = log.read().splitlines()
         findings[tool] = lines[:40] + lines[40:][-2:]
-        problems = [
-            line for line in lines if re.search(r"Invalid __|Race reported|hazard detected|not supported", line)
-        ]
-        require(lines and not problems, f"{tool} is not clean")
+        if any("not supported" in line for line in lines):
+            raise Skipped("compute-sanitizer does not support this machine")
+        summaries = [line for line in lines if "SUMMARY:" in line]
+        require(summaries and all("SUMMARY: 0 " in line for line in summaries), f"{tool} is not clean")

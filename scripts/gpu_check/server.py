@@ -136,7 +136,6 @@ def serve(
             raise
         finally:
             stop(launched, keeper)
-            findings.setdefault("ending", server.log().splitlines()[-3:])
 
 
 def stop(launched: "subprocess.Popen[bytes]", keeper: int) -> None:

@@ -3,6 +3,7 @@
 use std::thread;
 
 use serde_json::{Value, json};
+use standfast_loadtest::Client;
 
 use crate::checkpoints::Folder;
 use crate::support::*;
@@ -70,14 +71,13 @@ fn a_stream_has_openais_shape() {
 
 #[test]
 fn a_reply_that_cannot_be_finished_ends_in_an_error() {
-    // The embedding of "▁green", which has id 3 among 6.
-    let poison = |tensors: &mut crate::checkpoints::Tensors| {
-        tensors.get_mut("model.embed_tokens.weight").unwrap().1[18] = f32::NAN
-    };
-    let server = serve(Folder::reciting_with(&["red", "▁green", "▁blue"], poison));
-    assert_ends_in_error(&drain(stream(&server.client, &chat("go"))), "generation_failed");
-    assert_error(&server.client.post(CHAT, &chat("go")).unwrap(), 500, "generation_failed");
-    assert_eq!(ask(&server.client, &json!({"prompt": [4]})).finish, "stop");
+    check_failure(&serve(Folder::failing_after_green()).client);
+}
+
+pub fn check_failure(client: &Client) {
+    assert_ends_in_error(&drain(stream(client, &chat("go"))), "generation_failed");
+    assert_error(&client.post(CHAT, &chat("go")).unwrap(), 500, "generation_failed");
+    assert_eq!(ask(client, &json!({"prompt": [4]})).finish, "stop");
 }
 
 #[test]

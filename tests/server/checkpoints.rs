@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use crate::support::{fixture, read_json, with};
 
-pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
+type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 pub struct Folder(TempDir);
 
@@ -40,7 +40,14 @@ impl Folder {
         Self::reciting_with(script, |_| ())
     }
 
-    pub fn reciting_with(script: &[&str], alter: impl Fn(&mut Tensors)) -> Self {
+    /// Recites "red green", and then has logits that are not numbers.
+    pub fn failing_after_green() -> Self {
+        // The embedding of the token with id 3, among 6.
+        let poison = |tensors: &mut Tensors| tensors.get_mut("model.embed_tokens.weight").unwrap().1[18] = f32::NAN;
+        Self::reciting_with(&["red", "▁green", "▁blue"], poison)
+    }
+
+    fn reciting_with(script: &[&str], alter: impl Fn(&mut Tensors)) -> Self {
         let tokens = [&["<unk>", "</s>"], script].concat();
         let size = tokens.len().next_multiple_of(2);
         let successor = |token: usize| if token + 1 >= tokens.len() { 1 } else { (token + 1).max(2) };

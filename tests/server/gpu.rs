@@ -1,100 +1,17 @@
 //! The CUDA device and MPS, under `scripts/soft-gpu`.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Command, Stdio};
+use std::fs;
 
-use serde_json::{Value, json};
+use safetensors::Dtype;
 use standfast_control::{DeviceName, Process, Role};
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Launch, Server, wait_for};
-use tempfile::TempDir;
+use standfast_loadtest::wait_for;
 
+use crate::api::check_failure;
+use crate::checkpoints::Folder;
+use crate::gpu_support::*;
 use crate::reference::check_tiny;
 use crate::support::*;
-
-const ROWS: &str = "standfast_step_tokens_total";
-const PROMPT_TOKENS: usize = 70;
-const REPLY_TOKENS: usize = 300;
-
-/// A machine of its own, so that tests do not share GPU memory.
-pub struct Machine(TempDir);
-
-impl Machine {
-    pub fn new() -> Self {
-        Self(tempfile::tempdir_in(std::env::var("SOFT_GPU_DIR").expect("run this under scripts/soft-gpu")).unwrap())
-    }
-
-    pub fn launch(&self, launch: Launch) -> Launch {
-        launch.env("SOFT_GPU_DIR", self.0.path()).args(["--device", "cuda:0"])
-    }
-
-    /// Two models, `a` and `b`. `settings` are added to the first.
-    pub fn two_models(&self, settings: &str) -> Launch {
-        let entry = |name| format!("[[models]]\nsource = '{TINY}'\nname = '{name}'\nmax_model_len = 512\n");
-        self.launch(launch()).config(entry("a") + settings + "\n" + &entry("b")).unwrap()
-    }
-
-    /// Takes all the GPU memory that there is or will be, until it is dropped.
-    fn hog(&self) -> File {
-        let file = File::create(self.0.path().join("gpu0/hog")).unwrap();
-        file.lock().unwrap();
-        file.set_len(1 << 40).unwrap();
-        file
-    }
-}
-
-/// Waits until each model has its executor in one MPS server and its standby in another. They come in that order.
-fn settled(server: &Server) -> [Process; 4] {
-    let probe = || {
-        let mut processes = server.status().ok()?.processes.split_off(2);
-        processes.sort_by_key(|process| (process.model.clone(), process.role == Role::Standby));
-        let processes: [Process; 4] = processes.try_into().ok()?;
-        let [a, a_standby, b, b_standby] = processes.each_ref().map(|process| process.mps_server);
-        let is_placed = a == b && a_standby == b_standby && a != a_standby;
-        let is_alive =
-            |process: &Process| process::is_alive(process.pid) && process.mps_server.is_some_and(process::is_alive);
-        (is_placed && processes.iter().all(is_alive)).then_some(processes)
-    };
-    wait_for("two full domains", probe).unwrap()
-}
-
-fn story(model: &str) -> Value {
-    json!({"model": model, "prompt": "x".repeat(PROMPT_TOKENS), "max_tokens": REPLY_TOKENS, "ignore_eos": true, "seed": 5, "logprobs": 1})
-}
-
-/// Streams from both models, and calls `strike` while both executors are frozen in mid-reply. Checks that no byte
-/// changes, and returns how many rows were computed twice.
-#[track_caller]
-fn survives(server: &Server, expected: &[String], strike: impl FnOnce()) -> f64 {
-    let before = server.metric(ROWS).unwrap();
-    let executors = || server.status().unwrap().processes.into_iter().filter(|process| process.role == Role::Executor);
-    let frozen: Vec<_> = executors().collect();
-    let streams = frozen.iter().map(|executor| {
-        let model = executor.model.as_deref().unwrap();
-        let mut events = stream(&server.client, &story(model));
-        let first: Vec<_> = events.by_ref().take(5).map(Result::unwrap).collect();
-        process::signal(executor.pid, Signal::STOP).unwrap();
-        (first, events)
-    });
-    let streams: Vec<_> = streams.collect();
-    assert_eq!(server.metric("standfast_requests_running").unwrap(), 2.0, "a reply was over before the strike");
-    strike();
-    frozen.iter().for_each(|executor| _ = process::signal(executor.pid, Signal::CONT));
-    for (first, rest) in streams {
-        assert!(anonymous([first, drain(rest)].concat()) == expected);
-    }
-    assert!(server.status().unwrap().models.iter().all(|model| model.loads == 1));
-    server.metric(ROWS).unwrap() - before - 2.0 * (PROMPT_TOKENS + REPLY_TOKENS - 1) as f64
-}
-
-fn undisturbed(server: &Server) -> Vec<String> {
-    anonymous(drain(stream(&server.client, &story("a"))))
-}
-
-fn kill(pid: u32) {
-    process::signal(pid, Signal::KILL).unwrap();
-}
 
 #[test]
 #[ignore = "needs scripts/soft-gpu"]
@@ -104,6 +21,17 @@ fn tiny_llamas_match_from_machine_code_and_from_ptx() {
         let server = machine.launch(model(&fixture(name))).env("SOFT_GPU_CAPABILITY", capability).start().unwrap();
         check_tiny(&server.client, &fixture(name));
     }
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn an_f16_checkpoint_matches_and_logits_that_are_no_numbers_fail_alone() {
+    let (machine, folder) = (Machine::new(), Folder::tiny_llama());
+    folder.merge_shards(Dtype::F16);
+    check_tiny(&machine.launch(model(&folder)).start().unwrap().client, folder.as_ref());
+
+    let folder = Folder::failing_after_green();
+    check_failure(&machine.launch(model(&folder)).start().unwrap().client);
 }
 
 #[test]
@@ -185,27 +113,79 @@ fn a_killed_mps_server_daemon_or_warden_changes_no_stream_and_keeps_the_kv() {
 fn a_neighbours_wild_write_changes_no_stream_and_is_traced_to_it() {
     let machine = Machine::new();
     let server = machine.two_models("").start().unwrap();
-    let (expected, [executor, standby, ..]) = (undisturbed(&server), settled(&server));
-    let mut neighbour = Command::new("python3");
-    neighbour.arg(fixture("../../scripts/gpu_check/neighbour.py")).args([&executor.pid.to_string(), "unmapped"]);
-    let mut neighbour = neighbour.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let mut said = BufReader::new(neighbour.stdout.take().unwrap()).lines().map(Result::unwrap);
-    assert_eq!(said.next().unwrap(), "ready");
+    let expected = undisturbed(&server);
+    for (round, is_told_by_executors) in [false, true].into_iter().enumerate() {
+        let [executor, standby, other, _] = settled(&server);
+        let warden = process::parent(process::parent(executor.mps_server.unwrap()).unwrap()).unwrap();
+        let neighbour = Neighbour::beside(&executor);
+        let culprit = neighbour.0.id();
+        let repeated = survives(&server, &expected, || {
+            [&executor, &other].into_iter().for_each(scramble_memory);
+            // Whoever is not frozen is the first to know.
+            if is_told_by_executors {
+                process::signal(warden, Signal::STOP).unwrap();
+            }
+            neighbour.fault();
+            if is_told_by_executors {
+                process::signal(executor.pid, Signal::CONT).unwrap();
+            }
+            wait_for("the flip", || (!process::is_alive(other.pid)).then_some(())).unwrap();
+            let _ = process::signal(warden, Signal::CONT);
+        });
+        assert!(repeated > 2.0 * PROMPT_TOKENS as f64, "the pages of both models must be computed again");
+        assert_eq!(settled(&server)[0].pid, standby.pid);
+        let fault = server.status().unwrap().gpus.remove(0).faults.remove(round);
+        assert_eq!((fault.culprit_pid, fault.culprit_model), (Some(culprit), None));
+        assert_eq!(fault.error.contains("ILLEGAL_ADDRESS"), is_told_by_executors);
+    }
+}
 
-    // The software driver also scrambles the KV pages of each client that learns of the fault.
-    let repeated = survives(&server, &expected, || {
-        writeln!(neighbour.stdin.as_ref().unwrap()).unwrap();
-        assert_eq!(said.next().unwrap(), "700");
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn a_fault_among_the_standbys_is_noticed_and_costs_the_streams_nothing() {
+    let machine = Machine::new();
+    let server = machine.two_models("").start().unwrap();
+    let (expected, [executor, standby, ..]) = (undisturbed(&server), settled(&server));
+    let neighbour = Neighbour::beside(&standby);
+    let strike = || {
+        neighbour.fault();
+        wait_for("the record", || server.status().unwrap().gpus[0].faults.pop()).unwrap();
+    };
+    assert_eq!(survives(&server, &expected, strike), 0.0);
+    assert_eq!(settled(&server)[0].pid, executor.pid);
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn when_mps_stops_working_the_streams_go_on_without_it() {
+    let machine = Machine::new();
+    let server = machine.two_models("").env("SOFT_MPS_SERVERS_MAX", "2").start().unwrap();
+    let (expected, processes) = (undisturbed(&server), settled(&server));
+    survives(&server, &expected, || {
+        // No new server can have either place.
+        for place in ["server-0", "server-1"].map(|name| machine.0.path().join(name)) {
+            fs::remove_file(&place).and_then(|()| fs::create_dir(place)).unwrap();
+        }
+        processes[..2].iter().for_each(|process| kill(process.mps_server.unwrap()));
+        wait_for("the fallback", || (!server.status().unwrap().gpus[0].mps).then_some(())).unwrap();
     });
-    neighbour.wait().unwrap();
-    assert!(repeated > 2.0 * PROMPT_TOKENS as f64, "the pages of both models must be computed again");
-    assert_eq!(settled(&server)[0].pid, standby.pid);
-    let [fault] = &server.status().unwrap().gpus[0].faults[..] else { panic!("not one fault") };
-    assert!(
-        fault.error.contains("ILLEGAL_ADDRESS")
-            && fault.culprit_pid == Some(neighbour.id())
-            && fault.culprit_model.is_none()
-    );
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn daemons_that_were_left_behind_are_ended_by_the_next_server() {
+    let (machine, state) = (Machine::new(), tempfile::tempdir().unwrap());
+    let start = || machine.two_models("").args(["--state-dir"]).args([state.path()]).start().unwrap();
+    let first = start();
+    let daemon = process::parent(settled(&first)[0].mps_server.unwrap()).unwrap();
+    let warden = process::parent(daemon).unwrap();
+    process::signal(first.keeper_pid(), Signal::STOP).unwrap();
+    wait_for("the keeper to stop", || process::is_stopped(first.keeper_pid()).then_some(())).unwrap();
+    kill(warden);
+    drop(first);
+    assert!(process::is_alive(daemon));
+    let _second = start();
+    wait_for("the old daemon to end", || (!process::is_alive(daemon)).then_some(())).unwrap();
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::process::Command;
 use serde_json::json;
 use standfast_control::DeviceName::{Cpu, Cuda};
 
-use crate::gpu::Machine;
+use crate::gpu_support::Machine;
 use crate::support::*;
 
 #[test]

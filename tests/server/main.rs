@@ -4,6 +4,7 @@ mod api;
 mod checkpoints;
 mod gpu;
 mod gpu_choice;
+mod gpu_support;
 mod hub;
 mod lifecycle;
 mod limits;

@@ -9,6 +9,8 @@ pub(crate) mod layout;
 mod lower;
 mod memory;
 mod step;
+#[cfg(test)]
+mod tests;
 
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};

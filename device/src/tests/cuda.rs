@@ -7,14 +7,23 @@ use crate::{Batch, Capacity, Device, Format, Output, Pick, Span, Target};
 
 /// Steps of up to `sequences` rows replay a graph.
 pub fn open(model: &Model, sequences: usize) -> Box<dyn Device> {
+    Box::new(open_concrete(model, sequences))
+}
+
+pub fn open_concrete(model: &Model, sequences: usize) -> Cuda {
     let weights = GpuMemory { handle: model.weights.0.try_clone().unwrap(), bytes: model.weights.1 };
     let kv = Allocator::open().unwrap().create(KV_PAGES * Target::Cuda.page_bytes(&model.program.attention)).unwrap();
     let capacity = Capacity { rows: 200, sequences, context: 2048, adjustments: 16 };
-    Box::new(Cuda::open(model.program.clone(), capacity, &weights, &kv).unwrap())
+    Cuda::open(model.program.clone(), capacity, &weights, &kv).unwrap()
 }
 
 fn gpu_model(shape: [usize; 4]) -> Model {
     model(Target::Cuda, Format::Bf16, VOCABULARY, shape)
+}
+
+/// Also the largest head, more heads to a KV head than fit a tile, and a depth of several rounds for every warp.
+pub fn all_models() -> impl Iterator<Item = Model> {
+    models(Target::Cuda).chain([[40, 2, 1, 128], [40, 18, 1, 2], [1100, 1, 1, 64]].map(gpu_model))
 }
 
 /// Products round their inputs to BF16.
@@ -22,11 +31,9 @@ const TOLERANCE: f64 = 0.1;
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_kernels_agree_with_the_reference() {
+fn whole_programs_agree_with_the_reference() {
     let mut rng = fastrand::Rng::with_seed(1);
-    // The largest head, more heads to a KV head than fit a tile, and a depth of several rounds for every warp.
-    let more = [[40, 2, 1, 128], [40, 18, 1, 2], [1100, 1, 1, 64]].map(gpu_model);
-    for model in models(Target::Cuda).chain(more) {
+    for model in all_models() {
         check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
     }
 }

@@ -1,8 +1,8 @@
 //! Every device against a plain reference.
 
-mod cuda;
+pub mod cuda;
 pub mod model;
-mod reference;
+pub mod reference;
 mod sampling;
 
 use self::model::{Model, VOCABULARY, models};

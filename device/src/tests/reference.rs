@@ -3,11 +3,11 @@
 use super::model::Model;
 use crate::{Attention, Matrix, Op, Program};
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
     a.iter().zip(b).map(|(a, b)| a * b).sum()
 }
 
-fn reference_attention(program: &Program, qkv: &[Vec<f64>], row: usize) -> Vec<f64> {
+pub fn reference_attention(program: &Program, qkv: &[Vec<f64>], row: usize) -> Vec<f64> {
     let Attention { heads, kv_heads, head_dim, .. } = program.attention;
     let head = |row: usize, index: usize| &qkv[row][index * head_dim..][..head_dim];
     let rotated = |row: usize, index: usize| -> Vec<f64> {

@@ -1,20 +1,22 @@
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::Sender;
-use std::{fs, io};
+use std::{env, fs, io};
 
 use standfast_control::{Fault, GpuInfo, WardenOrder};
 use tempfile::TempDir;
 
 use super::probe::{self, Environment, PIPES};
-use super::warden::LOGS;
+use super::warden::{LOGS, PIPES_PREFIX};
 use crate::child::{Child, Event};
 
 /// A set of executors that a GPU fault takes down together: the clients of one MPS server.
 pub struct Domain {
     pub state: State,
     pub warden: Option<Warden>,
-    /// Whether it has ever had a client. One that fails before that will not work on this machine.
-    pub is_proven: bool,
+    /// The present server, once it has confirmed a client.
+    pub server: Option<u32>,
+    /// Daemons in a row that ended without having had a client.
+    pub failed_starts: u32,
     /// Dead clients whose kernels may still be running, each with its model.
     pub lingering: Vec<(u32, usize)>,
     pub logs: PathBuf,
@@ -26,8 +28,12 @@ pub enum State {
     Down,
     Starting,
     Up,
-    /// With what went wrong, unless the server is shutting down.
-    Stopping(Option<Fault>),
+    Stopping {
+        /// Unless the whole server is shutting down.
+        fault: Option<Fault>,
+        /// Whether its models' KV pages have been put in doubt.
+        is_suspect: bool,
+    },
 }
 
 pub struct Warden {
@@ -41,7 +47,8 @@ impl Domain {
         Self {
             state: if uses_mps { State::Down } else { State::Bare },
             warden: None,
-            is_proven: false,
+            server: None,
+            failed_starts: 0,
             lingering: Vec::new(),
             logs,
         }
@@ -68,12 +75,15 @@ impl Warden {
     /// The last daemon's logs are kept beside the new ones.
     pub fn start(gpu: &GpuInfo, logs: &Path, events: &Sender<Event>) -> io::Result<Self> {
         fs::create_dir_all(logs)?;
-        for name in ["control.log", "server.log"] {
+        for name in super::logs::NAMES {
             let _ = fs::rename(logs.join(name), logs.join(format!("{name}.1")));
         }
-        let pipes = tempfile::Builder::new().prefix("standfast-mps-").tempdir_in("/tmp")?;
+        let pipes = tempfile::Builder::new().prefix(PIPES_PREFIX).tempdir_in("/tmp")?;
         let mut environment = probe::bare_environment(gpu);
-        environment.extend([(PIPES, pipes.path().into()), (LOGS, logs.into())]);
+        // The daemon looks for its server on the path, and Debian has that in a folder which users' paths lack.
+        let mut path = env::var_os("PATH").unwrap_or("/usr/bin".into());
+        path.push(":/usr/sbin");
+        environment.extend([(PIPES, pipes.path().into()), (LOGS, logs.into()), ("PATH", path)]);
         Ok(Self { child: Child::spawn("warden", &environment, events)?, pipes })
     }
 

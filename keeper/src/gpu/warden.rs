@@ -2,8 +2,9 @@
 //!
 //! So a daemon that hangs cannot stall the keeper, and one whose keeper has died is still shut down.
 
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -12,26 +13,34 @@ use std::{env, fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use standfast_control::{Report, WardenOrder};
 use standfast_ipc::Link;
 
+use super::logs;
 use super::probe::PIPES;
 
 pub const PROGRAM: &str = "nvidia-cuda-mps-control";
 pub const LOGS: &str = "CUDA_MPS_LOG_DIRECTORY";
+pub const PIPES_PREFIX: &str = "standfast-mps-";
 
+const QUIT: &str = "quit -t 2";
+const LOGGED_FAULT: &str = "the MPS server logged a fatal error";
 const PATIENCE: Duration = Duration::from_secs(10);
 const POLL_PAUSE: Duration = Duration::from_millis(20);
 
 enum News {
     Order(WardenOrder),
-    Died(&'static str),
+    Trouble(&'static str),
 }
 
 pub fn run_warden(link: &Arc<Link>) -> Result<()> {
-    let daemon = Command::new(PROGRAM).arg("-f").stdin(Stdio::null()).stdout(Stdio::null()).spawn();
+    let folder = |name| env::var_os(name).map(PathBuf::from).with_context(|| format!("{name} is not set"));
+    let (pipes, log_folder) = (folder(PIPES)?, folder(LOGS)?);
+    replace_predecessor(&pipes, &log_folder)?;
+    let log = File::options().append(true).create(true).open(log_folder.join(logs::NAMES[0]))?;
+    let daemon = Command::new(PROGRAM).arg("-f").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
     let mut daemon =
         daemon.with_context(|| format!("cannot run {PROGRAM}; install NVIDIA's MPS programs, or put them on PATH"))?;
     let start = Instant::now();
@@ -40,7 +49,7 @@ pub fn run_warden(link: &Arc<Link>) -> Result<()> {
         thread::sleep(POLL_PAUSE);
     }
     let (news, inbox) = mpsc::channel();
-    tell_after(&news, "the MPS daemon died", move || _ = daemon.wait());
+    tell_after(&news, "the MPS daemon died", move || daemon.wait().map(drop));
     let (orders, sender) = (Arc::clone(link), news.clone());
     thread::spawn(move || {
         while let Ok(Some((order, _))) = orders.receive() {
@@ -57,10 +66,12 @@ pub fn run_warden(link: &Arc<Link>) -> Result<()> {
         let outcome = match inbox.recv()? {
             News::Order(WardenOrder::Confirm { pid }) => server_of(pid).map(|server| {
                 if let Some(server) = server.filter(|_| !std::mem::replace(&mut is_watching, true)) {
-                    watch_server(server, &news);
+                    watch_server(server, log_folder.clone(), &news);
                 }
                 report(Report::Client { pid, server });
             }),
+            // The client may have died of a fault, or before it could hear of one.
+            News::Order(WardenOrder::End { .. }) if logs::show_a_fault(&log_folder) => Err(anyhow!(LOGGED_FAULT)),
             News::Order(WardenOrder::End { pid }) => end(pid).map(|()| report(Report::Ended { pid })),
             News::Order(WardenOrder::Stop { after_fault: true }) => break None,
             News::Order(WardenOrder::Stop { after_fault: false }) => {
@@ -69,37 +80,55 @@ pub fn run_warden(link: &Arc<Link>) -> Result<()> {
                 }
                 break None;
             }
-            News::Died(what) => Err(anyhow!(what)),
+            News::Trouble(what) => Err(anyhow!(what)),
         };
         if let Err(error) = outcome {
             break Some(error);
         }
     };
     if let Some(error) = trouble {
-        report(Report::Fault { error: format!("{error:#}"), suspect: logs().contains("fatal") });
+        report(Report::Fault { error: format!("{error:#}"), suspect: logs::show_a_fault(&log_folder) });
     }
-    let _ = control("quit -t 2");
-    report(Report::Culprits(culprits(&logs())));
+    let _ = control(QUIT);
+    report(Report::Culprits(logs::culprits(&log_folder)));
     // Its keeper does this too, unless that is the one who has died.
-    Ok(env::var_os(PIPES).map(fs::remove_dir_all).map_or((), drop))
+    let _ = fs::remove_dir_all(pipes);
+    Ok(())
 }
 
-fn tell_after(news: &Sender<News>, what: &'static str, wait: impl FnOnce() + Send + 'static) {
+/// A daemon whose warden and keeper were both killed is still running. A link beside the logs leads to it.
+fn replace_predecessor(pipes: &Path, log_folder: &Path) -> io::Result<()> {
+    let link = log_folder.join("pipes");
+    if let Ok(old) = fs::read_link(&link) {
+        if old.is_dir()
+            && old.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(PIPES_PREFIX.as_bytes()))
+        {
+            let _ = control_with(Command::new(PROGRAM).env(PIPES, &old), QUIT);
+            let _ = fs::remove_dir_all(old);
+        }
+        fs::remove_file(&link)?;
+    }
+    std::os::unix::fs::symlink(pipes, link)
+}
+
+fn tell_after(news: &Sender<News>, what: &'static str, wait: impl FnOnce() -> io::Result<()> + Send + 'static) {
     let news = news.clone();
-    thread::spawn(move || {
-        wait();
-        news.send(News::Died(what))
+    thread::spawn(move || match wait() {
+        Ok(()) => _ = news.send(News::Trouble(what)),
+        Err(error) => tracing::warn!("cannot watch whether {what}: {error}"),
     });
 }
 
-/// An idle client would not notice the server's death until it was needed.
-fn watch_server(server: u32, news: &Sender<News>) {
-    match Pid::from_raw(server as i32).map(|pid| pidfd_open(pid, PidfdFlags::empty())) {
-        Some(Ok(server)) => tell_after(news, "the MPS server died", move || {
-            let _ = retry_on_intr(|| poll(&mut [PollFd::new(&server, PollFlags::IN)], None));
-        }),
-        failure => tracing::warn!("cannot watch the MPS server: {failure:?}"),
-    }
+/// An idle client would notice neither the server's death nor a fault until it was needed.
+fn watch_server(server: u32, log_folder: PathBuf, news: &Sender<News>) {
+    tell_after(news, LOGGED_FAULT, move || logs::wait_for_a_fault(&log_folder));
+    tell_after(news, "the MPS server died", move || {
+        match pidfd_open(Pid::from_raw(server as i32).ok_or(Errno::INVAL)?, PidfdFlags::empty()) {
+            Ok(server) => Ok(retry_on_intr(|| poll(&mut [PollFd::new(&server, PollFlags::IN)], None)).map(drop)?),
+            Err(Errno::SRCH) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    });
 }
 
 fn end(pid: u32) -> Result<()> {
@@ -133,9 +162,14 @@ fn clients() -> Result<Vec<(u32, u32)>> {
 }
 
 fn control(command: &str) -> Result<String> {
+    control_with(&mut Command::new(PROGRAM), command)
+}
+
+fn control_with(program: &mut Command, command: &str) -> Result<String> {
     let (mut output, writer) = io::pipe()?;
-    let mut front_end =
-        Command::new(PROGRAM).stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+    let mut front_end = program.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+    // The command holds the pipe's writing end, and the output has no end until it lets go.
+    program.stdout(Stdio::null()).stderr(Stdio::null());
     // If it has exited already, its status says why.
     let _ = front_end.stdin.take().map(|mut input| input.write_all(format!("{command}\n").as_bytes()));
     let (finished, inbox) = mpsc::channel();
@@ -148,20 +182,4 @@ fn control(command: &str) -> Result<String> {
     let text = text.with_context(|| format!("the MPS daemon does not answer `{command}`"))??;
     ensure!(status.success(), "`{command}` failed: {}", text.trim());
     Ok(text)
-}
-
-fn logs() -> String {
-    let folder = PathBuf::from(env::var_os(LOGS).unwrap_or_default());
-    ["server.log", "control.log"]
-        .map(|name| fs::read_to_string(folder.join(name)).unwrap_or_default())
-        .concat()
-        .to_lowercase()
-}
-
-/// The numbers that follow a mention of what triggered a fault. The wording around them is NVIDIA's to change.
-fn culprits(log: &str) -> Vec<u32> {
-    let mentions = log.lines().filter_map(|line| Some(line.split_once("trigger")?.1));
-    mentions
-        .flat_map(|rest| rest.split(|c: char| !c.is_ascii_digit()).filter_map(|number| number.parse().ok()))
-        .collect()
 }

@@ -96,8 +96,9 @@ impl<'a> Supervisor<'a> {
 
     /// Handles one event, and returns it for the caller to look at too.
     fn turn(&mut self, deadline: Option<Duration>) -> Option<Event> {
-        self.gpus.iter_mut().for_each(|gpu| gpu.maintain(&mut self.models, &self.events.0));
-        let wake_at = self.fill_posts().into_iter().chain(deadline).min();
+        let pause = self.gpus.iter_mut().filter_map(|gpu| gpu.maintain(&mut self.models, &self.events.0)).min();
+        let wake_at =
+            [self.fill_posts(), deadline, pause.map(|pause| monotonic_now() + pause)].into_iter().flatten().min();
         self.started |= self.models.iter().all(|model| self.has_started(model));
         self.publish();
         let timeout = wake_at.map_or(Duration::MAX, |time| time.saturating_sub(monotonic_now()));

@@ -42,7 +42,7 @@ struct AttentionArgs {
 __device__ inline u32 value_slot(u32 offset) { return offset / 2 % 4 * 8 + offset / 8 * 2 + offset % 2; }
 
 // Rotates queries and keys, and stores keys and values. One block for each row and head, one thread for each dimension.
-KERNEL(store_kv, AttentionArgs, HEAD_DIM_MAX) {
+KERNEL(store_kv, AttentionArgs, HEAD_DIM_MAX, 2) {
     const u32 row = blockIdx.x, head = blockIdx.y, dimension = threadIdx.x, half = args.head_dim / 2;
     if (row >= args.step->rows[0] || dimension >= args.padded_dim) return;
     const Row place = args.step->at<Row>(args.step->rows_at)[row];
@@ -210,13 +210,13 @@ __device__ inline void attend(const AttentionArgs& args) {
     }
 }
 
-KERNEL(attend_32, AttentionArgs, ATTEND_THREADS) { attend<32>(args); }
-KERNEL(attend_64, AttentionArgs, ATTEND_THREADS) { attend<64>(args); }
-KERNEL(attend_96, AttentionArgs, ATTEND_THREADS) { attend<96>(args); }
-KERNEL(attend_128, AttentionArgs, ATTEND_THREADS) { attend<128>(args); }
+KERNEL(attend_32, AttentionArgs, ATTEND_THREADS, 2) { attend<32>(args); }
+KERNEL(attend_64, AttentionArgs, ATTEND_THREADS, 2) { attend<64>(args); }
+KERNEL(attend_96, AttentionArgs, ATTEND_THREADS, 2) { attend<96>(args); }
+KERNEL(attend_128, AttentionArgs, ATTEND_THREADS, 2) { attend<128>(args); }
 
 // One block for each row and head, one thread for each dimension.
-KERNEL(join_splits, AttentionArgs, HEAD_DIM_MAX) {
+KERNEL(join_splits, AttentionArgs, HEAD_DIM_MAX, 2) {
     const u32 row = blockIdx.x, head = blockIdx.y, dimension = threadIdx.x;
     if (row >= args.step->rows[0] || dimension >= args.head_dim) return;
     const u32 splits = min(args.step->at<Row>(args.step->rows_at)[row].position / SPLIT_TOKENS + 1, (u32)SPLITS);

@@ -1,8 +1,9 @@
 // All that the kernels take from PTX. The software driver defines the same names in plain C++.
 #pragma once
 
-// A kernel takes one struct, which `launch.rs` mirrors.
-#define KERNEL(name, Args, threads) extern "C" __global__ void __launch_bounds__(threads, 1) name(const Args args)
+// A kernel takes one struct, which `launch.rs` mirrors. Its registers must leave room for `blocks` on a multiprocessor.
+#define KERNEL(name, Args, threads, blocks) \
+    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const Args args)
 
 // mma.m16n8k16, with f32 sums. For lane 4g + t: `a` holds rows g, g + 8, g, g + 8 at depths 2t, 2t, 2t + 8, 2t + 8;
 // `b0` and `b1` hold column g at depths 2t and 2t + 8; `sums` holds rows g, g, g + 8, g + 8 at columns 2t, 2t + 1.

@@ -105,10 +105,10 @@ __device__ inline void product(const ProductArgs& args) {
 #pragma unroll
         for (int ahead = 0; ahead < STEPS; ahead++) {
             const u32 step = first_step + ahead * PRODUCT_WARPS;
-            if (step >= steps) break;
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
-                const uint4 input = inputs[(tile * TILE_ROWS * steps + step) * 4];
+                // Zeros past the end. With a branch here, the compiler would put off each load above until its use.
+                const uint4 input = step < steps ? inputs[(tile * TILE_ROWS * steps + step) * 4] : make_uint4(0, 0, 0, 0);
 #pragma unroll
                 for (int panel = 0; panel < 2; panel++) {
                     mma_bf16(sums[tile][panel], fragments[ahead][2 * panel], input.x, input.y);
@@ -135,14 +135,14 @@ __device__ inline void product(const ProductArgs& args) {
     }
 }
 
-KERNEL(product_8, ProductArgs, PRODUCT_THREADS) { product<1, 4>(args); }
-KERNEL(product_16, ProductArgs, PRODUCT_THREADS) { product<2, 4>(args); }
-KERNEL(product_32, ProductArgs, PRODUCT_THREADS) { product<4, 2>(args); }
-KERNEL(product_64, ProductArgs, PRODUCT_THREADS) { product<8, 2>(args); }
+KERNEL(product_8, ProductArgs, PRODUCT_THREADS, 2) { product<1, 4>(args); }
+KERNEL(product_16, ProductArgs, PRODUCT_THREADS, 2) { product<2, 4>(args); }
+KERNEL(product_32, ProductArgs, PRODUCT_THREADS, 2) { product<4, 2>(args); }
+KERNEL(product_64, ProductArgs, PRODUCT_THREADS, 2) { product<8, 1>(args); }
 
 // One block for each row, and one warp for each group of its columns. It reads the packed matrix, which may also be
 // the output head.
-KERNEL(embed, EmbedArgs, PRODUCT_THREADS) {
+KERNEL(embed, EmbedArgs, PRODUCT_THREADS, 2) {
     const u32 row = blockIdx.x, column = blockIdx.y * PRODUCT_THREADS + threadIdx.x, steps = whole_groups(args.depth);
     if (row >= args.step->rows[0] || column >= steps * GROUP) return;
     const u32 token = args.step->at<Row>(args.step->rows_at)[row].token;
@@ -153,7 +153,7 @@ KERNEL(embed, EmbedArgs, PRODUCT_THREADS) {
 }
 
 // One block for each output.
-KERNEL(keep, KeepArgs, PRODUCT_THREADS) {
+KERNEL(keep, KeepArgs, PRODUCT_THREADS, 2) {
     if (blockIdx.x >= args.step->rows[1]) return;
     const u64 from = args.step->at<Output>(args.step->outputs_at)[blockIdx.x].row, to = blockIdx.x;
     for (u32 index = threadIdx.x; index < args.row_vectors; index += PRODUCT_THREADS) {

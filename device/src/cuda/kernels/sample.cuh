@@ -31,7 +31,27 @@ struct SampleArgs {
     u32 vocabulary, stride;
 };
 
-#define EACH_TOKEN for (u32 token = threadIdx.x; token < vocabulary; token += SAMPLE_THREADS)
+// Visits this thread's tokens in order. Their loads go out in batches, or each would wait for the one before.
+template <typename T, typename Visit>
+__device__ inline void each_token(const T* values, u32 vocabulary, Visit visit) {
+    constexpr int BATCH = 16;
+    for (u32 first = threadIdx.x; first < vocabulary; first += BATCH * SAMPLE_THREADS) {
+        T batch[BATCH];
+#pragma unroll
+        for (int index = 0; index < BATCH; index++) {
+            batch[index] = first + index * SAMPLE_THREADS < vocabulary ? values[first + index * SAMPLE_THREADS] : T();
+        }
+#pragma unroll
+        for (int index = 0; index < BATCH; index++) {
+            if (first + index * SAMPLE_THREADS < vocabulary) visit(first + index * SAMPLE_THREADS, batch[index]);
+        }
+    }
+}
+
+// In two halves, because on shared memory only a 32-bit addition is one instruction.
+__device__ inline void add_atomically(u64* sum, u32 more) {
+    if (atomicAdd((u32*)sum, more) + more < more) atomicAdd((u32*)sum + 1, 1u);
+}
 
 // The block's largest value or its sum, for every thread.
 template <bool IS_SUM>
@@ -61,11 +81,10 @@ __device__ inline u32 token_of(u64 rank) { return ~(u32)rank; }
 // The highest rank up to `ceiling`, or zero.
 __device__ inline u64 best(const float* logits, u32 vocabulary, u64 ceiling) {
     u64 highest = 0;
-#pragma unroll 8
-    EACH_TOKEN {
-        const u64 mine = rank(logits[token], token);
+    each_token(logits, vocabulary, [&](u32 token, float logit) {
+        const u64 mine = rank(logit, token);
         highest = mine <= ceiling ? max(highest, mine) : highest;
-    }
+    });
     return block_reduce<false>(highest);
 }
 
@@ -73,10 +92,10 @@ __device__ inline u32 weigh(float logit, float peak, float coldness) { return (u
 
 // A forbidden token gets minus infinity.
 __device__ inline void adjust(const Step* step, const Output& output, const float* logits, float* adjusted, u32 vocabulary) {
-    EACH_TOKEN {
+    each_token(logits, vocabulary, [&](u32 token, float logit) {
         const bool is_allowed = output.allowed_at == NONE || step->at<u32>(output.allowed_at)[token / 32] >> token % 32 & 1;
-        adjusted[token] = is_allowed ? logits[token] : __uint_as_float(0xff800000);
-    }
+        adjusted[token] = is_allowed ? logit : __uint_as_float(0xff800000);
+    });
     __syncthreads();
     const Adjustment* all = step->at<Adjustment>(output.adjustments_at);
     for (u32 first = threadIdx.x; first < output.adjustment_count; first += SAMPLE_THREADS) {
@@ -101,11 +120,10 @@ __device__ inline u32 threshold(const u32* weights, u32 vocabulary, bool by_mass
     for (int shift = 24; shift >= 0; shift -= 8) {
         if (threadIdx.x < 256) bins[threadIdx.x] = 0;
         __syncthreads();
-#pragma unroll 8
-        EACH_TOKEN {
-            const u32 weight = weights[token], byte = (weight ^ found) >> shift;
-            if (byte > 0 && byte < 256) atomicAdd(&bins[byte], by_mass ? (u64)weight : 1ull);
-        }
+        each_token(weights, vocabulary, [&](u32, u32 weight) {
+            const u32 byte = (weight ^ found) >> shift;
+            if (byte > 0 && byte < 256) add_atomically(&bins[byte], by_mass ? weight : 1);
+        });
         __syncthreads();
         u32 byte = 255;
         for (; byte > 0 && bins[byte] < target; byte--) target -= bins[byte];
@@ -118,8 +136,7 @@ __device__ inline u32 threshold(const u32* weights, u32 vocabulary, bool by_mass
 // Of this thread's tokens.
 __device__ inline u64 own_mass(const u32* weights, u32 vocabulary, u32 floor) {
     u64 mass = 0;
-#pragma unroll 8
-    EACH_TOKEN mass += weights[token] >= floor ? weights[token] : 0;
+    each_token(weights, vocabulary, [&](u32, u32 weight) { mass += weight >= floor ? weight : 0; });
     return mass;
 }
 
@@ -148,11 +165,10 @@ __device__ inline u32 draw(const Output& output, const u32* weights, u32 vocabul
     const u64 point = __umul64hi(total, (u64)output.uniform << 32);
     u32 drawn = 0;
     if (before <= point && point < before + mass) {
-        EACH_TOKEN {
-            before += weights[token] >= floor ? weights[token] : 0;
-            drawn = token;
-            if (point < before) break;
-        }
+        each_token(weights, vocabulary, [&](u32 token, u32 weight) {
+            drawn = before <= point ? token : drawn;
+            before += weight >= floor ? weight : 0;
+        });
     }
     return (u32)block_reduce<false>(drawn);
 }
@@ -172,13 +188,13 @@ __device__ inline u32 choose(const SampleArgs& args, const Output& output, const
     const float peak = logits[likeliest];
     // Nobody may overwrite the peak before everybody has read it.
     __syncthreads();
-#pragma unroll 8
-    EACH_TOKEN scratch[token] = weigh(logits[token], peak, 1.0f / output.temperature);
+    const float coldness = 1.0f / output.temperature;
+    each_token(logits, vocabulary, [&](u32 token, float logit) { scratch[token] = weigh(logit, peak, coldness); });
     return draw(output, scratch, vocabulary);
 }
 
 // One block for each output.
-KERNEL(sample, SampleArgs, SAMPLE_THREADS) {
+KERNEL(sample, SampleArgs, SAMPLE_THREADS, 1) {
     if (blockIdx.x >= args.step->rows[1]) return;
     const Output output = args.step->at<Output>(args.step->outputs_at)[blockIdx.x];
     const float* logits = args.logits + (u64)blockIdx.x * args.stride;
@@ -192,8 +208,7 @@ KERNEL(sample, SampleArgs, SAMPLE_THREADS) {
 
     const float peak = logits[token_of(highest)];
     u64 mass = 0;
-#pragma unroll 8
-    EACH_TOKEN mass += weigh(logits[token], peak, 1.0f);
+    each_token(logits, vocabulary, [&](u32, float logit) { mass += weigh(logit, peak, 1.0f); });
     const float log_total = logf((float)block_reduce<true>(mass) / FULL_WEIGHT);
     if (threadIdx.x == 0) scored[0].logprob = logits[chosen] - peak - log_total;
     for (u32 place = 1; place <= output.logprobs; place++) {

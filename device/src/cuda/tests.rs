@@ -1,0 +1,142 @@
+//! Each launch by itself, against plain arithmetic on the very inputs that it was given.
+
+use bytemuck::Pod;
+use half::bf16;
+
+use super::launch::{Finish, Launch, NormOutput, ProductArgs};
+use super::layout::{GROUP, padded};
+use super::*;
+use crate::tests::model::Model;
+use crate::tests::reference::{dot, reference_attention};
+use crate::tests::{cuda, random_tokens};
+use crate::{Output, Pick, Span};
+
+/// Relative errors: of `f32` sums, of one rounding to BF16, and of that after several roundings to F16.
+const SUMMED: f64 = 1e-4;
+const ROUNDED: f64 = 0.004;
+const ATTENDED: f64 = 0.008;
+
+type Table = Vec<Vec<f64>>;
+
+struct Bench<'a> {
+    gpu: &'a Cuda,
+    model: &'a Model,
+    weights: Address,
+}
+
+#[track_caller]
+fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64) {
+    for (column, &actual) in actual.iter().enumerate() {
+        // Padding must be zero.
+        let expected = expected.get(column).copied().unwrap_or(0.0);
+        assert!(
+            (actual - expected).abs() <= tolerance * expected.abs().max(1.0),
+            "{actual} for {expected} in column {column}"
+        );
+    }
+}
+
+impl Bench<'_> {
+    fn read<T: Pod + Into<f64>>(&self, address: Address, rows: usize, stride: usize) -> Table {
+        let mut values = vec![T::zeroed(); rows * stride];
+        self.gpu.context.download(address, &mut values).unwrap();
+        values.chunks(stride).map(|row| row.iter().map(|&value| value.into()).collect()).collect()
+    }
+
+    fn plain(&self, address: Address) -> &[f64] {
+        &self.model.plain[&((address - self.weights) as usize)]
+    }
+
+    fn check_stream(&self, address: Address, norm: NormOutput, expected: &Table) {
+        let (rows, stride) = (expected.len(), padded(expected[0].len()));
+        let scaled = self.read::<bf16>(norm.scaled, rows, stride);
+        let squares = self.read::<f32>(norm.squares, rows, stride / GROUP);
+        for (row, (actual, expected)) in self.read::<f32>(address, rows, stride).iter().zip(expected).enumerate() {
+            assert_close(actual, expected, SUMMED);
+            assert_close(
+                &scaled[row],
+                &actual.iter().zip(self.plain(norm.scale)).map(|(x, scale)| x * scale).collect::<Vec<_>>(),
+                ROUNDED,
+            );
+            assert_close(&squares[row], &actual.chunks(GROUP).map(|part| dot(part, part)).collect::<Vec<_>>(), SUMMED);
+        }
+    }
+
+    fn check_product(&self, args: &ProductArgs, rows: usize, run: impl FnOnce()) {
+        let (outputs, depth, stride) = (args.outputs as usize, args.depth as usize, args.to_stride as usize);
+        let is = |finish: Finish| args.finish == finish as u32;
+        let inputs = self.read::<bf16>(args.from, rows, padded(depth));
+        let squares =
+            (args.from_squares != 0).then(|| self.read::<f32>(args.from_squares, rows, padded(depth) / GROUP));
+        let before = is(Finish::Add).then(|| self.read::<f32>(args.to, rows, stride));
+        let expect = |row: usize, output: usize| {
+            let mean = |squares: &Table| squares[row].iter().sum::<f64>() / depth as f64 + f64::from(args.epsilon);
+            let sum = |output: usize| {
+                dot(&inputs[row][..depth], &self.plain(args.weights)[output * depth..])
+                    / squares.as_ref().map_or(1.0, mean).sqrt()
+            };
+            match sum(output) {
+                gate if is(Finish::Gate) => gate / (1.0 + (-gate).exp()) * sum(outputs + output),
+                sum => sum + before.as_ref().map_or(0.0, |before| before[row][output]),
+            }
+        };
+        let expected: Table = (0..rows).map(|row| (0..outputs).map(|output| expect(row, output)).collect()).collect();
+        run();
+        let (actual, tolerance) = match () {
+            () if is(Finish::Add) => return self.check_stream(args.to, args.norm, &expected),
+            () if is(Finish::Gate) => (self.read::<bf16>(args.to, rows, stride), ROUNDED),
+            () => (self.read::<f32>(args.to, rows, stride), SUMMED),
+        };
+        actual.iter().zip(&expected).for_each(|(actual, expected)| assert_close(actual, expected, tolerance));
+    }
+
+    fn check(&self, launch: &Launch, batch: &Batch<'_>, run: impl FnOnce()) {
+        let rows = [batch.rows(), batch.outputs.len()];
+        if let Launch::Product { args, .. } = launch {
+            return self.check_product(args, rows[args.phase as usize], run);
+        }
+        run();
+        match launch {
+            Launch::Embed(args) => {
+                let row = |&token: &u32| {
+                    self.plain(args.table)[(token * args.depth) as usize..][..args.depth as usize].to_vec()
+                };
+                self.check_stream(args.to, args.norm, &batch.spans[0].tokens.iter().map(row).collect());
+            }
+            Launch::Attention(args) => {
+                let qkv = self.read::<f32>(args.qkv, rows[0], args.qkv_stride as usize);
+                for (row, actual) in self.read::<bf16>(args.to, rows[0], args.to_stride as usize).iter().enumerate() {
+                    assert_close(actual, &reference_attention(&self.model.program, &qkv, row), ATTENDED);
+                }
+            }
+            Launch::Keep(args) => {
+                let read = |address, rows| self.read::<u32>(address, rows, 4 * args.row_vectors as usize);
+                let from = read(args.from, rows[0]);
+                assert!(read(args.to, rows[1]).iter().eq(batch.outputs.iter().map(|output| &from[output.row])));
+            }
+            // The sampler has tests of its own, which it shares with the CPU's.
+            Launch::Product { .. } | Launch::Sample(_) => {}
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_kernel_agrees_with_its_plain_reference() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    // These lengths, and a third of them after the rows are dropped, use a product of every height.
+    for (model, length) in cuda::all_models().zip([100, 40, 7, 70, 33, 20]) {
+        let mut gpu = cuda::open_concrete(&model, 64);
+        let tokens: Vec<_> = random_tokens(&mut rng).into_iter().cycle().take(length).collect();
+        let outputs = (0..length).step_by(3).map(|row| Output { row, pick: Pick::Given(0), logprobs: None }).collect();
+        let batch = Batch { spans: vec![Span { tokens: &tokens, start: 0, pages: &[9, 2, 5, 0] }], outputs };
+        let extent = step::encode(&batch, &model.program.attention, model.program.vocabulary(), &mut gpu.words);
+        gpu.context.upload(gpu.lowered.step, &gpu.words).unwrap();
+        // The norms' scale is the first thing in the image.
+        let Launch::Embed(embed) = gpu.lowered.launches[0] else { panic!("a program begins with its embedding") };
+        let bench = Bench { gpu: &gpu, model: &model, weights: embed.norm.scale };
+        for launch in &gpu.lowered.launches {
+            bench.check(launch, &batch, || gpu.kernels.enqueue(&gpu.context, launch, extent).unwrap());
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What a GPU makes of its wardens' and executors' reports and deaths.
+
+use std::time::Duration;
+
+use standfast_control::{Fault, Report, WardenOrder};
+
+use super::domain::{Domain, State};
+use super::{Gpu, find_member, logs, members_in};
+use crate::child::Event;
+use crate::model::Model;
+use crate::post::{Member, Stage};
+
+const FAULTS_KEPT: usize = 100;
+/// After this many, a domain does without MPS.
+const FAILED_STARTS_MAX: u32 = 3;
+const NOT_A_CLIENT: &str = "an executor did not become a client of MPS";
+
+impl Gpu {
+    /// Call it before the posts see the event, while a member that has exited is still among them.
+    pub fn handle(&mut self, event: &Event, models: &mut [Model], now: Duration) {
+        let (Event::Report { pid, .. } | Event::Exited { pid }) = *event else { return };
+        let is_its_warden = |domain: &Domain| domain.warden.as_ref().is_some_and(|warden| warden.child.pid() == pid);
+        if let Some(index) = self.domains.iter().position(is_its_warden) {
+            match event {
+                Event::Report { report, .. } => self.hear_warden(index, report, models, now),
+                _ => self.lose_warden(index, models),
+            }
+            return;
+        }
+        let Some((model, member)) = find_member(self.name, models, pid) else { return };
+        let domain = &mut self.domains[member.domain];
+        match event {
+            Event::Report { report: Report::Standby, .. } => domain.order(&WardenOrder::Confirm { pid }),
+            Event::Report { report: Report::Fault { error, .. }, .. } if domain.is_bare() => {
+                let culprit_model = Some(models[model].settings.id().into());
+                self.record(Fault { error: error.clone(), culprit_pid: Some(pid), culprit_model });
+            }
+            Event::Report { report: Report::Fault { error, suspect }, .. } => {
+                // Every client is told of a fault. Only the server's log says who caused it.
+                (member.excuse, member.has_doubted_kv) = (Some(error.clone()), *suspect);
+                let index = member.domain;
+                self.recycle(index, error, *suspect, models);
+            }
+            Event::Exited { .. } if domain.warden.is_some() => {
+                domain.lingering.push((pid, model));
+                domain.order(&WardenOrder::End { pid });
+            }
+            _ => {}
+        }
+    }
+
+    fn hear_warden(&mut self, index: usize, report: &Report, models: &mut [Model], now: Duration) {
+        let domain = &mut self.domains[index];
+        match *report {
+            Report::Serving if matches!(domain.state, State::Starting) => domain.state = State::Up,
+            Report::Client { pid, server } => match (find_member(self.name, models, pid), server) {
+                (None, _) => {}
+                (Some((_, member)), Some(_)) => {
+                    (member.mps_server, domain.server, domain.failed_starts) = (server, server, 0)
+                }
+                // The server works, so most likely this one is dying already.
+                (Some((model, member)), None) if domain.server.is_some() => {
+                    member.child.kill();
+                    models[model].executors.count_crash(NOT_A_CLIENT.into(), now);
+                }
+                (Some(_), None) => self.recycle(index, NOT_A_CLIENT, false, models),
+            },
+            Report::Ended { pid } => {
+                domain.lingering.retain(|&(lingering, _)| lingering != pid);
+                find_member(self.name, models, pid).into_iter().for_each(|(_, member)| member.child.kill());
+            }
+            Report::Fault { ref error, suspect } => self.recycle(index, error, suspect, models),
+            Report::Failed(ref error) => self.recycle(index, error, false, models),
+            Report::Culprits(ref pids) if let State::Stopping { fault: Some(fault), .. } = &mut domain.state => {
+                let living = members_in(self.name, models, index).map(|(model, member)| (member.child.pid(), model));
+                let ours = living.chain(domain.lingering.iter().copied()).find(|(pid, _)| pids.contains(pid));
+                fault.culprit_pid = ours.map(|(pid, _)| pid).or(pids.first().copied());
+                if let Some((_, model)) = ours {
+                    fault.culprit_model = Some(models[model].settings.id().into());
+                    models[model].executors.count_crash(fault.error.clone(), now);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends a domain's clients at once, so that their standbys take over, and then its server.
+    fn recycle(&mut self, index: usize, error: &str, suspect: bool, models: &mut [Model]) {
+        let domain = &mut self.domains[index];
+        let is_news = matches!(domain.state, State::Starting | State::Up);
+        if is_news {
+            let fault = Fault { error: error.into(), culprit_pid: None, culprit_model: None };
+            domain.state = State::Stopping { fault: Some(fault), is_suspect: false };
+            domain.order(&WardenOrder::Stop { after_fault: true });
+        }
+        // Before any kill, so that no successor draws a token from the pages.
+        if let State::Stopping { is_suspect: is_suspect @ false, .. } = &mut domain.state
+            && suspect
+        {
+            *is_suspect = true;
+            self.doubt_pages(index, models);
+        }
+        for (_, member) in members_in(self.name, models, index).filter(|_| is_news) {
+            member.excuse.get_or_insert_with(|| format!("its MPS server failed: {error}"));
+            member.child.kill();
+        }
+    }
+
+    /// Of each model that may have been at work in the domain, unless its executor has seen to that itself.
+    fn doubt_pages(&self, index: usize, models: &[Model]) {
+        for (owner, model) in models.iter().enumerate().filter(|(_, model)| model.device == self.name) {
+            let any = |test: &dyn Fn(&Member) -> bool| model.executors.members.iter().any(test);
+            let works_elsewhere = any(&|member| member.domain != index && member.stage == Stage::Active);
+            let has_worked_here = any(&|member| member.domain == index && member.stage == Stage::Succeeded)
+                || self.domains[index].lingering.iter().any(|&(_, lingering)| lingering == owner);
+            let has_doubted = any(&|member| member.has_doubted_kv && member.stage == Stage::Active);
+            if (has_worked_here || !works_elsewhere) && !has_doubted {
+                model.memory.iter().for_each(|memory| memory.journal.doubt_kv());
+            }
+        }
+    }
+
+    fn lose_warden(&mut self, index: usize, models: &mut [Model]) {
+        self.recycle(index, "the MPS daemon's warden died", logs::show_a_fault(&self.domains[index].logs), models);
+        let living: Vec<_> = members_in(self.name, models, index).map(|(model, _)| model).collect();
+        let domain = &mut self.domains[index];
+        // This also kills whatever is left of the daemon and its server.
+        domain.warden = None;
+        let (server, owners) = (domain.server.take(), domain.lingering.drain(..).map(|(_, model)| model).chain(living));
+        self.dying_servers.extend(owners.filter_map(|model| Some((server?, model))));
+        let State::Stopping { fault: Some(fault), .. } = std::mem::replace(&mut domain.state, State::Down) else {
+            return;
+        };
+        domain.failed_starts += u32::from(server.is_none());
+        match domain.failed_starts {
+            0 => self.record(fault),
+            FAILED_STARTS_MAX.. => self.give_up_mps(index, &fault.error),
+            _ => {}
+        }
+    }
+
+    pub(super) fn give_up_mps(&mut self, index: usize, reason: &str) {
+        self.domains[index].state = State::Bare;
+        if self.without_mps.replace(reason.into()).is_none() {
+            tracing::warn!("{}: some executors run outside MPS, and take turns on the GPU: {reason}", self.name);
+        }
+    }
+
+    fn record(&mut self, fault: Fault) {
+        tracing::warn!(
+            culprit_pid = fault.culprit_pid,
+            culprit_model = fault.culprit_model,
+            "{} had a fault: {}",
+            self.name,
+            fault.error
+        );
+        self.faults.push_back(fault);
+        self.faults.drain(..self.faults.len().saturating_sub(FAULTS_KEPT));
+    }
+}

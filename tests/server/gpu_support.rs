@@ -1,0 +1,131 @@
+//! What the tests on the software driver share.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::{Value, json};
+use standfast_control::{Process, Role};
+use standfast_loadtest::process::{self, Signal};
+use standfast_loadtest::{Launch, Server, wait_for};
+use tempfile::TempDir;
+
+use crate::support::*;
+
+pub const ROWS: &str = "standfast_step_tokens_total";
+pub const PROMPT_TOKENS: usize = 70;
+const REPLY_TOKENS: usize = 300;
+
+/// A machine of its own, so that tests do not share GPU memory.
+pub struct Machine(pub TempDir);
+
+impl Machine {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir_in(std::env::var("SOFT_GPU_DIR").expect("run this under scripts/soft-gpu")).unwrap())
+    }
+
+    pub fn launch(&self, launch: Launch) -> Launch {
+        launch.env("SOFT_GPU_DIR", self.0.path()).args(["--device", "cuda:0"])
+    }
+
+    /// Two models, `a` and `b`. `settings` are added to the first.
+    pub fn two_models(&self, settings: &str) -> Launch {
+        let entry = |name| format!("[[models]]\nsource = '{TINY}'\nname = '{name}'\nmax_model_len = 512\n");
+        self.launch(launch()).config(entry("a") + settings + "\n" + &entry("b")).unwrap()
+    }
+
+    /// Takes all the GPU memory that there is or will be, until it is dropped.
+    pub fn hog(&self) -> File {
+        let file = File::create(self.0.path().join("gpu0/hog")).unwrap();
+        file.lock().unwrap();
+        file.set_len(1 << 40).unwrap();
+        file
+    }
+}
+
+/// Waits until each model has its executor in one MPS server and its standby in another. They come in that order.
+pub fn settled(server: &Server) -> [Process; 4] {
+    let probe = || {
+        let mut processes = server.status().ok()?.processes.split_off(2);
+        processes.sort_by_key(|process| (process.model.clone(), process.role == Role::Standby));
+        let processes: [Process; 4] = processes.try_into().ok()?;
+        let [a, a_standby, b, b_standby] = processes.each_ref().map(|process| process.mps_server);
+        let is_placed = a == b && a_standby == b_standby && a != a_standby;
+        let is_alive =
+            |process: &Process| process::is_alive(process.pid) && process.mps_server.is_some_and(process::is_alive);
+        (is_placed && processes.iter().all(is_alive)).then_some(processes)
+    };
+    wait_for("two full domains", probe).unwrap()
+}
+
+pub fn story(model: &str) -> Value {
+    json!({"model": model, "prompt": "x".repeat(PROMPT_TOKENS), "max_tokens": REPLY_TOKENS, "ignore_eos": true, "seed": 5, "logprobs": 1})
+}
+
+/// Streams from both models, and calls `strike` while both executors are frozen in mid-reply. Checks that no byte
+/// changes, and returns how many rows were computed twice.
+#[track_caller]
+pub fn survives(server: &Server, expected: &[String], strike: impl FnOnce()) -> f64 {
+    let before = server.metric(ROWS).unwrap();
+    let executors = || server.status().unwrap().processes.into_iter().filter(|process| process.role == Role::Executor);
+    let frozen: Vec<_> = executors().collect();
+    let streams = frozen.iter().map(|executor| {
+        let model = executor.model.as_deref().unwrap();
+        let mut events = stream(&server.client, &story(model));
+        let first: Vec<_> = events.by_ref().take(5).map(Result::unwrap).collect();
+        process::signal(executor.pid, Signal::STOP).unwrap();
+        (first, events)
+    });
+    let streams: Vec<_> = streams.collect();
+    assert_eq!(server.metric("standfast_requests_running").unwrap(), 2.0, "a reply was over before the strike");
+    strike();
+    frozen.iter().for_each(|executor| _ = process::signal(executor.pid, Signal::CONT));
+    for (first, rest) in streams {
+        assert!(anonymous([first, drain(rest)].concat()) == expected);
+    }
+    assert!(server.status().unwrap().models.iter().all(|model| model.loads == 1));
+    server.metric(ROWS).unwrap() - before - 2.0 * (PROMPT_TOKENS + REPLY_TOKENS - 1) as f64
+}
+
+pub fn undisturbed(server: &Server) -> Vec<String> {
+    anonymous(drain(stream(&server.client, &story("a"))))
+}
+
+pub fn kill(pid: u32) {
+    process::signal(pid, Signal::KILL).unwrap();
+}
+
+/// Another program on an executor's MPS server, ready to write where it may not.
+pub struct Neighbour(pub Child);
+
+impl Neighbour {
+    pub fn beside(executor: &Process) -> Self {
+        let mut command = Command::new("python3");
+        command.arg(fixture("../../scripts/gpu_check/neighbour.py")).args([&executor.pid.to_string(), "unmapped"]);
+        let mut neighbour = Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap());
+        assert_eq!(neighbour.hear(), "ready");
+        neighbour
+    }
+
+    pub fn fault(mut self) {
+        writeln!(self.0.stdin.as_ref().unwrap()).unwrap();
+        assert_eq!(self.hear(), "700");
+        self.0.wait().unwrap();
+    }
+
+    fn hear(&mut self) -> String {
+        BufReader::new(self.0.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap()
+    }
+}
+
+/// Overwrites the start of the GPU memory that an executor shares with others and may write: its KV pages.
+pub fn scramble_memory(executor: &Process) {
+    let maps = fs::read_to_string(format!("/proc/{}/maps", executor.pid)).unwrap();
+    let held = process::handles(process::parent(executor.pid).unwrap()).unwrap();
+    let mut writable = maps
+        .lines()
+        .filter(|line| line.contains("/gpu0/") && line.contains(" rw-s "))
+        .flat_map(|line| line.rsplit(' ').next());
+    let kv = writable.find(|path| held.iter().any(|(held, _)| held == path)).unwrap();
+    File::options().write(true).open(kv).unwrap().write_all(&vec![0x3c; 1 << 20]).unwrap();
+}
