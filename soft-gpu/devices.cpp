@@ -38,7 +38,8 @@ const std::vector<int>& visible_gpus() {
         std::istringstream names(getenv("CUDA_VISIBLE_DEVICES"));
         for (std::string name; getline(names, name, ',');) {
             int gpu = -1;
-            if (sscanf(name.c_str(), "GPU-50505050-5050-5050-5050-5050505050%2x", &gpu) != 1) sscanf(name.c_str(), "%d", &gpu);
+            if (sscanf(name.c_str(), "GPU-50505050-5050-5050-5050-5050505050%2x", &gpu) != 1)
+                sscanf(name.c_str(), "%d", &gpu);
             if (gpu < 0 || gpu >= count) break;
             gpus.push_back(gpu);
         }
@@ -98,7 +99,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = capability() % 10; break;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE: *value = setting("SOFT_GPU_COMPUTE_MODE", CU_COMPUTEMODE_DEFAULT); break;
         case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
-        case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: *value = setting("SOFT_GPU_VMM", 1); break;
+        case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+            *value = setting("SOFT_GPU_VMM", 1);
+            break;
         default: return CUDA_ERROR_INVALID_VALUE;
     }
     return CUDA_SUCCESS;
@@ -125,7 +128,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     const std::string code = is_ptx ? (const char*)image : std::string((const char*)image, elf->e_shoff);
     if (is_ptx) {
         const size_t target = code.find(".target sm_");
-        REQUIRE(target != std::string::npos && atoi(&code[target + strlen(".target sm_")]) <= capability(), INVALID_PTX);
+        REQUIRE(target != std::string::npos && atoi(&code[target + strlen(".target sm_")]) <= capability(),
+                INVALID_PTX);
     } else {
         REQUIRE(capability() / 10 == 9, NO_BINARY_FOR_GPU);
     }
@@ -135,7 +139,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
     NEEDS_CONTEXT;
-    const std::string symbol = module->is_ptx ? ".entry " + std::string(name) + "(" : ".text." + std::string(name) + '\0';
+    const std::string symbol =
+        module->is_ptx ? ".entry " + std::string(name) + "(" : ".text." + std::string(name) + '\0';
     REQUIRE(module->code.find(symbol) != std::string::npos && kernels().count(name), NOT_FOUND);
     *function = (CUfunction)&kernels()[name];
     return CUDA_SUCCESS;

@@ -40,7 +40,7 @@ void mps_report(CUresult fault);
     if (const CUresult error = (call)) return error
 #define REQUIRE(condition, error) \
     if (!(condition)) return CUDA_ERROR_##error
-#define NEEDS_DRIVER                     \
+#define NEEDS_DRIVER                      \
     const std::lock_guard lock(one_call); \
     REQUIRE(is_initialized, NOT_INITIALIZED)
 #define NEEDS_CONTEXT                      \

@@ -12,10 +12,10 @@
 
 #define __device__
 #define __shared__ static
-#define KERNEL(name, Args, threads, blocks)                                                                \
-    static void name(const Args& args);                                                                    \
-    static Kernel name##_entry = kernels()[#name] = {[](const void* args) { name(*(const Args*)args); },   \
-                                                     sizeof(Args), threads};                               \
+#define KERNEL(name, Args, threads, blocks)                                                             \
+    static void name(const Args& args);                                                                 \
+    static Kernel name##_entry =                                                                        \
+        kernels()[#name] = {[](const void* args) { name(*(const Args*)args); }, sizeof(Args), threads}; \
     static void name(const Args& args)
 
 using std::max, std::min;
@@ -35,7 +35,9 @@ static uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return
 static float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 static unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
 static float rsqrtf(float value) { return 1.0f / sqrtf(value); }
-static void sincospif(float turns, float* sine, float* cosine) { *sine = sin(turns * M_PI), *cosine = cos(turns * M_PI); }
+static void sincospif(float turns, float* sine, float* cosine) {
+    *sine = sin(turns * M_PI), *cosine = cos(turns * M_PI);
+}
 static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 static unsigned atomicAdd(unsigned* sum, unsigned more) { return std::exchange(*sum, *sum + more); }
 static void __syncthreads() { threads::wait_for(threads::Waits::Block); }
@@ -75,7 +77,8 @@ static void mma(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {
                 const unsigned short bits = warp.words[source][i / 2] >> i % 2 * 16;
                 const float value = IS_BF16 ? __uint_as_float((unsigned)bits << 16) : _cvtsh_ss(bits);
                 const unsigned group = source / 4, column = source % 4 * 2 + i % 2;
-                (i < 8 ? left[group + i / 2 % 2 * 8][column + i / 4 * 8] : right[column + (i - 8) / 2 * 8][group]) = value;
+                (i < 8 ? left[group + i / 2 % 2 * 8][column + i / 4 * 8] : right[column + (i - 8) / 2 * 8][group]) =
+                    value;
             }
         }
         for (int row = 0; row < 16; row++) {

@@ -35,7 +35,8 @@ static std::set<CUmemGenericAllocationHandle> handles;
 static size_t own_bytes;
 
 static std::filesystem::path folder_of(int device) {
-    const auto folder = std::filesystem::path(getenv("SOFT_GPU_DIR")) / ("gpu" + std::to_string(visible_gpus()[device]));
+    const auto folder =
+        std::filesystem::path(getenv("SOFT_GPU_DIR")) / ("gpu" + std::to_string(visible_gpus()[device]));
     std::filesystem::create_directories(folder);
     return folder;
 }
@@ -43,7 +44,7 @@ static std::filesystem::path folder_of(int device) {
 static size_t total_bytes() { return setting("SOFT_GPU_MEMORY_MIB", 16 << 10) << 20; }
 
 static size_t size_of(int descriptor) {
-    struct stat status {};
+    struct stat status{};
     fstat(descriptor, &status);
     return status.st_size;
 }
@@ -80,19 +81,22 @@ static CUresult create_file(int device, size_t size, int* file) {
 
 // With unmapped space on both sides.
 static CUdeviceptr reserve(size_t size) {
-    const auto start = (CUdeviceptr)mmap(nullptr, size + 3 * GRANULARITY, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    const auto start = (CUdeviceptr)mmap(nullptr, size + 3 * GRANULARITY, PROT_NONE,
+                                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     return start / GRANULARITY * GRANULARITY + 2 * GRANULARITY;
 }
 
 static bool allows(CUdeviceptr start, size_t size, int protection) {
     auto mapping = mappings.upper_bound(start);
     if (mapping-- == mappings.begin()) return false;
-    return start + size <= mapping->first + mapping->second.size && (mapping->second.protection & protection) == protection;
+    return start + size <= mapping->first + mapping->second.size &&
+           (mapping->second.protection & protection) == protection;
 }
 
 void scramble_shared_memory() {
     for (const auto& [start, mapping] : mappings) {
-        if (mapping.is_shared && mapping.protection & PROT_WRITE) memset((void*)start, 0x3c, std::min(mapping.size, POISONED_BYTES));
+        if (mapping.is_shared && mapping.protection & PROT_WRITE)
+            memset((void*)start, 0x3c, std::min(mapping.size, POISONED_BYTES));
     }
 }
 
@@ -109,7 +113,8 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
     const size_t whole = (size + HOST_PAGE - 1) / HOST_PAGE * HOST_PAGE;
     int file;
     TRY(create_file(context_device, whole, &file));
-    const auto start = (CUdeviceptr)mmap((void*)reserve(whole), whole, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
+    const auto start =
+        (CUdeviceptr)mmap((void*)reserve(whole), whole, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
     close(file);
     // At the end of its pages, so that an overrun faults.
     *address = (start + whole - size) / 256 * 256;
@@ -118,19 +123,22 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
 }
 
 static bool is_shareable_on_a_gpu(const CUmemAllocationProp* properties) {
-    return properties->type == CU_MEM_ALLOCATION_TYPE_PINNED && properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+    return properties->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
+           properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
            (size_t)properties->location.id < visible_gpus().size() && !properties->win32HandleMetaData &&
            properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 }
 
-CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* properties, CUmemAllocationGranularity_flags) {
+CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* properties,
+                                       CUmemAllocationGranularity_flags) {
     NEEDS_DRIVER;
     REQUIRE(is_shareable_on_a_gpu(properties), INVALID_VALUE);
     *granularity = GRANULARITY;
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp* properties, unsigned long long flags) {
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CUmemAllocationProp* properties,
+                     unsigned long long flags) {
     NEEDS_DRIVER;
     REQUIRE(setting("SOFT_GPU_VMM", 1), NOT_SUPPORTED);
     REQUIRE(is_shareable_on_a_gpu(properties) && size > 0 && size % GRANULARITY == 0 && flags == 0, INVALID_VALUE);
@@ -140,17 +148,20 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CU
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle, CUmemAllocationHandleType type, unsigned long long flags) {
+CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
     NEEDS_DRIVER;
     REQUIRE(handles.count(handle) && type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0, INVALID_VALUE);
     *(int*)descriptor = fcntl(handle, F_DUPFD_CLOEXEC, 0);
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor, CUmemAllocationHandleType type) {
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+                                        CUmemAllocationHandleType type) {
     NEEDS_DRIVER;
     std::error_code unreadable;
-    const auto path = std::filesystem::read_symlink("/proc/self/fd/" + std::to_string((uintptr_t)descriptor), unreadable);
+    const auto path =
+        std::filesystem::read_symlink("/proc/self/fd/" + std::to_string((uintptr_t)descriptor), unreadable);
     REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !unreadable, INVALID_VALUE);
     REQUIRE(std::filesystem::equivalent(path.parent_path(), folder_of(context_device), unreadable), INVALID_DEVICE);
     handles.insert(*handle = fcntl((uintptr_t)descriptor, F_DUPFD_CLOEXEC, 0));
@@ -164,17 +175,21 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t alignment, CUdeviceptr, unsigned long long flags) {
+CUresult cuMemAddressReserve(CUdeviceptr* address, size_t size, size_t alignment, CUdeviceptr,
+                             unsigned long long flags) {
     NEEDS_DRIVER;
-    REQUIRE(size % HOST_PAGE == 0 && (alignment & (alignment - 1)) == 0 && alignment <= GRANULARITY && flags == 0, INVALID_VALUE);
+    REQUIRE(size % HOST_PAGE == 0 && (alignment & (alignment - 1)) == 0 && alignment <= GRANULARITY && flags == 0,
+            INVALID_VALUE);
     reservations[*address = reserve(size)] = size;
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle, unsigned long long flags) {
+CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags) {
     NEEDS_DRIVER;
     auto reservation = reservations.upper_bound(address);
-    REQUIRE(reservation-- != reservations.begin() && address + size <= reservation->first + reservation->second, INVALID_VALUE);
+    REQUIRE(reservation-- != reservations.begin() && address + size <= reservation->first + reservation->second,
+            INVALID_VALUE);
     REQUIRE(address % GRANULARITY == 0 && size % GRANULARITY == 0 && offset == 0 && flags == 0, INVALID_VALUE);
     REQUIRE(handles.count(handle) && size <= size_of(handle) && !allows(address, 1, PROT_NONE), INVALID_VALUE);
     mmap((void*)address, size, PROT_NONE, MAP_SHARED | MAP_FIXED, handle, 0);
@@ -185,7 +200,8 @@ CUresult cuMemMap(CUdeviceptr address, size_t size, size_t offset, CUmemGenericA
 CUresult cuMemSetAccess(CUdeviceptr address, size_t size, const CUmemAccessDesc* access, size_t count) {
     NEEDS_DRIVER;
     REQUIRE(mappings.count(address) && mappings[address].size == size && count == 1, INVALID_VALUE);
-    REQUIRE(access->location.type == CU_MEM_LOCATION_TYPE_DEVICE && access->location.id == context_device, INVALID_DEVICE);
+    REQUIRE(access->location.type == CU_MEM_LOCATION_TYPE_DEVICE && access->location.id == context_device,
+            INVALID_DEVICE);
     const int protection = access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE ? PROT_READ | PROT_WRITE
                            : access->flags == CU_MEM_ACCESS_FLAGS_PROT_READ    ? PROT_READ
                                                                                : PROT_NONE;
@@ -210,7 +226,9 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstre
     NEEDS_CONTEXT;
     TRY(outside_capture());
     REQUIRE(allows(to, size, PROT_WRITE), INVALID_VALUE);
-    return enqueue(stream, [to, staged = std::string((const char*)from, size)] { memcpy((void*)to, staged.data(), staged.size()); });
+    return enqueue(stream, [to, staged = std::string((const char*)from, size)] {
+        memcpy((void*)to, staged.data(), staged.size());
+    });
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) {

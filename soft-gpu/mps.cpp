@@ -17,7 +17,8 @@ static int dial(const char* name) {
     sockaddr_un address{AF_UNIX, {}};
     const int length = snprintf(address.sun_path, sizeof address.sun_path, "%s/%s", folder ? folder : "", name);
     const int line = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    if (folder && length < (int)sizeof address.sun_path && connect(line, (sockaddr*)&address, sizeof address) == 0) return line;
+    if (folder && length < (int)sizeof address.sun_path && connect(line, (sockaddr*)&address, sizeof address) == 0)
+        return line;
     close(line);
     return -1;
 }

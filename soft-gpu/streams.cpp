@@ -62,7 +62,7 @@ CUresult enqueue(CUstream stream, std::function<void()> work) {
 
 CUresult run_queued(CUstream stream) {
     static const bool has_handler = [] {
-        struct sigaction handler {};
+        struct sigaction handler{};
         handler.sa_sigaction = on_bad_access, handler.sa_flags = SA_SIGINFO | SA_NODEFER;
         return sigaction(SIGSEGV, &handler, &host_handler) == 0;
     }();
@@ -91,8 +91,8 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return run_queued(stream);
 }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y, unsigned threads_z,
-                        unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
+CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                        unsigned threads_z, unsigned shared_bytes, CUstream stream, void** parameters, void** extra) {
     NEEDS_CONTEXT;
     const Kernel* kernel = (const Kernel*)function;
     REQUIRE(x > 0 && y > 0 && z > 0 && x < 1u << 31 && y < 1 << 16 && z < 1 << 16, INVALID_VALUE);

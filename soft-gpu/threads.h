@@ -92,7 +92,8 @@ inline bool run_warp(unsigned warp, bool backwards) {
 }
 
 inline void run_block(unsigned count, bool backwards) {
-    static char* stacks = (char*)mmap(nullptr, MAX * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    static char* stacks =
+        (char*)mmap(nullptr, MAX * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     for (unsigned thread = 0; thread < count; thread++) {
         // Six registers, the address to resume at, and the place of a return address that is never used.
         void** frame = (void**)(stacks + (thread + 1) * STACK_BYTES) - 8;
@@ -101,7 +102,8 @@ inline void run_block(unsigned count, bool backwards) {
     }
     for (unsigned warps = count / 32, waiting = 1; waiting > 0;) {
         waiting = 0;
-        for (unsigned turn = 0; turn < warps; turn++) waiting += run_warp(backwards ? warps - 1 - turn : turn, backwards);
+        for (unsigned turn = 0; turn < warps; turn++)
+            waiting += run_warp(backwards ? warps - 1 - turn : turn, backwards);
         if (waiting != 0 && waiting != warps) fail("a barrier was reached by only some of its warps");
     }
 }

@@ -52,7 +52,8 @@ KERNEL(store_kv, AttentionArgs, HEAD_DIM_MAX, 2) {
     float value = dimension < args.head_dim ? source[dimension] : 0.0f;
     if (dimension < args.head_dim && !is_value) {
         // In double, and in half turns, which keeps the large angles of a long context off the slow path of sincosf.
-        const double half_turns = (double)((float)place.position * args.frequencies[dimension % half]) * 0.3183098861837907;
+        const double half_turns =
+            (double)((float)place.position * args.frequencies[dimension % half]) * 0.3183098861837907;
         float sine, cosine;
         sincospif((float)(half_turns - 2.0 * floor(half_turns * 0.5)), &sine, &cosine);
         value = value * cosine + (dimension < half ? -source[dimension + half] : source[dimension - half]) * sine;
@@ -63,7 +64,8 @@ KERNEL(store_kv, AttentionArgs, HEAD_DIM_MAX, 2) {
         args.queries[((u64)row * args.heads + head) * args.padded_dim + dimension] = bits;
         return;
     }
-    const u32 offset = place.position % PAGE_TOKENS, page = args.step->at<u32>(place.pages_at)[place.position / PAGE_TOKENS];
+    const u32 offset = place.position % PAGE_TOKENS,
+              page = args.step->at<u32>(place.pages_at)[place.position / PAGE_TOKENS];
     u16* block = args.block(page, (head - args.heads) % args.kv_heads);
     if (is_value) {
         block[(args.padded_dim + dimension) * PAGE_TOKENS + value_slot(offset)] = bits;
@@ -134,20 +136,24 @@ struct Softmax {
 
         u32 keep[4];
 #pragma unroll
-        for (int j = 0; j < 4; j++) keep[j] = 8 * j + 2 * t + 1 < written ? 0xffffffff : 8 * j + 2 * t < written ? 0xffff : 0;
+        for (int j = 0; j < 4; j++)
+            keep[j] = 8 * j + 2 * t + 1 < written ? 0xffffffff : 8 * j + 2 * t < written ? 0xffff : 0;
 #pragma unroll
         for (int part = 0; part < DIM / 8; part++) {
             const uint4 value = block[PAGE_TOKENS * DIM / 8 + part * WARP + lane];
 #pragma unroll
             for (int index = 0; index < 4; index++) mixed[part][index] *= decay[index / 2];
-            mma_f16(mixed[part], make_uint4(weights[0][0], weights[0][1], weights[1][0], weights[1][1]), value.x & keep[0], value.y & keep[1]);
-            mma_f16(mixed[part], make_uint4(weights[2][0], weights[2][1], weights[3][0], weights[3][1]), value.z & keep[2], value.w & keep[3]);
+            mma_f16(mixed[part], make_uint4(weights[0][0], weights[0][1], weights[1][0], weights[1][1]),
+                    value.x & keep[0], value.y & keep[1]);
+            mma_f16(mixed[part], make_uint4(weights[2][0], weights[2][1], weights[3][0], weights[3][1]),
+                    value.z & keep[2], value.w & keep[3]);
         }
     }
 };
 
 // Joins `count` partial results that lie `stride` floats apart, into one dimension and, on the side, a new header.
-__device__ inline float join(const float* first, u32 stride, u32 count, u32 dim, u32 dimension, float& largest, float& total) {
+__device__ inline float join(const float* first, u32 stride, u32 count, u32 dim, u32 dimension, float& largest,
+                             float& total) {
     largest = NO_SCORE;
     for (u32 index = 0; index < count; index++) largest = fmaxf(largest, first[index * stride + dim]);
     float mixed = total = 0.0f;
@@ -221,6 +227,7 @@ KERNEL(join_splits, AttentionArgs, HEAD_DIM_MAX, 2) {
     if (row >= args.step->rows[0] || dimension >= args.head_dim) return;
     const u32 splits = min(args.step->at<Row>(args.step->rows_at)[row].position / SPLIT_TOKENS + 1, (u32)SPLITS);
     float largest, total;
-    const float mixed = join(args.partial(row, head, 0), args.padded_dim + 2, splits, args.padded_dim, dimension, largest, total);
+    const float mixed =
+        join(args.partial(row, head, 0), args.padded_dim + 2, splits, args.padded_dim, dimension, largest, total);
     args.to[(u64)row * args.to_stride + head * args.head_dim + dimension] = to_bf16(mixed / total);
 }

@@ -7,12 +7,13 @@
 
 // mma.m16n8k16, with f32 sums. For lane 4g + t: `a` holds rows g, g + 8, g, g + 8 at depths 2t, 2t, 2t + 8, 2t + 8;
 // `b0` and `b1` hold column g at depths 2t and 2t + 8; `sums` holds rows g, g, g + 8, g + 8 at columns 2t, 2t + 1.
-#define DEFINE_MMA(name, type)                                                                    \
-    __device__ inline void name(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) {            \
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "               \
-            "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                     \
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                          \
-            : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                          \
+#define DEFINE_MMA(name, type)                                                         \
+    __device__ inline void name(float (&sums)[4], uint4 a, unsigned b0, unsigned b1) { \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+                     ".f32 "                                                           \
+                     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                     : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));      \
     }
 DEFINE_MMA(mma_bf16, "bf16")
 DEFINE_MMA(mma_f16, "f16")

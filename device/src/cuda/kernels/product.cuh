@@ -108,7 +108,8 @@ __device__ inline void product(const ProductArgs& args) {
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
                 // Zeros past the end. With a branch here, the compiler would put off each load above until its use.
-                const uint4 input = step < steps ? inputs[(tile * TILE_ROWS * steps + step) * 4] : make_uint4(0, 0, 0, 0);
+                const uint4 input =
+                    step < steps ? inputs[(tile * TILE_ROWS * steps + step) * 4] : make_uint4(0, 0, 0, 0);
 #pragma unroll
                 for (int panel = 0; panel < 2; panel++) {
                     mma_bf16(sums[tile][panel], fragments[ahead][2 * panel], input.x, input.y);
@@ -125,7 +126,8 @@ __device__ inline void product(const ProductArgs& args) {
     for (int tile = 0; tile < TILES; tile++) {
 #pragma unroll
         for (int index = 0; index < 8; index++) {
-            partial[tile % 2][warp][lane % 4 * 2 + index % 2][index / 2 * 8 + lane / 4] = sums[tile][index / 4][index % 4];
+            partial[tile % 2][warp][lane % 4 * 2 + index % 2][index / 2 * 8 + lane / 4] =
+                sums[tile][index / 4][index % 4];
         }
         __syncthreads();
         float value = 0.0f;

@@ -88,12 +88,16 @@ __device__ inline u64 best(const float* logits, u32 vocabulary, u64 ceiling) {
     return block_reduce<false>(highest);
 }
 
-__device__ inline u32 weigh(float logit, float peak, float coldness) { return (u32)(expf((logit - peak) * coldness) * FULL_WEIGHT); }
+__device__ inline u32 weigh(float logit, float peak, float coldness) {
+    return (u32)(expf((logit - peak) * coldness) * FULL_WEIGHT);
+}
 
 // A forbidden token gets minus infinity.
-__device__ inline void adjust(const Step* step, const Output& output, const float* logits, float* adjusted, u32 vocabulary) {
+__device__ inline void adjust(const Step* step, const Output& output, const float* logits, float* adjusted,
+                              u32 vocabulary) {
     each_token(logits, vocabulary, [&](u32 token, float logit) {
-        const bool is_allowed = output.allowed_at == NONE || step->at<u32>(output.allowed_at)[token / 32] >> token % 32 & 1;
+        const bool is_allowed =
+            output.allowed_at == NONE || step->at<u32>(output.allowed_at)[token / 32] >> token % 32 & 1;
         adjusted[token] = is_allowed ? logit : __uint_as_float(0xff800000);
     });
     __syncthreads();
@@ -161,7 +165,8 @@ __device__ inline u32 draw(const Output& output, const u32* weights, u32 vocabul
     }
     if (lane == 0) of_warp[warp] = together;
     __syncthreads();
-    for (u32 other = 0; other < SAMPLE_WARPS; other++) total += of_warp[other], before += other < warp ? of_warp[other] : 0;
+    for (u32 other = 0; other < SAMPLE_WARPS; other++)
+        total += of_warp[other], before += other < warp ? of_warp[other] : 0;
     const u64 point = __umul64hi(total, (u64)output.uniform << 32);
     u32 drawn = 0;
     if (before <= point && point < before + mass) {
