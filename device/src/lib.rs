@@ -33,9 +33,14 @@ pub trait Device {
     /// Calls `enlist`, with numbers from 0, once on each other thread that may write KV pages.
     fn enlist_writers(&mut self, _enlist: &(dyn Fn(usize) + Sync)) {}
 
-    /// Whether a batch may go on writing KV pages after all the threads of its process have died.
-    fn outlives_its_process(&self) -> bool;
+    /// `Some` if a batch may go on writing KV pages after all the threads of its process have died.
+    fn lingering(&mut self) -> Option<&mut dyn Lingering> {
+        None
+    }
+}
 
+/// What a successor needs, to get out of the way of a dead process's work.
+pub trait Lingering {
     /// Copies whole KV pages, each from the first of a pair to the second.
     fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError>;
 }

@@ -40,7 +40,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         announce();
         let scheduled = vec![false; geometry.slots];
         let mut engine = Self { journal, writer, scheduler, device, rules, scheduled, is_stalled: false, announce };
-        let must_fence = engine.device.outlives_its_process() && !engine.writer.predecessors_have_ended();
+        let must_fence = engine.device.lingering().is_some() && !engine.writer.predecessors_have_ended();
         let quarantined = must_fence.then(|| engine.writer.quarantine_exposed_pages());
         engine.read_journal();
         // On its own, because pages that were distrusted just now must leave their tables before those are rewritten.
@@ -85,7 +85,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
             return Ok(());
         };
         let destinations: Vec<_> = copies.iter().map(|&(_, to)| to).collect();
-        self.writer.while_writing(&destinations, || self.device.copy_pages(&copies))?;
+        let device = self.device.lingering().expect("only such a device has pages in quarantine");
+        self.writer.while_writing(&destinations, || device.copy_pages(&copies))?;
         // No commit is needed: an entry is as good with its old page as with the new one.
         for sequence @ Sequence { slot, pages, request, tokens, .. } in self.scheduler.sequences() {
             self.writer.append_pages(*slot, sequence.full_pages(), pages, &request.tenant, tokens);

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use standfast_control::Limits;
-use standfast_device::{Batch, Chosen, Device, DeviceError, PAGE_TOKENS, Pick, Span};
+use standfast_device::{Batch, Chosen, Device, DeviceError, Lingering, PAGE_TOKENS, Pick, Span};
 use standfast_journal::{End, Geometry, Journal, Request};
 
 use crate::engine::{Engine, Rules};
@@ -70,10 +70,13 @@ impl Device for HashingDevice {
         Ok(batch.outputs.iter().map(choose).collect())
     }
 
-    fn outlives_its_process(&self) -> bool {
-        self.0.borrow().lingers
+    fn lingering(&mut self) -> Option<&mut dyn Lingering> {
+        let lingers = self.0.borrow().lingers;
+        lingers.then_some(self)
     }
+}
 
+impl Lingering for HashingDevice {
     fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
         for (from, to) in pairs.iter().map(|&(from, to)| (from as usize * PAGE_TOKENS, to as usize * PAGE_TOKENS)) {
             self.0.borrow_mut().kv.copy_within(from..from + PAGE_TOKENS, to);

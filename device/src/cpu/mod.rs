@@ -66,20 +66,6 @@ impl<S: Simd> Device for Cpu<S> {
     fn enlist_writers(&mut self, enlist: &(dyn Fn(usize) + Sync)) {
         self.pool.each_worker(enlist);
     }
-
-    fn outlives_its_process(&self) -> bool {
-        false
-    }
-
-    fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
-        let bytes = page_bytes(&self.program.attention);
-        for &(from, to) in pairs {
-            let (from, to) = (from as usize * bytes, to as usize * bytes);
-            self.kv.back_up_to(to + bytes).map_err(DeviceError::KvMemory)?;
-            bytemuck::cast_slice_mut::<_, u8>(self.kv.lines()).copy_within(from..from + bytes, to);
-        }
-        Ok(())
-    }
 }
 
 impl<S: Simd> Cpu<S> {

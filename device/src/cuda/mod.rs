@@ -24,7 +24,7 @@ use self::driver::{Access, Address, Context, Graph};
 use self::launch::Kernels;
 use self::lower::{Bases, Lowered, lower};
 use self::step::{Choice, Extent};
-use crate::{Batch, Capacity, Chosen, Device, DeviceError, Program};
+use crate::{Batch, Capacity, Chosen, Device, DeviceError, Lingering, Program};
 
 pub struct Cuda {
     context: Context,
@@ -100,10 +100,12 @@ impl Device for Cuda {
         Ok(choices.iter().zip(&batch.outputs).map(|(choice, output)| choice.decode(output, vocabulary)).collect())
     }
 
-    fn outlives_its_process(&self) -> bool {
-        true
+    fn lingering(&mut self) -> Option<&mut dyn Lingering> {
+        Some(self)
     }
+}
 
+impl Lingering for Cuda {
     fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
         let bytes = layout::page_bytes(&self.program.attention);
         let address = |page: u32| self.kv + u64::from(page) * bytes as u64;

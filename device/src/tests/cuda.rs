@@ -76,6 +76,6 @@ fn a_graph_direct_launches_and_a_copied_page_give_the_same_bits() {
     let (replayed, mut direct) = (run(&mut open(&model, 64), 0, 40, &[0, 1]), open(&model, 1));
     assert_eq!(run(&mut direct, 0, 40, &[0, 1]), replayed);
     run(&mut direct, 0, 20, &[2, 3]);
-    direct.copy_pages(&[(2, 7)]).unwrap();
+    direct.lingering().unwrap().copy_pages(&[(2, 7)]).unwrap();
     assert_eq!(run(&mut direct, 20, 40, &[7, 4]), replayed);
 }
