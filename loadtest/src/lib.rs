@@ -1,8 +1,12 @@
-//! Starts a real `standfast`, talks to it as a client does, and kills its processes: for tests and benchmarks.
+//! The client's side. [`bench`] loads any OpenAI-compatible server through the [`driver`]. The rest starts a real
+//! `standfast`, talks to it and kills its processes, for tests and benchmarks.
 
+pub mod bench;
 mod client;
+pub mod driver;
 pub mod process;
 mod server;
+pub mod trace;
 
 use std::thread;
 use std::time::{Duration, Instant};
