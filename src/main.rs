@@ -1,10 +1,12 @@
 //! The `standfast` command: arguments, configuration, and the wiring of each process to its crate.
 
+mod bench;
 mod child;
 mod config;
 mod doctor;
 mod gpu;
 mod status;
+mod table;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
@@ -26,6 +28,8 @@ enum Command {
     Serve(config::Flags),
     /// Show a running server's processes, models and recoveries
     Status(status::Flags),
+    /// Measure any OpenAI-compatible server under load
+    Bench(Box<bench::Flags>),
     /// Check the driver, the GPUs, their memory and MPS
     Doctor,
     /// Started by the keeper, with a link to it as standard input
@@ -42,6 +46,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Serve(flags) => config::settings(flags).and_then(standfast_keeper::run),
         Command::Status(flags) => status::print(&flags),
+        Command::Bench(flags) => bench::run(&flags),
         Command::Doctor => doctor::print(),
         Command::Child { role } => return child::run(role),
     };

@@ -1,10 +1,11 @@
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use standfast_control::Status;
+
+use crate::table::{self, table};
 
 const RECOVERIES_SHOWN: usize = 10;
 
@@ -24,10 +25,7 @@ pub struct Flags {
 pub fn print(flags: &Flags) -> Result<()> {
     let status = fetch(flags)?;
     let text = if flags.json { serde_json::to_string_pretty(&status)? + "\n" } else { tables(&status) };
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    table::print(&text)
 }
 
 fn fetch(flags: &Flags) -> Result<Status> {
@@ -82,14 +80,4 @@ fn tables(status: &Status) -> String {
         tables.push(table(["FAULT ON", "CULPRIT", "ERROR"], faults));
     }
     tables.join("\n")
-}
-
-fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = [titles.map(String::from)].into_iter().chain(rows).collect();
-    let widths: Vec<_> = (0..N).filter_map(|column| rows.iter().map(|row| row[column].chars().count()).max()).collect();
-    let line = |row: &[String; N]| {
-        let cells: Vec<_> = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        cells.join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
 }

@@ -1,6 +1,8 @@
 //! The real binary, with real processes and sockets.
 
 mod api;
+mod bench;
+mod bench_mock;
 mod checkpoints;
 mod gpu;
 mod gpu_choice;
