@@ -4,13 +4,16 @@ use std::time::Duration;
 use anyhow::Result;
 use standfast_loadtest::{Server, process};
 
-use crate::in_parallel;
+use crate::Chats;
 
 const IDLE: Duration = Duration::from_secs(20);
 
 pub fn run(server: &Server) -> Result<()> {
-    in_parallel(&server.client, 4, 460, 16)?;
-    in_parallel(&server.client, 64, 4, 16)?;
+    let chats = Chats::new(&server.client.url)?;
+    chats.at_once(4, 460, 16)?;
+    chats.at_once(64, 4, 16)?;
+    // A server with open connections is not idle.
+    drop(chats);
 
     let pids = server.pids()?;
     let megabytes = |bytes: u64| bytes as f64 / 1e6;

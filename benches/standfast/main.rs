@@ -4,12 +4,15 @@ mod footprint;
 mod pause;
 mod speed;
 
-use std::time::Instant;
+use std::slice;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
-use standfast_loadtest::{Client, Launch};
+use standfast_loadtest::driver::{self, Endpoint, Event, Timeline};
+use standfast_loadtest::{Launch, bench};
+use tokio::runtime::Runtime;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo bench --bench standfast --")]
@@ -51,56 +54,48 @@ fn main() -> Result<()> {
         .start()?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
-        Benchmark::Speed { peer } => speed::run(&server.client, &peer),
+        Benchmark::Speed { peer } => speed::run(&server.client.url, &peer),
         Benchmark::Pause { kills } => pause::run(&server, kills),
         Benchmark::Footprint => footprint::run(&server),
     }
 }
 
-/// One streamed, greedy chat, as its client saw it.
-struct Timeline {
-    sent: Instant,
-    /// When each piece of text came.
-    arrivals: Vec<Instant>,
-    prompt_tokens: f64,
+/// Streamed, greedy chats with one server, sent by the driver of `standfast bench`. Dropping it closes its connections.
+struct Chats {
+    endpoint: Endpoint,
+    runtime: Runtime,
 }
 
-impl Timeline {
-    /// `on_text` is told how many pieces have come.
-    fn record(client: &Client, prompt: &str, tokens: usize, mut on_text: impl FnMut(usize)) -> Result<Self> {
-        let messages = json!([{"role": "user", "content": prompt}]);
-        let body = json!({"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": true});
-        let (sent, mut arrivals, mut usage) = (Instant::now(), Vec::new(), Value::Null);
-        for event in client.stream("/v1/chat/completions", &body)? {
-            let event: Value = serde_json::from_str(&event?).unwrap_or_default();
-            if event["choices"][0]["delta"]["content"].as_str().is_some_and(|text| !text.is_empty()) {
-                arrivals.push(Instant::now());
-                on_text(arrivals.len());
-            }
-            if event["usage"].is_object() {
-                usage = event["usage"].clone();
-            }
-        }
-        ensure!(usage["completion_tokens"] == tokens && !arrivals.is_empty(), "{} gave {usage}", client.url);
-        Ok(Self { sent, arrivals, prompt_tokens: usage["prompt_tokens"].as_f64().context("the usage is incomplete")? })
+impl Chats {
+    fn new(url: &str) -> Result<Self> {
+        Ok(Self { endpoint: Endpoint::new(url)?, runtime: driver::runtime()? })
     }
+
+    fn one(&self, prompt: &str, tokens: u32, on_event: impl FnMut(Event)) -> Result<Timeline> {
+        self.whole(self.runtime.block_on(self.endpoint.stream(&body(prompt, tokens), Instant::now(), on_event)), tokens)
+    }
+
+    fn at_once(&self, streams: usize, prompt_words: usize, tokens: u32) -> Result<()> {
+        let bodies = (0..streams).map(|_| (Some(Duration::ZERO), body(&fresh_prompt(prompt_words), tokens)));
+        let samples = self.runtime.block_on(bench::send_all(slice::from_ref(&self.endpoint), bodies, streams, None));
+        samples.into_iter().try_for_each(|sample| self.whole(sample.timeline, tokens).map(drop))
+    }
+
+    /// A reply that fell short would flatter its server.
+    fn whole(&self, timeline: Timeline, tokens: u32) -> Result<Timeline> {
+        let timeline = timeline.completed().with_context(|| self.endpoint.url())?;
+        let is_whole = timeline.usage.is_some_and(|usage| usage.completion_tokens == tokens);
+        ensure!(is_whole && !timeline.arrivals.is_empty(), "{} gave {:?}", self.endpoint.url(), timeline.usage);
+        Ok(timeline)
+    }
+}
+
+fn body(prompt: &str, tokens: u32) -> Value {
+    let messages = json!([{"role": "user", "content": prompt}]);
+    json!({"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": true})
 }
 
 /// About `words` tokens that no server has seen, and that ask for a long answer.
 fn fresh_prompt(words: usize) -> String {
-    const WORDS: [&str; 12] = [
-        "river", "stone", "winter", "garden", "letter", "horse", "window", "market", "silver", "forest", "bread",
-        "ship",
-    ];
-    let words: Vec<_> = (0..words).map(|_| WORDS[fastrand::usize(..WORDS.len())]).collect();
-    format!("{}. Write a very long story with these words.", words.join(" "))
-}
-
-/// Runs `streams` chats at once.
-fn in_parallel(client: &Client, streams: usize, prompt_words: usize, tokens: usize) -> Result<()> {
-    std::thread::scope(|scope| {
-        let start = |_| scope.spawn(|| Timeline::record(client, &fresh_prompt(prompt_words), tokens, |_| ()));
-        let streams: Vec<_> = (0..streams).map(start).collect();
-        streams.into_iter().try_for_each(|stream| stream.join().expect("no stream panics").map(drop))
-    })
+    format!("{}. Write a very long story with these words.", bench::words(fastrand::u64(..), words))
 }

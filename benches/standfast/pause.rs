@@ -3,27 +3,29 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use standfast_loadtest::driver::Timeline;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Server, median};
 
-use crate::Timeline;
+use crate::Chats;
 
 const PROMPT: &str = "Write a very long story about a lighthouse.";
-const TOKENS: usize = 40;
+const TOKENS: u32 = 40;
 const TOKENS_BEFORE_KILL: usize = 10;
 
 /// The added pause is the longest gap from the kill to the end of the stream, less the usual gap. So it includes
 /// the dead process's teardown, the next standby's warm-up, and the machine's own noise.
 pub fn run(server: &Server, kills: usize) -> Result<()> {
     let (mut usual, mut added, mut noise) = (Vec::new(), Vec::new(), Vec::new());
+    let chats = Chats::new(&server.client.url)?;
     for kill in 0..kills {
-        let calm = Timeline::record(&server.client, PROMPT, TOKENS, |_| ())?;
+        let calm = chats.one(PROMPT, TOKENS, |_| ())?;
         let gap_ms = median(&gaps_ms(&calm, calm.sent));
         noise.push(longest(&gaps_ms(&calm, calm.arrivals[TOKENS_BEFORE_KILL - 1])) - gap_ms);
 
         // The kills are spread evenly over a step, because all of the interrupted step is done again.
         let delay = Duration::from_secs_f64(gap_ms / 1000.0 * (kill as f64 + 0.5) / kills as f64);
-        let (timeline, killed) = record_with_kill(server, delay)?;
+        let (timeline, killed) = record_with_kill(server, &chats, delay)?;
         added.push(longest(&gaps_ms(&timeline, killed)) - gap_ms);
         usual.push(gap_ms);
     }
@@ -35,7 +37,7 @@ pub fn run(server: &Server, kills: usize) -> Result<()> {
     Ok(())
 }
 
-fn record_with_kill(server: &Server, delay: Duration) -> Result<(Timeline, Instant)> {
+fn record_with_kill(server: &Server, chats: &Chats, delay: Duration) -> Result<(Timeline, Instant)> {
     let (executor, _) = server.executor_and_standby()?;
     let (trigger, triggered) = mpsc::channel();
     let killer = thread::spawn(move || {
@@ -44,8 +46,8 @@ fn record_with_kill(server: &Server, delay: Duration) -> Result<(Timeline, Insta
         let killed = Instant::now();
         process::signal(executor, Signal::KILL).map(|()| killed)
     });
-    let timeline = Timeline::record(&server.client, PROMPT, TOKENS, move |count| {
-        if count == TOKENS_BEFORE_KILL {
+    let timeline = chats.one(PROMPT, TOKENS, move |event| {
+        if event.pieces == TOKENS_BEFORE_KILL {
             let _ = trigger.send(());
         }
     })?;

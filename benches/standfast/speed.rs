@@ -1,27 +1,27 @@
 use std::time::Instant;
 
-use anyhow::Result;
-use standfast_loadtest::Client;
+use anyhow::{Context, Result};
 
-use crate::{Timeline, fresh_prompt, in_parallel};
+use crate::{Chats, fresh_prompt};
 
 const ROUNDS: usize = 3;
-const TOKENS: usize = 48;
+const TOKENS: u32 = 48;
 const STREAMS: usize = 8;
 const SHORT_PROMPT_WORDS: usize = 4;
 const LONG_PROMPT_WORDS: usize = 460;
 
-type Measure = fn(&Client) -> Result<f64>;
+type Measure = fn(&Chats) -> Result<f64>;
 
 /// The servers take turns within each round, so that the machine's noise falls on all of them alike.
-pub fn run(ours: &Client, peers: &[String]) -> Result<()> {
-    let servers: Vec<_> = [ours.clone()].into_iter().chain(peers.iter().map(|url| Client::new(url))).collect();
-    servers.iter().try_for_each(|server| decode(server).map(drop))?;
+pub fn run(ours: &str, peers: &[String]) -> Result<()> {
+    let servers: Vec<_> = [ours].into_iter().chain(peers.iter().map(String::as_str)).collect();
+    servers.iter().try_for_each(|url| decode(&Chats::new(url)?).map(drop))?;
     for (name, measure) in [("decode", decode as Measure), ("prompt", prompt), ("8 streams", streams)] {
         let mut best = vec![0.0; servers.len()];
         for _ in 0..ROUNDS {
-            for (server, best) in servers.iter().zip(&mut best) {
-                *best = measure(server)?.max(*best);
+            for (url, best) in servers.iter().zip(&mut best) {
+                // New connections, because a server may close the old ones while the others take their turns.
+                *best = measure(&Chats::new(url)?)?.max(*best);
             }
         }
         print!("{name:10} {:7.1} tokens/s", best[0]);
@@ -33,19 +33,20 @@ pub fn run(ours: &Client, peers: &[String]) -> Result<()> {
     Ok(())
 }
 
-fn decode(server: &Client) -> Result<f64> {
-    let Timeline { arrivals, .. } = Timeline::record(server, &fresh_prompt(SHORT_PROMPT_WORDS), TOKENS, |_| ())?;
+fn decode(server: &Chats) -> Result<f64> {
+    let arrivals = server.one(&fresh_prompt(SHORT_PROMPT_WORDS), TOKENS, |_| ())?.arrivals;
     // Counts pieces of text. A token that gives none lowers the figure, and cannot raise it.
     Ok((arrivals.len() - 1) as f64 / (arrivals[arrivals.len() - 1] - arrivals[0]).as_secs_f64())
 }
 
-fn prompt(server: &Client) -> Result<f64> {
-    let timeline = Timeline::record(server, &fresh_prompt(LONG_PROMPT_WORDS), 2, |_| ())?;
-    Ok(timeline.prompt_tokens / (timeline.arrivals[0] - timeline.sent).as_secs_f64())
+fn prompt(server: &Chats) -> Result<f64> {
+    let timeline = server.one(&fresh_prompt(LONG_PROMPT_WORDS), 2, |_| ())?;
+    let prompt_tokens = timeline.usage.context("the reply has no usage")?.prompt_tokens;
+    Ok(f64::from(prompt_tokens) / (timeline.first_token() - timeline.scheduled).as_secs_f64())
 }
 
-fn streams(server: &Client) -> Result<f64> {
+fn streams(server: &Chats) -> Result<f64> {
     let start = Instant::now();
-    in_parallel(server, STREAMS, SHORT_PROMPT_WORDS, TOKENS)?;
-    Ok((STREAMS * TOKENS) as f64 / start.elapsed().as_secs_f64())
+    server.at_once(STREAMS, SHORT_PROMPT_WORDS, TOKENS)?;
+    Ok(STREAMS as f64 * f64::from(TOKENS) / start.elapsed().as_secs_f64())
 }
