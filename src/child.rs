@@ -1,15 +1,15 @@
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::{panic, thread};
+use std::{panic, process, thread};
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::low_level::exit;
 use standfast_control::Report;
-use standfast_ipc::Link;
+use standfast_ipc::{Link, Tether, exit_failing};
+use standfast_journal::Pulse;
 
-const EXIT_PANICKED: i32 = 101;
+const EXIT_PANICKED: u8 = 101;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Role {
@@ -27,11 +27,15 @@ pub fn run(role: Role) -> ExitCode {
     let link = Arc::new(Link::from_stdin().expect("standard input is open"));
     let outcome = match role {
         Role::Loader => only_order(&link).and_then(|order| standfast_models::load(&link, &order)),
-        Role::Gateway => leave_stopping_to_keeper().and_then(|()| standfast_gateway::run(&link)),
-        Role::Warden => leave_stopping_to_keeper().and_then(|()| standfast_keeper::run_warden(&link)),
+        Role::Gateway => {
+            work(&link, |tether, pulse| leave_stopping_to_keeper().and_then(|()| standfast_gateway::run(tether, pulse)))
+        }
+        Role::Warden => {
+            work(&link, |tether, _| leave_stopping_to_keeper().and_then(|()| standfast_keeper::run_warden(tether)))
+        }
         Role::Executor => {
             exit_on_panic();
-            standfast_executor::run(&link)
+            work(&link, standfast_executor::run)
         }
         // It stays until the keeper lets go, which may first ask MPS about it.
         Role::Gpu => only_order(&link).and_then(|order| crate::gpu::obey(&link, order)).map(|()| {
@@ -41,11 +45,24 @@ pub fn run(role: Role) -> ExitCode {
         }),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    if link.send(&Report::Failed(format!("{error:#}")), &[]).is_err() {
-        eprintln!("error: {error:#}");
+    fail(&error, |report| link.send(report, &[]).is_ok())
+}
+
+/// For a child that outlives its keeper.
+fn work(link: &Arc<Link>, job: fn(&Arc<Tether>, &'static Pulse) -> Result<()>) -> Result<()> {
+    let (tether, mut handles) = Tether::begin(Arc::clone(link))?;
+    let (tether, pulse) = (Arc::new(tether), Pulse::own(handles.take()?)?);
+    match panic::catch_unwind(panic::AssertUnwindSafe(|| job(&tether, pulse))) {
+        Ok(outcome) => outcome.map_err(|error| fail(&error, |report| tether.report(report))),
+        Err(_) => exit_failing(EXIT_PANICKED),
     }
-    // Without the exit handlers, since a failed GPU can hang the driver's.
-    exit(1)
+}
+
+fn fail(error: &anyhow::Error, report: impl Fn(&Report) -> bool) -> ! {
+    if !report(&Report::Failed(format!("{error:#}"))) {
+        tracing::error!(pid = process::id(), "{error:#}");
+    }
+    exit_failing(1)
 }
 
 /// For a child that gets one order. The next thing that it can hear is the keeper's end, and then it exits too.
@@ -54,7 +71,7 @@ fn only_order<T: DeserializeOwned>(link: &Arc<Link>) -> Result<T> {
     let link = Arc::clone(link);
     thread::spawn(move || {
         let _ = link.receive::<()>();
-        exit(0);
+        signal_hook::low_level::exit(0);
     });
     Ok(order)
 }
@@ -67,11 +84,12 @@ fn leave_stopping_to_keeper() -> Result<()> {
     Ok(())
 }
 
-/// After a panic on any of an executor's threads, its standby is the quickest and the only safe way on.
-fn exit_on_panic() {
+/// After a panic on any thread of an executor or a keeper, a successor is the only safe way on. A keeper that
+/// unwound would also end its children.
+pub fn exit_on_panic() {
     let report = panic::take_hook();
     panic::set_hook(Box::new(move |panic| {
         report(panic);
-        exit(EXIT_PANICKED);
+        exit_failing(EXIT_PANICKED);
     }));
 }

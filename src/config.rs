@@ -3,20 +3,22 @@
 use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
-use standfast_control::{DeviceName, Limits, Tenant};
+use sha2::{Digest, Sha256};
+use standfast_control::{DeviceName, FORMAT, Limits, Tenant};
+use standfast_device::NUMERICS_VERSION;
 use standfast_device::cpu::Kernels;
 use standfast_journal::WRITER_THREADS_MAX;
-use standfast_keeper::{ModelSettings, Settings};
+use standfast_keeper::{Lineage, ModelSettings, Settings};
 
 pub const ADMIN_LISTEN: &str = "127.0.0.1:8001";
 
-/// A new gateway is sent one message for each model, and all of them must fit in its link.
+/// A new gateway is sent two messages for each model, and all of them must fit in its link.
 const MODELS_MAX: usize = 100;
 
 #[derive(clap::Args)]
@@ -42,7 +44,7 @@ pub struct Flags {
     /// The address of status and metrics [default: 127.0.0.1:8001]
     #[arg(long, value_name = "ADDRESS")]
     admin_listen: Option<String>,
-    /// Where the admin token is kept [default: ~/.local/state/standfast/ADMIN_PORT]
+    /// Where the admin token is kept, and a new keeper finds the processes [default: ~/.local/state/standfast/ADMIN_PORT]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// The most tokens in a prompt and its reply, for every model [default: the model's own, if it fits]
@@ -57,6 +59,9 @@ pub struct Flags {
     /// Serve requests that carry no valid key
     #[arg(long)]
     no_auth: bool,
+    /// Check the flags and the configuration file, and exit
+    #[arg(long)]
+    pub check: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -76,7 +81,9 @@ struct File {
 }
 
 pub fn settings(flags: Flags) -> Result<Settings> {
-    let file = flags.config.as_deref().map(read).transpose()?.unwrap_or_default();
+    let text = flags.config.as_deref().map(standfast_models::read_text).transpose()?.unwrap_or_default();
+    let file = flags.config.as_deref().map(|path| parse(&text, path)).transpose()?.unwrap_or_default();
+    let kernels = flags.cpu_kernels.or(file.cpu_kernels).as_deref().unwrap_or("auto").parse::<Kernels>()?.to_string();
     let mut models = file.models;
     models.extend(flags.model.into_iter().map(|source| ModelSettings { source, ..ModelSettings::default() }));
     for model in &mut models {
@@ -91,7 +98,8 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         devices: if flags.device.is_empty() { file.devices } else { flags.device },
         no_mps: flags.no_mps || file.no_mps,
         threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
-        kernels: flags.cpu_kernels.or(file.cpu_kernels).as_deref().unwrap_or("auto").parse::<Kernels>()?.to_string(),
+        lineage: lineage(&text, &kernels),
+        kernels,
         no_auth: flags.no_auth || file.no_auth,
         limits: file.limits,
         models,
@@ -103,9 +111,18 @@ pub fn settings(flags: Flags) -> Result<Settings> {
     Ok(settings)
 }
 
-fn read(path: &Path) -> Result<File> {
+/// The command counts as it was typed, which no version reads differently.
+fn lineage(config: &str, kernels: &str) -> Lineage {
+    let command = env::args_os()
+        .skip(1)
+        .fold(Sha256::new(), |digest, argument| digest.chain_update(argument.as_encoded_bytes()).chain_update([0]));
+    let command = command.chain_update(config).finalize().iter().map(|byte| format!("{byte:02x}")).collect();
+    Lineage { format: FORMAT.into(), numerics: format!("{kernels} {NUMERICS_VERSION}"), command }
+}
+
+fn parse(text: &str, path: &Path) -> Result<File> {
     // Old Macs end lines with a lone CR, which TOML does not allow anywhere.
-    let text = standfast_models::read_text(path)?.replace("\r\n", "\n").replace('\r', "\n");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
     // The parser's own report quotes the line, which may hold a key.
     let describe = |key: String, error: &toml::de::Error| {
         let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
@@ -139,6 +156,8 @@ fn check_limits(limits: &Limits) -> Result<()> {
         let range = Duration::from_millis(1)..=Duration::from_hours(7 * 24);
         ensure!(range.contains(&timeout), "limits.{name} must be from 1 ms to 7 days");
     }
+    ensure!(limits.hang_timeout >= Duration::from_millis(500), "limits.hang_timeout must be at least 500 ms");
+    ensure!(limits.keeper_grace <= Duration::from_hours(7 * 24), "limits.keeper_grace must be at most 7 days");
     let range = ByteSize::kib(1)..=ByteSize::mib(256);
     ensure!(range.contains(&limits.max_body_size), "limits.max_body_size must be from 1 KiB to 256 MiB");
     Ok(())

@@ -7,11 +7,13 @@ mod doctor;
 mod gpu;
 mod status;
 mod table;
+mod upgrade;
 
 use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
+use standfast_keeper::CHECK_PASSED;
 use tracing_subscriber::EnvFilter;
 
 /// An OpenAI-compatible inference server whose streams outlive its processes
@@ -30,6 +32,8 @@ enum Command {
     Status(status::Flags),
     /// Measure any OpenAI-compatible server under load
     Bench(Box<bench::Flags>),
+    /// Have a running server take over a new binary, with no dropped stream
+    Upgrade(upgrade::Flags),
     /// Check the driver, the GPUs, their memory and MPS
     Doctor,
     /// Started by the keeper, with a link to it as standard input
@@ -44,7 +48,12 @@ fn main() -> ExitCode {
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
 
     let outcome = match command {
-        Command::Serve(flags) => config::settings(flags).and_then(standfast_keeper::run),
+        Command::Serve(flags) if flags.check => config::settings(flags).map(|_| println!("{CHECK_PASSED}")),
+        Command::Serve(flags) => {
+            child::exit_on_panic();
+            config::settings(flags).and_then(standfast_keeper::run)
+        }
+        Command::Upgrade(flags) => upgrade::run(&flags),
         Command::Status(flags) => status::print(&flags),
         Command::Bench(flags) => bench::run(&flags),
         Command::Doctor => doctor::print(),

@@ -1,3 +1,4 @@
+use std::collections::HashMap;
 use std::thread;
 use std::time::Duration;
 
@@ -27,9 +28,10 @@ pub fn run(server: &Server) -> Result<()> {
         total - weights - kv
     );
 
-    let cpu_seconds = || pids.iter().map(|&pid| process::cpu_seconds(pid)).sum::<Result<f64>>();
-    let before = cpu_seconds()?;
+    let threads = || pids.iter().flat_map(|&pid| process::cpu_seconds(pid)).flatten();
+    let before: HashMap<_, _> = threads().collect();
     thread::sleep(IDLE);
-    println!("idle: {:.4}% of a core", (cpu_seconds()? - before) / IDLE.as_secs_f64() * 100.0);
+    let used: f64 = threads().map(|(thread, seconds)| seconds - before.get(&thread).unwrap_or(&0.0)).sum();
+    println!("idle: {:.4}% of a core", used / IDLE.as_secs_f64() * 100.0);
     Ok(())
 }

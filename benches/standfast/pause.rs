@@ -38,7 +38,7 @@ pub fn run(server: &Server, kills: usize) -> Result<()> {
 }
 
 fn record_with_kill(server: &Server, chats: &Chats, delay: Duration) -> Result<(Timeline, Instant)> {
-    let (executor, _) = server.executor_and_standby()?;
+    let (executor, _) = server.with_standby(standfast_control::Role::Executor)?;
     let (trigger, triggered) = mpsc::channel();
     let killer = thread::spawn(move || {
         triggered.recv().context("the stream was too short")?;

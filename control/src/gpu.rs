@@ -87,6 +87,8 @@ pub enum WardenOrder {
     Confirm { pid: u32 },
     /// Make sure that no GPU work of this client, living or dead, is running.
     End { pid: u32 },
+    /// The same for every client that has died. The answer names pid 0.
+    EndTheDead,
     /// Stop the server and the daemon, and exit. The clients are ended first, unless a fault has done that.
     Stop { after_fault: bool },
 }

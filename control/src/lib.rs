@@ -2,16 +2,29 @@
 //!
 //! Each message names the handles that travel with it, in their order.
 
+mod blame;
 mod gpu;
 mod settings;
 mod status;
 
 use std::time::Duration;
 
+pub use blame::{Blame, Task, Verdict};
 pub use gpu::{DeviceName, GpuInfo, GpuOrder, GpuUsage, WardenOrder};
 use serde::{Deserialize, Serialize};
 pub use settings::{BIASES_MAX, Limits, Tenant};
-pub use status::{Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
+pub use status::{Backoff, Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
+
+/// Names the layout of all that outlives a process: these messages, the keepsakes, the journal, pulses, transcripts,
+/// weight images and KV pages. Raise it with any change that an older process would misread.
+pub static FORMAT: &str = "standfast's shared formats, version 1";
+
+/// An idle executor or gateway shows this often that it is awake.
+pub const BEAT_INTERVAL: Duration = Duration::from_millis(200);
+
+/// The threads on which a gateway encodes large requests. Encoding takes about a hundred times a text's size in
+/// memory, and cores that the executors need.
+pub const ENCODER_THREADS: usize = 2;
 
 /// A loader's one order.
 #[derive(Debug, Serialize, Deserialize)]
@@ -50,7 +63,8 @@ pub enum Hardware {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum GatewayOrder {
-    /// Always the first. Handles: public listener, admin listener.
+    /// The first from each keeper. Handles: the keeper's pulse, a link for [`Passing`], the gateways' lease, public
+    /// listener, admin listener.
     Start(GatewaySettings),
     /// Handles: text, journal, request bell, token bell.
     Serve {
@@ -61,6 +75,28 @@ pub enum GatewayOrder {
     Status(Status),
     /// Finish the replies in flight, then exit.
     Drain,
+}
+
+/// How the keeper and the active gateway both come to hold every connection. A gateway begins, when it has taken over.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Passing {
+    /// Handles: socket, transcript. The receiver may have it already.
+    Connection { id: u64, port: Port, blame: Blame },
+    /// From the gateway: the connection has ended.
+    Release { id: u64 },
+    /// All that the sender held at the beginning have been passed.
+    Complete,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Port {
+    Public,
+    Admin,
+}
+
+impl Port {
+    /// In the order of their listeners.
+    pub const BOTH: [Self; 2] = [Self::Public, Self::Admin];
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -79,7 +115,7 @@ pub enum Report {
     Loaded(ModelFacts),
     /// The child cannot go on, and is about to exit.
     Failed(String),
-    /// An executor has warmed up and waits for the lease.
+    /// An executor or gateway has warmed up and waits for the lease.
     Standby,
     /// An executor or gateway got its turn at `since`, and has been able to serve from `ready`.
     /// `takeover` is an executor's number among those that have had the journal.
@@ -88,7 +124,7 @@ pub enum Report {
         ready: Duration,
         takeover: u64,
     },
-    /// The gateway answers by a status in which start-up is over, or a warden's daemon takes clients.
+    /// A gateway has a status in which start-up is over, or a warden's daemon takes clients.
     Serving,
     /// From an executor or a warden: the GPU or the MPS server has failed. If `suspect`, memory may be damaged.
     Fault {

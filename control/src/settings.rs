@@ -29,6 +29,12 @@ pub struct Limits {
     pub client_timeout: Duration,
     #[serde(with = "humantime_serde")]
     pub drain_timeout: Duration,
+    /// How long a process may make no progress although it could have run.
+    #[serde(with = "humantime_serde")]
+    pub hang_timeout: Duration,
+    /// How long the other processes serve without a keeper.
+    #[serde(with = "humantime_serde")]
+    pub keeper_grace: Duration,
 }
 
 impl Limits {
@@ -56,6 +62,8 @@ impl Default for Limits {
             request_timeout: Duration::from_hours(1),
             client_timeout: Duration::from_mins(2),
             drain_timeout: Duration::from_secs(30),
+            hang_timeout: Duration::from_millis(600),
+            keeper_grace: Duration::from_secs(30),
         }
     }
 }

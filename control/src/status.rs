@@ -5,19 +5,35 @@ use serde::{Deserialize, Serialize};
 use crate::DeviceName;
 
 /// The body of `GET /admin/status`.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     /// Whether start-up is over.
     pub started: bool,
+    /// Whether some process still runs the program from before an upgrade.
+    pub upgrading: bool,
     pub processes: Vec<Process>,
     pub models: Vec<ModelStatus>,
     pub gpus: Vec<GpuStatus>,
     /// The latest ones, oldest first.
     pub recoveries: Vec<Recovery>,
     pub recoveries_total: u64,
+    pub backoffs: Vec<Backoff>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// Processes that keep dying by themselves, and are replaced ever more slowly.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backoff {
+    pub role: Role,
+    pub model: Option<String>,
+    /// In a row, with no progress between them.
+    pub crashes: u32,
+    /// Of the last one.
+    pub cause: String,
+    /// From the last one until a replacement is started.
+    pub delay_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Process {
     pub role: Role,
     pub pid: u32,
@@ -42,7 +58,7 @@ impl fmt::Display for Role {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModelStatus {
     pub id: String,
     pub device: DeviceName,
@@ -58,16 +74,16 @@ pub struct ModelStatus {
     pub kv_bytes: u64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Recovery {
     pub role: Role,
     pub model: Option<String>,
     pub cause: String,
-    /// From the first notice of the death until the successor could serve.
+    /// From the first notice of the death, or the last progress before a hang, until the successor could serve.
     pub pause_ms: f64,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct GpuStatus {
     pub id: DeviceName,
     pub name: String,
@@ -77,7 +93,7 @@ pub struct GpuStatus {
     pub faults: Vec<Fault>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
     pub error: String,
     pub culprit_pid: Option<u32>,

@@ -19,6 +19,10 @@ pub use target::{ALIGNMENT_BYTES, ImageDraft, Target};
 /// Positions in one KV page.
 pub const PAGE_TOKENS: usize = 32;
 
+/// Raise it with any change to the kernels or to sampling that can change a token. Replies that are under way are
+/// never handed from one version to another.
+pub const NUMERICS_VERSION: u32 = 1;
+
 /// Something that computes, over weights and KV pages that outlive it.
 ///
 /// A row's result depends only on the tokens of its own sequence: never on the other rows, on how the sequence

@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use standfast_control::{BIASES_MAX, Limits};
+use standfast_control::{BIASES_MAX, Limits, Verdict};
 use standfast_device::{Batch, Chosen, Device, DeviceError, Output, PAGE_TOKENS, Pick, Span};
-use standfast_journal::{Damaged, End, Fenced, Journal, Progress, Writer};
+use standfast_journal::{Damaged, End, Fenced, Journal, Place, Progress, Pulse, Writer};
 
 use crate::scheduler::{Plan, Scheduler};
 use crate::sequence::Sequence;
@@ -18,6 +18,7 @@ pub struct Rules {
 
 pub struct Engine<'a, F> {
     journal: &'a Journal,
+    pulse: &'a Pulse,
     writer: Writer<'a>,
     scheduler: Scheduler,
     device: Box<dyn Device>,
@@ -33,13 +34,20 @@ impl<'a, F: Fn()> Engine<'a, F> {
     /// Start-up and recovery are the same: whatever the journal shows is taken up. Earlier writers' threads must
     /// have ended.
     /// `announce` is called whenever the gateway has something new to read.
-    pub fn take_over(journal: &'a Journal, device: Box<dyn Device>, rules: Rules, announce: F) -> Result<Self> {
+    pub fn take_over(
+        journal: &'a Journal,
+        pulse: &'a Pulse,
+        device: Box<dyn Device>,
+        rules: Rules,
+        announce: F,
+    ) -> Result<Self> {
         let geometry = journal.geometry();
         let (writer, scheduler) = (Writer::take_over(journal), Scheduler::new(geometry.pages, &rules.limits));
         // The last executor may have died between a commit and its announcement.
         announce();
         let scheduled = vec![false; geometry.slots];
-        let mut engine = Self { journal, writer, scheduler, device, rules, scheduled, is_stalled: false, announce };
+        let mut engine =
+            Self { journal, pulse, writer, scheduler, device, rules, scheduled, is_stalled: false, announce };
         let must_fence = engine.device.lingering().is_some() && !engine.writer.predecessors_have_ended();
         let quarantined = must_fence.then(|| engine.writer.quarantine_exposed_pages());
         engine.read_journal();
@@ -56,6 +64,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
 
     /// Says whether there may be more to do.
     pub fn step(&mut self) -> Result<bool> {
+        self.pulse.beat();
         if self.writer.predecessors_have_ended() {
             self.scheduler.end_quarantine();
             self.is_stalled = false;
@@ -72,9 +81,12 @@ impl<'a, F: Fn()> Engine<'a, F> {
         if plan.work.is_empty() {
             return Ok(!plan.preempted.is_empty());
         }
+        // After a failure the tasks stay on show, for the keeper to blame.
         let chosen = self.run(&plan)?;
         self.apply(&plan, chosen);
         self.commit()?;
+        (0..plan.work.len()).for_each(|lane| self.pulse.finish(lane));
+        self.pulse.achieve();
         Ok(true)
     }
 
@@ -88,8 +100,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let device = self.device.lingering().expect("only such a device has pages in quarantine");
         self.writer.while_writing(&destinations, || device.copy_pages(&copies))?;
         // No commit is needed: an entry is as good with its old page as with the new one.
-        for sequence @ Sequence { slot, pages, request, tokens, .. } in self.scheduler.sequences() {
-            self.writer.append_pages(*slot, sequence.full_pages(), pages, &request.tenant, tokens);
+        for sequence @ Sequence { place, pages, request, tokens, .. } in self.scheduler.sequences() {
+            self.writer.append_pages(*place, sequence.full_pages(), pages, &request.tenant, tokens);
         }
         Ok(())
     }
@@ -107,24 +119,55 @@ impl<'a, F: Fn()> Engine<'a, F> {
 
     fn read_journal(&mut self) {
         for slot in 0..self.scheduled.len() {
-            if !self.scheduled[slot] && !self.journal.is_live(slot) {
-                continue;
+            if !self.scheduled[slot] && self.journal.is_live(slot) {
+                self.take_in(self.journal.place(slot), self.journal.progress(slot).unwrap_or_default());
             }
-            let progress = self.journal.progress(slot).unwrap_or_default();
-            if self.journal.is_closed(slot) {
-                self.end(slot, progress.generated, End::Closed);
-            } else if !self.scheduled[slot] {
-                match self.derive(slot, progress) {
-                    Ok(sequence) => self.schedule(sequence, progress),
-                    Err(Damaged) => self.end(slot, 0, End::Failed),
-                }
+        }
+        for index in (0..self.scheduler.sequences().len()).rev() {
+            let sequence = &self.scheduler.sequences()[index];
+            if let Some(verdict) = self.review(sequence.place, sequence.progress()) {
+                self.scheduler.sequence_mut(index).is_suspect = verdict == Verdict::Suspect;
             }
         }
     }
 
-    fn derive(&self, slot: usize, progress: Progress) -> Result<Sequence, Damaged> {
-        let (request, prompt_len) = (self.journal.request(slot)?, self.journal.prompt_len(slot));
-        let tokens = self.journal.tokens(slot, 0..prompt_len + progress.generated)?;
+    /// Ends a request that is not to go on. Otherwise it says what is held against it.
+    fn review(&mut self, place: Place, progress: Progress) -> Option<Verdict> {
+        // The tickets differ only in a slot that has been damaged.
+        if self.journal.is_closed(place.slot) || self.journal.place(place.slot) != place {
+            self.end(place, progress.generated, End::Closed);
+            return None;
+        }
+        let verdict = self.journal.verdict(place.slot, progress);
+        if verdict == Verdict::Culprit {
+            let id = self.journal.request(place.slot).map(|request| request.id).ok();
+            tracing::error!(id, "a request keeps crashing executors, and is given up");
+            self.end(place, progress.generated, End::Failed);
+            self.pulse.achieve();
+            return None;
+        }
+        Some(verdict)
+    }
+
+    fn take_in(&mut self, place: Place, progress: Progress) {
+        if self.review(place, progress).is_none() {
+            return;
+        }
+        self.pulse.begin(0, self.journal.task(place.slot, progress, 0));
+        match self.derive(place, progress) {
+            Ok(sequence) => self.schedule(sequence, progress),
+            Err(error) => {
+                tracing::error!(place.slot, "{error}");
+                self.end(place, 0, End::Failed);
+            }
+        }
+        self.pulse.finish(0);
+        self.pulse.beat();
+    }
+
+    fn derive(&self, place: Place, progress: Progress) -> Result<Sequence, Damaged> {
+        let (request, prompt_len) = (self.journal.request(place.slot)?, self.journal.prompt_len(place.slot));
+        let tokens = self.journal.tokens(place.slot, 0..prompt_len + progress.generated)?;
         let mut named_tokens = tokens.iter().chain(request.logit_bias.iter().map(|(token, _)| token));
         let is_sound = prompt_len > 0
             && progress.generated < request.max_tokens
@@ -136,12 +179,12 @@ impl<'a, F: Fn()> Engine<'a, F> {
             return Err(Damaged);
         }
         let (prompt, reply) = tokens.split_at(prompt_len);
-        let mut sequence = Sequence::new(slot, self.journal.ticket(slot), request, prompt, reply);
+        let mut sequence = Sequence::new(place, request, prompt, reply);
         // A sequence whose pages are in any doubt starts without them, and computes the same ones again.
         let covered = if progress.cached + 1 == tokens.len() { progress.cached } else { tokens.len() };
         if progress.cached < tokens.len()
             && covered.div_ceil(PAGE_TOKENS) <= progress.pages
-            && let Some(pages) = self.writer.recover_pages(slot, progress.pages, &sequence.request.tenant, &tokens)
+            && let Some(pages) = self.writer.recover_pages(place, progress.pages, &sequence.request.tenant, &tokens)
         {
             (sequence.pages, sequence.cached) = (pages, progress.cached);
         }
@@ -149,24 +192,24 @@ impl<'a, F: Fn()> Engine<'a, F> {
     }
 
     fn schedule(&mut self, sequence: Sequence, recorded: Progress) {
-        let slot = sequence.slot;
-        self.scheduled[slot] = true;
+        let place = sequence.place;
+        self.scheduled[place.slot] = true;
         let kept = self.scheduler.add(sequence).progress();
         if kept != recorded {
-            self.writer.stage(slot, kept);
+            self.writer.stage(place, kept);
         }
     }
 
     fn stage_pages(&mut self, plan: &Plan) {
         let sequences = self.scheduler.sequences();
         for sequence in plan.preempted.iter().map(|&index| &sequences[index]) {
-            self.writer.stage(sequence.slot, sequence.progress());
+            self.writer.stage(sequence.place, sequence.progress());
         }
         for work in &plan.work {
-            let sequence @ Sequence { slot, pages, request, tokens, .. } = &sequences[work.sequence];
+            let sequence @ Sequence { place, pages, request, tokens, .. } = &sequences[work.sequence];
             if pages.len() > work.pages_before {
-                self.writer.append_pages(*slot, work.pages_before, pages, &request.tenant, tokens);
-                self.writer.stage(*slot, sequence.progress());
+                self.writer.append_pages(*place, work.pages_before, pages, &request.tenant, tokens);
+                self.writer.stage(*place, sequence.progress());
             }
         }
         self.journal.counters().preemptions.fetch_add(plan.preempted.len() as u64, Relaxed);
@@ -175,8 +218,10 @@ impl<'a, F: Fn()> Engine<'a, F> {
     /// One result for each sequence that reaches its last token. `None` if the device had no memory for the batch.
     fn run(&mut self, plan: &Plan) -> Result<Option<Vec<Option<Chosen>>>, DeviceError> {
         let (mut batch, mut rows) = (Batch::default(), 0);
-        for work in &plan.work {
+        for (lane, work) in plan.work.iter().enumerate() {
             let sequence = &self.scheduler.sequences()[work.sequence];
+            let task = self.journal.task(sequence.place.slot, sequence.progress(), sequence.cached + work.tokens);
+            self.pulse.begin(lane, task);
             let tokens = &sequence.tokens[sequence.cached..][..work.tokens];
             batch.spans.push(Span { tokens, start: sequence.cached, pages: &sequence.pages });
             rows += work.tokens;
@@ -205,24 +250,27 @@ impl<'a, F: Fn()> Engine<'a, F> {
             let end = if has_run && sequence.uncached() > 0 {
                 None
             } else if let Some(Chosen { token, logprobs }) = chosen.next().flatten() {
-                self.writer.append_token(sequence.slot, sequence.tokens.len(), token, &logprobs);
+                self.writer.append_token(sequence.place, sequence.tokens.len(), token);
+                if !logprobs.is_empty() {
+                    self.writer.append_logprobs(sequence.place.slot, sequence.generated(), &logprobs);
+                }
                 sequence.push(token);
                 self.rules.end_after(sequence, token)
             } else {
                 Some(End::Failed)
             };
             match end {
-                None => self.writer.stage(sequence.slot, sequence.progress()),
-                Some(end) => ended.push((sequence.slot, sequence.generated(), end)),
+                None => self.writer.stage(sequence.place, sequence.progress()),
+                Some(end) => ended.push((sequence.place, sequence.generated(), end)),
             }
         }
-        ended.into_iter().for_each(|(slot, generated, end)| self.end(slot, generated, end));
+        ended.into_iter().for_each(|(place, generated, end)| self.end(place, generated, end));
     }
 
-    fn end(&mut self, slot: usize, generated: usize, end: End) {
-        self.scheduler.remove(slot);
-        self.scheduled[slot] = false;
-        self.writer.stage(slot, Progress { generated, cached: 0, pages: 0, end: Some(end) });
+    fn end(&mut self, place: Place, generated: usize, end: End) {
+        self.scheduler.remove(place.slot);
+        self.scheduled[place.slot] = false;
+        self.writer.stage(place, Progress { generated, cached: 0, pages: 0, end: Some(end) });
     }
 
     fn commit(&mut self) -> Result<(), Fenced> {

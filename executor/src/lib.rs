@@ -14,23 +14,23 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, Result};
-use standfast_control::{BIASES_MAX, ExecuteOrder, Hardware, Model, Report};
+use standfast_control::{BEAT_INTERVAL, BIASES_MAX, ExecuteOrder, Hardware, Model, Report};
 use standfast_device::cpu::{Kernels, Parts};
 use standfast_device::cuda::{Cuda, CudaError, GpuMemory, Severity};
 use standfast_device::{Capacity, Device, DeviceError, Program};
-use standfast_ipc::{Bell, Handles, Link, SealedBytes, SharedMemory, monotonic_now};
-use standfast_journal::{CoreBoard, Journal};
+use standfast_ipc::{Bell, Handles, SealedBytes, SharedMemory, Tether, monotonic_now};
+use standfast_journal::{CoreBoard, Journal, Pulse};
 
 use self::engine::{Engine, Rules};
 use self::shift::Shift;
 
 /// Returns only with an error. Otherwise the process ends by a signal, or when its [`Shift`] does.
-pub fn run(link: &Arc<Link>) -> Result<()> {
-    let (order, mut handles) = link.receive::<ExecuteOrder>()?.context("the keeper sent no order")?;
+pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
+    let (order, mut handles) = tether.next_order::<ExecuteOrder>()?.context("the keeper sent no order")?;
     // Leases must stay mapped for as long as they are held, which is until the process ends.
     let journal: &'static Journal = Box::leak(Box::new(Journal::open(handles.take()?)?));
     let mut has_lease = false;
-    serve(link, &order, journal, handles, &mut has_lease).inspect_err(|error| {
+    serve(tether, pulse, &order, journal, handles, &mut has_lease).inspect_err(|error| {
         let Some(cause) = error.chain().find_map(cuda_error) else { return };
         let suspect = match cause.severity() {
             Severity::Executor => return,
@@ -42,7 +42,7 @@ pub fn run(link: &Arc<Link>) -> Result<()> {
         if suspect && has_lease {
             journal.doubt_kv();
         }
-        let _ = link.send(&Report::Fault { error: cause.to_string(), suspect }, &[]);
+        tether.report(&Report::Fault { error: cause.to_string(), suspect });
     })
 }
 
@@ -54,33 +54,35 @@ fn cuda_error<'a>(error: &'a (dyn std::error::Error + 'static)) -> Option<&'a Cu
 }
 
 fn serve(
-    link: &Arc<Link>,
+    tether: &Arc<Tether>,
+    pulse: &'static Pulse,
     order: &ExecuteOrder,
     journal: &'static Journal,
     mut handles: Handles,
     has_lease: &mut bool,
 ) -> Result<()> {
-    let shift = Shift::begin(link)?;
+    let shift = Shift::begin(tether)?;
     let Model::<Program> { program, end_tokens } = handles.take::<SharedMemory>()?.read_json()?;
     let memories = [handles.take()?, handles.take()?];
     let (request_bell, token_bell): (Bell, Bell) = (handles.take()?, handles.take()?);
     let board = Arc::new(CoreBoard::open(handles.take()?, order.seat)?);
     let rules = Rules { vocabulary: program.vocabulary(), end_tokens, limits: order.limits };
-    let mut device = shift.work(|| open_device(order, program, memories, journal.geometry().context, &board))?;
+    let context = journal.geometry().context;
+    let mut device = shift.work(|| open_device(order, program, memories, context, &board, pulse))?;
 
-    link.send(&Report::Standby, &[])?;
+    tether.declare(&Report::Standby);
     journal.leases()[0].hold()?;
     *has_lease = true;
     let since = monotonic_now();
     fence_writers(journal, &mut *device)?;
-    let mut engine = shift.work(|| Engine::take_over(journal, device, rules, || token_bell.ring()))?;
-    link.send(&Report::Active { since, ready: monotonic_now(), takeover: engine.takeover() }, &[])?;
+    let mut engine = shift.work(|| Engine::take_over(journal, pulse, device, rules, || token_bell.ring()))?;
+    tether.declare(&Report::Active { since, ready: monotonic_now(), takeover: engine.takeover() });
 
     loop {
         board.set_busy(matches!(order.hardware, Hardware::Cpu { .. }));
         while shift.work(|| engine.step())? {}
         board.set_busy(false);
-        request_bell.wait()?;
+        request_bell.wait(BEAT_INTERVAL)?;
     }
 }
 
@@ -90,13 +92,14 @@ fn open_device(
     [weights, kv]: [OwnedFd; 2],
     context: usize,
     board: &Arc<CoreBoard>,
+    pulse: &'static Pulse,
 ) -> Result<Box<dyn Device>> {
     match order.hardware {
         Hardware::Cpu { ref kernels, threads } => {
             let (weights, board) = (Arc::new(SealedBytes::map(&weights.into())?), Arc::clone(board));
             warm_up(Arc::clone(&weights));
-            let parts =
-                Parts { program, weights, kv: kv.into(), threads, allowance: Box::new(move || board.share(threads)) };
+            let (allowance, heartbeat) = (Box::new(move || board.share(threads)), Arc::new(|| pulse.beat()));
+            let parts = Parts { program, weights, kv: kv.into(), threads, allowance, heartbeat };
             Ok(kernels.parse::<Kernels>()?.open(parts)?)
         }
         Hardware::Gpu { weight_bytes, kv_bytes } => {

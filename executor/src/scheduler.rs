@@ -67,12 +67,12 @@ impl Scheduler {
             self.free_pages.extend(&sequence.pages[..claimed]);
             (sequence.pages, sequence.cached) = (Vec::new(), 0);
         }
-        let index = self.sequences.partition_point(|other| other.ticket < sequence.ticket);
+        let index = self.sequences.partition_point(|other| other.place.ticket < sequence.place.ticket);
         self.sequences.insert_mut(index, sequence)
     }
 
     pub fn remove(&mut self, slot: usize) {
-        if let Some(index) = self.sequences.iter().position(|sequence| sequence.slot == slot) {
+        if let Some(index) = self.sequences.iter().position(|sequence| sequence.place.slot == slot) {
             self.free_pages.extend(self.sequences.remove(index).pages);
         }
     }
@@ -105,18 +105,32 @@ impl Scheduler {
         Plan { preempted: (0..self.running()).map(|_| self.preempt_youngest()).collect(), work: Vec::new() }
     }
 
-    /// Plans one forward pass. Decodes go first, so that a long prompt cannot stall live streams.
+    /// Plans one forward pass: for the oldest suspect that can run, or else for all who are not suspected.
     pub fn poll_plan(&mut self) -> Plan {
+        for suspect in 0..self.sequences.len() {
+            if self.sequences[suspect].is_suspect {
+                let plan = self.plan_for(|index, _| index == suspect);
+                if !plan.work.is_empty() || !plan.preempted.is_empty() {
+                    return plan;
+                }
+            }
+        }
+        self.plan_for(|_, sequence| !sequence.is_suspect)
+    }
+
+    /// Decodes go first, so that a long prompt cannot stall live streams.
+    fn plan_for(&mut self, takes_part: impl Fn(usize, &Sequence) -> bool) -> Plan {
         let mut plan = Plan::default();
-        self.plan_decodes(&mut plan);
+        self.plan_decodes(&mut plan, &takes_part);
         let divisor = if plan.work.is_empty() { 1 } else { CHUNK_DIVISOR_BESIDE_DECODES };
-        self.plan_prompts(&mut plan, self.prompt_chunk.div_ceil(divisor));
+        self.plan_prompts(&mut plan, &takes_part, self.prompt_chunk.div_ceil(divisor));
         plan
     }
 
-    fn plan_decodes(&mut self, plan: &mut Plan) {
+    fn plan_decodes(&mut self, plan: &mut Plan, takes_part: impl Fn(usize, &Sequence) -> bool) {
         for index in 0..self.sequences.len() {
-            let is_decoding = |sequence: &Sequence| sequence.is_running() && sequence.uncached() == 1;
+            let is_decoding =
+                |sequence: &Sequence| takes_part(index, sequence) && sequence.is_running() && sequence.uncached() == 1;
             while is_decoding(&self.sequences[index]) && self.pages_missing(index) > self.free_pages.len() {
                 plan.preempted.push(self.preempt_youngest());
             }
@@ -126,12 +140,17 @@ impl Scheduler {
         }
     }
 
-    fn plan_prompts(&mut self, plan: &mut Plan, mut budget: usize) {
+    fn plan_prompts(&mut self, plan: &mut Plan, takes_part: impl Fn(usize, &Sequence) -> bool, mut budget: usize) {
         let mut running = self.running();
         // Admitting now would rewrite a page table that the journal still shows as in use.
         let mut admitting = plan.preempted.is_empty();
         for index in 0..self.sequences.len() {
             let sequence = &self.sequences[index];
+            if !takes_part(index, sequence) {
+                // It keeps its place in the queue.
+                admitting &= sequence.is_running();
+                continue;
+            }
             if budget == 0 || sequence.is_running() && sequence.uncached() == 1 {
                 continue;
             }

@@ -1,12 +1,11 @@
 use std::collections::BTreeMap;
 
 use standfast_device::{Adjustment, Draw, PAGE_TOKENS};
-use standfast_journal::{Progress, Request, Ticket};
+use standfast_journal::{Place, Progress, Request};
 
 /// A request as the executor works on it. All of it derives from the journal.
 pub struct Sequence {
-    pub slot: usize,
-    pub ticket: Ticket,
+    pub place: Place,
     pub request: Request,
     /// The prompt, then the reply so far.
     pub tokens: Vec<u32>,
@@ -15,17 +14,19 @@ pub struct Sequence {
     pub cached: usize,
     /// Empty while it waits.
     pub pages: Vec<u32>,
+    /// An executor has crashed while working on it, so it runs alone until it has come further.
+    pub is_suspect: bool,
     /// For each token that a penalty may touch, how often it occurs in the reply.
     occurrences: BTreeMap<u32, u32>,
 }
 
 impl Sequence {
-    pub fn new(slot: usize, ticket: Ticket, request: Request, prompt: &[u32], reply: &[u32]) -> Self {
+    pub fn new(place: Place, request: Request, prompt: &[u32], reply: &[u32]) -> Self {
         let repeats = if request.repetition_penalty == 1.0 { &[] } else { prompt };
         let occurrences = repeats.iter().map(|&token| (token, 0)).collect();
         let (tokens, prompt_len) = (prompt.to_vec(), prompt.len());
         let mut sequence =
-            Self { slot, ticket, request, tokens, prompt_len, cached: 0, pages: Vec::new(), occurrences };
+            Self { place, request, tokens, prompt_len, cached: 0, pages: Vec::new(), is_suspect: false, occurrences };
         reply.iter().for_each(|&token| sequence.push(token));
         sequence
     }
@@ -101,7 +102,7 @@ mod tests {
 
     #[test]
     fn repetition_counts_the_prompt_but_presence_and_frequency_only_the_reply() {
-        let ticket = Journal::create(Geometry { slots: 1, context: 1, pages: 1, page_tokens: 1 }).unwrap().ticket(0);
+        let place = Journal::create(Geometry { slots: 1, context: 1, pages: 1, page_tokens: 1 }).unwrap().place(0);
         let request = Request {
             presence_penalty: 0.5,
             frequency_penalty: 0.25,
@@ -109,7 +110,7 @@ mod tests {
             logit_bias: vec![(9, 3.0)],
             ..Request::default()
         };
-        let draw = Sequence::new(0, ticket, request, &[1, 2], &[2, 3, 3]).draw();
+        let draw = Sequence::new(place, request, &[1, 2], &[2, 3, 3]).draw();
         let adjustments: Vec<_> = draw.adjustments.iter().map(|a| (a.token, a.penalty, a.bias)).collect();
         assert_eq!(adjustments, [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, -1.0), (9, 1.0, 3.0)]);
     }

@@ -5,7 +5,7 @@ use std::thread;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use standfast_ipc::Link;
+use standfast_ipc::Tether;
 
 /// Ends the process when asked to, but only between two pieces of work. An MPS client that exits while its kernels
 /// run can take the other clients with it.
@@ -16,11 +16,12 @@ pub struct Shift {
 }
 
 impl Shift {
-    /// It ends at SIGINT or SIGTERM, at any further message from the keeper, or at the keeper's end.
-    pub fn begin(link: &Arc<Link>) -> io::Result<Arc<Self>> {
-        let (shift, link, mut signals) = (Arc::<Self>::default(), Arc::clone(link), Signals::new([SIGINT, SIGTERM])?);
+    /// It ends at SIGINT or SIGTERM, at any further order, or when no keeper wants it.
+    pub fn begin(tether: &Arc<Tether>) -> io::Result<Arc<Self>> {
+        let (shift, tether, mut signals) =
+            (Arc::<Self>::default(), Arc::clone(tether), Signals::new([SIGINT, SIGTERM])?);
         shift.end_after(move || _ = signals.forever().next())?;
-        shift.end_after(move || _ = link.receive::<()>())?;
+        shift.end_after(move || _ = tether.next_order::<()>())?;
         Ok(shift)
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::body::{self, Request, Response};
 use crate::error::ApiError;
 use crate::observe;
-use crate::server::require_method;
+use crate::ports::require_method;
 use crate::state::Gateway;
 
 pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -> Result<Response, ApiError> {

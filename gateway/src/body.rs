@@ -15,10 +15,12 @@ use serde::Serialize;
 use standfast_control::Limits;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::conversation::Exchange;
 use crate::error::ApiError;
 
 pub type Request = hyper::Request<Incoming>;
-pub type Response = hyper::Response<UnsyncBoxBody<Bytes, Infallible>>;
+pub type Response = hyper::Response<ResponseBody>;
+pub type ResponseBody = UnsyncBoxBody<Bytes, Infallible>;
 
 /// All request bodies in memory together may take as much as this many of the largest, or as the floor.
 const LARGEST_BODIES_AT_ONCE: u64 = 8;
@@ -45,11 +47,13 @@ impl BodyReader {
         Self { size_max: limits.max_body_size, timeout: limits.client_timeout, memory }
     }
 
-    pub async fn read(&self, body: Incoming) -> Result<RequestBody, ApiError> {
-        tokio::time::timeout(self.timeout, self.collect(body)).await.unwrap_or(Err(ApiError::BodyTimeout(self.timeout)))
+    pub async fn read(&self, body: Incoming, exchange: &Exchange) -> Result<RequestBody, ApiError> {
+        tokio::time::timeout(self.timeout, self.collect(body, exchange))
+            .await
+            .unwrap_or(Err(ApiError::BodyTimeout(self.timeout)))
     }
 
-    async fn collect(&self, mut body: Incoming) -> Result<RequestBody, ApiError> {
+    async fn collect(&self, mut body: Incoming, exchange: &Exchange) -> Result<RequestBody, ApiError> {
         let check =
             |size: u64| if size <= self.size_max.0 { Ok(()) } else { Err(ApiError::BodyTooLarge(self.size_max)) };
         let reserve = |bytes: usize| {
@@ -63,9 +67,11 @@ impl BodyReader {
             let data = frame.into_data().unwrap_or_default();
             check((collected.bytes.len() + data.len()) as u64)?;
             collected.bytes.extend_from_slice(&data);
+            exchange.note_body(collected.bytes.len());
             let counted = collected.bytes.len().saturating_sub(UNCOUNTED_BYTES);
             collected.memory.merge(reserve(counted - collected.memory.num_permits())?);
         }
+        exchange.note_body_end();
         Ok(collected)
     }
 }

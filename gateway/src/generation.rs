@@ -6,13 +6,15 @@
 use std::mem;
 use std::sync::Arc;
 
+use standfast_ipc::monotonic_now;
 use standfast_journal::{End, Progress};
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout_at};
 
-use crate::desk::Claim;
+use crate::admission::{Admission, Admitted};
 use crate::error::ApiError;
 use crate::observe::Meter;
-use crate::request::Job;
+use crate::request::Api;
 use crate::state::{Gateway, Model};
 use crate::stop::StopFilter;
 use crate::utf8::Characters;
@@ -20,12 +22,13 @@ use crate::utf8::Characters;
 pub struct Generation {
     gateway: Arc<Gateway>,
     model: Arc<Model>,
-    /// Until the reply has ended.
-    claim: Option<Claim>,
-    deadline: Instant,
-    prompt_tokens: usize,
+    admission: Arc<Admission>,
+    /// `None` if the request has lost its slot.
+    progress: Option<watch::Receiver<Option<Progress>>>,
+    /// How far it had come under an earlier gateway, whose metrics have counted that.
+    inherited: Option<Progress>,
+    arrival: Instant,
     completion_tokens: usize,
-    top_logprobs: Option<usize>,
     drops_first_space: bool,
     characters: Characters,
     stops: StopFilter,
@@ -49,39 +52,51 @@ pub enum Finish {
 }
 
 impl Generation {
-    /// Returns once the executor has started on the job, so that a wait in vain can still get its HTTP status.
-    pub async fn start(gateway: &Arc<Gateway>, job: &Job) -> Result<Self, ApiError> {
-        let (limits, arrival) = (&gateway.limits, Instant::now());
-        let claim = job.model.desk.submit(&job.request, &job.prompt, limits.requests_max());
-        let mut generation = Self {
-            gateway: Arc::clone(gateway),
-            model: Arc::clone(&job.model),
-            claim: Some(claim.ok_or(ApiError::Overloaded("this model's queue is full"))?),
-            deadline: arrival + limits.request_timeout,
-            prompt_tokens: job.prompt.len(),
+    /// It begins at the first token, also if an earlier gateway has come further.
+    pub fn new(gateway: Arc<Gateway>, Admitted { admission, model, claim, .. }: &Admitted) -> Self {
+        let progress = claim.as_ref().map(|claim| claim.progress.clone());
+        let arrival = Instant::now() - monotonic_now().saturating_sub(admission.arrival);
+        Self {
+            gateway,
+            model: Arc::clone(model),
+            admission: Arc::clone(admission),
+            inherited: progress.as_ref().and_then(|progress| *progress.borrow()),
+            progress,
+            arrival,
             completion_tokens: 0,
-            top_logprobs: job.request.logprobs,
-            drops_first_space: job.starts_a_text && job.model.text.pads_first_word(),
+            // A chat's reply is a text of its own, rather than the prompt's continuation.
+            drops_first_space: admission.form.api == Api::Chat && model.text.pads_first_word(),
             characters: Characters::new(),
-            stops: StopFilter::new(job.stops.clone()),
-            meter: Meter::new(&job.model.id, &job.request.tenant, arrival),
-        };
-        let started = tokio::time::timeout(limits.queue_timeout, generation.wait_until(|_| true)).await;
-        started.unwrap_or(Err(ApiError::QueueTimeout(limits.queue_timeout)))?;
-        generation.meter.started(job.prompt.len());
-        Ok(generation)
+            stops: StopFilter::new(admission.form.stops.clone()),
+            meter: Meter::new(&model.id, &admission.tenant, arrival),
+        }
+    }
+
+    /// Returns once the executor has started on the job, so that a wait in vain can still get its HTTP status.
+    pub async fn start(&mut self) -> Result<(), ApiError> {
+        let patience = self.gateway.limits.queue_timeout;
+        let started = timeout_at(self.arrival + patience, self.wait_until(|_| true)).await;
+        let progress = started.unwrap_or(Err(ApiError::QueueTimeout(patience)))?;
+        if progress.generated == 0 && progress.end.is_some() {
+            return Err(ApiError::Failed);
+        }
+        if self.inherited.is_none() {
+            self.meter.started(self.admission.prompt_tokens);
+        }
+        Ok(())
     }
 
     /// Must not be called again after an error, or after a piece with a `finish`.
     pub async fn next(&mut self) -> Result<Piece, ApiError> {
         let index = self.completion_tokens;
-        let (slot, progress) = self.wait_until(|progress| progress.generated > index || progress.end.is_some()).await?;
+        let progress = self.wait_until(|progress| progress.generated > index || progress.end.is_some()).await?;
         if progress.generated <= index {
             return Err(ApiError::Failed);
         }
-        let (journal, position) = (self.model.desk.journal(), self.prompt_tokens + index);
+        let Admission { place, prompt_tokens, top_logprobs, .. } = *self.admission;
+        let (journal, slot, position) = (self.model.desk.journal(), place.slot, prompt_tokens + index);
         let token = journal.tokens(slot, position..position + 1)?[0];
-        let logprobs = self.top_logprobs.map(|top| journal.logprobs(slot, index, top.min(self.model.vocabulary)));
+        let logprobs = top_logprobs.map(|top| journal.logprobs(slot, index, top.min(self.model.vocabulary)));
         let logprobs = logprobs.transpose()?.unwrap_or_default();
         let finish = match progress.end.filter(|_| progress.generated == index + 1) {
             Some(End::Stop) => Some(Finish::Stop),
@@ -91,15 +106,17 @@ impl Generation {
 
         let (text, stopped) = self.spell(token, finish);
         let finish = if stopped { Some(Finish::Stop) } else { finish };
-        self.claim.take_if(|_| finish.is_some());
         self.completion_tokens += 1;
-        self.meter.token();
+        match self.inherited {
+            Some(inherited) if index < inherited.generated => self.meter.skip_token(),
+            _ => self.meter.token(),
+        }
         Ok(Piece { token, text, logprobs, finish })
     }
 
     /// Prompt and completion tokens, up to the last piece.
     pub fn usage(&self) -> (usize, usize) {
-        (self.prompt_tokens, self.completion_tokens)
+        (self.admission.prompt_tokens, self.completion_tokens)
     }
 
     fn spell(&mut self, token: u32, finish: Option<Finish>) -> (String, bool) {
@@ -110,14 +127,15 @@ impl Generation {
         self.stops.push(&self.characters.push(bytes, finish.is_some()), finish.is_some())
     }
 
-    async fn wait_until(&mut self, enough: impl Fn(&Progress) -> bool) -> Result<(usize, Progress), ApiError> {
-        let claim = self.claim.as_mut().expect("the reply has not ended");
+    async fn wait_until(&mut self, enough: impl Fn(&Progress) -> bool) -> Result<Progress, ApiError> {
+        let (progress, patience) =
+            (self.progress.as_mut().ok_or(ApiError::Failed)?, self.gateway.limits.request_timeout);
         tokio::select! {
             biased;
-            progress = claim.progress.wait_for(|progress| progress.as_ref().is_some_and(&enough)) => {
-                Ok((claim.slot, progress.ok().and_then(|progress| *progress).ok_or(ApiError::Failed)?))
+            progress = progress.wait_for(|progress| progress.as_ref().is_some_and(&enough)) => {
+                progress.ok().and_then(|progress| *progress).ok_or(ApiError::Failed)
             }
-            () = sleep_until(self.deadline) => Err(ApiError::RequestTimeout(self.gateway.limits.request_timeout)),
+            () = sleep_until(self.arrival + patience) => Err(ApiError::RequestTimeout(patience)),
             () = self.gateway.aborting.cancelled() => Err(ApiError::ShuttingDown),
         }
     }

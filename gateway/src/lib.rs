@@ -3,74 +3,73 @@
 //! It never touches weights, KV pages or a device. Requests reach an executor only through its journal.
 
 mod admin;
+mod admission;
 mod auth;
 mod body;
+mod conversation;
 mod desk;
+mod encoders;
 mod error;
 mod generation;
+mod lobby;
 mod observe;
+mod orders;
+mod passage;
+mod ports;
 mod public;
+#[allow(unsafe_code)]
+mod readiness;
 mod reply;
 mod request;
-mod server;
 mod state;
 mod stop;
 mod utf8;
 
 use std::net::TcpListener;
-use std::sync::Arc;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
 use std::thread;
 
-use anyhow::{Result, bail};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use anyhow::{Result, anyhow, bail};
 use standfast_control::{GatewayOrder, Report};
-use standfast_ipc::{Link, monotonic_now};
+use standfast_ipc::{Lease, Tether, exit_failing, monotonic_now};
+use standfast_journal::Pulse;
 use tokio::runtime;
 
-use self::state::{Gateway, Model};
+use self::lobby::Lobby;
+use self::state::Gateway;
 
-/// Serves until the keeper orders a drain or has gone, then finishes the replies in flight.
-pub fn run(link: &Link) -> Result<()> {
-    let since = monotonic_now();
-    let Some((GatewayOrder::Start(settings), mut handles)) = link.receive()? else {
+/// Waits as a standby, then serves until the end of a drain.
+///
+/// One thread holds the lease, and does all the writing to sockets, transcripts and journals. So when the lease
+/// passes on, that writing has ended.
+pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
+    let Some((GatewayOrder::Start(settings), mut handles)) = tether.next_order()? else {
         bail!("the keeper sent no settings")
     };
-    let mut listeners: Option<[TcpListener; 2]> = Some([handles.take()?, handles.take()?]);
-    // The usual soft limit of 1,024 descriptors is below the limit on connections.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    let gateway = Arc::new(Gateway::new(settings, pulse)?);
+    gateway.new_keeper.announce(&mut handles)?;
+    let lease = Lease::open(handles.take()?)?;
+    let listeners: [TcpListener; 2] = [handles.take()?, handles.take()?];
+    let lobby = Lobby::new(Arc::clone(&gateway), listeners[1].local_addr()?.ip().to_canonical().is_loopback());
+    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
 
-    // The cores belong to the executors.
-    let workers = thread::available_parallelism().map_or(1, |cores| cores.get().div_ceil(8).min(4));
-    let runtime = runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build()?;
-    let inside = runtime.enter();
-    let gateway = Arc::new(Gateway::new(settings)?);
-
-    loop {
-        match link.receive()? {
-            Some((GatewayOrder::Serve { model, vocabulary, created_unix_s }, handles)) => {
-                gateway.add_model(Model::open(model, vocabulary, created_unix_s, handles)?);
-            }
-            Some((GatewayOrder::Status(status), _)) => {
-                let started = status.started;
-                let had_started = gateway.status.swap(Arc::new(status)).started;
-                // The first status follows the models, which a successor must know before it answers anyone.
-                if let Some(listeners) = listeners.take() {
-                    server::start(&gateway, listeners)?;
-                    link.send(&Report::Active { since, ready: monotonic_now(), takeover: 0 }, &[])?;
-                }
-                if started && !had_started {
-                    link.send(&Report::Serving, &[])?;
-                }
-            }
-            Some((GatewayOrder::Start(_), _)) => bail!("the keeper sent settings twice"),
-            Some((GatewayOrder::Drain, _)) => break,
-            // Executors end with their keeper, so no reply can be finished.
-            None => break gateway.aborting.cancel(),
+    let ((briefed, is_briefed), shared) = (mpsc::channel(), Arc::clone(tether));
+    thread::Builder::new().name("orders".into()).spawn(move || {
+        let outcome = catch_unwind(AssertUnwindSafe(|| orders::obey(&shared, &gateway, briefed)));
+        if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow!("it panicked over an order"))) {
+            shared.report(&Report::Failed(format!("{error:#}")));
+            exit_failing(1);
         }
+    })?;
+    if is_briefed.recv().is_err() {
+        return Ok(());
     }
-    runtime.block_on(server::drain(&gateway));
-    drop(inside);
+    tether.declare(&Report::Standby);
+    lease.hold()?;
+    let since = monotonic_now();
+    let declare = || tether.declare(&Report::Active { since, ready: monotonic_now(), takeover: 0 });
+    let served = runtime.block_on(lobby.run(listeners, declare));
     runtime.shutdown_background();
-    Ok(())
+    Ok(served?)
 }

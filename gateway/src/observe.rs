@@ -1,11 +1,11 @@
 //! Metrics. Every label comes from the configuration or from a fixed list, never from a request.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::Result;
 use metrics::{Counter, Histogram, counter, gauge, histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use standfast_control::Role;
 use tokio::time::Instant;
 
 use crate::body::Response;
@@ -15,20 +15,17 @@ const BUCKETS_SECONDS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
 pub fn install_recorder() -> Result<PrometheusHandle> {
-    let handle = PrometheusBuilder::new().set_buckets(&BUCKETS_SECONDS)?.install_recorder()?;
-    let upkeep = handle.clone();
-    // Samples pile up until they are folded into their buckets, even if nobody ever asks for them.
-    tokio::spawn(async move {
-        loop {
-            tokio::time::sleep(Duration::from_secs(5)).await;
-            upkeep.run_upkeep();
-        }
-    });
-    Ok(handle)
+    Ok(PrometheusBuilder::new().set_buckets(&BUCKETS_SECONDS)?.install_recorder()?)
 }
 
+/// Marks a response whose head an earlier gateway has sent, and counted.
+#[derive(Clone)]
+pub struct Continued;
+
 pub fn count_response(response: Response) -> Response {
-    counter!("standfast_http_responses_total", "status" => response.status().as_str().to_owned()).increment(1);
+    if response.extensions().get::<Continued>().is_none() {
+        counter!("standfast_http_responses_total", "status" => response.status().as_str().to_owned()).increment(1);
+    }
     response
 }
 
@@ -65,14 +62,18 @@ impl Meter {
         self.queue_wait.record(self.last.elapsed());
     }
 
-    pub fn token(&mut self) {
-        let now = Instant::now();
-        self.completion_tokens.increment(1);
-        self.delay.record(now - self.last);
-        self.last = now;
+    /// For a token that came under an earlier gateway.
+    pub fn skip_token(&mut self) {
+        self.last = Instant::now();
         if let Some(gaps) = self.gaps.take() {
             self.delay = gaps;
         }
+    }
+
+    pub fn token(&mut self) {
+        self.completion_tokens.increment(1);
+        self.delay.record(self.last.elapsed());
+        self.skip_token();
     }
 }
 
@@ -80,6 +81,12 @@ impl Meter {
 pub fn render(gateway: &Gateway) -> String {
     let status = gateway.status.load();
     counter!("standfast_recoveries_total").absolute(status.recoveries_total);
+    let posts = status.models.iter().map(|model| (Role::Executor, Some(&model.id))).chain([(Role::Gateway, None)]);
+    for (role, model) in posts {
+        let labels = [("role", role.to_string()), ("model", model.cloned().unwrap_or_default())];
+        let backoff = status.backoffs.iter().find(|backoff| backoff.role == role && backoff.model.as_ref() == model);
+        gauge!("standfast_backoff_seconds", &labels).set(backoff.map_or(0.0, |backoff| backoff.delay_ms as f64 / 1e3));
+    }
     for model in &status.models {
         let labels = [("model", model.id.clone())];
         gauge!("standfast_model_ready", &labels).set(u8::from(model.ready));

@@ -4,14 +4,15 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use crate::admission::Admitted;
 use crate::auth::Caller;
 use crate::body::{self, Request, Response};
+use crate::conversation::Exchange;
 use crate::error::ApiError;
-use crate::generation::Generation;
-use crate::reply;
+use crate::ports::require_method;
 use crate::request::{Api, Job};
-use crate::server::require_method;
 use crate::state::Gateway;
+use crate::{encoders, reply};
 
 /// A larger request takes long enough to encode that it would delay the streams on its thread.
 const LARGE_BODY_BYTES: usize = 2 << 10;
@@ -19,14 +20,18 @@ const LARGE_BODY_BYTES: usize = 2 << 10;
 const HUGE_BODY_BYTES: usize = 64 << 10;
 
 pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, ApiError> {
+    let exchange = request.extensions().get::<Exchange>().expect("a conversation brings each request").clone();
+    if let Some(inherited) = exchange.admitted() {
+        return reply::respond(gateway, inherited, exchange).await;
+    }
     let get = require_method(&request, "GET");
     let caller = gateway.keys.caller(request.headers());
     match request.uri().path() {
         "/health" => get.map(|()| body::json(&json!({"status": "ok"}))),
         "/ready" => get.and_then(|()| ready(&gateway, request.uri().query())),
         "/v1/models" => get.and(caller).map(|caller| list_models(&gateway, &caller)),
-        "/v1/chat/completions" => complete(gateway, caller?, Api::Chat, request).await,
-        "/v1/completions" => complete(gateway, caller?, Api::Text, request).await,
+        "/v1/chat/completions" => complete(gateway, caller?, Api::Chat, request, exchange).await,
+        "/v1/completions" => complete(gateway, caller?, Api::Text, request, exchange).await,
         _ => Err(ApiError::UnknownRoute),
     }
 }
@@ -60,28 +65,28 @@ async fn complete(
     caller: Arc<Caller>,
     api: Api,
     request: Request,
+    exchange: Exchange,
 ) -> Result<Response, ApiError> {
     require_method(&request, "POST")?;
-    let body = gateway.bodies.read(request.into_body()).await?;
+    let body = gateway.bodies.read(request.into_body(), &exchange).await?;
     let body_bytes = body.bytes.len();
     let prepare = {
         let gateway = Arc::clone(&gateway);
         move || Job::prepare(&gateway, &caller, api, &body)
     };
     let job = if body_bytes > LARGE_BODY_BYTES {
-        // The turn goes with the work, which a hang-up cannot stop.
-        let turn = Arc::clone(&gateway.large_requests).acquire_owned().await;
-        let prepared = tokio::task::spawn_blocking(move || {
-            let (job, _turn) = (prepare(), turn);
+        let prepare_and_tidy = move || {
+            let job = prepare();
             if body_bytes > HUGE_BODY_BYTES {
                 standfast_ipc::trim_heap();
             }
             job
-        });
-        prepared.await.map_err(|_| ApiError::Failed)??
+        };
+        encoders::run(Arc::clone(&gateway), exchange.task(), prepare_and_tidy).await?
     } else {
         prepare()?
     };
-    let generation = Generation::start(&gateway, &job).await?;
-    reply::respond(api, job, generation).await
+    let admitted = Admitted::submit(&gateway, job)?;
+    exchange.admit(admitted.clone());
+    reply::respond(gateway, admitted, exchange).await
 }

@@ -5,32 +5,33 @@ use std::sync::Arc;
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use metrics_exporter_prometheus::PrometheusHandle;
-use standfast_control::{GatewaySettings, Limits, Status};
-use standfast_ipc::{Handles, SharedMemory};
-use standfast_journal::Journal;
+use standfast_control::{GatewaySettings, Limits, Status, Task};
+use standfast_ipc::{Handles, SharedMemory, thread_id};
+use standfast_journal::{Journal, Pulse};
 use standfast_models::text::Text;
-use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 use crate::auth::{Caller, Keys};
 use crate::body::BodyReader;
 use crate::desk::Desk;
+use crate::encoders::Encoders;
 use crate::error::ApiError;
+use crate::lobby::NewKeeper;
 use crate::observe;
 
-/// Encoding takes about a hundred times a text's size in memory, and cores that the executors need.
-const LARGE_REQUESTS_AT_ONCE: usize = 2;
+/// The pulse's lane for the thread that serves. The encoders have those after it.
+pub const MAIN_LANE: usize = 0;
 
 pub struct Gateway {
     pub limits: Limits,
     pub keys: Keys,
     pub bodies: BodyReader,
-    pub large_requests: Arc<Semaphore>,
+    pub encoders: Encoders,
+    pub new_keeper: NewKeeper,
     pub models: ArcSwap<Vec<Arc<Model>>>,
     pub status: ArcSwap<Status>,
     pub metrics: PrometheusHandle,
-    pub connections: TaskTracker,
+    pub pulse: &'static Pulse,
     /// No new requests are taken.
     pub draining: CancellationToken,
     /// The replies in flight end with an error.
@@ -45,20 +46,34 @@ pub struct Model {
     pub desk: Arc<Desk>,
 }
 
+/// Until it is dropped, a crash or a hang of its thread counts against its task.
+pub struct AtWork(&'static Pulse, usize);
+
 impl Gateway {
-    pub fn new(settings: GatewaySettings) -> Result<Self> {
+    pub fn new(settings: GatewaySettings, pulse: &'static Pulse) -> Result<Self> {
         Ok(Self {
             limits: settings.limits,
             keys: Keys::new(&settings),
             bodies: BodyReader::new(&settings.limits),
-            large_requests: Arc::new(Semaphore::new(LARGE_REQUESTS_AT_ONCE)),
+            encoders: Encoders::new(),
+            new_keeper: NewKeeper::default(),
             models: ArcSwap::default(),
             status: ArcSwap::default(),
             metrics: observe::install_recorder()?,
-            connections: TaskTracker::new(),
+            pulse,
             draining: CancellationToken::new(),
             aborting: CancellationToken::new(),
         })
+    }
+
+    pub fn at_work(&self, lane: usize, task: Task) -> AtWork {
+        thread_local!(static THREAD: u32 = thread_id());
+        self.pulse.begin(lane, Task { thread: THREAD.with(|&thread| thread), ..task });
+        AtWork(self.pulse, lane)
+    }
+
+    pub fn model(&self, id: &str) -> Option<Arc<Model>> {
+        self.models.load().iter().find(|model| model.id == id).cloned()
     }
 
     pub fn add_model(&self, model: Model) {
@@ -81,15 +96,24 @@ impl Gateway {
             Some(id) => usable.find(|model| model.id == id).ok_or_else(|| ApiError::unknown_model(id))?,
             None => usable.next().filter(|_| usable.next().is_none()).ok_or_else(|| ApiError::missing("model"))?,
         };
-        let model = self.models.load().iter().find(|model| model.id == wanted.id && wanted.ready).cloned();
+        let model = self.model(&wanted.id).filter(|_| wanted.ready);
         model.ok_or(if wanted.error.is_some() { ApiError::ModelFailed } else { ApiError::Starting })
+    }
+}
+
+impl Drop for AtWork {
+    fn drop(&mut self) {
+        self.0.finish(self.1);
+        if self.1 == MAIN_LANE {
+            self.0.beat();
+        }
     }
 }
 
 impl Model {
     pub fn open(id: String, vocabulary: usize, created_unix_s: u64, mut handles: Handles) -> Result<Self> {
         let text = Text::new(&handles.take::<SharedMemory>()?.read_json()?)?;
-        let desk = Desk::open(Journal::open(handles.take()?)?, handles.take()?, handles.take()?)?;
+        let desk = Desk::new(Journal::open(handles.take()?)?, handles.take()?, handles.take()?);
         Ok(Self { id, vocabulary, created_unix_s, text, desk })
     }
 

@@ -1,8 +1,8 @@
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::time::Duration;
 
-use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
-use rustix::io::retry_on_intr;
+use rustix::event::{EventfdFlags, eventfd};
 
 /// Wakes another process. A ring carries no data, and waits for its listener.
 pub struct Bell(OwnedFd);
@@ -17,12 +17,15 @@ impl Bell {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
-    /// Sleeps until the bell has rung, then forgets the rings so far. Look at the shared state after this.
-    pub fn wait(&self) -> io::Result<()> {
-        retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], None))?;
-        // Fails only if another listener came first.
+    /// Sleeps until the bell has rung or the time is up, then forgets the rings so far.
+    pub fn wait(&self, timeout: Duration) -> io::Result<()> {
+        crate::is_readable_within(self.as_fd(), timeout).map(|_| self.forget_rings())
+    }
+
+    /// Look at the shared state after this.
+    pub fn forget_rings(&self) {
+        // Fails only if there were none.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
-        Ok(())
     }
 }
 
@@ -35,5 +38,11 @@ impl From<OwnedFd> for Bell {
 impl AsFd for Bell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
+    }
+}
+
+impl AsRawFd for Bell {
+    fn as_raw_fd(&self) -> RawFd {
+        self.0.as_raw_fd()
     }
 }

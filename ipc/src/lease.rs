@@ -1,8 +1,9 @@
 use std::cell::UnsafeCell;
 use std::io;
 use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
 
-use crate::{Record, SharedBytes};
+use crate::{Record, SharedBytes, SharedMemory};
 
 /// A lock in shared memory that the kernel releases when the thread that holds it dies.
 ///
@@ -30,6 +31,18 @@ impl Lease {
             let leases = bytes.records::<Self>(offset, count);
             leases.iter().try_for_each(|lease| check(libc::pthread_mutex_init(lease.0.get(), attributes)))
         }
+    }
+
+    /// Memory that holds one lease, for [`Self::open`].
+    pub fn create() -> io::Result<SharedMemory> {
+        let mut bytes = SharedBytes::map(SharedMemory::create("lease", size_of::<Self>())?)?;
+        Self::initialize(&mut bytes, 0, 1)?;
+        Ok(bytes.memory().as_fd().try_clone_to_owned()?.into())
+    }
+
+    /// It stays mapped until the process ends.
+    pub fn open(memory: SharedMemory) -> io::Result<&'static Self> {
+        Ok(&Box::leak(Box::new(SharedBytes::map(memory)?)).records(0, 1)[0])
     }
 
     /// Sleeps until the holder, if there is one, has died. The calling thread then holds the lease until it ends.
@@ -63,14 +76,11 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::SharedMemory;
 
     #[test]
     fn a_lease_passes_on_only_when_its_holder_ends() {
         static ENDING: AtomicBool = AtomicBool::new(false);
-        let mut bytes = SharedBytes::map(SharedMemory::create("test", 4096).unwrap()).unwrap();
-        Lease::initialize(&mut bytes, 0, 1).unwrap();
-        let lease = &Box::leak(Box::new(bytes)).records::<Lease>(0, 1)[0];
+        let lease = Lease::open(Lease::create().unwrap()).unwrap();
         let (held, is_held) = mpsc::channel();
         thread::spawn(move || {
             lease.hold().unwrap();

@@ -1,28 +1,49 @@
-//! What Linux offers processes that must outlive each other: shared memory, leases, bells and links.
+//! What Linux offers processes that must outlive each other: shared memory, leases, bells, links and tethers.
 //!
 //! This crate knows nothing of models or requests.
 
 mod bell;
+mod connection;
+mod hall;
 #[allow(unsafe_code)]
 mod heap;
+#[allow(unsafe_code)]
+mod last_words;
 #[allow(unsafe_code)]
 mod lease;
 mod link;
 #[allow(unsafe_code)]
 mod mapping;
 mod memory;
+#[allow(unsafe_code)]
+mod socket;
+mod tether;
 
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 pub use bell::Bell;
+pub use connection::{Connection, TRANSCRIPT_BYTES};
+pub use hall::{Door, Hall};
 pub use heap::trim_heap;
+pub use last_words::{LastWords, exit_failing, thread_id};
 pub use lease::Lease;
 pub use link::{Handles, Link};
 pub use mapping::{Draft, HUGE_PAGE_BYTES, Record, SealedBytes, SharedBytes};
 pub use memory::SharedMemory;
+use rustix::event::{PollFd, PollFlags, poll};
+pub use socket::{listener_pid, tcp_positions};
+pub use tether::{Handover, Heard, Keepsakes, Tether, Tug};
 
 /// A clock reading that, unlike an `Instant`, another process can compare with its own.
 pub fn monotonic_now() -> Duration {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+/// `Duration::MAX` waits for ever. A pidfd is readable once its process has ended.
+pub fn is_readable_within(handle: BorrowedFd<'_>, timeout: Duration) -> io::Result<bool> {
+    let timeout = timeout.try_into().ok();
+    Ok(rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&handle, PollFlags::IN)], timeout.as_ref()))? > 0)
 }

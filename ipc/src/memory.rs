@@ -23,17 +23,27 @@ impl SharedMemory {
 
     /// Seals `value` into new memory, for [`Self::read_json`] in another process.
     pub fn from_json(name: &str, value: &impl Serialize) -> io::Result<Self> {
-        let bytes = serde_json::to_vec(value)?;
+        Self::sealed(name, &serde_json::to_vec(value)?)
+    }
+
+    pub(crate) fn sealed(name: &str, bytes: &[u8]) -> io::Result<Self> {
         let memory = Self::create(name, bytes.len())?;
-        memory.0.write_all_at(&bytes, 0)?;
+        memory.write(0, bytes)?;
         memory.seal()?;
         Ok(memory)
     }
 
     pub fn read_json<T: DeserializeOwned>(&self) -> io::Result<T> {
-        let mut bytes = vec![0; self.size()?];
-        self.0.read_exact_at(&mut bytes, 0)?;
-        Ok(serde_json::from_slice(&bytes)?)
+        Ok(serde_json::from_slice(&self.read(0..self.size()?)?)?)
+    }
+
+    pub fn read(&self, range: Range<usize>) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len()];
+        self.0.read_exact_at(&mut bytes, range.start as u64).map(|()| bytes)
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        self.0.write_all_at(bytes, offset as u64)
     }
 
     pub fn size(&self) -> io::Result<usize> {

@@ -3,7 +3,7 @@
 //! A slot's data is sized for the largest request, but only the bytes in use take memory.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use standfast_ipc::Lease;
 
@@ -17,7 +17,9 @@ pub const WRITER_THREADS_MAX: usize = 512;
 
 pub const LEASES_OFFSET: usize = size_of::<Header>();
 pub const SLOTS_OFFSET: usize = LEASES_OFFSET + WRITER_THREADS_MAX * size_of::<Lease>();
-pub const LOGPROB_ROW_BYTES: usize = (1 + TOP_LOGPROBS_MAX) * size_of::<AtomicU64>();
+/// A seal, the token that was drawn, and the likeliest ones.
+const LOGPROB_ROW_WORDS: usize = 2 + TOP_LOGPROBS_MAX;
+pub const LOGPROB_ROW_BYTES: usize = LOGPROB_ROW_WORDS * size_of::<AtomicU64>();
 
 /// The largest base page of any Linux, so that a slot's memory can be released whole.
 const SLOT_ALIGNMENT_BYTES: usize = 64 << 10;
@@ -48,9 +50,9 @@ impl Layout {
         let slot_data =
             (page_records + geometry.pages * size_of::<PageRecord>()).next_multiple_of(SLOT_ALIGNMENT_BYTES);
         let tokens = REQUEST_BYTES_MAX;
-        let page_table = tokens + geometry.context * size_of::<AtomicU32>();
-        let page_table_bytes = geometry.context.div_ceil(geometry.page_tokens) * size_of::<AtomicU32>();
-        let logprobs = (page_table + page_table_bytes).next_multiple_of(size_of::<AtomicU64>());
+        let page_table = tokens + geometry.context * size_of::<AtomicU64>();
+        let page_table_bytes = geometry.context.div_ceil(geometry.page_tokens) * size_of::<AtomicU64>();
+        let logprobs = page_table + page_table_bytes;
         let slot_bytes = (logprobs + geometry.context * LOGPROB_ROW_BYTES).next_multiple_of(SLOT_ALIGNMENT_BYTES);
         Self { geometry, page_records, slot_data, slot_bytes, tokens, page_table, logprobs }
     }
@@ -63,6 +65,18 @@ impl Layout {
         let start = self.slot_data + slot * self.slot_bytes;
         start..start + self.slot_bytes
     }
+
+    pub fn slot_extents(&self, slot: usize) -> [Range<usize>; 5] {
+        let (record, Range { start, end }) = (SLOTS_OFFSET + slot * size_of::<SlotRecord>(), self.slot_data(slot));
+        let [tokens, page_table, logprobs] = [self.tokens, self.page_table, self.logprobs].map(|offset| start + offset);
+        [
+            record..record + size_of::<SlotRecord>(),
+            start..tokens,
+            tokens..page_table,
+            page_table..logprobs,
+            logprobs..end,
+        ]
+    }
 }
 
 impl Journal {
@@ -74,11 +88,11 @@ impl Journal {
         self.bytes.records(self.layout.slot_data(slot).start, REQUEST_BYTES_MAX)
     }
 
-    pub(crate) fn token_cells(&self, slot: usize) -> &[AtomicU32] {
+    pub(crate) fn token_cells(&self, slot: usize) -> &[AtomicU64] {
         self.bytes.records(self.layout.slot_data(slot).start + self.layout.tokens, self.geometry().context)
     }
 
-    pub(crate) fn page_table(&self, slot: usize) -> &[AtomicU32] {
+    pub(crate) fn page_table(&self, slot: usize) -> &[AtomicU64] {
         let Geometry { context, page_tokens, .. } = self.geometry();
         self.bytes.records(self.layout.slot_data(slot).start + self.layout.page_table, context.div_ceil(page_tokens))
     }
@@ -89,6 +103,6 @@ impl Journal {
             return &[];
         }
         let offset = self.layout.slot_data(slot).start + self.layout.logprobs + index * LOGPROB_ROW_BYTES;
-        self.bytes.records(offset, 1 + TOP_LOGPROBS_MAX)
+        self.bytes.records(offset, LOGPROB_ROW_WORDS)
     }
 }

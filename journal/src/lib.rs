@@ -2,10 +2,12 @@
 //!
 //! A request lives in a numbered *slot*. The gateway writes what was asked (this file), the executor writes how far
 //! it has come ([`Writer`]), and no field has two writers. Readers check every length and index that they find,
-//! because its writer may have gone wrong.
+//! and what they rely on is sealed with a checksum, because any process that maps it may have gone wrong.
 
+mod blame;
 mod board;
 mod layout;
+mod pulse;
 #[allow(unsafe_code)]
 mod records;
 mod request;
@@ -17,17 +19,18 @@ mod writer;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU64, fence};
 
 pub use board::CoreBoard;
 pub use layout::{Geometry, REQUEST_BYTES_MAX, TOP_LOGPROBS_MAX, WRITER_THREADS_MAX};
+pub use pulse::Pulse;
 pub use records::Counters;
-pub use request::{End, Progress, Request, Ticket};
+pub use request::{End, Place, Progress, Request, Ticket};
 use standfast_ipc::{Lease, SharedBytes, SharedMemory};
 pub use writer::{Fenced, Writer};
 
 use self::layout::Layout;
-use self::records::{Commit, Header, SlotRecord};
+use self::records::{Commit, Header, SlotRecord, seal};
 
 /// "stndfst" and the format's version.
 const FORMAT: u64 = u64::from_le_bytes(*b"stndfst1");
@@ -38,6 +41,7 @@ const SLOT_KEPT_BYTES: usize = 16 << 10;
 pub struct Journal {
     bytes: SharedBytes,
     layout: Layout,
+    after_write: Option<Box<dyn Fn() + Send + Sync>>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -49,7 +53,7 @@ impl Journal {
         let layout = Layout::new(geometry);
         let mut bytes = SharedBytes::map(SharedMemory::create("journal", layout.total_bytes())?)?;
         Lease::initialize(&mut bytes, layout::LEASES_OFFSET, WRITER_THREADS_MAX)?;
-        let journal = Self { bytes, layout };
+        let journal = Self { bytes, layout, after_write: None };
         journal.header().set_geometry(geometry);
         journal.header().format.store(FORMAT, Release);
         Ok(journal)
@@ -63,7 +67,18 @@ impl Journal {
         if header.format.load(Acquire) != FORMAT || layout.total_bytes() != size {
             return Err(io::Error::other("the journal is damaged, or was made by another version"));
         }
-        Ok(Self { bytes, layout })
+        Ok(Self { bytes, layout, after_write: None })
+    }
+
+    /// Calls `observer` after each write through this handle, so that a simulation can crash the writer there.
+    pub fn observe_writes(&mut self, observer: impl Fn() + Send + Sync + 'static) {
+        self.after_write = Some(Box::new(observer));
+    }
+
+    /// The bytes that are one slot's alone, for tests that damage it: its record, request, tokens, page table and
+    /// log-probabilities.
+    pub fn slot_extents(&self, slot: usize) -> [Range<usize>; 5] {
+        self.layout.slot_extents(slot)
     }
 
     pub fn memory(&self) -> &SharedMemory {
@@ -84,23 +99,27 @@ impl Journal {
     }
 
     /// Writes a request into a free slot. It appears to the executor whole, or not at all.
-    pub fn submit(&self, slot: usize, request: &Request, prompt: &[u32]) {
+    pub fn submit(&self, slot: usize, request: &Request, prompt: &[u32]) -> Place {
+        let ticket = Ticket(self.header().last_ticket.load(Relaxed) + 1);
+        self.set(&self.header().last_ticket, ticket.0);
         let encoded = serde_json::to_vec(request).expect("a request is plain data");
         for (cell, &byte) in self.request_bytes(slot)[..encoded.len()].iter().zip(&encoded) {
             cell.store(byte, Relaxed);
         }
-        for (cell, &token) in self.token_cells(slot)[..prompt.len()].iter().zip(prompt) {
-            cell.store(token, Relaxed);
+        for (position, &token) in prompt.iter().enumerate() {
+            self.set(&self.token_cells(slot)[position], records::pack_token(ticket, position, token));
         }
         let record = self.slot(slot);
-        record.request_len.store(encoded.len() as u32, Relaxed);
-        record.prompt_len.store(prompt.len() as u32, Relaxed);
-        record.submitted.store(self.header().last_ticket.fetch_add(1, Relaxed) + 1, Release);
+        self.set(&record.request_len, encoded.len() as u64);
+        self.set(&record.prompt_len, prompt.len() as u64);
+        self.set(&record.request_seal, request_seal(ticket, &encoded, prompt.len()));
+        self.set(&record.submitted, ticket.0);
+        Place { slot, ticket }
     }
 
     /// Says that nobody wants more of this slot's request: it has been answered, or given up.
     pub fn close(&self, slot: usize) {
-        self.slot(slot).closed.store(self.ticket(slot).0, Release);
+        self.set(&self.slot(slot).closed, self.ticket(slot).0);
     }
 
     pub fn is_closed(&self, slot: usize) -> bool {
@@ -121,30 +140,39 @@ impl Journal {
     pub fn trim(&self, slot: usize) -> io::Result<()> {
         let generated = self.progress(slot).map_or(0, |progress| progress.generated);
         // Whether or not it asked for log-probabilities: beside so many tokens, one needless call costs nothing.
-        let used_bytes = self.slot(slot).request_len.load(Relaxed) as usize
-            + self.prompt_len(slot) * size_of::<u32>()
-            + generated * layout::LOGPROB_ROW_BYTES;
+        let used_bytes =
+            self.request_len(slot) + self.prompt_len(slot) * size_of::<u64>() + generated * layout::LOGPROB_ROW_BYTES;
         if used_bytes > SLOT_KEPT_BYTES {
             self.memory().release(self.layout.slot_data(slot))?;
         }
         Ok(())
     }
 
-    pub fn ticket(&self, slot: usize) -> Ticket {
+    fn ticket(&self, slot: usize) -> Ticket {
         Ticket(self.slot(slot).submitted.load(Acquire))
     }
 
+    pub fn place(&self, slot: usize) -> Place {
+        Place { slot, ticket: self.ticket(slot) }
+    }
+
     pub fn prompt_len(&self, slot: usize) -> usize {
-        self.slot(slot).prompt_len.load(Relaxed) as usize
+        self.slot(slot).prompt_len.load(Relaxed) as u32 as usize
     }
 
     pub fn request(&self, slot: usize) -> Result<Request, Damaged> {
-        let cells = self.request_bytes(slot).get(..self.slot(slot).request_len.load(Relaxed) as usize);
+        let cells = self.request_bytes(slot).get(..self.request_len(slot));
         let encoded: Vec<u8> = cells.ok_or(Damaged)?.iter().map(|cell| cell.load(Relaxed)).collect();
+        if self.slot(slot).request_seal.load(Relaxed)
+            != request_seal(self.ticket(slot), &encoded, self.prompt_len(slot))
+        {
+            return Err(Damaged);
+        }
         serde_json::from_slice(&encoded).map_err(|_| Damaged)
     }
 
-    /// The slot's request as of the last commit. `None` until the executor has started it.
+    /// The slot's request as of the last commit. `None` until the executor has started it, and also if the
+    /// record is damaged: then the executor starts again, and comes to the same tokens.
     pub fn progress(&self, slot: usize) -> Option<Progress> {
         let (record, ticket) = (self.slot(slot), self.ticket(slot));
         loop {
@@ -160,13 +188,34 @@ impl Journal {
 
     /// Positions count from the start of the prompt.
     pub fn tokens(&self, slot: usize, positions: Range<usize>) -> Result<Vec<u32>, Damaged> {
-        Ok(self.token_cells(slot).get(positions).ok_or(Damaged)?.iter().map(|cell| cell.load(Relaxed)).collect())
+        let (ticket, cells) = (self.ticket(slot), self.token_cells(slot).get(positions.clone()).ok_or(Damaged)?);
+        let unpack =
+            |(position, cell): (usize, &AtomicU64)| records::unpack_token(ticket, position, cell.load(Relaxed));
+        positions.zip(cells).map(unpack).collect::<Option<_>>().ok_or(Damaged)
     }
 
     /// For the generated token at `index`: that token, then the `top` likeliest, each with its log-probability.
     pub fn logprobs(&self, slot: usize, index: usize, top: usize) -> Result<Vec<(u32, f32)>, Damaged> {
-        let cells = self.logprob_cells(slot, index).get(..=top).ok_or(Damaged)?;
-        Ok(cells.iter().map(|cell| records::unpack_logprob(cell.load(Relaxed))).collect())
+        let (row_seal, cells) = self.logprob_cells(slot, index).split_first().ok_or(Damaged)?;
+        let words: Vec<_> = cells.get(..=top).ok_or(Damaged)?.iter().map(|cell| cell.load(Relaxed)).collect();
+        if row_seal.load(Relaxed) != seal(words.iter().copied()) {
+            return Err(Damaged);
+        }
+        Ok(words.into_iter().map(records::unpack_logprob).collect())
+    }
+
+    fn request_len(&self, slot: usize) -> usize {
+        self.slot(slot).request_len.load(Relaxed) as u32 as usize
+    }
+
+    /// Every write that a successor may come to see passes through here, or is followed by [`Self::written`].
+    fn set(&self, cell: &AtomicU64, value: u64) {
+        cell.store(value, Release);
+        self.written();
+    }
+
+    fn written(&self) {
+        self.after_write.iter().for_each(|observer| observer());
     }
 
     fn commit(&self) -> Commit {
@@ -180,4 +229,8 @@ impl Journal {
     fn slot(&self, slot: usize) -> &SlotRecord {
         &self.bytes.records(layout::SLOTS_OFFSET, self.geometry().slots)[slot]
     }
+}
+
+fn request_seal(ticket: Ticket, encoded: &[u8], prompt_len: usize) -> u64 {
+    seal([ticket.0, crc32fast::hash(encoded).into(), prompt_len as u64])
 }

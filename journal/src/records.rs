@@ -1,11 +1,11 @@
 //! The fixed-size records. Zero is the initial value of every field.
 
-use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use standfast_ipc::Record;
 
-use crate::{End, Geometry, Progress, Ticket};
+use crate::{End, Geometry, Journal, Progress, Ticket};
 
 #[repr(C)]
 pub struct Header {
@@ -41,8 +41,12 @@ pub struct SlotRecord {
     // Written by the gateway.
     pub submitted: AtomicU64,
     pub closed: AtomicU64,
-    pub request_len: AtomicU32,
-    pub prompt_len: AtomicU32,
+    pub request_len: AtomicU64,
+    pub prompt_len: AtomicU64,
+    pub request_seal: AtomicU64,
+    // Written by the keeper.
+    pub blamed_ticket: AtomicU64,
+    pub blame: AtomicU64,
     /// Written by the executor: the committed copy, and a spare for the step under way.
     pub progress: [ProgressRecord; 2],
 }
@@ -51,16 +55,17 @@ pub struct SlotRecord {
 pub struct ProgressRecord {
     /// The step whose commit makes this copy visible. Zero means never.
     pub step: AtomicU64,
-    ticket: AtomicU64,
-    generated: AtomicU32,
-    cached: AtomicU32,
-    pages: AtomicU32,
-    end: AtomicU32,
+    /// Generated tokens, cached positions, pages, and the end.
+    fields: [AtomicU64; 4],
+    /// Of all that, and of the ticket.
+    seal: AtomicU64,
 }
 
 /// Whose keys and values a KV page holds. Written by the executor.
 #[repr(C)]
 pub struct PageRecord {
+    /// The request that last wrote it.
+    pub ticket: AtomicU64,
     pub tenant_hash: AtomicU64,
     /// Of all the tokens before the page.
     pub prefix_hash: AtomicU64,
@@ -118,31 +123,39 @@ impl SlotRecord {
 
 impl ProgressRecord {
     pub fn load(&self, ticket: Ticket, committed_step: u64) -> Option<Progress> {
-        let visible = (1..=committed_step).contains(&self.step.load(Relaxed));
-        (visible && self.ticket.load(Relaxed) == ticket.0).then(|| Progress {
-            generated: self.generated.load(Relaxed) as usize,
-            cached: self.cached.load(Relaxed) as usize,
-            pages: self.pages.load(Relaxed) as usize,
-            end: match self.end.load(Relaxed) {
-                0 => None,
-                code => [End::Stop, End::Length, End::Closed]
-                    .into_iter()
-                    .find(|&end| end as u32 == code)
-                    .or(Some(End::Failed)),
-            },
-        })
+        let (step, fields) = (self.step.load(Relaxed), self.fields.each_ref().map(|field| field.load(Relaxed)));
+        let is_sealed = self.seal.load(Relaxed) == seal([ticket.0, step].into_iter().chain(fields));
+        let [generated, cached, pages, end] = fields.map(|field| field as usize);
+        let end = [End::Stop, End::Length, End::Closed, End::Failed].into_iter().find(|&known| known as usize == end);
+        (is_sealed && (1..=committed_step).contains(&step)).then_some(Progress { generated, cached, pages, end })
     }
 
-    pub fn store(&self, step: u64, ticket: Ticket, progress: Progress) {
-        // A reader that sees any of these stores must also see the commit before them, and try again.
-        fence(Release);
-        self.step.store(step, Relaxed);
-        self.ticket.store(ticket.0, Relaxed);
-        self.generated.store(progress.generated as u32, Relaxed);
-        self.cached.store(progress.cached as u32, Relaxed);
-        self.pages.store(progress.pages as u32, Relaxed);
-        self.end.store(progress.end.map_or(0, |end| end as u32), Relaxed);
+    /// The step goes first, which hides the rest until its commit.
+    pub fn store(&self, journal: &Journal, step: u64, ticket: Ticket, progress: Progress) {
+        let end = progress.end.map_or(0, |end| end as usize);
+        let fields = [progress.generated, progress.cached, progress.pages, end].map(|field| field as u64);
+        journal.set(&self.step, step);
+        self.fields.iter().zip(fields).for_each(|(cell, field)| journal.set(cell, field));
+        journal.set(&self.seal, seal([ticket.0, step].into_iter().chain(fields)));
     }
+}
+
+/// A checksum that is the same in every build. It tells damage from data, and is no defence against forgery.
+pub fn seal(words: impl IntoIterator<Item = u64>) -> u64 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    words.into_iter().fold(ODD, |sum, word| {
+        let product = u128::from(sum ^ word) * u128::from(ODD);
+        (product >> u64::BITS) as u64 ^ product as u64
+    })
+}
+
+/// The upper half seals the token to its request and position.
+pub fn pack_token(ticket: Ticket, position: usize, token: u32) -> u64 {
+    seal([ticket.0, position as u64, token.into()]) << u32::BITS | u64::from(token)
+}
+
+pub fn unpack_token(ticket: Ticket, position: usize, word: u64) -> Option<u32> {
+    Some(word as u32).filter(|&token| pack_token(ticket, position, token) == word)
 }
 
 pub fn pack_logprob((token, logprob): (u32, f32)) -> u64 {

@@ -44,12 +44,19 @@ impl Default for Request {
 }
 
 /// Numbers requests in order of arrival, and tells apart those that have used the same slot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Ticket(pub(crate) u64);
 
 impl Ticket {
     /// In a slot that has never been used.
     pub(crate) const NONE: Self = Self(0);
+}
+
+/// One request in its slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Place {
+    pub slot: usize,
+    pub ticket: Ticket,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -23,9 +23,9 @@ fn a_step_appears_whole_at_its_commit() {
     let mut writer = Writer::take_over(&journal);
     for step in 1..4 {
         let before = both(&journal);
-        writer.stage(0, generated(99));
-        writer.stage(0, generated(step));
-        writer.stage(1, generated(step));
+        writer.stage(journal.place(0), generated(99));
+        writer.stage(journal.place(0), generated(step));
+        writer.stage(journal.place(1), generated(step));
         assert_eq!(both(&journal), before);
         writer.commit().unwrap();
         assert_eq!(both(&journal), [Some(step); 2]);
@@ -36,13 +36,13 @@ fn a_step_appears_whole_at_its_commit() {
 fn a_takeover_fences_the_old_writer_and_discards_its_half_step() {
     let journal = journal_with_two_requests();
     let mut old = Writer::take_over(&journal);
-    old.stage(0, generated(1));
+    old.stage(journal.place(0), generated(1));
     old.commit().unwrap();
-    old.stage(0, generated(2));
+    old.stage(journal.place(0), generated(2));
 
     let mut new = Writer::take_over(&journal);
     assert!(old.commit().is_err());
-    new.stage(1, generated(7));
+    new.stage(journal.place(1), generated(7));
     new.commit().unwrap();
     assert_eq!(both(&journal), [Some(1), Some(7)]);
 }
@@ -54,7 +54,7 @@ fn a_slot_is_free_once_both_sides_are_done_and_then_starts_afresh() {
     journal.close(0);
     for slot in [0, 1] {
         assert!(!journal.is_free(slot));
-        writer.stage(slot, Progress { end: Some(End::Length), ..generated(1) });
+        writer.stage(journal.place(slot), Progress { end: Some(End::Length), ..generated(1) });
     }
     writer.commit().unwrap();
     assert!(journal.is_free(0) && !journal.is_free(1));
@@ -70,7 +70,7 @@ fn a_reader_never_sees_a_torn_or_older_record() {
         scope.spawn(|| {
             let mut writer = Writer::take_over(&journal);
             for step in 1..=STEPS {
-                writer.stage(0, Progress { generated: step, cached: step, pages: step, end: None });
+                writer.stage(journal.place(0), Progress { generated: step, cached: step, pages: step, end: None });
                 writer.commit().unwrap();
             }
         });
@@ -87,13 +87,13 @@ fn a_reader_never_sees_a_torn_or_older_record() {
 fn pages_are_recovered_only_for_their_own_tenant_and_tokens() {
     let journal = journal_with_two_requests();
     let mut writer = Writer::take_over(&journal);
-    writer.append_pages(0, 0, &[4, 1], "a", &[5, 6, 7]);
-    assert_eq!(writer.recover_pages(0, 2, "a", &[5, 6, 7]), Some(vec![4, 1]));
-    assert_eq!(writer.recover_pages(0, 2, "b", &[5, 6, 7]), None);
-    assert_eq!(writer.recover_pages(0, 2, "a", &[5, 0, 7]), None);
-    assert_eq!(writer.recover_pages(0, 9_999, "a", &[5, 6, 7]), None);
+    writer.append_pages(journal.place(0), 0, &[4, 1], "a", &[5, 6, 7]);
+    assert_eq!(writer.recover_pages(journal.place(0), 2, "a", &[5, 6, 7]), Some(vec![4, 1]));
+    assert_eq!(writer.recover_pages(journal.place(0), 2, "b", &[5, 6, 7]), None);
+    assert_eq!(writer.recover_pages(journal.place(0), 2, "a", &[5, 0, 7]), None);
+    assert_eq!(writer.recover_pages(journal.place(0), 9_999, "a", &[5, 6, 7]), None);
     journal.page_table(0)[0].store(8, Relaxed);
-    assert_eq!(writer.recover_pages(0, 2, "a", &[5, 6, 7]), None);
+    assert_eq!(writer.recover_pages(journal.place(0), 2, "a", &[5, 6, 7]), None);
 }
 
 #[test]

@@ -33,7 +33,7 @@ impl Writer<'_> {
             let table = journal.page_table(slot).iter().take(progress.pages);
             let exposed = table.skip(progress.cached / journal.geometry().page_tokens);
             for record in exposed.filter_map(|page| records.get(page.load(Relaxed) as usize)) {
-                record.quarantined_by.store(self.takeover, Relaxed);
+                journal.set(&record.quarantined_by, self.takeover);
             }
         }
         let ended_before = journal.header().ended_before.load(Acquire);
@@ -48,9 +48,8 @@ impl Writer<'_> {
     /// successor finds them in quarantine.
     pub fn while_writing<E>(&mut self, pages: &[u32], write: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
         let mark = |takeover| {
-            pages
-                .iter()
-                .for_each(|&page| self.journal.page_records()[page as usize].quarantined_by.store(takeover, Release));
+            let records = pages.iter().map(|&page| &self.journal.page_records()[page as usize]);
+            records.for_each(|record| self.journal.set(&record.quarantined_by, takeover));
         };
         mark(self.takeover + 1);
         write().map(|()| mark(0))
@@ -64,6 +63,6 @@ impl Writer<'_> {
 
     /// Call it once a commit has emptied every page table.
     pub fn settle_doubts(&mut self, doubts: u64) {
-        self.journal.header().kv_doubts_settled.store(doubts, Release);
+        self.journal.set(&self.journal.header().kv_doubts_settled, doubts);
     }
 }

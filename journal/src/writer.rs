@@ -1,8 +1,7 @@
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use crate::records::{self, Commit};
-use crate::{Journal, Progress};
+use crate::records::{self, Commit, seal};
+use crate::{Journal, Place, Progress};
 
 /// The executor's side of the journal. Nothing that it writes is visible until [`Writer::commit`].
 pub struct Writer<'a> {
@@ -25,53 +24,63 @@ impl<'a> Writer<'a> {
             Commit { epoch: commit.epoch.wrapping_add(1), ..commit }
         };
         let committed = raised(journal.header().commit.update(AcqRel, Acquire, |word| raised(word).to_word()));
+        journal.written();
         for copy in (0..journal.geometry().slots).flat_map(|slot| &journal.slot(slot).progress) {
             if copy.step.load(Relaxed) > committed.step {
-                copy.step.store(0, Relaxed);
+                journal.set(&copy.step, 0);
             }
         }
-        Self { journal, takeover: journal.header().takeovers.fetch_add(1, Relaxed) + 1, committed, staged: false }
+        let takeover = journal.header().takeovers.load(Relaxed) + 1;
+        journal.set(&journal.header().takeovers, takeover);
+        Self { journal, takeover, committed, staged: false }
     }
 
     /// Writes a token beyond the committed ones, where nobody reads yet.
-    pub fn append_token(&mut self, slot: usize, position: usize, token: u32, logprobs: &[(u32, f32)]) {
-        self.journal.token_cells(slot)[position].store(token, Relaxed);
-        let cells = self.journal.logprob_cells(slot, position.saturating_sub(self.journal.prompt_len(slot)));
-        for (cell, &logprob) in cells.iter().zip(logprobs) {
-            cell.store(records::pack_logprob(logprob), Relaxed);
-        }
+    pub fn append_token(&mut self, Place { slot, ticket }: Place, position: usize, token: u32) {
+        self.journal.set(&self.journal.token_cells(slot)[position], records::pack_token(ticket, position, token));
+    }
+
+    /// The same, for the generated token at `index`.
+    pub fn append_logprobs(&mut self, slot: usize, index: usize, logprobs: &[(u32, f32)]) {
+        let words = || logprobs.iter().copied().map(records::pack_logprob);
+        let row = [seal(words())].into_iter().chain(words());
+        self.journal.logprob_cells(slot, index).iter().zip(row).for_each(|(cell, word)| self.journal.set(cell, word));
     }
 
     /// Writes the entries of a page table from `known` on, and records whose those pages now are.
-    pub fn append_pages(&mut self, slot: usize, known: usize, pages: &[u32], tenant: &str, tokens: &[u32]) {
+    pub fn append_pages(&mut self, place: Place, known: usize, pages: &[u32], tenant: &str, tokens: &[u32]) {
+        let journal = self.journal;
         for index in known..pages.len() {
-            let record = &self.journal.page_records()[pages[index] as usize];
-            record.tenant_hash.store(hash(tenant), Relaxed);
-            record.prefix_hash.store(self.prefix_hash(index, pages, tokens), Relaxed);
-            self.journal.page_table(slot)[index].store(pages[index], Relaxed);
+            let record = &journal.page_records()[pages[index] as usize];
+            journal.set(&record.ticket, place.ticket.0);
+            journal.set(&record.tenant_hash, tenant_hash(tenant));
+            journal.set(&record.prefix_hash, self.prefix_hash(index, pages, tokens));
+            journal.set(&journal.page_table(place.slot)[index], pages[index].into());
         }
     }
 
-    /// The slot's first `count` pages, if their records agree that they hold this tenant's `tokens`.
-    pub fn recover_pages(&self, slot: usize, count: usize, tenant: &str, tokens: &[u32]) -> Option<Vec<u32>> {
+    /// The first `count` pages of a table, if their records agree that they hold this request's `tokens`.
+    pub fn recover_pages(&self, place: Place, count: usize, tenant: &str, tokens: &[u32]) -> Option<Vec<u32>> {
         if count > tokens.len().div_ceil(self.journal.geometry().page_tokens) {
             return None;
         }
-        let pages: Vec<u32> = self.journal.page_table(slot)[..count].iter().map(|page| page.load(Relaxed)).collect();
+        let table = &self.journal.page_table(place.slot)[..count];
+        let pages: Vec<_> = table.iter().map(|page| page.load(Relaxed) as u32).collect();
         let agrees = |index: usize| {
             self.journal.page_records().get(pages[index] as usize).is_some_and(|record| {
-                record.tenant_hash.load(Relaxed) == hash(tenant)
+                record.ticket.load(Relaxed) == place.ticket.0
+                    && record.tenant_hash.load(Relaxed) == tenant_hash(tenant)
                     && record.prefix_hash.load(Relaxed) == self.prefix_hash(index, &pages, tokens)
             })
         };
         (0..count).all(agrees).then_some(pages)
     }
 
-    /// Sets what the slot's progress will be after the next commit.
-    pub fn stage(&mut self, slot: usize, progress: Progress) {
+    /// Sets what the request's progress will be after the next commit.
+    pub fn stage(&mut self, Place { slot, ticket }: Place, progress: Progress) {
         let record = self.journal.slot(slot);
         let spare = &record.progress[1 - record.current(self.committed.step)];
-        spare.store(self.committed.step + 1, self.journal.ticket(slot), progress);
+        spare.store(self.journal, self.committed.step + 1, ticket, progress);
         self.staged = true;
     }
 
@@ -84,6 +93,7 @@ impl<'a> Writer<'a> {
         let word = &self.journal.header().commit;
         word.compare_exchange(self.committed.to_word(), next.to_word(), AcqRel, Acquire).map_err(|_| Fenced)?;
         (self.committed, self.staged) = (next, false);
+        self.journal.written();
         Ok(true)
     }
 
@@ -92,13 +102,14 @@ impl<'a> Writer<'a> {
         let Some(before) = index.checked_sub(1) else { return 0 };
         let page_tokens = self.journal.geometry().page_tokens;
         let earlier = self.journal.page_records()[pages[before] as usize].prefix_hash.load(Relaxed);
-        hash((earlier, &tokens[before * page_tokens..][..page_tokens]))
+        seal(
+            [earlier]
+                .into_iter()
+                .chain(tokens[before * page_tokens..][..page_tokens].iter().map(|&token| token.into())),
+        )
     }
 }
 
-/// The same in every process of one build. Should another build differ, its takeover only computes the pages again.
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+fn tenant_hash(tenant: &str) -> u64 {
+    seal(tenant.bytes().map(u64::from))
 }

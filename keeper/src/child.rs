@@ -1,17 +1,18 @@
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{self, Command, ExitStatus};
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::time::Duration;
 use std::{io, thread};
 
-use rustix::io::retry_on_intr;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid};
 use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::low_level::signal_name;
 use standfast_control::Report;
-use standfast_ipc::{Handles, Link};
+use standfast_ipc::{Handles, Link, is_readable_within, listener_pid};
 
 use crate::gpu::probe::Environment;
 
@@ -22,11 +23,16 @@ pub enum Event {
     Exited { pid: u32 },
 }
 
-/// This program, run again in another role. Dropping it ends the process, and any that it has started.
+/// This program in another role, started by this keeper or an earlier one. Dropping it ends the process.
 pub struct Child {
-    process: process::Child,
-    link: Arc<Link>,
-    is_reaped: bool,
+    peer: Arc<Peer>,
+}
+
+/// A process at the other end of a link. Its pidfd can never come to mean another process.
+pub struct Peer {
+    pub pid: u32,
+    pub link: Link,
+    pidfd: OwnedFd,
 }
 
 pub struct Death {
@@ -40,61 +46,91 @@ impl Child {
         let (link, their_end) = Link::pair()?;
         // This path still works after the binary has been replaced or deleted.
         let mut command = Command::new("/proc/self/exe");
+        command.arg0("standfast").args(["child", role]).envs(environment.iter().cloned());
         // A group of its own keeps a terminal's Ctrl-C away, so that the keeper can drain it.
-        command
-            .arg0("standfast")
-            .args(["child", role])
-            .envs(environment.iter().cloned())
-            .stdin(their_end)
-            .process_group(0);
-        let child = Self { process: command.spawn()?, link: Arc::new(link), is_reaped: false };
+        let mut process = command.stdin(their_end).stdout(Stdio::null()).process_group(0).spawn()?;
+        let peer = Peer::open(process.id(), link).inspect_err(|_| _ = process.kill().and_then(|()| process.wait()))?;
+        Self::watch(peer, events)
+    }
 
-        let (pid, id) = (child.pid(), Pid::from_child(&child.process));
-        let (link, events) = (Arc::clone(&child.link), events.clone());
+    pub fn watch(peer: Peer, events: &Sender<Event>) -> io::Result<Self> {
+        let child = Self { peer: Arc::new(peer) };
+        let (peer, events, pid) = (Arc::clone(&child.peer), events.clone(), child.pid());
         thread::Builder::new().name("watch".into()).spawn(move || {
-            while let Ok(Some((report, handles))) = link.receive() {
+            while let Ok(Some((report, handles))) = peer.link.receive() {
                 let _ = events.send(Event::Report { pid, report, handles });
             }
-            // Leaves the reaping to its owner, so that the pid is not reused while the owner may still signal it.
-            let _ = retry_on_intr(|| waitid(WaitId::Pid(id), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT));
+            peer.has_ended_within(Duration::MAX);
             let _ = events.send(Event::Exited { pid });
         })?;
         Ok(child)
     }
 
     pub fn pid(&self) -> u32 {
-        self.process.id()
+        self.peer.pid
     }
 
     /// A child that cannot be told is of no use, so it is ended, and then replaced like any other.
-    pub fn send(&mut self, message: &impl Serialize, handles: &[BorrowedFd<'_>]) {
-        if let Err(error) = self.link.send(message, handles) {
+    pub fn send(&self, message: &impl Serialize, handles: &[BorrowedFd<'_>]) {
+        if let Err(error) = self.peer.link.send(message, handles) {
             tracing::debug!(pid = self.pid(), "cannot reach a child: {error}");
             self.kill();
         }
     }
 
-    pub fn kill(&mut self) {
-        // Until it is reaped, its pid cannot name another group.
-        if !self.is_reaped {
-            let _ = kill_process_group(Pid::from_child(&self.process), Signal::KILL);
-        }
+    pub fn kill(&self) {
+        self.peer.kill();
     }
 
     /// Call it after [`Event::Exited`].
-    pub fn reap(mut self) -> Death {
-        self.is_reaped = true;
-        match self.process.wait() {
-            Ok(status) => Death::from(status),
-            Err(error) => Death { cause: format!("lost: {error}"), own_making: false },
-        }
+    pub fn reap(&self) -> Option<Death> {
+        self.peer.reap().map(Death::from)
     }
 }
 
 impl Drop for Child {
     fn drop(&mut self) {
-        self.kill();
-        let _ = self.process.wait();
+        self.peer.end();
+    }
+}
+
+impl Peer {
+    /// The process that listens at a door. `None` if it has just ended.
+    pub fn behind(link: Link) -> io::Result<Option<Self>> {
+        let pid = listener_pid(link.as_fd())?.ok_or_else(|| io::Error::other("it is in another pid namespace"))?;
+        match Self::open(pid, link) {
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => Ok(None),
+            // While the link holds, its listener has lived all along, so the pid was still its own.
+            peer => peer.and_then(|peer| Ok((!peer.link.is_broken()?).then_some(peer))),
+        }
+    }
+
+    fn open(pid: u32, link: Link) -> io::Result<Self> {
+        let pidfd = pidfd_open(Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+        Ok(Self { pid, link, pidfd })
+    }
+
+    pub fn has_ended_within(&self, timeout: Duration) -> bool {
+        is_readable_within(self.pidfd.as_fd(), timeout).unwrap_or(false)
+    }
+
+    /// Kills it, and waits until it has gone.
+    pub fn end(&self) {
+        if self.kill() {
+            self.has_ended_within(Duration::MAX);
+        }
+        self.reap();
+    }
+
+    fn kill(&self) -> bool {
+        pidfd_send_signal(&self.pidfd, Signal::KILL).is_ok()
+    }
+
+    /// `None` unless this process is its parent.
+    fn reap(&self) -> Option<ExitStatus> {
+        let wait = || waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+        let status = retry_on_intr(wait).ok()??;
+        status.terminating_signal().or(status.exit_status().map(|code| code << 8)).map(ExitStatus::from_raw)
     }
 }
 

@@ -6,11 +6,21 @@ use anyhow::{Context, Result, bail};
 use standfast_control::{DeviceName, GpuInfo};
 
 use crate::Settings;
+use crate::estate::Estate;
 use crate::gpu::Gpu;
 use crate::gpu::probe::{self, Survey};
 
-/// A device for each model, and the GPUs. Models that name none are dealt out over the server's devices in turn.
-pub fn assign(settings: &Settings, mps_logs: &Path) -> Result<(Vec<DeviceName>, Vec<Gpu>)> {
+/// A device for each model, and the GPUs. An earlier keeper's choice stands, and spares a look at the driver.
+pub fn assign(settings: &Settings, mps_logs: &Path, estate: &mut Estate) -> Result<(Vec<DeviceName>, Vec<Gpu>)> {
+    let (devices, gpus) = estate.value("all/devices", || choose(settings))?;
+    let gpus = gpus.into_iter().map(|(name, info)| Gpu::open(name, info, !settings.no_mps, mps_logs, estate));
+    Ok((devices, gpus.collect::<Result<_>>()?))
+}
+
+type Choice = (Vec<DeviceName>, Vec<(DeviceName, GpuInfo)>);
+
+/// Models that name no device are dealt out over the server's devices in turn.
+fn choose(settings: &Settings) -> Result<Choice> {
     let mut turns = settings.devices.iter().copied().cycle();
     let mut devices: Vec<_> =
         settings.models.iter().map(|model| model.device.or_else(|| turns.next()).unwrap_or_default()).collect();
@@ -22,13 +32,13 @@ pub fn assign(settings: &Settings, mps_logs: &Path) -> Result<(Vec<DeviceName>, 
         let choice = automatic(&survey);
         devices.iter_mut().filter(|device| **device == DeviceName::Auto).for_each(|device| *device = choice);
     }
-    let mut gpus: Vec<Gpu> = Vec::new();
+    let mut gpus = Vec::new();
     for &device in &devices {
         if let DeviceName::Cuda(ordinal) = device
-            && gpus.iter().all(|gpu| gpu.name != device)
+            && gpus.iter().all(|&(name, _)| name != device)
         {
             let info = find(&survey, ordinal).with_context(|| format!("cannot use {device}"))?;
-            gpus.push(Gpu::open(device, info, !settings.no_mps, mps_logs)?);
+            gpus.push((device, info));
         }
     }
     Ok((devices, gpus))

@@ -1,15 +1,18 @@
 //! Tries each thing that serving on a GPU needs, the way a server would.
 
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use standfast_control::{DeviceName, GpuInfo, GpuOrder, Report, WardenOrder};
+use standfast_control::{DeviceName, GpuInfo, GpuOrder, Limits, Report, WardenOrder};
+use standfast_ipc::Hall;
 
 use crate::child::{Child, Event};
+use crate::estate::Estate;
 use crate::gpu::domain::Warden;
 use crate::gpu::probe::{self, Survey};
+use crate::worker::Family;
 use crate::{memory, sizing};
 
 const PATIENCE: Duration = Duration::from_mins(1);
@@ -90,12 +93,18 @@ struct Trial {
 impl Trial {
     fn run(gpu: &GpuInfo) -> Result<Self> {
         let ((events, inbox), logs) = (mpsc::channel(), tempfile::tempdir()?);
-        let mut trial = Self { warden: Warden::start(gpu, logs.path(), &events)?, inbox, client: None, _logs: logs };
+        // No later keeper could find this warden.
+        let limits = Limits { keeper_grace: Duration::ZERO, ..Limits::default() };
+        let family = Family { estate: Estate::default(), events, hall: Arc::new(Hall::open(logs.path())?), limits };
+        let warden = Warden::start((DeviceName::Auto, gpu), 0, logs.path(), &family)?;
+        let mut trial = Self { warden, inbox, client: None, _logs: logs };
+        // The inbox ends with the warden only if nothing else can send to it.
+        drop(family);
         trial.hear()?;
         let client = probe::ask(&GpuOrder::Measure, &trial.warden.environment(gpu))
             .context("check that no other user runs MPS here")?
             .2;
-        trial.warden.child.send(&WardenOrder::Confirm { pid: trial.client.insert(client).pid() }, &[]);
+        trial.warden.worker.order(&WardenOrder::Confirm { pid: trial.client.insert(client).pid() }, &[]);
         let is_client = matches!(trial.hear()?, Report::Client { server: Some(_), .. });
         ensure!(is_client, "the daemon runs, but gets no client; check that its programs have the driver's version");
         Ok(trial)
@@ -113,7 +122,7 @@ impl Trial {
 impl Drop for Trial {
     fn drop(&mut self) {
         self.client = None;
-        self.warden.child.send(&WardenOrder::Stop { after_fault: false }, &[]);
+        self.warden.worker.order(&WardenOrder::Stop { after_fault: false }, &[]);
         while self.hear().is_ok() {}
     }
 }

@@ -2,20 +2,27 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::mpsc::Sender;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
-use standfast_control::{DeviceName, ExecuteOrder, GatewayOrder, GpuInfo, Hardware, ModelFacts, ModelStatus, Role};
+use serde::{Deserialize, Serialize};
+use standfast_control::{
+    DeviceName, ExecuteOrder, GatewayOrder, GpuInfo, Hardware, ModelFacts, ModelStatus, Role, Task,
+};
 use standfast_ipc::{Bell, HUGE_PAGE_BYTES, Handles, SharedMemory};
 use standfast_journal::{Geometry, Journal};
 
-use crate::child::{Child, Event};
-use crate::gpu::probe::{self, Environment};
+use crate::estate::Estate;
+use crate::gpu::{Placement, probe};
 use crate::post::Post;
+use crate::worker::{Badge, Family, Worker};
 use crate::{ModelSettings, Settings};
 
+/// A GPU's step shows no progress until it is over, and may have to wait for other programs' turns.
+const GPU_LENIENCY: u32 = 10;
+
 pub struct Model {
+    pub index: usize,
     pub settings: ModelSettings,
     /// Never `Auto`.
     pub device: DeviceName,
@@ -44,9 +51,68 @@ pub struct Memory {
     created_unix_s: u64,
 }
 
+/// What outlives a keeper besides the memory's handles.
+#[derive(Serialize, Deserialize)]
+struct Record {
+    loads: u32,
+    facts: ModelFacts,
+    kv_size: u64,
+    created_unix_s: u64,
+}
+
+pub fn keepsake_name(index: usize) -> String {
+    format!("model/{index:03}")
+}
+
 impl Model {
-    pub fn new(settings: ModelSettings, device: DeviceName) -> Self {
-        Self { settings, device, loads: 0, error: None, memory: None, executors: Post::new(Role::Executor, true) }
+    /// It has its memory already, if an earlier keeper has left that.
+    pub fn new(index: usize, settings: ModelSettings, device: DeviceName, estate: &Estate) -> io::Result<Self> {
+        let executors = Post::new(Role::Executor);
+        let mut model = Self { index, settings, device, loads: 0, error: None, memory: None, executors };
+        if let Some(mut handles) = estate.find(&keepsake_name(index))? {
+            let Record { loads, facts, kv_size, created_unix_s } = handles.take::<SharedMemory>()?.read_json()?;
+            let (loaded, journal) = (Loaded::new(facts, &mut handles)?, Journal::open(handles.take()?)?);
+            let (kv, request_bell, token_bell) = ((handles.take()?, kv_size), handles.take()?, handles.take()?);
+            (model.loads, model.memory) =
+                (loads, Some(Memory { loaded, journal, kv, request_bell, token_bell, created_unix_s }));
+        }
+        Ok(model)
+    }
+
+    pub fn set_memory(&mut self, memory: Memory, estate: &mut Estate) -> io::Result<()> {
+        let Memory { loaded: Loaded { facts, weights, program, text }, journal, kv, request_bell, token_bell, .. } =
+            &memory;
+        let record = Record { loads: self.loads, facts: *facts, kv_size: kv.1, created_unix_s: memory.created_unix_s };
+        let record = SharedMemory::from_json("keepsake", &record)?;
+        let loaded = [record.as_fd(), weights.as_fd(), program.as_fd(), text.as_fd()];
+        let live = [journal.memory().as_fd(), kv.0.as_fd(), request_bell.as_fd(), token_bell.as_fd()];
+        estate.0.insert(keepsake_name(self.index), Handles::duplicate(&[loaded, live].concat())?);
+        self.memory = Some(memory);
+        Ok(())
+    }
+
+    pub fn introduce(&self, gateway: &Worker) {
+        let Some(Memory { loaded, journal, request_bell, token_bell, created_unix_s, .. }) = &self.memory else {
+            return;
+        };
+        let (model, vocabulary) = (self.settings.id().into(), loaded.facts.vocabulary);
+        let handles = [loaded.text.as_fd(), journal.memory().as_fd(), request_bell.as_fd(), token_bell.as_fd()];
+        gateway.order(&GatewayOrder::Serve { model, vocabulary, created_unix_s: *created_unix_s }, &handles);
+    }
+
+    pub fn watch(&mut self, now: Duration, timeout: Duration) {
+        let leniency = if self.device == DeviceName::Cpu { 1 } else { GPU_LENIENCY };
+        self.executors.watch(now, timeout, leniency, blame(&self.memory));
+    }
+
+    pub fn handle_exit(&mut self, pid: u32, now: Duration) {
+        self.executors.handle_exit(pid, now, blame(&self.memory));
+    }
+
+    /// For a crash that only MPS's log can lay at its door.
+    pub fn convict(&mut self, cause: String, tasks: &[Task], now: Duration) {
+        blame(&self.memory)(tasks);
+        self.executors.crashes.add(cause, false, now);
     }
 
     pub fn status(&self, cpu_kernels: &str) -> ModelStatus {
@@ -71,10 +137,10 @@ impl Model {
     pub fn start_executor(
         &self,
         server: &Settings,
-        (board, seat): (&SharedMemory, usize),
-        mut environment: Environment,
-        events: &Sender<Event>,
-    ) -> io::Result<Child> {
+        board: &SharedMemory,
+        Placement { domain, pipes, mut environment }: Placement,
+        family: &Family,
+    ) -> io::Result<Worker> {
         let Memory { loaded, journal, kv, request_bell, token_bell, .. } =
             self.memory.as_ref().expect("only a loaded model is staffed");
         let hardware = match self.device {
@@ -88,16 +154,23 @@ impl Model {
         let limit = self.settings.gpu_memory_limit.map(|limit| format!("0={}M", limit.0 >> 20).into());
         environment.extend(limit.map(|limit| ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", limit)));
 
-        let mut child = Child::spawn("executor", &environment, events)?;
+        let worker = family.start(Badge::Executor { model: self.index, domain, pipes }, &environment)?;
         let memories = [journal.memory().as_fd(), loaded.program.as_fd(), loaded.weights.as_fd(), kv.0.as_fd()];
         let signals = [request_bell.as_fd(), token_bell.as_fd(), board.as_fd()];
-        child.send(&ExecuteOrder { hardware, seat, limits: server.limits }, &[&memories[..], &signals].concat());
-        Ok(child)
+        worker.order(
+            &ExecuteOrder { hardware, seat: self.index, limits: server.limits },
+            &[&memories[..], &signals].concat(),
+        );
+        Ok(worker)
     }
 }
 
+fn blame(memory: &Option<Memory>) -> impl Fn(&[Task]) {
+    move |tasks| memory.iter().for_each(|memory| memory.journal.blame(tasks))
+}
+
 impl Loaded {
-    pub fn new(facts: ModelFacts, mut handles: Handles) -> io::Result<Self> {
+    pub fn new(facts: ModelFacts, handles: &mut Handles) -> io::Result<Self> {
         Ok(Self { facts, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
     }
 }
@@ -127,12 +200,5 @@ impl Memory {
         if self.journal.declare_ended_before(takeover) {
             self.request_bell.ring();
         }
-    }
-
-    pub fn introduce(&self, model: &str, gateway: &mut Child) {
-        let (vocabulary, created_unix_s) = (self.loaded.facts.vocabulary, self.created_unix_s);
-        let order = GatewayOrder::Serve { model: model.into(), vocabulary, created_unix_s };
-        let (text, journal) = (self.loaded.text.as_fd(), self.journal.memory().as_fd());
-        gateway.send(&order, &[text, journal, self.request_bell.as_fd(), self.token_bell.as_fd()]);
     }
 }

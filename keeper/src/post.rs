@@ -2,49 +2,49 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
-use standfast_control::{Report, Role};
+use standfast_control::{Backoff, Report, Role, Task};
 
-use crate::child::Child;
+use crate::crashes::Crashes;
+use crate::watchdog::Stall;
+use crate::worker::{Badge, Worker};
 
-/// Crashes in quick succession that are still answered at once.
-const CRASHES_TOLERATED: u32 = 3;
-/// A crash this long after the last one starts the count again.
-const CRASH_MEMORY: Duration = Duration::from_secs(30);
-const DELAY_FIRST: Duration = Duration::from_millis(100);
-const DELAY_MAX: Duration = Duration::from_secs(10);
 /// Starting a process takes a core for some milliseconds, which must not add to a successor's first step.
 const SPARE_DELAY: Duration = Duration::from_millis(50);
+/// After a crash loop, a process that has had no work is trusted once it has lasted this long.
+const PROBATION: Duration = Duration::from_secs(2);
 
 /// A job that must always be done by one process, and the spare that may wait to take it over.
 ///
 /// Times are readings of the monotonic clock.
 pub struct Post {
-    role: Role,
+    pub role: Role,
     pub wants_spare: bool,
     is_hiring: bool,
     pub members: Vec<Member>,
     pub has_been_active: bool,
+    pub crashes: Crashes,
+    /// An active member has crashed, and no successor has proved itself since.
+    is_shaken: bool,
     /// The active member's number among the journal's takeovers.
     takeover: u64,
     /// A takeover is often reported before the death that caused it, so each waits here for the other.
     deaths: VecDeque<(String, Duration)>,
     takeovers: VecDeque<(Duration, Duration)>,
-    crashes: u32,
-    last_crash: (String, Duration),
-    hire_at: Duration,
     hire_spare_at: Duration,
 }
 
 pub struct Member {
-    pub child: Child,
+    pub worker: Worker,
     pub stage: Stage,
-    /// On a GPU, its fault domain there.
-    pub domain: usize,
     pub mps_server: Option<u32>,
     /// Why it is about to die, through no fault of its own.
     pub excuse: Option<String>,
     /// It has reported a fault, and has put its own KV pages in doubt.
     pub has_doubted_kv: bool,
+    /// A gateway that has heard from this keeper that start-up is over.
+    pub is_serving: bool,
+    stage_since: Duration,
+    stall: Option<Stall>,
     failure: Option<String>,
 }
 
@@ -58,27 +58,38 @@ pub enum Stage {
 }
 
 impl Member {
-    /// Asks an executor to exit after its step.
+    /// An executor exits after its step. A gateway has no better moment than any other.
     pub fn retire(&mut self, reason: &str) {
         self.excuse = Some(reason.into());
-        self.child.send(&(), &[]);
+        match self.worker.badge {
+            Badge::Executor { .. } => self.worker.order(&(), &[]),
+            _ => self.worker.kill(),
+        }
+    }
+
+    /// On a GPU, its fault domain there.
+    pub fn domain(&self) -> usize {
+        if let Badge::Executor { domain, .. } = self.worker.badge { domain } else { 0 }
+    }
+
+    fn is_proven(&self, now: Duration) -> bool {
+        self.worker.pulse.has_achieved() || now - self.stage_since >= PROBATION
     }
 }
 
 impl Post {
-    pub fn new(role: Role, wants_spare: bool) -> Self {
+    pub fn new(role: Role) -> Self {
         Self {
             role,
-            wants_spare,
+            wants_spare: true,
             is_hiring: true,
             members: Vec::new(),
             has_been_active: false,
+            crashes: Crashes::default(),
+            is_shaken: false,
             takeover: 0,
             deaths: VecDeque::new(),
             takeovers: VecDeque::new(),
-            crashes: 0,
-            last_crash: Default::default(),
-            hire_at: Duration::ZERO,
             hire_spare_at: Duration::ZERO,
         }
     }
@@ -86,28 +97,31 @@ impl Post {
     /// From when on a new member is wanted, if one is. A spare follows only a member that has become active, so
     /// that no two can take over unknown to the keeper.
     pub fn vacancy(&self) -> Option<Duration> {
+        let hire_at = self.crashes.next_attempt();
         match &self.members[..] {
             _ if !self.is_hiring => None,
-            [] => Some(self.hire_at),
-            [only] if self.wants_spare && only.stage == Stage::Active => Some(self.hire_at.max(self.hire_spare_at)),
+            [] => Some(hire_at),
+            [only] if self.wants_spare && only.stage == Stage::Active => Some(hire_at.max(self.hire_spare_at)),
             _ => None,
         }
     }
 
-    pub fn hire(&mut self, started: io::Result<Child>, domain: usize, now: Duration) {
+    pub fn hire(&mut self, started: io::Result<Worker>, now: Duration) {
         match started {
-            Ok(child) => self.members.push(Member {
-                child,
+            Ok(worker) => self.members.push(Member {
+                worker,
                 stage: Stage::Starting,
-                domain,
                 mps_server: None,
                 excuse: None,
                 has_doubted_kv: false,
+                is_serving: false,
+                stage_since: now,
+                stall: None,
                 failure: None,
             }),
             Err(error) => {
                 tracing::error!("cannot start a new {}: {error}", self.role);
-                self.count_crash(error.to_string(), now);
+                self.crashes.add(error.to_string(), false, now);
             }
         }
     }
@@ -117,53 +131,72 @@ impl Post {
         self.is_hiring = false;
     }
 
-    pub fn handle_report(&mut self, pid: u32, report: &Report) {
-        let Some(index) = self.members.iter().position(|member| member.child.pid() == pid) else { return };
-        match *report {
-            Report::Standby => self.members[index].stage = Stage::Standby,
+    pub fn handle_report(&mut self, pid: u32, report: &Report, now: Duration) {
+        let Some(index) = self.members.iter().position(|member| member.worker.pid() == pid) else { return };
+        let stage = match *report {
+            Report::Standby => Stage::Standby,
             Report::Active { since, ready, takeover } => {
                 for member in self.members.iter_mut().filter(|member| member.stage == Stage::Active) {
                     member.stage = Stage::Succeeded;
                 }
-                self.members[index].stage = Stage::Active;
                 self.takeovers.extend(self.has_been_active.then_some((since, ready)));
                 (self.has_been_active, self.takeover) = (true, takeover);
+                Stage::Active
             }
-            Report::Failed(ref message) => self.members[index].failure = Some(message.clone()),
-            _ => {}
-        }
+            Report::Serving => return self.members[index].is_serving = true,
+            Report::Failed(ref message) => return self.members[index].failure = Some(message.clone()),
+            _ => return,
+        };
+        (self.members[index].stage, self.members[index].stage_since) = (stage, now);
     }
 
-    pub fn handle_exit(&mut self, pid: u32, now: Duration) {
-        let Some(index) = self.members.iter().position(|member| member.child.pid() == pid) else { return };
-        let Member { child, stage, excuse, failure, .. } = self.members.remove(index);
-        let death = child.reap();
+    /// `blame` is given the tasks of a member that has crashed.
+    pub fn handle_exit(&mut self, pid: u32, now: Duration, blame: impl Fn(&[Task])) {
+        let Some(index) = self.members.iter().position(|member| member.worker.pid() == pid) else { return };
+        let Member { worker, stage, excuse, stall, failure, .. } = self.members.remove(index);
+        let death = worker.reap();
+        let is_crash = excuse.is_none() && stall.map_or(death.own_making, |stall| !stall.is_stopped);
+        if is_crash && stall.is_none() {
+            blame(&worker.tasks());
+        }
         if !self.is_hiring {
             return;
         }
-        let is_crash = death.own_making && excuse.is_none();
-        let cause = excuse.or(failure).unwrap_or(death.cause);
+        let cause = excuse.or(stall.map(|stall| stall.cause().into())).or(failure).unwrap_or(death.cause);
         let was_active = matches!(stage, Stage::Active | Stage::Succeeded);
-        tracing::warn!(
-            pid,
-            "the {} ended: {cause}",
-            if was_active || self.members.is_empty() { self.role } else { Role::Standby }
-        );
+        let role = if was_active || self.members.is_empty() { self.role } else { Role::Standby };
+        tracing::warn!(pid, "the {role} ended: {cause}");
         if was_active {
-            self.deaths.push_back((cause.clone(), now));
+            self.note_death(cause.clone(), stall.map_or(now, |stall| stall.since));
             self.hire_spare_at = now + SPARE_DELAY;
         }
         if is_crash {
-            self.count_crash(cause, now);
+            self.crashes.add(cause, worker.pulse.has_achieved(), now);
+            self.is_shaken |= was_active;
         }
     }
 
-    pub fn count_crash(&mut self, cause: String, now: Duration) {
-        self.crashes = if now - self.last_crash.1 > CRASH_MEMORY { 1 } else { self.crashes + 1 };
-        self.last_crash = (cause, now);
-        if let Some(excess) = self.crashes.checked_sub(CRASHES_TOLERATED + 1) {
-            self.hire_at = now + DELAY_MAX.min(DELAY_FIRST * (1 << excess.min(16)));
+    /// Of an active member, which the next takeover makes good.
+    pub fn note_death(&mut self, cause: String, noticed: Duration) {
+        self.deaths.push_back((cause, noticed));
+        self.has_been_active = true;
+    }
+
+    /// Call it every tick. It kills members that have stalled, and gives `blame` the tasks of one that hangs.
+    pub fn watch(&mut self, now: Duration, timeout: Duration, leniency: u32, blame: impl Fn(&[Task])) {
+        let is_held = self.members.iter().any(|member| matches!(member.stage, Stage::Active | Stage::Succeeded));
+        for member in self.members.iter_mut().filter(|member| member.stall.is_none()) {
+            let must_beat = member.stage == Stage::Active || member.stage == Stage::Standby && !is_held;
+            let Some(stall) = member.worker.poll_stall(now, must_beat, timeout, leniency) else { continue };
+            // Before the kill, so that the successor knows of it from the start.
+            if !stall.is_stopped {
+                blame(&member.worker.tasks());
+            }
+            member.stall = Some(stall);
+            member.worker.kill();
         }
+        self.is_shaken &= !self.active().is_some_and(|active| active.is_proven(now));
+        self.crashes.is_over |= self.is_complete() && self.members.iter().all(|member| member.is_proven(now));
     }
 
     /// The cause and the pause of a recovery that is complete.
@@ -173,28 +206,52 @@ impl Post {
         Some((cause, ready.saturating_sub(since.min(noticed))))
     }
 
-    /// The active member's takeover, once the processes before it have all exited.
-    pub fn sole_takeover(&self) -> Option<u64> {
-        let has = |stage| self.members.iter().any(|member| member.stage == stage);
-        (has(Stage::Active) && !has(Stage::Succeeded)).then_some(self.takeover)
+    pub fn is_outdated(&self) -> bool {
+        self.members.iter().any(|member| member.worker.is_outdated)
     }
 
-    /// Whether the job is being done, or will be within moments.
+    /// Replaces one member, when nothing else is going on: the spare first, and then the one whom the new spare succeeds.
+    pub fn renew(&mut self) {
+        let is_calm = self.is_complete() && self.members.iter().all(|member| member.excuse.is_none());
+        let outdated = self.members.iter_mut().filter(|member| is_calm && member.worker.is_outdated);
+        outdated
+            .min_by_key(|member| member.stage == Stage::Active)
+            .into_iter()
+            .for_each(|member| member.retire("upgraded"));
+    }
+
+    /// The active member's takeover, once the processes before it have all exited.
+    pub fn sole_takeover(&self) -> Option<u64> {
+        let has_predecessor = self.members.iter().any(|member| member.stage == Stage::Succeeded);
+        (self.active().is_some() && !has_predecessor).then_some(self.takeover)
+    }
+
+    /// Whether the job is being done, or will be within moments. In a crash loop, a new pid does not show that.
     pub fn is_covered(&self) -> bool {
-        self.processes().any(|(role, _)| role == self.role) || self.has_been_active && self.crash_loop().is_none()
+        self.has_been_active && (!self.crashes.is_loop() || self.active().is_some() && !self.is_shaken)
     }
 
     pub fn is_complete(&self) -> bool {
-        self.has_been_active && self.processes().count() == 1 + usize::from(self.wants_spare)
+        self.active().is_some() && self.processes().count() == 1 + usize::from(self.wants_spare)
     }
 
     /// The last cause, if members keep crashing.
     pub fn crash_loop(&self) -> Option<&str> {
-        (self.crashes > CRASHES_TOLERATED).then_some(&self.last_crash.0)
+        self.crashes.is_loop().then_some(&self.crashes.cause)
     }
 
-    pub fn children(&mut self) -> impl Iterator<Item = &mut Child> {
-        self.members.iter_mut().map(|member| &mut member.child)
+    pub fn backoff(&self, model: Option<&str>) -> Option<Backoff> {
+        let (crashes, delay_ms) = (self.crashes.count, self.crashes.delay().as_millis() as u64);
+        let model = model.map(String::from);
+        self.crash_loop().map(|cause| Backoff { role: self.role, model, crashes, cause: cause.into(), delay_ms })
+    }
+
+    pub fn active(&self) -> Option<&Member> {
+        self.members.iter().find(|member| member.stage == Stage::Active)
+    }
+
+    pub fn workers(&self) -> impl Iterator<Item = &Worker> {
+        self.members.iter().map(|member| &member.worker)
     }
 
     /// Those that work, or are ready to.

@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use standfast_control::{DeviceName, Limits, Tenant};
 
 /// Flags and configuration file, merged and checked.
@@ -18,6 +18,32 @@ pub struct Settings {
     pub limits: Limits,
     pub models: Vec<ModelSettings>,
     pub tenants: Vec<Tenant>,
+    pub lineage: Lineage,
+}
+
+/// What a keeper must have in common with an earlier one, to adopt its processes and their memory.
+#[derive(Serialize, Deserialize)]
+pub struct Lineage {
+    /// Of all that processes share.
+    pub format: String,
+    /// Replies that are under way would go on with other tokens if this changed.
+    pub numerics: String,
+    /// A digest of the arguments and the configuration file.
+    pub command: String,
+}
+
+impl Lineage {
+    /// A server that is draining has none.
+    pub(crate) fn obstacle(&self, earlier: Option<Self>) -> Option<&'static str> {
+        match earlier {
+            None => Some("they were shutting down"),
+            Some(earlier) if earlier.format != self.format => Some("their shared formats have another version"),
+            Some(earlier) if earlier.numerics != self.numerics => Some("their kernels give other bits"),
+            Some(earlier) => {
+                (earlier.command != self.command).then_some("the command or the configuration has changed")
+            }
+        }
+    }
 }
 
 /// A `[[models]]` entry of the configuration file.

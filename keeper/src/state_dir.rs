@@ -2,34 +2,52 @@ use std::fs::{self, DirBuilder, File};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::{env, fmt};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{env, fmt, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
+use standfast_ipc::Hall;
 
+use crate::reception::{Incumbent, challenge};
+
+pub const HALL: &str = "sockets";
 const TOKEN_FILE: &str = "admin.token";
 const TENANTS_MARKER: &str = "had-tenants";
+/// For the lock of a keeper that is ending.
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a server keeps on disk. One keeper at a time may use it.
 pub struct StateDir {
     path: PathBuf,
+    pub hall: Arc<Hall>,
+    pub has_fenced_a_keeper: bool,
     _lock: File,
 }
 
 impl StateDir {
-    /// The default has the admin port in its name, so that servers on one machine keep apart by themselves.
-    pub fn open(chosen: Option<&Path>, admin_port: u16) -> Result<Self> {
-        let path = match chosen {
-            Some(path) => path.into(),
-            None => state_home()?.join("standfast").join(admin_port.to_string()),
+    /// A keeper that holds it and has stalled is ended.
+    pub fn open(chosen: Option<&Path>, admin_port: u16, hang_timeout: Duration) -> Result<Self> {
+        let path = locate(chosen, admin_port)?;
+        let open = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(path.join(HALL))?;
+            std::io::Result::Ok((File::create(path.join("lock"))?, Hall::open(&path.join(HALL))?))
         };
-        let lock =
-            DirBuilder::new().recursive(true).mode(0o700).create(&path).and_then(|()| File::create(path.join("lock")));
-        let lock = lock.with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
-        match lock.try_lock() {
-            Err(fs::TryLockError::WouldBlock) => bail!("another standfast is using {} (--state-dir)", path.display()),
-            other => other.with_context(|| format!("cannot lock {} (--state-dir)", path.display()))?,
+        let (lock, hall) = open().with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
+        let in_use = || format!("another standfast is using {} (--state-dir)", path.display());
+        let (start, mut has_fenced_a_keeper) = (Instant::now(), false);
+        loop {
+            match lock.try_lock() {
+                Err(fs::TryLockError::WouldBlock) => {}
+                other => break other.with_context(|| format!("cannot lock {} (--state-dir)", path.display()))?,
+            }
+            match challenge(&hall, hang_timeout).with_context(in_use)? {
+                Incumbent::Fenced => has_fenced_a_keeper = true,
+                Incumbent::Absent if start.elapsed() < LOCK_PATIENCE => thread::sleep(Duration::from_millis(1)),
+                Incumbent::Absent | Incumbent::Healthy => bail!(in_use()),
+            }
         }
-        Ok(Self { path, _lock: lock })
+        Ok(Self { path, hall: Arc::new(hall), has_fenced_a_keeper, _lock: lock })
     }
 
     /// Made on first use.
@@ -66,6 +84,13 @@ impl fmt::Display for StateDir {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "the state directory {}", self.path.display())
     }
+}
+
+/// The default has the admin port in its name, so that servers on one machine keep apart by themselves. With port 0
+/// it has the keeper's pid instead.
+pub fn locate(chosen: Option<&Path>, admin_port: u16) -> Result<PathBuf> {
+    let name = if admin_port == 0 { format!("pid-{}", std::process::id()) } else { admin_port.to_string() };
+    chosen.map_or_else(|| Ok(state_home()?.join("standfast").join(name)), |path| Ok(path.into()))
 }
 
 fn state_home() -> Result<PathBuf> {

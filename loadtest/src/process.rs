@@ -1,13 +1,18 @@
 //! Signals to, and figures about, the processes of a server that we started.
 
+use std::ffi::OsString;
 use std::fs;
 
 use anyhow::{Context, Result};
 pub use rustix::process::Signal;
-use rustix::process::{Pid, kill_process};
+use rustix::process::{Pid, kill_process, kill_process_group};
 
 pub fn signal(pid: u32, signal: Signal) -> Result<()> {
     Ok(kill_process(Pid::from_raw(pid.try_into()?).context("pid 0 is no process")?, signal)?)
+}
+
+pub fn kill_group(leader: u32) {
+    let _ = Pid::from_raw(leader as i32).map(|leader| kill_process_group(leader, Signal::KILL));
 }
 
 /// The fields of `/proc/PID/stat` from the state on.
@@ -29,14 +34,13 @@ pub fn is_stopped(pid: u32) -> bool {
     stat(pid).is_some_and(|fields| fields[0] == "T")
 }
 
-/// Of all its living threads.
-pub fn cpu_seconds(pid: u32) -> Result<f64> {
-    let mut nanoseconds = 0.0;
-    for thread in fs::read_dir(format!("/proc/{pid}/task"))? {
-        let times = fs::read_to_string(thread?.path().join("schedstat")).unwrap_or_default();
-        nanoseconds += times.split(' ').next().and_then(|time| time.parse().ok()).unwrap_or(0.0);
-    }
-    Ok(nanoseconds / 1e9)
+/// Of each living thread, by its id.
+pub fn cpu_seconds(pid: u32) -> Result<Vec<(OsString, f64)>> {
+    let seconds = |thread: fs::DirEntry| {
+        let times = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+        Some((thread.file_name(), times.split(' ').next()?.parse::<f64>().ok()? / 1e9))
+    };
+    Ok(fs::read_dir(format!("/proc/{pid}/task"))?.flatten().filter_map(seconds).collect())
 }
 
 pub fn pss_bytes(pid: u32) -> Result<u64> {

@@ -2,15 +2,18 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use standfast_control::{Role, Status};
+use standfast_ipc::Hall;
 use tempfile::TempDir;
 
 use crate::process::{self, Signal};
 use crate::{Client, wait_for};
+
+const CONFIG: &str = "standfast.toml";
 
 /// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and a state directory of its own.
 pub struct Launch {
@@ -25,11 +28,11 @@ pub struct Server {
     /// What it printed once it served.
     pub banner: String,
     keeper: Child,
-    folder: TempDir,
+    launch: Launch,
 }
 
 impl Launch {
-    pub fn new(binary: &str) -> Result<Self> {
+    pub fn new(binary: impl AsRef<OsStr>) -> Result<Self> {
         let mut command = Command::new(binary);
         command.arg("serve").process_group(0);
         Ok(Self { command, folder: tempfile::tempdir()? })
@@ -51,41 +54,58 @@ impl Launch {
     }
 
     pub fn config(mut self, toml: impl AsRef<[u8]>) -> Result<Self> {
-        let path = self.folder.path().join("standfast.toml");
+        let path = self.folder.path().join(CONFIG);
         fs::write(&path, toml)?;
         self.command.arg("--config").arg(path);
         Ok(self)
     }
 
     /// Returns once it serves. If it exits instead, the error holds its log.
-    pub fn start(self) -> Result<Server> {
-        let Self { mut command, folder } = self;
+    pub fn start(mut self) -> Result<Server> {
         let [cpu, any_port] = ["cpu", "127.0.0.1:0"].map(PathBuf::from);
         for (flag, value) in [
             ("--device", &cpu),
             ("--listen", &any_port),
             ("--admin-listen", &any_port),
-            ("--state-dir", &folder.path().join("state")),
+            ("--state-dir", &self.folder.path().join("state")),
         ] {
-            if !command.get_args().any(|argument| argument == flag) {
-                command.arg(flag).arg(value);
+            if !self.command.get_args().any(|argument| argument == flag) {
+                self.command.arg(flag).arg(value);
             }
         }
-        let log = folder.path().join("log");
-        let mut keeper = command.stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
+        let (keeper, banner) = self.run()?;
+        Ok(Server {
+            client: client(&banner, "/v1")?,
+            admin: client(&banner, "/admin/status")?,
+            banner,
+            keeper,
+            launch: self,
+        })
+    }
+
+    /// The keeper, and its banner.
+    fn run(&mut self) -> Result<(Child, String)> {
+        let log = File::options().append(true).create(true).open(self.log_path())?;
+        let mut keeper = self.command.stdout(Stdio::piped()).stderr(log).spawn()?;
         let mut banner = String::new();
-        let mut output = BufReader::new(keeper.stdout.take().context("its output is piped")?);
+        let output = keeper.stdout.as_mut().context("its output is piped")?;
+        let mut output = BufReader::new(output);
         while !banner.contains("\ncurl ") {
             if output.read_line(&mut banner)? == 0 {
-                bail!("the server ended with {}:\n{}", keeper.wait()?, fs::read_to_string(log)?);
+                bail!("the server ended with {}:\n{}", keeper.wait()?, fs::read_to_string(self.log_path())?);
             }
         }
-        let client = |path: &str| {
-            let url = banner.split_whitespace().find_map(|word| word.strip_suffix(path));
-            url.map(Client::new).context("the banner lacks an address")
-        };
-        Ok(Server { client: client("/v1")?, admin: client("/admin/status")?, banner, keeper, folder })
+        Ok((keeper, banner))
     }
+
+    fn log_path(&self) -> PathBuf {
+        self.folder.path().join("log")
+    }
+}
+
+fn client(banner: &str, path: &str) -> Result<Client> {
+    let url = banner.split_whitespace().find_map(|word| word.strip_suffix(path));
+    url.map(Client::new).context("the banner lacks an address")
 }
 
 impl Server {
@@ -94,11 +114,41 @@ impl Server {
     }
 
     pub fn state_dir(&self) -> PathBuf {
-        self.folder.path().join("state")
+        let mut from_flag = self.launch.command.get_args().skip_while(|&argument| argument != "--state-dir");
+        from_flag.nth(1).expect("every launch names one").into()
+    }
+
+    pub fn config_path(&self) -> PathBuf {
+        self.launch.folder.path().join(CONFIG)
     }
 
     pub fn log(&self) -> Result<String> {
-        Ok(fs::read_to_string(self.folder.path().join("log"))?)
+        Ok(fs::read_to_string(self.launch.log_path())?)
+    }
+
+    /// Runs the same command again, as a service manager would, and returns once the new keeper serves.
+    pub fn run_again(&mut self) -> Result<()> {
+        let (keeper, banner) = self.launch.run()?;
+        (self.client, self.admin) = (client(&banner, "/v1")?, client(&banner, "/admin/status")?);
+        self.banner = banner;
+        std::mem::replace(&mut self.keeper, keeper).wait()?;
+        Ok(())
+    }
+
+    /// Has the server take over its own binary afresh, or another.
+    pub fn upgrade(&self, binary: Option<&Path>) -> Result<()> {
+        let mut command = Command::new(self.launch.command.get_program());
+        command.args(["upgrade", "--state-dir"]).arg(self.state_dir());
+        let output = command.args(binary.iter().flat_map(|binary| ["--binary".as_ref(), *binary])).output()?;
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
+        Ok(())
+    }
+
+    /// All that would outlive the keeper, whether or not the status lists them yet.
+    fn children(&self) -> Vec<u32> {
+        let Ok(hall) = Hall::open(&self.state_dir().join("sockets")) else { return Vec::new() };
+        let listens = |name: &String| hall.connect(name).is_ok_and(|link| link.is_some());
+        hall.names().unwrap_or_default().into_iter().filter(listens).filter_map(|name| name.parse().ok()).collect()
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -117,12 +167,14 @@ impl Server {
         })
     }
 
-    /// Waits until the first model has both, and takes them from one status.
-    pub fn executor_and_standby(&self) -> Result<(u32, u32)> {
-        wait_for("an executor and its standby", || {
-            let processes = self.status().ok()?.processes;
-            let living = |role| processes.iter().find(|p| p.role == role && process::is_alive(p.pid)).map(|p| p.pid);
-            living(Role::Executor).zip(living(Role::Standby))
+    /// Waits until the gateway, or the first model's executor, has a standby, and takes both from one status.
+    pub fn with_standby(&self, role: Role) -> Result<(u32, u32)> {
+        wait_for(&format!("a {role} and its standby"), || {
+            let mut processes = self.status().ok()?.processes;
+            let model = processes.iter().find(|process| process.role == role)?.model.clone();
+            processes.retain(|process| process.model == model && process::is_alive(process.pid));
+            let find = |role| processes.iter().find(|process| process.role == role).map(|process| process.pid);
+            find(role).zip(find(Role::Standby))
         })
     }
 
@@ -145,10 +197,11 @@ impl Server {
 }
 
 impl Drop for Server {
-    /// The children exit when they lose their keeper.
     fn drop(&mut self) {
         let _ = self.keeper.kill();
         let _ = self.keeper.wait();
+        // Each leads a process group, which for a warden has MPS in it.
+        self.children().into_iter().for_each(process::kill_group);
         if std::thread::panicking() {
             let log = self.log().unwrap_or_default();
             let lines: Vec<_> = log.lines().collect();

@@ -182,7 +182,7 @@ fn daemons_that_were_left_behind_are_ended_by_the_next_server() {
     process::signal(first.keeper_pid(), Signal::STOP).unwrap();
     wait_for("the keeper to stop", || process::is_stopped(first.keeper_pid()).then_some(())).unwrap();
     kill(warden);
-    drop(first);
+    kill(first.keeper_pid());
     assert!(process::is_alive(daemon));
     let _second = start();
     wait_for("the old daemon to end", || (!process::is_alive(daemon)).then_some(())).unwrap();
@@ -201,7 +201,7 @@ fn with_less_or_no_mps_it_says_so_and_still_recovers() {
         let launch = settings.iter().fold(machine.two_models(""), |launch, (name, value)| launch.env(name, value));
         let server = launch.start().unwrap();
         assert!((server.log().unwrap() + &server.banner).contains(says), "{}", server.banner);
-        assert_eq!(server.pids().unwrap().len(), 6);
+        assert_eq!(server.pids().unwrap().len(), 7);
         let executor = server.pid(Role::Executor).unwrap();
         assert!(survives(&server, &undisturbed(&server), || kill(executor)) <= 1.0);
     }

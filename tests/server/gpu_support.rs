@@ -31,7 +31,8 @@ impl Machine {
     /// Two models, `a` and `b`. `settings` are added to the first.
     pub fn two_models(&self, settings: &str) -> Launch {
         let entry = |name| format!("[[models]]\nsource = '{TINY}'\nname = '{name}'\nmax_model_len = 512\n");
-        self.launch(launch()).config(entry("a") + settings + "\n" + &entry("b")).unwrap()
+        let limits = format!("[limits]\nkeeper_grace = '2s'\n{PATIENT}");
+        self.launch(launch()).config(entry("a") + settings + "\n" + &entry("b") + &limits).unwrap()
     }
 
     /// Takes all the GPU memory that there is or will be, until it is dropped.
@@ -46,7 +47,8 @@ impl Machine {
 /// Waits until each model has its executor in one MPS server and its standby in another. They come in that order.
 pub fn settled(server: &Server) -> [Process; 4] {
     let probe = || {
-        let mut processes = server.status().ok()?.processes.split_off(2);
+        let mut processes = server.status().ok()?.processes;
+        processes.retain(|process| process.model.is_some());
         processes.sort_by_key(|process| (process.model.clone(), process.role == Role::Standby));
         let processes: [Process; 4] = processes.try_into().ok()?;
         let [a, a_standby, b, b_standby] = processes.each_ref().map(|process| process.mps_server);

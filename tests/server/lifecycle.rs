@@ -42,7 +42,7 @@ fn the_banner_gives_the_sizes_and_a_curl_line_that_works() {
 }
 
 #[test]
-fn status_shows_four_real_processes_over_one_sealed_copy_of_the_weights() {
+fn status_shows_real_processes_over_one_sealed_copy_of_the_weights() {
     let server = serve(TINY);
     for path in ["/health", "/ready", "/ready?model=synthetic%3Atiny"] {
         assert_eq!(server.client.get(path).unwrap().status, 200);
@@ -71,7 +71,7 @@ fn status_shows_four_real_processes_over_one_sealed_copy_of_the_weights() {
 #[test]
 fn a_signal_drains_and_then_leaves_nothing() {
     for signal in [Signal::TERM, Signal::INT] {
-        let mut server = serve_slowly("drain_timeout = '10m'");
+        let mut server = serve_slowly(&format!("drain_timeout = '10m'\n{PATIENT}"));
         let (pids, executor) = (server.pids().unwrap(), server.pid(Role::Executor).unwrap());
         let body = with(&endless(), json!({"max_tokens": 2000, "seed": 1}));
         let expected = Answer::of(&drain(stream(&server.client, &body)));
@@ -117,14 +117,6 @@ fn a_second_signal_stops_at_once() {
     process::signal(server.keeper_pid(), Signal::INT).unwrap();
     assert_clean_exit(&mut server, &pids);
     assert!(events.any(|event| event.is_err()));
-}
-
-#[test]
-fn children_do_not_outlive_a_killed_keeper() {
-    let server = serve(TINY);
-    let pids = server.pids().unwrap();
-    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
-    wait_for("the children to exit", || pids.iter().all(|&pid| !process::is_alive(pid)).then_some(())).unwrap();
 }
 
 #[test]

@@ -29,7 +29,7 @@ enum Victims {
 
 /// Freezes the executor to see exactly where it is, then kills. Returns the rows computed by then, if it was at work.
 fn strike(server: &Server, victims: Victims) -> Option<f64> {
-    let (executor, standby) = server.executor_and_standby().unwrap();
+    let (executor, standby) = server.with_standby(Role::Executor).unwrap();
     process::signal(executor, Signal::STOP).unwrap();
     wait_for("the executor to stop", || process::is_stopped(executor).then_some(())).unwrap();
     let rows = (server.metric("standfast_requests_running").unwrap() > 0.0).then(|| server.metric(ROWS).unwrap());
@@ -66,7 +66,7 @@ fn orphaned_server(kv_memory: &str) -> Server {
     let folder = Folder::tiny_llama();
     folder.edit("config.json", json!({"max_position_embeddings": 4096}));
     let launch = model(&folder).args(["--kv-memory", kv_memory]);
-    launch.config(format!("limits.prompt_chunk = {PROMPT_CHUNK}")).unwrap().start().unwrap()
+    launch.config(format!("limits.prompt_chunk = {PROMPT_CHUNK}\nlimits.{PATIENT}")).unwrap().start().unwrap()
 }
 
 #[test]
@@ -130,21 +130,9 @@ fn kills_change_nothing_in_a_crowd_with_stop_strings_split_characters_and_preemp
 
 #[test]
 fn deaths_leak_no_handle_in_the_keeper() {
-    let server = serve(TINY);
+    let server = serve_slowly(PATIENT);
     let handles = || process::handles(server.keeper_pid()).unwrap().len();
     let before = handles();
     (0..20).for_each(|_| _ = strike(&server, Victims::Executor));
     wait_for("the handles to be closed", || (handles() <= before).then_some(())).unwrap();
-}
-
-#[test]
-fn a_dead_gateway_is_replaced_and_its_requests_are_given_up() {
-    let server = serve_slowly("max_running = 1\nmax_queued = 0");
-    let _lost = stream(&server.client, &endless());
-    server.kill(&[server.pid(Role::Gateway).unwrap()]).unwrap();
-    let short = json!({"prompt": "a", "max_tokens": 1});
-    wait_for("a free place", || (server.client.post(TEXT, &short).unwrap().status == 200).then_some(())).unwrap();
-    assert!(server.metric(ROWS).unwrap() < 32_000.0, "the lost request ran to its end");
-    let recovery = wait_for("the record", || server.status().unwrap().recoveries.pop()).unwrap();
-    assert_eq!((recovery.role, server.status().unwrap().models[0].loads), (Role::Gateway, 1));
 }

@@ -11,6 +11,9 @@ pub const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
 
+/// A limit for tests that freeze a process themselves.
+pub const PATIENT: &str = "hang_timeout = '1h'";
+
 pub fn launch() -> Launch {
     Launch::new(BINARY).unwrap()
 }

@@ -42,12 +42,15 @@ impl KvPages {
         Ok(Self { bytes: SharedBytes::map(memory)?, backed_bytes: 0 })
     }
 
-    pub fn back_up_to(&mut self, end_bytes: usize) -> io::Result<()> {
+    pub fn back_up_to(&mut self, end_bytes: usize, heartbeat: &dyn Fn()) -> io::Result<()> {
         if end_bytes > self.backed_bytes {
             // Chunks are backed in order, so the memory's own size says how far earlier executors came.
             let start = self.bytes.memory().allocated()? / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
             let end = end_bytes.next_multiple_of(HUGE_PAGE_BYTES).min(self.bytes.as_raw().len());
-            self.bytes.allocate(start..end)?;
+            for chunk in (start..end).step_by(HUGE_PAGE_BYTES) {
+                self.bytes.allocate(chunk..end.min(chunk + HUGE_PAGE_BYTES))?;
+                heartbeat();
+            }
             self.backed_bytes = start.max(end);
         }
         Ok(())

@@ -26,7 +26,7 @@ use std::{io, mem};
 
 pub use kernels::Kernels;
 pub(crate) use kv::page_bytes;
-pub use pool::Allowance;
+pub use pool::{Allowance, Heartbeat};
 use standfast_ipc::{SealedBytes, SharedMemory};
 
 use self::kv::KvPages;
@@ -43,6 +43,7 @@ pub struct Parts {
     pub kv: SharedMemory,
     pub threads: usize,
     pub allowance: Allowance,
+    pub heartbeat: Heartbeat,
 }
 
 struct Cpu<S> {
@@ -76,7 +77,7 @@ impl<S: Simd> Cpu<S> {
             program: parts.program,
             weights: parts.weights,
             kv: KvPages::map(parts.kv)?,
-            pool: Pool::new(parts.threads, parts.allowance)?,
+            pool: Pool::new(parts.threads, parts.allowance, parts.heartbeat)?,
             rounded: Rows::default(),
             plan: attention::Plan::default(),
         })
@@ -90,7 +91,8 @@ impl<S: Simd> Cpu<S> {
             assert!(pages.iter().all(|&page| written.insert(page as usize)), "two spans write to one page");
         }
         let pages = written.into_iter().max().map_or(0, |highest| highest + 1);
-        self.kv.back_up_to(pages * page_bytes(&self.program.attention)).map_err(DeviceError::KvMemory)
+        let end_bytes = pages * page_bytes(&self.program.attention);
+        self.kv.back_up_to(end_bytes, &*self.pool.heartbeat).map_err(DeviceError::KvMemory)
     }
 
     fn forward(&mut self, batch: &Batch<'_>) {

@@ -27,6 +27,9 @@ const INSIDE_MASK: u64 = OPEN - 1;
 /// Says how many threads the next job may use.
 pub type Allowance = Box<dyn Fn() -> usize + Send>;
 
+/// Called on the pool owner's thread with each small piece of work, to show that a long job is moving.
+pub type Heartbeat = Arc<dyn Fn() + Send + Sync>;
+
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
 pub struct Pool {
@@ -35,6 +38,7 @@ pub struct Pool {
     /// The next task in each thread's share of a job.
     cursors: Arc<[Cursor]>,
     allowance: Allowance,
+    pub heartbeat: Heartbeat,
 }
 
 #[derive(Default)]
@@ -50,10 +54,10 @@ struct Shared {
 struct Cursor(AtomicUsize);
 
 impl Pool {
-    pub fn new(threads: usize, allowance: Allowance) -> io::Result<Self> {
+    pub fn new(threads: usize, allowance: Allowance, heartbeat: Heartbeat) -> io::Result<Self> {
         assert!((1..=INSIDE_MASK as usize).contains(&threads));
         let cursors = (0..threads).map(|_| Cursor::default()).collect();
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), cursors, allowance };
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), cursors, allowance, heartbeat };
         for index in 1..threads {
             let shared = Arc::clone(&pool.shared);
             pool.workers.push(thread::Builder::new().name("compute".into()).spawn(move || shared.work(index))?);
@@ -65,9 +69,9 @@ impl Pool {
     pub fn run(&mut self, count: usize, task: impl Fn(usize) + Sync) {
         let threads = (self.allowance)().min(self.cursors.len()).min(count);
         if threads <= 1 {
-            return (0..count).for_each(task);
+            return (0..count).inspect(|_| (self.heartbeat)()).for_each(task);
         }
-        let cursors = Arc::clone(&self.cursors);
+        let (cursors, heartbeat) = (Arc::clone(&self.cursors), Arc::clone(&self.heartbeat));
         for share in 0..threads {
             cursors[share].0.store(share * count / threads, Relaxed);
         }
@@ -76,6 +80,9 @@ impl Pool {
                 let end = (share + 1) * count / threads;
                 while let Some(next) = Some(cursors[share].0.fetch_add(1, Relaxed)).filter(|&next| next < end) {
                     task(next);
+                    if thread == 0 {
+                        heartbeat();
+                    }
                 }
             }
         });
@@ -191,7 +198,7 @@ mod tests {
     #[test]
     fn every_task_runs_once_while_the_allowance_changes() {
         let calls = AtomicUsize::new(0);
-        let mut pool = Pool::new(4, Box::new(move || calls.fetch_add(1, Relaxed) % 6)).unwrap();
+        let mut pool = Pool::new(4, Box::new(move || calls.fetch_add(1, Relaxed) % 6), Arc::new(|| ())).unwrap();
         for job in 0..20_000 {
             let runs: Vec<_> = (0..job % 23).map(|_| AtomicUsize::new(0)).collect();
             pool.run(runs.len(), |task| _ = runs[task].fetch_add(1, Relaxed));
@@ -201,7 +208,7 @@ mod tests {
 
     #[test]
     fn each_worker_is_reached_even_when_asleep() {
-        let mut pool = Pool::new(4, Box::new(|| 1)).unwrap();
+        let mut pool = Pool::new(4, Box::new(|| 1), Arc::new(|| ())).unwrap();
         thread::sleep(10 * SPIN_TIME);
         let threads = Mutex::new(HashSet::from([thread::current().id()]));
         pool.each_worker(&|_| assert!(threads.lock().unwrap().insert(thread::current().id())));

@@ -13,6 +13,7 @@ fn parts(model: &Model, threads: usize) -> Parts {
         kv: SharedMemory::create("test", KV_PAGES * page_bytes(&model.program.attention)).unwrap(),
         threads,
         allowance: Box::new(|| usize::MAX),
+        heartbeat: Arc::new(|| ()),
     }
 }
 

@@ -3,26 +3,31 @@
 mod logprobs;
 mod wire;
 
-use std::time::SystemTime;
+use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{StreamExt, future, stream};
 use hyper::header::HeaderValue;
 use serde::Serialize;
 
 use self::logprobs::Logprobs;
 use self::wire::{Choice, Content, Envelope, Usage};
+use crate::admission::{Admission, Admitted};
 use crate::body::{self, Response};
+use crate::conversation::Exchange;
 use crate::error::ApiError;
 use crate::generation::{Finish, Generation};
-use crate::request::{Api, Job};
+use crate::observe::Continued;
+use crate::request::{Api, Form};
+use crate::state::{Gateway, Model};
 
 const ROLE: &str = "assistant";
 
 struct Reply {
-    api: Api,
-    job: Job,
+    admission: Arc<Admission>,
+    model: Arc<Model>,
     generation: Generation,
-    created_unix_s: u64,
+    /// If the reply is still to give it back.
+    prompt: Option<Vec<u32>>,
     /// Characters so far, for the `text_offset` of log-probabilities.
     text_offset: usize,
 }
@@ -37,11 +42,28 @@ struct Part {
     finish: Option<Finish>,
 }
 
-pub async fn respond(api: Api, job: Job, generation: Generation) -> Result<Response, ApiError> {
-    let id = HeaderValue::from_str(&job.request.id).expect("an id is ASCII");
-    let created_unix_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-    let reply = Reply { api, job, generation, created_unix_s, text_offset: 0 };
-    let mut response = if reply.job.stream { reply.streamed() } else { reply.whole().await? };
+pub async fn respond(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange) -> Result<Response, ApiError> {
+    let generation = Generation::new(gateway, &admitted);
+    let Admitted { admission, model, tokens_sent, .. } = admitted;
+    let id = HeaderValue::from_str(&admission.id).expect("an id is ASCII");
+    let mut reply = Reply { admission, model, generation, prompt: None, text_offset: 0 };
+    if let Some(tokens_sent) = tokens_sent {
+        let mut response = reply.streamed(String::new(), tokens_sent, exchange);
+        response.extensions_mut().insert(Continued);
+        return Ok(response);
+    }
+    reply.generation.start().await?;
+    let Admission { place, prompt_tokens, form: Form { api, stream, return_token_ids, .. }, .. } = *reply.admission;
+    if return_token_ids {
+        reply.prompt = Some(reply.model.desk.journal().tokens(place.slot, 0..prompt_tokens)?);
+    }
+    let mut response = if stream {
+        let opening = Part { is_first: true, ..Part::default() };
+        let opening = (api == Api::Chat || return_token_ids).then(|| event(&reply.envelope(Some(opening))));
+        reply.streamed(opening.unwrap_or_default(), 0, exchange)
+    } else {
+        reply.whole().await?
+    };
     response.headers_mut().insert("x-request-id", id);
     Ok(response)
 }
@@ -55,20 +77,23 @@ impl Reply {
         Ok(body::json(&Envelope { usage: self.usage(), ..self.envelope(Some(part)) }))
     }
 
-    fn streamed(self) -> Response {
-        let opening = Part { is_first: true, ..Part::default() };
-        let opening =
-            (self.api == Api::Chat || self.job.return_token_ids).then(|| event(&self.envelope(Some(opening))));
-        // Dropping this stream, as a hang-up does, drops the generation and so stops the work.
-        let rest = stream::unfold(Some(self), |reply| async {
+    fn streamed(self, opening: String, tokens_sent: usize, exchange: Exchange) -> Response {
+        let rest = stream::unfold(Some(self), move |reply| async move {
             let mut reply = reply?;
-            let (events, is_over) = reply.next_events().await;
-            Some((events, (!is_over).then_some(reply)))
+            let (events, is_over) = reply.next_events(tokens_sent).await;
+            let reply = (!is_over).then_some(reply);
+            Some(((events, reply.as_ref().map(|reply| reply.generation.usage().1)), reply))
         });
-        body::events(stream::iter(opening).chain(rest))
+        let parts = stream::once(future::ready((opening, Some(tokens_sent)))).chain(rest);
+        body::events(parts.map(move |(events, tokens)| {
+            exchange.note_streamed(tokens);
+            events
+        }))
     }
 
-    async fn next_events(&mut self) -> (String, bool) {
+    /// The first `tokens_sent` are read only for what they leave behind: half a character, or half a stop string.
+    async fn next_events(&mut self, tokens_sent: usize) -> (String, bool) {
+        let Form { return_token_ids, include_usage, .. } = self.admission.form;
         let mut events = String::new();
         while events.is_empty() {
             let mut part = Part::default();
@@ -76,12 +101,13 @@ impl Reply {
                 Ok(finish) => finish,
                 Err(error) => return (event(&error.to_json()), true),
             };
-            if !part.text.is_empty() || part.logprobs.is_some() || self.job.return_token_ids {
+            let is_news = self.generation.usage().1 > tokens_sent;
+            if is_news && (!part.text.is_empty() || part.logprobs.is_some() || return_token_ids) {
                 events += &event(&self.envelope(Some(part)));
             }
             if finish.is_some() {
                 events += &event(&self.envelope(Some(Part { finish, ..Part::default() })));
-                if self.job.include_usage {
+                if include_usage {
                     events += &event(&Envelope { usage: self.usage(), ..self.envelope(None) });
                 }
                 return (events + "data: [DONE]\n\n", true);
@@ -95,19 +121,19 @@ impl Reply {
         part.text += &piece.text;
         part.tokens.push(piece.token);
         if let Some((&chosen, likeliest)) = piece.logprobs.split_first() {
-            let logprobs = part.logprobs.get_or_insert_with(|| Logprobs::new(self.api));
-            logprobs.push(&self.job.model.text, chosen, likeliest, &mut self.text_offset);
+            let logprobs = part.logprobs.get_or_insert_with(|| Logprobs::new(self.admission.form.api));
+            logprobs.push(&self.model.text, chosen, likeliest, &mut self.text_offset);
         }
         Ok(piece.finish)
     }
 
     fn envelope(&self, part: Option<Part>) -> Envelope<'_> {
-        let Job { request, model, stream, include_usage, return_token_ids, prompt, .. } = &self.job;
+        let Form { api, stream, include_usage, return_token_ids, .. } = self.admission.form;
         // Each API has them where vLLM puts them.
-        let prompt = (*return_token_ids && part.as_ref().is_some_and(|part| part.is_first)).then_some(&prompt[..]);
+        let prompt = self.prompt.as_deref().filter(|_| part.as_ref().is_some_and(|part| part.is_first));
         let choice = part.map(|Part { is_first, text, tokens, logprobs, finish }| Choice {
             index: 0,
-            content: match (self.api, stream) {
+            content: match (api, stream) {
                 (Api::Text, _) => Content::Text(text),
                 (Api::Chat, false) => Content::Message { role: ROLE, content: text, refusal: () },
                 (Api::Chat, true) => {
@@ -117,20 +143,20 @@ impl Reply {
             logprobs,
             finish_reason: finish,
             token_ids: return_token_ids.then_some(tokens),
-            prompt_token_ids: prompt.filter(|_| self.api == Api::Text),
+            prompt_token_ids: prompt.filter(|_| api == Api::Text),
         });
         Envelope {
-            id: &request.id,
-            object: match (self.api, stream) {
+            id: &self.admission.id,
+            object: match (api, stream) {
                 (Api::Text, _) => "text_completion",
                 (Api::Chat, false) => "chat.completion",
                 (Api::Chat, true) => "chat.completion.chunk",
             },
-            created: self.created_unix_s,
-            model: &model.id,
+            created: self.admission.created_unix_s,
+            model: &self.model.id,
             choices: choice.into_iter().collect(),
             usage: include_usage.then_some(None),
-            prompt_token_ids: prompt.filter(|_| self.api == Api::Chat),
+            prompt_token_ids: prompt.filter(|_| api == Api::Chat),
         }
     }
 

@@ -7,6 +7,7 @@ mod text;
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use standfast_journal::Request;
 
 use self::fields::Fields;
@@ -15,7 +16,7 @@ use crate::body::RequestBody;
 use crate::error::ApiError;
 use crate::state::{Gateway, Model};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Api {
     Chat,
     Text,
@@ -25,9 +26,14 @@ pub struct Job {
     pub model: Arc<Model>,
     pub request: Request,
     pub prompt: Vec<u32>,
+    pub form: Form,
+}
+
+/// How tokens become the reply.
+#[derive(Serialize, Deserialize)]
+pub struct Form {
+    pub api: Api,
     pub stops: Vec<String>,
-    /// The reply is a text of its own, rather than the prompt's continuation.
-    pub starts_a_text: bool,
     pub stream: bool,
     pub include_usage: bool,
     pub return_token_ids: bool,
@@ -56,8 +62,7 @@ impl Job {
             logprobs,
             ..sampling
         };
-        let starts_a_text = api == Api::Chat;
-        Ok(Self { model, request, prompt, stops, starts_a_text, stream, include_usage, return_token_ids })
+        Ok(Self { model, request, prompt, form: Form { api, stops, stream, include_usage, return_token_ids } })
     }
 }
 

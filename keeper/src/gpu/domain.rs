@@ -1,13 +1,12 @@
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::Sender;
 use std::{env, fs, io};
 
-use standfast_control::{Fault, GpuInfo, WardenOrder};
-use tempfile::TempDir;
+use rustix::process::{Pid, Signal, kill_process_group};
+use standfast_control::{DeviceName, Fault, GpuInfo, Task, WardenOrder};
 
 use super::probe::{self, Environment, PIPES};
 use super::warden::{LOGS, PIPES_PREFIX};
-use crate::child::{Child, Event};
+use crate::worker::{Badge, Family, Worker};
 
 /// A set of executors that a GPU fault takes down together: the clients of one MPS server.
 pub struct Domain {
@@ -17,9 +16,16 @@ pub struct Domain {
     pub server: Option<u32>,
     /// Daemons in a row that ended without having had a client.
     pub failed_starts: u32,
-    /// Dead clients whose kernels may still be running, each with its model.
-    pub lingering: Vec<(u32, usize)>,
+    pub lingering: Vec<Lingering>,
     pub logs: PathBuf,
+}
+
+/// A dead client whose kernels may still be running.
+pub struct Lingering {
+    pub pid: u32,
+    pub model: usize,
+    /// What it was working on, in case the log blames it.
+    pub tasks: Vec<Task>,
 }
 
 pub enum State {
@@ -37,9 +43,9 @@ pub enum State {
 }
 
 pub struct Warden {
-    pub child: Child,
+    pub worker: Worker,
     /// Not in the state directory, because a socket's path must be short.
-    pipes: TempDir,
+    pub pipes: PathBuf,
 }
 
 impl Domain {
@@ -66,14 +72,14 @@ impl Domain {
         self.warden.as_ref().map_or_else(|| probe::bare_environment(gpu), |warden| warden.environment(gpu))
     }
 
-    pub fn order(&mut self, order: &WardenOrder) {
-        self.warden.iter_mut().for_each(|warden| warden.child.send(order, &[]));
+    pub fn order(&self, order: &WardenOrder) {
+        self.warden.iter().for_each(|warden| warden.worker.order(order, &[]));
     }
 }
 
 impl Warden {
     /// The last daemon's logs are kept beside the new ones.
-    pub fn start(gpu: &GpuInfo, logs: &Path, events: &Sender<Event>) -> io::Result<Self> {
+    pub fn start((name, gpu): (DeviceName, &GpuInfo), domain: usize, logs: &Path, family: &Family) -> io::Result<Self> {
         fs::create_dir_all(logs)?;
         for name in super::logs::NAMES {
             let _ = fs::rename(logs.join(name), logs.join(format!("{name}.1")));
@@ -84,11 +90,20 @@ impl Warden {
         let mut path = env::var_os("PATH").unwrap_or("/usr/bin".into());
         path.push(":/usr/sbin");
         environment.extend([(PIPES, pipes.path().into()), (LOGS, logs.into()), ("PATH", path)]);
-        Ok(Self { child: Child::spawn("warden", &environment, events)?, pipes })
+        let worker = family.start(Badge::Warden { gpu: name, domain, pipes: pipes.path().into() }, &environment)?;
+        Ok(Self { worker, pipes: pipes.keep() })
     }
 
     /// For a client.
     pub fn environment(&self, gpu: &GpuInfo) -> Environment {
-        [probe::bare_environment(gpu), vec![(PIPES, self.pipes.path().into())]].concat()
+        [probe::bare_environment(gpu), vec![(PIPES, self.pipes.clone().into())]].concat()
+    }
+}
+
+/// Ends whatever is left of its daemon and its server, which are in its process group.
+impl Drop for Warden {
+    fn drop(&mut self) {
+        let _ = Pid::from_raw(self.worker.pid() as i32).map(|group| kill_process_group(group, Signal::KILL));
+        let _ = fs::remove_dir_all(&self.pipes);
     }
 }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use standfast_control::{Fault, Report, WardenOrder};
 
-use super::domain::{Domain, State};
+use super::adoption::UNKNOWN_CLIENT;
+use super::domain::{Domain, Lingering, State};
 use super::{Gpu, find_member, logs, members_in};
 use crate::child::Event;
 use crate::model::Model;
@@ -19,7 +20,7 @@ impl Gpu {
     /// Call it before the posts see the event, while a member that has exited is still among them.
     pub fn handle(&mut self, event: &Event, models: &mut [Model], now: Duration) {
         let (Event::Report { pid, .. } | Event::Exited { pid }) = *event else { return };
-        let is_its_warden = |domain: &Domain| domain.warden.as_ref().is_some_and(|warden| warden.child.pid() == pid);
+        let is_its_warden = |domain: &Domain| domain.warden.as_ref().is_some_and(|warden| warden.worker.pid() == pid);
         if let Some(index) = self.domains.iter().position(is_its_warden) {
             match event {
                 Event::Report { report, .. } => self.hear_warden(index, report, models, now),
@@ -28,7 +29,7 @@ impl Gpu {
             return;
         }
         let Some((model, member)) = find_member(self.name, models, pid) else { return };
-        let domain = &mut self.domains[member.domain];
+        let domain = &mut self.domains[member.domain()];
         match event {
             Event::Report { report: Report::Standby, .. } => domain.order(&WardenOrder::Confirm { pid }),
             Event::Report { report: Report::Fault { error, .. }, .. } if domain.is_bare() => {
@@ -38,11 +39,11 @@ impl Gpu {
             Event::Report { report: Report::Fault { error, suspect }, .. } => {
                 // Every client is told of a fault. Only the server's log says who caused it.
                 (member.excuse, member.has_doubted_kv) = (Some(error.clone()), *suspect);
-                let index = member.domain;
+                let index = member.domain();
                 self.recycle(index, error, *suspect, models);
             }
             Event::Exited { .. } if domain.warden.is_some() => {
-                domain.lingering.push((pid, model));
+                domain.lingering.push(Lingering { pid, model, tasks: member.worker.tasks() });
                 domain.order(&WardenOrder::End { pid });
             }
             _ => {}
@@ -52,7 +53,12 @@ impl Gpu {
     fn hear_warden(&mut self, index: usize, report: &Report, models: &mut [Model], now: Duration) {
         let domain = &mut self.domains[index];
         match *report {
-            Report::Serving if matches!(domain.state, State::Starting) => domain.state = State::Up,
+            Report::Serving if matches!(domain.state, State::Starting) => {
+                domain.state = State::Up;
+                if domain.lingering.iter().any(|client| client.pid == UNKNOWN_CLIENT) {
+                    domain.order(&WardenOrder::EndTheDead);
+                }
+            }
             Report::Client { pid, server } => match (find_member(self.name, models, pid), server) {
                 (None, _) => {}
                 (Some((_, member)), Some(_)) => {
@@ -60,24 +66,26 @@ impl Gpu {
                 }
                 // The server works, so most likely this one is dying already.
                 (Some((model, member)), None) if domain.server.is_some() => {
-                    member.child.kill();
-                    models[model].executors.count_crash(NOT_A_CLIENT.into(), now);
+                    member.worker.kill();
+                    models[model].executors.crashes.add(NOT_A_CLIENT.into(), false, now);
                 }
                 (Some(_), None) => self.recycle(index, NOT_A_CLIENT, false, models),
             },
             Report::Ended { pid } => {
-                domain.lingering.retain(|&(lingering, _)| lingering != pid);
-                find_member(self.name, models, pid).into_iter().for_each(|(_, member)| member.child.kill());
+                domain.lingering.retain(|client| client.pid != pid);
+                find_member(self.name, models, pid).into_iter().for_each(|(_, member)| member.worker.kill());
             }
             Report::Fault { ref error, suspect } => self.recycle(index, error, suspect, models),
             Report::Failed(ref error) => self.recycle(index, error, false, models),
             Report::Culprits(ref pids) if let State::Stopping { fault: Some(fault), .. } = &mut domain.state => {
-                let living = members_in(self.name, models, index).map(|(model, member)| (member.child.pid(), model));
-                let ours = living.chain(domain.lingering.iter().copied()).find(|(pid, _)| pids.contains(pid));
-                fault.culprit_pid = ours.map(|(pid, _)| pid).or(pids.first().copied());
-                if let Some((_, model)) = ours {
+                let living = members_in(self.name, models, index);
+                let living = living.map(|(model, member)| (member.worker.pid(), model, member.worker.tasks()));
+                let dead = domain.lingering.iter().map(|client| (client.pid, client.model, client.tasks.clone()));
+                let ours = living.chain(dead).find(|(pid, ..)| *pid != UNKNOWN_CLIENT && pids.contains(pid));
+                fault.culprit_pid = ours.as_ref().map(|&(pid, ..)| pid).or(pids.first().copied());
+                if let Some((_, model, tasks)) = ours {
                     fault.culprit_model = Some(models[model].settings.id().into());
-                    models[model].executors.count_crash(fault.error.clone(), now);
+                    models[model].convict(fault.error.clone(), &tasks, now);
                 }
             }
             _ => {}
@@ -102,7 +110,7 @@ impl Gpu {
         }
         for (_, member) in members_in(self.name, models, index).filter(|_| is_news) {
             member.excuse.get_or_insert_with(|| format!("its MPS server failed: {error}"));
-            member.child.kill();
+            member.worker.kill();
         }
     }
 
@@ -110,9 +118,9 @@ impl Gpu {
     fn doubt_pages(&self, index: usize, models: &[Model]) {
         for (owner, model) in models.iter().enumerate().filter(|(_, model)| model.device == self.name) {
             let any = |test: &dyn Fn(&Member) -> bool| model.executors.members.iter().any(test);
-            let works_elsewhere = any(&|member| member.domain != index && member.stage == Stage::Active);
-            let has_worked_here = any(&|member| member.domain == index && member.stage == Stage::Succeeded)
-                || self.domains[index].lingering.iter().any(|&(_, lingering)| lingering == owner);
+            let works_elsewhere = any(&|member| member.domain() != index && member.stage == Stage::Active);
+            let has_worked_here = any(&|member| member.domain() == index && member.stage == Stage::Succeeded)
+                || self.domains[index].lingering.iter().any(|client| client.model == owner);
             let has_doubted = any(&|member| member.has_doubted_kv && member.stage == Stage::Active);
             if (has_worked_here || !works_elsewhere) && !has_doubted {
                 model.memory.iter().for_each(|memory| memory.journal.doubt_kv());
@@ -126,7 +134,8 @@ impl Gpu {
         let domain = &mut self.domains[index];
         // This also kills whatever is left of the daemon and its server.
         domain.warden = None;
-        let (server, owners) = (domain.server.take(), domain.lingering.drain(..).map(|(_, model)| model).chain(living));
+        let (server, owners) =
+            (domain.server.take(), domain.lingering.drain(..).map(|client| client.model).chain(living));
         self.dying_servers.extend(owners.filter_map(|model| Some((server?, model))));
         let State::Stopping { fault: Some(fault), .. } = std::mem::replace(&mut domain.state, State::Down) else {
             return;
@@ -141,7 +150,9 @@ impl Gpu {
 
     pub(super) fn give_up_mps(&mut self, index: usize, reason: &str) {
         self.domains[index].state = State::Bare;
-        if self.without_mps.replace(reason.into()).is_none() {
+        self.domains[index].lingering.clear();
+        if self.without_mps.is_none() {
+            self.without_mps = Some(reason.into());
             tracing::warn!("{}: some executors run outside MPS, and take turns on the GPU: {reason}", self.name);
         }
     }

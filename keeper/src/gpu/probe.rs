@@ -71,11 +71,14 @@ pub fn allocate(gpu: &GpuInfo, bytes: u64) -> Result<(OwnedFd, u64)> {
 /// The child keeps its context until it is dropped.
 pub fn ask(order: &GpuOrder, environment: &Environment) -> Result<(Report, Handles, Child)> {
     let (events, inbox) = mpsc::channel();
-    let mut child = Child::spawn("gpu", environment, &events)?;
+    let child = Child::spawn("gpu", environment, &events)?;
     child.send(order, &[]);
     match inbox.recv_timeout(PATIENCE).context("the NVIDIA driver does not answer; see whether nvidia-smi does")? {
         Event::Report { report: Report::Failed(message), .. } => bail!(message),
         Event::Report { report, handles, .. } => Ok((report, handles, child)),
-        _ => bail!("the process that loaded the NVIDIA driver died: {}", child.reap().cause),
+        _ => bail!(
+            "the process that loaded the NVIDIA driver died: {}",
+            child.reap().map(|death| death.cause).unwrap_or_default()
+        ),
     }
 }

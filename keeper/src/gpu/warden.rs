@@ -1,6 +1,6 @@
 //! The warden process: it runs one private MPS control daemon, and does all the talking to it.
 //!
-//! So a daemon that hangs cannot stall the keeper, and one whose keeper has died is still shut down.
+//! So a daemon that hangs cannot stall the keeper, and one that no keeper adopts is still shut down.
 
 use std::fs::File;
 use std::io::{self, Read, Write};
@@ -16,10 +16,11 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use standfast_control::{Report, WardenOrder};
-use standfast_ipc::Link;
+use standfast_ipc::Tether;
 
-use super::logs;
+use super::adoption::UNKNOWN_CLIENT;
 use super::probe::PIPES;
+use super::{is_running, logs};
 
 pub const PROGRAM: &str = "nvidia-cuda-mps-control";
 pub const LOGS: &str = "CUDA_MPS_LOG_DIRECTORY";
@@ -35,7 +36,7 @@ enum News {
     Trouble(&'static str),
 }
 
-pub fn run_warden(link: &Arc<Link>) -> Result<()> {
+pub fn run_warden(tether: &Arc<Tether>) -> Result<()> {
     let folder = |name| env::var_os(name).map(PathBuf::from).with_context(|| format!("{name} is not set"));
     let (pipes, log_folder) = (folder(PIPES)?, folder(LOGS)?);
     replace_predecessor(&pipes, &log_folder)?;
@@ -50,17 +51,17 @@ pub fn run_warden(link: &Arc<Link>) -> Result<()> {
     }
     let (news, inbox) = mpsc::channel();
     tell_after(&news, "the MPS daemon died", move || daemon.wait().map(drop));
-    let (orders, sender) = (Arc::clone(link), news.clone());
+    let (orders, sender) = (Arc::clone(tether), news.clone());
     thread::spawn(move || {
-        while let Ok(Some((order, _))) = orders.receive() {
+        while let Ok(Some((order, _))) = orders.next_order() {
             let _ = sender.send(News::Order(order));
         }
         sender.send(News::Order(WardenOrder::Stop { after_fault: false }))
     });
 
     // The keeper may have gone, and the daemon must be stopped all the same.
-    let report = |report| _ = link.send(&report, &[]);
-    report(Report::Serving);
+    let report = |report| _ = tether.report(&report);
+    tether.declare(&Report::Serving);
     let mut is_watching = false;
     let trouble = loop {
         let outcome = match inbox.recv()? {
@@ -71,8 +72,13 @@ pub fn run_warden(link: &Arc<Link>) -> Result<()> {
                 report(Report::Client { pid, server });
             }),
             // The client may have died of a fault, or before it could hear of one.
-            News::Order(WardenOrder::End { .. }) if logs::show_a_fault(&log_folder) => Err(anyhow!(LOGGED_FAULT)),
+            News::Order(WardenOrder::End { .. } | WardenOrder::EndTheDead) if logs::show_a_fault(&log_folder) => {
+                Err(anyhow!(LOGGED_FAULT))
+            }
             News::Order(WardenOrder::End { pid }) => end(pid).map(|()| report(Report::Ended { pid })),
+            News::Order(WardenOrder::EndTheDead) => {
+                end_the_dead().map(|()| report(Report::Ended { pid: UNKNOWN_CLIENT }))
+            }
             News::Order(WardenOrder::Stop { after_fault: true }) => break None,
             News::Order(WardenOrder::Stop { after_fault: false }) => {
                 for (_, pid) in clients().unwrap_or_default() {
@@ -129,6 +135,10 @@ fn watch_server(server: u32, log_folder: PathBuf, news: &Sender<News>) {
             Err(error) => Err(error.into()),
         }
     });
+}
+
+fn end_the_dead() -> Result<()> {
+    clients()?.into_iter().filter(|&(_, pid)| !is_running(pid)).try_for_each(|(_, pid)| end(pid))
 }
 
 fn end(pid: u32) -> Result<()> {

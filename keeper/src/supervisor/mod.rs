@@ -1,47 +1,59 @@
-//! The keeper's one loop: take an event, replace whoever is missing, publish the status.
+//! The keeper's one loop: take an event, end whoever has stalled, replace whoever is missing, publish the status.
 
+mod adoption;
 mod startup;
+mod status;
 
 use std::collections::VecDeque;
 use std::net::TcpListener;
 use std::os::fd::AsFd;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
-use std::{io, iter, process, thread};
+use std::{io, thread};
 
 use anyhow::Result;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use standfast_control::{DeviceName, GatewayOrder, GatewaySettings, Process, Recovery, Role, Status};
-use standfast_ipc::{SharedMemory, monotonic_now};
+use standfast_control::{DeviceName, GatewayOrder, GatewaySettings, Recovery, Role, Status};
+use standfast_ipc::{Hall, Lease, SharedMemory, monotonic_now};
 use standfast_journal::CoreBoard;
 
-use crate::Settings;
-use crate::child::{Child, Event};
+use crate::child::Event;
+use crate::estate::{Estate, LINEAGE};
 use crate::gpu::Gpu;
 use crate::model::Model;
-use crate::post::Post;
+use crate::porter::Porter;
+use crate::post::{Member, Post, Stage};
+use crate::reception::Reception;
+use crate::watchdog::TICK;
+use crate::worker::{Badge, Family, Worker};
+use crate::{Settings, upgrade};
 
-const RECOVERIES_KEPT: usize = 1000;
 /// After the drain timeout, the time that the gateway gets to tell its remaining clients.
-const FAREWELL: Duration = Duration::from_secs(3);
+pub const FAREWELL: Duration = Duration::from_secs(3);
 /// The time that MPS gets to end its clients and itself.
-const MPS_SHUTDOWN: Duration = Duration::from_secs(15);
+pub const MPS_SHUTDOWN: Duration = Duration::from_secs(15);
 
 pub struct Supervisor<'a> {
     settings: &'a Settings,
     gateway_settings: GatewaySettings,
-    /// Public and admin, until the drain.
-    listeners: Vec<TcpListener>,
+    family: Family,
+    porter: Arc<Porter>,
+    reception: Arc<Reception>,
     gateway: Post,
+    gateway_lease: SharedMemory,
     pub models: Vec<Model>,
     pub gpus: Vec<Gpu>,
     board: SharedMemory,
-    events: (Sender<Event>, Receiver<Event>),
+    events: Receiver<Event>,
     signals: u32,
     started: bool,
+    next_tick: Duration,
     recoveries: VecDeque<Recovery>,
     recoveries_total: u64,
+    /// What all the gateways have, less the list of recoveries.
+    published: Option<Status>,
 }
 
 impl<'a> Supervisor<'a> {
@@ -50,43 +62,52 @@ impl<'a> Supervisor<'a> {
         gateway_settings: GatewaySettings,
         listeners: [TcpListener; 2],
         (devices, gpus): (Vec<DeviceName>, Vec<Gpu>),
+        (mut estate, hall): (Estate, Arc<Hall>),
+        reception: Arc<Reception>,
     ) -> Result<Self> {
-        let events = mpsc::channel();
-        let (mut signals, sender) = (Signals::new([SIGINT, SIGTERM])?, events.0.clone());
-        thread::spawn(move || signals.forever().try_for_each(|_| sender.send(Event::Signal)));
+        let (sender, events) = mpsc::channel();
+        let (mut signals, signal_sender) = (Signals::new([SIGINT, SIGTERM])?, sender.clone());
+        thread::spawn(move || signals.forever().try_for_each(|_| signal_sender.send(Event::Signal)));
+        let models = settings.models.iter().zip(devices).enumerate();
+        let models = models.map(|(index, (model, device))| Model::new(index, model.clone(), device, &estate));
         Ok(Self {
             settings,
             gateway_settings,
-            listeners: listeners.into(),
-            gateway: Post::new(Role::Gateway, false),
-            models: settings
-                .models
-                .iter()
-                .zip(devices)
-                .map(|(model, device)| Model::new(model.clone(), device))
-                .collect(),
+            models: models.collect::<io::Result<_>>()?,
+            gateway_lease: estate.handle("gateway/lease", || Ok(Lease::create()?))?,
+            board: estate.handle("all/cores", || Ok(CoreBoard::create(settings.models.len())?))?,
+            family: Family { estate, events: sender, hall, limits: settings.limits },
+            porter: Porter::start(listeners)?,
+            reception,
+            gateway: Post::new(Role::Gateway),
             gpus,
-            board: CoreBoard::create(settings.models.len())?,
             events,
             signals: 0,
             started: false,
+            next_tick: Duration::ZERO,
             recoveries: VecDeque::new(),
             recoveries_total: 0,
+            published: None,
         })
     }
 
     /// Returns after a signal and the drain. A second signal cuts the drain short.
     pub fn serve(&mut self) {
         while self.signals == 0 {
-            self.turn(None);
+            self.upgrade();
+            self.turn();
         }
         tracing::info!("finishing the replies in flight; interrupt again to stop at once");
-        self.listeners.clear();
+        // Should this keeper die now, the next one must not adopt processes that are on their way out.
+        if self.family.estate.set_value(LINEAGE, &()).is_ok() {
+            self.gateway.workers().for_each(|gateway| self.family.bequeath(gateway, LINEAGE));
+        }
+        self.porter.close();
         self.gateway.stop_hiring();
-        self.gateway.children().for_each(|gateway| gateway.send(&GatewayOrder::Drain, &[]));
+        self.gateway.workers().for_each(|gateway| gateway.order(&GatewayOrder::Drain, &[]));
         let deadline = monotonic_now().saturating_add(self.settings.limits.drain_timeout).saturating_add(FAREWELL);
         while self.signals == 1 && !self.gateway.members.is_empty() && monotonic_now() < deadline {
-            self.turn(Some(deadline));
+            self.turn();
         }
     }
 
@@ -94,38 +115,54 @@ impl<'a> Supervisor<'a> {
         self.gpus.iter().find(|gpu| gpu.name == name)
     }
 
-    /// Handles one event, and returns it for the caller to look at too.
-    fn turn(&mut self, deadline: Option<Duration>) -> Option<Event> {
-        let pause = self.gpus.iter_mut().filter_map(|gpu| gpu.maintain(&mut self.models, &self.events.0)).min();
+    /// Each with its model's id.
+    fn posts(&self) -> impl Iterator<Item = (Option<&str>, &Post)> {
+        self.models.iter().map(|model| (Some(model.settings.id()), &model.executors)).chain([(None, &self.gateway)])
+    }
+
+    /// Handles one event, if one comes within a tick, and returns it for the caller to look at too.
+    fn turn(&mut self) -> Option<Event> {
+        let now = monotonic_now();
+        if now >= self.next_tick {
+            self.next_tick = now + TICK;
+            self.watch(now);
+        }
+        let pause = self.gpus.iter_mut().filter_map(|gpu| gpu.maintain(&mut self.models, &self.family)).min();
         let wake_at =
-            [self.fill_posts(), deadline, pause.map(|pause| monotonic_now() + pause)].into_iter().flatten().min();
-        self.started |= self.models.iter().all(|model| self.has_started(model));
+            [self.fill_posts(), pause.map(|pause| now + pause)].into_iter().flatten().fold(self.next_tick, Ord::min);
+        self.started |= self.models.iter().all(|model| self.has_started(model))
+            && (self.gateway.is_complete() || self.gateway.crash_loop().is_some());
         self.publish();
-        let timeout = wake_at.map_or(Duration::MAX, |time| time.saturating_sub(monotonic_now()));
-        let event = self.events.1.recv_timeout(timeout).ok()?;
+        let event = self.events.recv_timeout(wake_at.saturating_sub(monotonic_now())).ok()?;
         self.handle(&event, monotonic_now());
         Some(event)
     }
 
+    fn watch(&mut self, now: Duration) {
+        // Start-up waits for the driver at times, which is no stall.
+        if self.started {
+            self.reception.pulse.beat();
+        }
+        let timeout = self.settings.limits.hang_timeout;
+        self.gateway.watch(now, timeout, 1, |tasks| self.porter.blame(tasks));
+        self.models.iter_mut().for_each(|model| model.watch(now, timeout));
+        self.gpus.iter_mut().for_each(|gpu| gpu.watch(now, timeout));
+    }
+
     fn handle(&mut self, event: &Event, now: Duration) {
-        self.signals += u32::from(matches!(event, Event::Signal));
         self.gpus.iter_mut().for_each(|gpu| gpu.handle(event, &mut self.models, now));
-        let executors =
-            self.models.iter_mut().map(|model| (Role::Executor, Some(model.settings.id()), &mut model.executors));
-        for (role, model, post) in iter::once((Role::Gateway, None, &mut self.gateway)).chain(executors) {
-            match event {
-                Event::Report { pid, report, .. } => post.handle_report(*pid, report),
-                Event::Exited { pid } => post.handle_exit(*pid, now),
-                Event::Signal => {}
+        match *event {
+            Event::Signal => self.signals += 1,
+            Event::Report { pid, ref report, .. } => {
+                self.gateway.handle_report(pid, report, now);
+                self.models.iter_mut().for_each(|model| model.executors.handle_report(pid, report, now));
             }
-            if let Some((cause, pause)) = post.poll_recovery() {
-                let pause_ms = pause.as_micros() as f64 / 1000.0;
-                tracing::info!(model, pause_ms, "a new {role} has taken over");
-                self.recoveries.push_back(Recovery { role, model: model.map(String::from), cause, pause_ms });
-                self.recoveries_total += 1;
+            Event::Exited { pid } => {
+                self.gateway.handle_exit(pid, now, |tasks| self.porter.blame(tasks));
+                self.models.iter_mut().for_each(|model| model.handle_exit(pid, now));
             }
         }
-        self.recoveries.drain(..self.recoveries.len().saturating_sub(RECOVERIES_KEPT));
+        self.collect_recoveries();
     }
 
     /// Whether waiting longer for the model would be pointless.
@@ -139,57 +176,54 @@ impl<'a> Supervisor<'a> {
         let now = monotonic_now();
         let is_due = |post: &Post| post.vacancy().is_some_and(|from| from <= now);
         while is_due(&self.gateway) {
-            self.gateway.hire(self.start_gateway(), 0, now);
+            let started = self.family.start(Badge::Gateway, &Vec::new());
+            self.gateway.hire(started.and_then(|gateway| self.brief(&gateway).map(|()| gateway)), now);
+            self.published = None;
         }
         for index in 0..self.models.len() {
             self.models[index].executors.wants_spare =
                 self.gpu(self.models[index].device).is_none_or(Gpu::has_room_for_standbys);
             while let model @ Model { memory: Some(_), executors, .. } = &self.models[index]
                 && is_due(executors)
-                && let Some((domain, environment)) = self
+                && let Some(placement) = self
                     .gpu(model.device)
                     .map_or(Some(Default::default()), |gpu| gpu.place(executors, gpu.home(&self.models)))
             {
-                let started = model.start_executor(self.settings, (&self.board, index), environment, &self.events.0);
-                self.models[index].executors.hire(started, domain, now);
+                let started = model.start_executor(self.settings, &self.board, placement, &self.family);
+                self.models[index].executors.hire(started, now);
             }
         }
         // A place that is due and still empty waits for an event, not for a time.
-        let posts = self.models.iter().map(|model| &model.executors).chain([&self.gateway]);
-        posts.filter_map(Post::vacancy).filter(|&from| from > now).min()
+        self.posts().filter_map(|(_, post)| post.vacancy()).filter(|&from| from > now).min()
     }
 
-    fn start_gateway(&self) -> io::Result<Child> {
-        let mut gateway = Child::spawn("gateway", &Vec::new(), &self.events.0)?;
-        let listeners: Vec<_> = self.listeners.iter().map(AsFd::as_fd).collect();
-        gateway.send(&GatewayOrder::Start(self.gateway_settings.clone()), &listeners);
-        for Model { settings, memory, .. } in &self.models {
-            memory.iter().for_each(|memory| memory.introduce(settings.id(), &mut gateway));
-        }
-        Ok(gateway)
+    /// For a new gateway, or an adopted one, which skips what it knows.
+    fn brief(&self, gateway: &Worker) -> io::Result<()> {
+        let (passage, [public, admin]) = (self.porter.invite()?, &self.porter.listeners);
+        let pulse = self.reception.pulse.memory();
+        let handles = [pulse.as_fd(), passage.as_fd(), self.gateway_lease.as_fd(), public.as_fd(), admin.as_fd()];
+        gateway.order(&GatewayOrder::Start(self.gateway_settings.clone()), &handles);
+        self.models.iter().for_each(|model| model.introduce(gateway));
+        Ok(())
     }
 
-    fn publish(&mut self) {
-        let plain = |role, pid| Process { role, pid, model: None, device: None, mps_server: None };
-        let mut processes = vec![plain(Role::Keeper, process::id())];
-        processes.extend(self.gateway.processes().map(|(role, member)| plain(role, member.child.pid())));
-        for Model { settings, executors, device, .. } in &self.models {
-            processes.extend(executors.processes().map(|(role, member)| Process {
-                model: Some(settings.id().into()),
-                device: Some(*device),
-                mps_server: member.mps_server,
-                ..plain(role, member.child.pid())
-            }));
+    /// Becomes the binary that has been asked for, or replaces one more process from before that.
+    fn upgrade(&mut self) {
+        let is_starting = |member: &Member| member.stage == Stage::Starting;
+        let settled = self.porter.hold_settled().filter(|_| !self.gateway.members.iter().any(is_starting));
+        let Some(_settled) = settled else { return };
+        let mut reception = self.reception.state();
+        let executors = self.models.iter_mut().map(|model| &mut model.executors);
+        if let Some(binary) = reception.upgrade.take() {
+            tracing::info!("upgrading to {}", binary.display());
+            // The next keeper might not find them, and then could not reap them.
+            executors.for_each(|post| post.members.retain(|member| !is_starting(member)));
+            let refusal = format!("cannot run {}: {}", binary.display(), upgrade::become_binary(&binary));
+            tracing::error!("there is no upgrade: {refusal}");
+            reception.refusal = Some(refusal);
+        } else if let Some(post) = executors.chain([&mut self.gateway]).find(|post| post.is_outdated()) {
+            post.renew();
         }
-        let order = GatewayOrder::Status(Status {
-            started: self.started,
-            processes,
-            models: self.models.iter().map(|model| model.status(&self.settings.kernels)).collect(),
-            gpus: self.gpus.iter().map(Gpu::status).collect(),
-            recoveries: self.recoveries.iter().cloned().collect(),
-            recoveries_total: self.recoveries_total,
-        });
-        self.gateway.children().for_each(|gateway| gateway.send(&order, &[]));
     }
 }
 
@@ -202,7 +236,7 @@ impl Drop for Supervisor<'_> {
         self.gpus.iter_mut().for_each(Gpu::close);
         let deadline = monotonic_now() + MPS_SHUTDOWN;
         while !self.gpus.iter().all(Gpu::is_closed) && monotonic_now() < deadline {
-            self.turn(Some(deadline));
+            self.turn();
         }
     }
 }

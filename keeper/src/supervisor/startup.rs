@@ -7,7 +7,7 @@ use super::Supervisor;
 use crate::child::{Child, Event};
 use crate::gpu::probe;
 use crate::memory;
-use crate::model::{Loaded, Memory};
+use crate::model::{Loaded, Memory, keepsake_name};
 use crate::sizing::{self, Budget};
 
 impl Supervisor<'_> {
@@ -15,6 +15,9 @@ impl Supervisor<'_> {
     pub fn start(&mut self) -> Result<bool> {
         let mut loaded = Vec::new();
         for index in 0..self.models.len() {
+            if self.models[index].memory.is_some() || self.models[index].error.is_some() {
+                continue;
+            }
             match self.load(index) {
                 _ if self.signals > 0 => return Ok(false),
                 Ok(model) => loaded.push((index, model)),
@@ -28,9 +31,8 @@ impl Supervisor<'_> {
             self.give_memory(device, on_device)?;
         }
         while self.signals == 0 {
-            if let Some(Event::Report { report: Report::Serving, pid, .. }) = self.turn(None)
-                && self.gateway.children().any(|gateway| gateway.pid() == pid)
-            {
+            self.turn();
+            if self.gateway.active().is_some_and(|gateway| gateway.is_serving) {
                 let cause = self.models.iter().find_map(|model| model.executors.crash_loop()).unwrap_or_default();
                 ensure!(
                     self.models.iter().any(|model| model.executors.is_covered()),
@@ -38,7 +40,7 @@ impl Supervisor<'_> {
                 );
                 return Ok(true);
             }
-            if let Some(cause) = self.gateway.crash_loop() {
+            if let Some(cause) = self.gateway.crash_loop().filter(|_| self.gateway.active().is_none()) {
                 bail!("the gateway could not start: {cause}");
             }
         }
@@ -55,21 +57,21 @@ impl Supervisor<'_> {
             memory_available_bytes: memory::available_bytes()?,
             limits: self.settings.limits,
         };
-        let mut loader = Child::spawn("loader", &environment, &self.events.0).context("cannot start a loader")?;
+        let loader = Child::spawn("loader", &environment, &self.family.events).context("cannot start a loader")?;
         loader.send(&order, &[]);
         let mut outcome = None;
         while self.signals == 0 {
-            match self.turn(None) {
-                Some(Event::Report { pid, report, handles }) if pid == loader.pid() => match report {
+            match self.turn() {
+                Some(Event::Report { pid, report, mut handles }) if pid == loader.pid() => match report {
                     Report::Loaded(facts) => {
                         self.models[index].loads += 1;
-                        outcome = Some(Ok(Loaded::new(facts, handles)?));
+                        outcome = Some(Ok(Loaded::new(facts, &mut handles)?));
                     }
                     Report::Failed(message) => outcome = Some(Err(anyhow!(message))),
                     _ => {}
                 },
                 Some(Event::Exited { pid }) if pid == loader.pid() => {
-                    let cause = loader.reap().cause;
+                    let cause = loader.reap().map(|death| death.cause).unwrap_or_default();
                     return outcome.unwrap_or_else(|| Err(anyhow!("its loader died: {cause}")));
                 }
                 _ => {}
@@ -92,8 +94,11 @@ impl Supervisor<'_> {
             match geometry.and_then(|geometry| Memory::create(loaded, geometry, gpu.as_ref())) {
                 Ok(memory) => {
                     budget.bytes -= memory.kv_bytes();
-                    self.gateway.children().for_each(|gateway| memory.introduce(model.settings.id(), gateway));
-                    model.memory = Some(memory);
+                    model.set_memory(memory, &mut self.family.estate)?;
+                    for gateway in self.gateway.workers() {
+                        self.family.bequeath(gateway, &keepsake_name(index));
+                        model.introduce(gateway);
+                    }
                 }
                 Err(error) => self.give_up(index, &error)?,
             }

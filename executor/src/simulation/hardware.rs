@@ -1,0 +1,126 @@
+//! A device whose every token depends on all that its KV pages hold, and the fuse that makes a process crash.
+
+use std::cell::{Cell, RefCell};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::rc::Rc;
+
+use standfast_device::{Batch, Chosen, Device, DeviceError, Lingering, Output, PAGE_TOKENS, Pick, Span};
+
+pub const VOCABULARY: usize = 200;
+/// Computing it crashes the executor. It is never drawn.
+pub const POISON: u32 = VOCABULARY as u32 - 1;
+
+thread_local! {
+    /// The writes, to the journal or to KV pages, after which the writer is killed.
+    pub static FUSE: Cell<Option<usize>> = const { Cell::new(None) };
+    pub static WRITES: Cell<usize> = const { Cell::new(0) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Death {
+    Killed,
+    Crashed,
+}
+
+pub fn after_write() {
+    WRITES.set(WRITES.get() + 1);
+    let left = FUSE.get();
+    FUSE.set(left.and_then(|left| left.checked_sub(1)));
+    if left == Some(0) {
+        resume_unwind(Box::new(Death::Killed));
+    }
+}
+
+pub fn as_process<T>(work: impl FnOnce() -> T) -> Result<T, Death> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| *panic.downcast().unwrap_or_else(|panic| resume_unwind(panic)))
+}
+
+/// What outlives an executor, besides the journal.
+#[derive(Default)]
+pub struct Hardware {
+    pub kv: Vec<u32>,
+    /// The span lengths of each batch.
+    pub batches: Vec<Vec<usize>>,
+    /// Lights the fuse once this many more positions have been written.
+    pub positions_until_kill: Option<usize>,
+    /// Whether, as on a GPU, the work of a dead executor goes on.
+    pub lingers: bool,
+    /// A broken recovery: the executor is not told so.
+    pub hides_lingering: bool,
+    /// The cells that such work may still write.
+    pub exposed: Vec<usize>,
+}
+
+pub struct HashingDevice(pub Rc<RefCell<Hardware>>);
+
+pub fn cell_of(pages: &[u32], position: usize) -> usize {
+    pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
+}
+
+impl Hardware {
+    /// Until `work` has returned, a death leaves `cells` exposed.
+    fn writing<T>(&mut self, cells: impl Iterator<Item = usize>, work: impl FnOnce(&mut Self) -> T) -> T {
+        let (before, lingers) = (self.exposed.len(), self.lingers);
+        self.exposed.extend(cells.filter(|_| lingers));
+        let outcome = work(self);
+        self.exposed.truncate(before);
+        outcome
+    }
+
+    /// For each position, a hash of the sequence up to there as the pages have it.
+    fn compute(&mut self, span: &Span<'_>) -> Vec<DefaultHasher> {
+        let mut hasher = DefaultHasher::new();
+        (0..span.start).for_each(|past| self.kv[cell_of(span.pages, past)].hash(&mut hasher));
+        let compute = |(position, &token): (usize, &u32)| {
+            if token == POISON {
+                resume_unwind(Box::new(Death::Crashed));
+            }
+            self.kv[cell_of(span.pages, position)] = token;
+            if self.positions_until_kill == Some(0) {
+                FUSE.set(Some(0));
+            }
+            self.positions_until_kill = self.positions_until_kill.and_then(|positions| positions.checked_sub(1));
+            after_write();
+            token.hash(&mut hasher);
+            hasher.clone()
+        };
+        (span.start..).zip(span.tokens).map(compute).collect()
+    }
+}
+
+impl Device for HashingDevice {
+    fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError> {
+        let hardware = &mut *self.0.borrow_mut();
+        hardware.batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
+        let spans = || batch.spans.iter();
+        let cells = spans().flat_map(|span| (span.start..).take(span.tokens.len()).map(|at| cell_of(span.pages, at)));
+        let hashes: Vec<_> =
+            hardware.writing(cells, |hardware| spans().flat_map(|span| hardware.compute(span)).collect());
+        let choose = |output: &Output| {
+            let (Pick::Draw(draw), mut hasher) = (&output.pick, hashes[output.row].clone()) else { unreachable!() };
+            (draw.uniform.to_bits(), draw.adjustments.iter().map(|a| a.bias).sum::<f32>().to_bits()).hash(&mut hasher);
+            let token = (hasher.finish() % u64::from(POISON)) as u32;
+            Some(Chosen { token, logprobs: output.logprobs.iter().map(|_| (token, -(token as f32))).collect() })
+        };
+        Ok(batch.outputs.iter().map(choose).collect())
+    }
+
+    fn lingering(&mut self) -> Option<&mut dyn Lingering> {
+        let is_known = self.0.borrow().lingers && !self.0.borrow().hides_lingering;
+        is_known.then_some(self)
+    }
+}
+
+impl Lingering for HashingDevice {
+    fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
+        let cells = |page: u32| page as usize * PAGE_TOKENS..(page as usize + 1) * PAGE_TOKENS;
+        self.0.borrow_mut().writing(pairs.iter().flat_map(|&(_, to)| cells(to)), |hardware| {
+            for &(from, to) in pairs {
+                hardware.kv.copy_within(cells(from), cells(to).start);
+                after_write();
+            }
+        });
+        Ok(())
+    }
+}

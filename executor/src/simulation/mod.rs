@@ -1,0 +1,142 @@
+//! The real engine, scheduler and journal, under a keeper and a device that the tests control.
+
+mod hardware;
+mod stories;
+mod storm;
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use standfast_control::{Limits, Task};
+use standfast_device::PAGE_TOKENS;
+use standfast_journal::{End, Geometry, Journal, Pulse, Request};
+
+use self::hardware::{Death, Hardware, HashingDevice, VOCABULARY, after_write, as_process, cell_of};
+use crate::engine::{Engine, Rules};
+
+const END_TOKEN: u32 = 0;
+const SLOTS: usize = 8;
+const CONTEXT: usize = 5 * PAGE_TOKENS;
+
+/// All that is shared.
+struct Memory {
+    journal: Journal,
+    pulse: Pulse,
+}
+
+struct Sim<'a> {
+    journal: &'a Journal,
+    pulse: &'a Pulse,
+    hardware: Rc<RefCell<Hardware>>,
+    limits: Limits,
+    engine: Option<Engine<'a, fn()>>,
+    deaths: Vec<Death>,
+    /// A standby takes over before the keeper has heard of the crash, but no third executor does.
+    unblamed: Vec<Vec<Task>>,
+}
+
+fn memory(pages: usize) -> Memory {
+    let mut journal =
+        Journal::create(Geometry { slots: SLOTS, context: CONTEXT, pages, page_tokens: PAGE_TOKENS }).unwrap();
+    journal.observe_writes(after_write);
+    Memory { journal, pulse: Pulse::create(SLOTS).unwrap() }
+}
+
+impl<'a> Sim<'a> {
+    fn new(Memory { journal, pulse }: &'a Memory, max_running: u16, prompt_chunk: u16) -> Self {
+        let (max_running, prompt_chunk) = (max_running.try_into().unwrap(), prompt_chunk.try_into().unwrap());
+        let hardware = Hardware { kv: vec![0; journal.geometry().pages * PAGE_TOKENS], ..Hardware::default() };
+        let (limits, hardware) =
+            (Limits { max_running, prompt_chunk, ..Limits::default() }, Rc::new(RefCell::new(hardware)));
+        Self { journal, pulse, hardware, limits, engine: None, deaths: Vec::new(), unblamed: Vec::new() }
+    }
+
+    /// One step, by a new executor if the last one has died. Says whether there may be more to do.
+    fn step(&mut self) -> bool {
+        {
+            let Hardware { kv, exposed, .. } = &mut *self.hardware.borrow_mut();
+            exposed.iter().for_each(|&cell| kv[cell] = u32::MAX);
+        }
+        let stepped = as_process(|| {
+            let engine = self.engine.get_or_insert_with(|| {
+                let rules = Rules { vocabulary: VOCABULARY, end_tokens: vec![END_TOKEN], limits: self.limits };
+                let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
+                Engine::take_over(self.journal, self.pulse, device, rules, (|| ()) as fn()).unwrap()
+            });
+            engine.step().unwrap()
+        });
+        if let Err(death) = stepped {
+            self.engine = None;
+            self.deaths.push(death);
+            self.unblamed.extend((death == Death::Crashed).then(|| self.pulse.tasks()));
+            (0..SLOTS).for_each(|lane| self.pulse.finish(lane));
+        }
+        if stepped.is_ok() || self.unblamed.len() > 1 {
+            self.unblamed.drain(..).for_each(|tasks| _ = as_process(|| self.journal.blame(&tasks)));
+        }
+        stepped.unwrap_or(true)
+    }
+
+    /// As the keeper does, some time after a death.
+    fn end_old_work(&mut self) {
+        if let Some(engine) = &self.engine {
+            self.hardware.borrow_mut().exposed.clear();
+            self.journal.declare_ended_before(engine.takeover());
+        }
+    }
+
+    fn run_until_idle(&mut self) {
+        let mut is_idle = || {
+            let was_busy = self.step();
+            self.end_old_work();
+            !was_busy && !self.step()
+        };
+        assert!((0..100_000).any(|_| is_idle()), "the executor never finishes");
+        assert_eq!(self.journal.counters().pages_held.load(Relaxed), 0, "pages have leaked");
+    }
+
+    fn reply(&self, slot: usize) -> Option<(Vec<u32>, End)> {
+        let (progress, start) = (self.journal.progress(slot)?, self.journal.prompt_len(slot));
+        Some((self.journal.tokens(slot, start..start + progress.generated).unwrap(), progress.end?))
+    }
+
+    fn batches(&self) -> Vec<Vec<usize>> {
+        self.hardware.borrow().batches.clone()
+    }
+
+    /// No page is in two tables, and each holds what its request's progress says. A living executor counts the same.
+    fn audit_pages(&self) {
+        let mut held = HashSet::new();
+        for slot in 0..SLOTS {
+            let progress = self.journal.progress(slot).unwrap_or_default();
+            let [.., table, _] = self.journal.slot_extents(slot);
+            let table = self.journal.memory().read(table).unwrap();
+            let entries = table.as_chunks().0.iter().take(progress.pages);
+            let pages: Vec<_> = entries.map(|&entry| u64::from_ne_bytes(entry) as u32).collect();
+            assert!(pages.iter().all(|&page| held.insert(page)), "a page of slot {slot} is in two tables");
+            let cached = (0..progress.cached).map(|position| self.hardware.borrow().kv[cell_of(&pages, position)]);
+            let is_intact = cached.eq(self.journal.tokens(slot, 0..progress.cached).unwrap());
+            assert!(is_intact || self.engine.is_none(), "the pages of slot {slot} hold something else");
+        }
+        let counted = self.journal.counters().pages_held.load(Relaxed);
+        assert!(
+            held.len() as u64 == counted || self.engine.is_none(),
+            "{counted} pages are counted, not {}",
+            held.len()
+        );
+    }
+}
+
+fn undisturbed(request: &Request, prompt: &[u32]) -> (Vec<u32>, End) {
+    let memory = memory(5);
+    memory.journal.submit(0, request, prompt);
+    let mut sim = Sim::new(&memory, 1, 1000);
+    sim.run_until_idle();
+    sim.reply(0).unwrap()
+}
+
+fn request(tenant: &str, max_tokens: usize) -> Request {
+    Request { tenant: tenant.into(), max_tokens, ignore_eos: true, ..Request::default() }
+}

@@ -1,0 +1,175 @@
+//! Seeded traffic and faults, with an audit after every step.
+//!
+//! `SIM_SEEDS=N` runs N times as many seeds, and `SIM_SEED=N` only that one.
+
+use std::env;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use fastrand::Rng;
+
+use super::hardware::{FUSE, POISON, WRITES};
+use super::*;
+
+/// A request, and all that may come of it.
+struct Case {
+    request: Request,
+    prompt: Vec<u32>,
+    expected: (Vec<u32>, End),
+}
+
+/// Ways to break recovery, which the audits must notice.
+#[derive(Clone, Copy, PartialEq)]
+enum Sabotage {
+    TrustsPagesAfterAFault,
+    IgnoresLingeringWork,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Weather {
+    steps: usize,
+    /// Kills, faults and poison, at random.
+    is_wild: bool,
+    kill_after_writes: Option<usize>,
+    sabotage: Option<Sabotage>,
+}
+
+#[derive(Default)]
+struct Tally {
+    answers: usize,
+    failures: usize,
+    deaths: usize,
+    preemptions: u64,
+    writes: usize,
+}
+
+fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
+    let mut rng = Rng::with_seed(seed);
+    let case = |index| {
+        let mut prompt: Vec<u32> = (0..rng.usize(1..70)).map(|_| rng.u32(..POISON)).collect();
+        if has_poison && index == 0 {
+            let position = rng.usize(..prompt.len());
+            prompt[position] = POISON;
+        }
+        let base = request(["a", "b"][rng.usize(..2)], rng.usize(1..=reply_max.min(CONTEXT - prompt.len())));
+        let (seed, ignore_eos, logprobs) = (rng.u64(..), rng.bool(), rng.bool().then_some(0));
+        let request = Request { seed, ignore_eos, logprobs, frequency_penalty: 0.5, ..base };
+        Case { expected: undisturbed(&request, &prompt), request, prompt }
+    };
+    (0..12).map(case).collect()
+}
+
+fn play(seed: u64, cases: &[Case], weather: Weather) -> Tally {
+    let (mut rng, mut tally) = (Rng::with_seed(!seed), Tally::default());
+    let memory = memory(rng.usize(5..12));
+    let (journal, mut sim) = (&memory.journal, Sim::new(&memory, rng.u16(1..=8), rng.u16(1..100)));
+    sim.hardware.borrow_mut().lingers = seed % 2 == 1;
+    sim.hardware.borrow_mut().hides_lingering = weather.sabotage == Some(Sabotage::IgnoresLingeringWork);
+    // Each open request, and the tokens that its client has seen.
+    let mut open: [Option<(&Case, usize)>; SLOTS] = [None; SLOTS];
+    FUSE.set(weather.kill_after_writes);
+    WRITES.set(0);
+    for step in 0..weather.steps {
+        let slot = rng.usize(..SLOTS);
+        if journal.is_free(slot) {
+            let case = &cases[rng.usize(..cases.len())];
+            open[slot] = as_process(|| journal.submit(slot, &case.request, &case.prompt)).ok().map(|_| (case, 0));
+        } else if open[slot].is_none() || sim.reply(slot).is_some() || rng.u8(..60) == 0 {
+            // A slot that a dead gateway has filled but not recorded, an answer, or a hang-up.
+            let end = open[slot].take().and_then(|_| sim.reply(slot)).map(|(_, end)| end);
+            tally.answers += usize::from(end.is_some());
+            tally.failures += usize::from(end == Some(End::Failed));
+            let _ = as_process(|| journal.close(slot));
+        }
+        match rng.u8(..12) {
+            0 if rng.bool() => sim.end_old_work(),
+            1 if weather.is_wild => sim.engine = None,
+            2 if weather.is_wild => FUSE.set(Some(rng.usize(..60))),
+            // Also in calm weather, so that kills fall into these recoveries.
+            3 if rng.u8(..8) == 0 => {
+                sim.hardware.borrow_mut().kv.fill(u32::MAX);
+                sim.engine = None;
+                if weather.sabotage != Some(Sabotage::TrustsPagesAfterAFault) {
+                    journal.doubt_kv();
+                }
+            }
+            _ if step % 16 == 15 => sim.engine = None,
+            _ => {}
+        }
+        sim.step();
+        sim.audit_pages();
+        audit_tokens(journal, &mut open);
+    }
+    (tally.writes, tally.deaths) = (WRITES.get(), sim.deaths.len());
+    FUSE.set(None);
+    sim.run_until_idle();
+    audit_tokens(journal, &mut open);
+    (0..SLOTS).for_each(|slot| journal.close(slot));
+    assert!((0..SLOTS).all(|slot| journal.is_free(slot)), "a slot has leaked");
+    Tally { preemptions: journal.counters().preemptions.load(Relaxed), ..tally }
+}
+
+/// A client never sees a wrong token, a token taken back, or a wrong end.
+fn audit_tokens(journal: &Journal, open: &mut [Option<(&Case, usize)>]) {
+    for (slot, (case, seen)) in open.iter_mut().enumerate().filter_map(|(slot, open)| Some((slot, open.as_mut()?))) {
+        let (progress, start) = (journal.progress(slot).unwrap_or_default(), case.prompt.len());
+        let (tokens, (expected, end)) =
+            (journal.tokens(slot, start..start + progress.generated).unwrap(), &case.expected);
+        assert!(expected.starts_with(&tokens) && tokens.len() >= *seen, "slot {slot} has a wrong token");
+        assert!(
+            progress.end.is_none() || (&tokens, progress.end) == (expected, Some(*end)),
+            "slot {slot} ends wrongly"
+        );
+        for index in (*seen..tokens.len()).filter(|_| case.request.logprobs.is_some()) {
+            assert_eq!(journal.logprobs(slot, index, 0).unwrap(), [(tokens[index], -(tokens[index] as f32))]);
+        }
+        *seen = tokens.len();
+    }
+}
+
+/// A failure names its seed. Returns `false` if only one was asked for, which proves nothing in general.
+pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) -> bool {
+    let setting = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect("it must be a number"));
+    let seeds = setting("SIM_SEED").map_or(0..count * setting("SIM_SEEDS").unwrap_or(1), |seed| seed..seed + 1);
+    for seed in seeds {
+        assert!(catch_unwind(AssertUnwindSafe(|| test(seed))).is_ok(), "replay this with SIM_SEED={seed}");
+    }
+    setting("SIM_SEED").is_none()
+}
+
+#[test]
+fn a_kill_after_any_one_write_changes_nothing() {
+    let (mut kills, mut preemptions) = (0, 0);
+    let has_run_all = for_each_seed(6, |seed| {
+        let (cases, calm) = (cases(seed, 30, false), Weather { steps: 60, ..Weather::default() });
+        let Tally { writes, preemptions: more, .. } = play(seed, &cases, calm);
+        (0..writes).for_each(|write| _ = play(seed, &cases, Weather { kill_after_writes: Some(write), ..calm }));
+        (kills, preemptions) = (kills + writes, preemptions + more);
+    });
+    println!("{kills} kills");
+    assert!(
+        !has_run_all || kills > 5000 && preemptions > 0,
+        "{kills} kills and {preemptions} preemptions prove too little"
+    );
+}
+
+fn storm(seed: u64, sabotage: Option<Sabotage>) -> Tally {
+    play(seed, &cases(seed, CONTEXT, true), Weather { steps: 600, is_wild: true, sabotage, ..Weather::default() })
+}
+
+#[test]
+fn replies_are_unchanged_by_neighbours_preemption_hang_ups_kills_faults_and_poison() {
+    let mut sums = [0; 4];
+    let has_run_all = for_each_seed(300, |seed| {
+        let Tally { answers, failures, deaths, preemptions, .. } = storm(seed, None);
+        sums.iter_mut().zip([answers, failures, deaths, preemptions as usize]).for_each(|(sum, more)| *sum += more);
+    });
+    assert!(!has_run_all || sums[0] > 500 && sums.iter().all(|&sum| sum > 100), "{sums:?} prove too little");
+}
+
+#[test]
+fn a_broken_recovery_is_caught() {
+    for sabotage in [Sabotage::TrustsPagesAfterAFault, Sabotage::IgnoresLingeringWork] {
+        let is_caught = |seed| catch_unwind(|| storm(seed, Some(sabotage))).inspect_err(|_| FUSE.set(None)).is_err();
+        assert!((0..20).any(is_caught));
+    }
+}

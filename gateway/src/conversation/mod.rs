@@ -1,0 +1,198 @@
+//! One connection's requests and replies, in a way that the next gateway can go on from at any moment.
+//!
+//! Hyper works on memory, and each request gets a fresh instance of it. Between two polls its output is recorded,
+//! with a bookmark, and only then sent. A successor gives hyper the recorded request again, or a stand-in for one that
+//! is in the journal already, and leaves out of the output what its predecessor has recorded.
+
+mod exchange;
+mod transcript;
+mod wire;
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Poll, ready};
+use std::time::Duration;
+use std::{io, mem};
+
+pub use exchange::Exchange;
+use futures_util::{FutureExt, TryFutureExt};
+use hyper::body::Incoming;
+use hyper::header::{CONNECTION, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::{HttpService, service_fn};
+use hyper_util::rt::TokioTimer;
+use standfast_control::{Blame, Port, Task, Verdict};
+use standfast_ipc::Connection;
+use tower::ServiceExt;
+
+use self::exchange::State;
+use self::transcript::Stage;
+use self::wire::Wire;
+use crate::admission::{Admission, Admitted};
+use crate::body::{Request, Response, ResponseBody};
+use crate::ports::{Ports, Seat};
+use crate::state::{Gateway, MAIN_LANE};
+
+const HEAD_BYTES_MAX: usize = 64 << 10;
+/// How long a connection that is being refused or closed may still send.
+pub const LINGER: Duration = Duration::from_secs(2);
+const CONTINUE: &[u8] = b"HTTP/1.1 100 Continue\r\n\r\n";
+const HEAD_END: &[u8] = b"\r\n\r\n";
+/// A connection that crashes gateways even as they tell it of its failure is closed unanswered.
+const CRASHES_MAX: u16 = 3;
+
+pub struct Conversation {
+    gateway: Arc<Gateway>,
+    id: u64,
+    wire: Wire,
+    seat: Seat,
+    /// An earlier gateway's admission, with its stand-in request.
+    inherited: Option<(String, Admitted)>,
+    /// The stage that an earlier gateway had recorded, until hyper's output has caught up with it.
+    repeating: Option<Stage>,
+}
+
+impl Conversation {
+    /// Takes up a connection where it stands, and with it its journal slot.
+    pub fn open(ports: &Ports, connection: Arc<Connection>, port: Port, blame: Blame) -> io::Result<Self> {
+        let (gateway, id) = (Arc::clone(&ports.gateway), connection.id);
+        let wire = Wire::resume(Arc::clone(&connection))?;
+        let (number, stage) = (wire.bookmark().number, wire.bookmark().stage);
+        let blame = blame.standing(0, number);
+        if blame.crashes > CRASHES_MAX {
+            return Err(io::Error::other("it keeps crashing gateways"));
+        }
+        let _at_work = gateway.at_work(MAIN_LANE, task(id, number));
+        let mut seat = ports.seat(port, number > 0).ok_or(io::ErrorKind::ConnectionRefused)?;
+        if number == 0 {
+            connection.socket.set_nodelay(true)?;
+            // The kernel drops a client that has accepted no byte for this long while we had some to send.
+            rustix::net::sockopt::set_tcp_user_timeout(&connection.socket, seat.patience.as_millis() as u32)?;
+        }
+        let mut inherited = None;
+        if let Stage::Admitted | Stage::Streaming { .. } = stage {
+            let (stand_in, admission) = wire.transcript().admission::<(String, Admission)>()?;
+            let tokens_sent = if let Stage::Streaming { tokens } = stage { Some(tokens) } else { None };
+            inherited = Some((stand_in, Admitted::inherit(&gateway, admission, tokens_sent)?));
+        }
+        if blame.verdict() == Verdict::Culprit {
+            tracing::error!("a request keeps crashing gateways, and is given up");
+            match &mut inherited {
+                Some((_, admitted)) => admitted.claim = None,
+                None => seat.condemn(),
+            }
+        }
+        Ok(Self { gateway, id, wire, seat, inherited, repeating: Some(stage) })
+    }
+
+    pub async fn run(mut self) -> io::Result<()> {
+        self.wire.flush().await?;
+        while self.wire.bookmark().stage != Stage::Closing {
+            self.exchange().await?;
+            self.wire.flush().await?;
+            self.gateway.pulse.achieve();
+        }
+        self.gateway.draining.run_until_cancelled(tokio::time::timeout(LINGER, self.wire.linger())).await;
+        Ok(())
+    }
+
+    /// Returns once the whole reply is recorded.
+    async fn exchange(&mut self) -> io::Result<()> {
+        let (stand_in, admitted) = self.inherited.take().unzip();
+        let input = [stand_in.unwrap_or_default().into_bytes(), self.wire.recorded_input()?].concat();
+        let exchange = Exchange::new(input, admitted);
+        let mut http = pin!(self.serve(&exchange));
+        let mut draining = pin!(self.gateway.draining.clone().cancelled_owned().fuse());
+        loop {
+            let is_over = poll_fn(|context| {
+                loop {
+                    let task = task(self.id, self.wire.bookmark().number);
+                    let _at_work = self.gateway.at_work(MAIN_LANE, task);
+                    exchange.state().task = task;
+                    let is_closed = http.as_mut().poll(context).is_ready();
+                    let mut state = exchange.state();
+                    if is_closed || state.wants_input && state.has_whole_request() {
+                        let stage = if is_closed { Stage::Closing } else { Stage::Asking };
+                        return Poll::Ready(self.record_output(stage, &mut state).map(|()| true));
+                    } else if self.record_progress(&mut state)? {
+                        return Poll::Ready(Ok(false));
+                    } else if draining.as_mut().poll(context).is_ready() {
+                        http.as_mut().graceful_shutdown();
+                    } else if state.wants_input {
+                        (state.input, state.wants_input) = (ready!(self.wire.poll_read(context))?.into(), false);
+                    } else {
+                        return self.wire.poll_hang_up(context);
+                    }
+                }
+            });
+            if is_over.await? {
+                return Ok(());
+            }
+            self.wire.flush().await?;
+        }
+    }
+
+    fn serve(
+        &self,
+        exchange: &Exchange,
+    ) -> http1::Connection<
+        Exchange,
+        impl HttpService<Incoming, ResBody = ResponseBody, Error = Infallible, Future: Send> + use<>,
+    > {
+        let (service, shared) = (self.seat.service.clone(), exchange.clone());
+        let answer = move |mut request: Request| {
+            let exchange = shared.clone();
+            exchange.note_head(&request);
+            request.extensions_mut().insert(exchange.clone());
+            let close_if_unread = move |mut response: Response| {
+                if !exchange.state().has_whole_request() {
+                    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+                }
+                response
+            };
+            service.clone().oneshot(request).map_ok(close_if_unread)
+        };
+        let mut builder = http1::Builder::new();
+        // With `half_close`, hyper does not look for the client's end while it answers. The wire does.
+        builder.timer(TokioTimer::new()).header_read_timeout(self.seat.patience).half_close(true);
+        builder.max_buf_size(HEAD_BYTES_MAX).serve_connection(exchange.clone(), service_fn(answer))
+    }
+
+    /// Records an exchange that is under way, if it has come to a place from which a successor can go on.
+    fn record_progress(&mut self, state: &mut State) -> io::Result<bool> {
+        let is_asking = matches!(self.wire.bookmark().stage, Stage::Asking | Stage::Continued);
+        if is_asking && state.output == CONTINUE {
+            self.record_output(Stage::Continued, state)?;
+        } else if is_asking && let Some(admitted) = &state.admitted {
+            self.wire.transcript().write_admission(&(&state.stand_in, &*admitted.admission))?;
+            self.wire.record(Stage::Admitted, Vec::new(), Some(state.input.len()))?;
+        } else if let Some(tokens) = state.tokens_streamed.filter(|_| !state.output.is_empty()) {
+            self.record_output(Stage::Streaming { tokens }, state)?;
+        } else {
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn record_output(&mut self, stage: Stage, state: &mut State) -> io::Result<()> {
+        let mut output = mem::take(&mut state.output);
+        let repeated_bytes = match self.repeating.take() {
+            Some(Stage::Continued) if output.starts_with(CONTINUE) => CONTINUE.len(),
+            Some(Stage::Streaming { .. }) => {
+                let head_end = output.windows(HEAD_END.len()).position(|window| window == HEAD_END);
+                head_end.map_or(0, |position| position + HEAD_END.len())
+            }
+            _ => 0,
+        };
+        output.drain(..repeated_bytes);
+        let is_over = matches!(stage, Stage::Asking | Stage::Closing);
+        self.wire.record(stage, output, is_over.then_some(state.input.len()))
+    }
+}
+
+/// Any bookmark is progress.
+fn task(id: u64, bookmark: u64) -> Task {
+    Task { subject: id, reached: bookmark, until: bookmark + 1, ..Task::default() }
+}

@@ -1,0 +1,130 @@
+//! How a conversation lies in its connection's shared memory.
+
+use std::io;
+use std::ops::Range;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use standfast_ipc::{SharedMemory, TRANSCRIPT_BYTES};
+
+// The input begins at zero. Each of these regions holds one record.
+const REGION_BYTES: usize = TRANSCRIPT_BYTES / 8;
+const ADMISSION: usize = 5 * REGION_BYTES;
+const BOOKMARKS: [usize; 2] = [6 * REGION_BYTES, 7 * REGION_BYTES];
+
+/// A record begins with a checksum of the rest, and the lengths of its JSON and of its bytes.
+const RECORD_HEAD_BYTES: usize = 3 * size_of::<u64>();
+/// A region that has used more memory than this gives it back.
+pub const KEPT_BYTES: usize = 16 << 10;
+
+/// Where a conversation stands. A successor goes on from the last one that was written whole.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Bookmark {
+    /// Counts the bookmarks.
+    pub number: u64,
+    pub stage: Stage,
+    /// The recorded input that is still needed.
+    pub input: Range<usize>,
+    /// The socket's positions, once it has caught up with the transcript.
+    pub read: u64,
+    pub written: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub enum Stage {
+    /// The input begins with a request, or with what has come of it.
+    #[default]
+    Asking,
+    /// The same, and the client has been told `100 Continue`.
+    Continued,
+    /// The request is in a journal, and nothing of its reply is recorded.
+    Admitted,
+    /// The reply is recorded up to and including the events of this many tokens.
+    Streaming { tokens: usize },
+    /// The last reply is recorded.
+    Closing,
+}
+
+pub struct Transcript<'a>(pub &'a SharedMemory);
+
+impl Transcript<'_> {
+    /// With the output that was recorded with it.
+    pub fn last_bookmark(&self) -> io::Result<(Bookmark, Vec<u8>)> {
+        let whole = [self.read::<Bookmark>(BOOKMARKS[0])?, self.read(BOOKMARKS[1])?];
+        Ok(whole.into_iter().flatten().max_by_key(|(bookmark, _)| bookmark.number).unwrap_or_default())
+    }
+
+    /// It overwrites the last bookmark but one, so a death in the middle leaves the last in force.
+    pub fn write_bookmark(&self, bookmark: &Bookmark, output: &[u8]) -> io::Result<()> {
+        self.write(BOOKMARKS[bookmark.number as usize % 2], bookmark, output)
+    }
+
+    pub fn release_bookmark_before(&self, bookmark: &Bookmark) -> io::Result<()> {
+        let start = BOOKMARKS[1 - bookmark.number as usize % 2];
+        self.0.release(start..start + REGION_BYTES)
+    }
+
+    pub fn admission<T: DeserializeOwned>(&self) -> io::Result<T> {
+        Ok(self.read(ADMISSION)?.ok_or_else(damaged)?.0)
+    }
+
+    pub fn write_admission(&self, admission: &impl Serialize) -> io::Result<()> {
+        self.write(ADMISSION, admission, &[])
+    }
+
+    pub fn write_input(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        if offset + bytes.len() > ADMISSION {
+            return Err(io::ErrorKind::StorageFull.into());
+        }
+        self.0.write(offset, bytes)
+    }
+
+    fn write(&self, offset: usize, value: &impl Serialize, bytes: &[u8]) -> io::Result<()> {
+        let json = serde_json::to_vec(value)?;
+        let [json_len, bytes_len] = [json.len(), bytes.len()].map(|length| (length as u64).to_le_bytes());
+        let mut record = [&[0; 8], &json_len, &bytes_len, &json[..], bytes].concat();
+        let (checksum, rest) = record.split_at_mut(size_of::<u64>());
+        checksum.copy_from_slice(&u64::from(crc32fast::hash(rest)).to_le_bytes());
+        self.0.write(offset, &record)
+    }
+
+    /// `None` unless a whole record is there.
+    fn read<T: DeserializeOwned>(&self, offset: usize) -> io::Result<Option<(T, Vec<u8>)>> {
+        let head = self.0.read(offset..offset + RECORD_HEAD_BYTES)?;
+        let [checksum, json_len, bytes_len] =
+            [0, 1, 2].map(|word| u64::from_le_bytes(head.as_chunks().0[word]) as usize);
+        let length = json_len.saturating_add(bytes_len);
+        if json_len == 0 || length > self.0.allocated()? {
+            return Ok(None);
+        }
+        let mut rest = self.0.read(offset + size_of::<u64>()..offset + RECORD_HEAD_BYTES + length)?;
+        if crc32fast::hash(&rest) as usize != checksum {
+            return Ok(None);
+        }
+        let bytes = rest.split_off(rest.len() - bytes_len);
+        Ok(Some((serde_json::from_slice(&rest[rest.len() - json_len..])?, bytes)))
+    }
+}
+
+pub fn damaged() -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, "the connection's transcript is damaged")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bookmark_that_is_cut_off_at_any_byte_leaves_the_one_before() {
+        let [whole, torn] = [0, 1].map(|_| SharedMemory::create("test", TRANSCRIPT_BYTES).unwrap());
+        let bookmark = |number| Bookmark { number, written: 10 * number, ..Bookmark::default() };
+        (1..=3).for_each(|number| Transcript(&whole).write_bookmark(&bookmark(number), b"the newest").unwrap());
+        (1..=2).for_each(|number| Transcript(&torn).write_bookmark(&bookmark(number), b"older").unwrap());
+        let length = RECORD_HEAD_BYTES + serde_json::to_vec(&bookmark(3)).unwrap().len() + 10;
+        for (offset, byte) in (BOOKMARKS[1]..).zip(whole.read(BOOKMARKS[1]..BOOKMARKS[1] + length).unwrap()) {
+            assert_eq!(Transcript(&torn).last_bookmark().unwrap(), (bookmark(2), b"older".into()));
+            torn.write(offset, &[byte]).unwrap();
+        }
+        assert_eq!(Transcript(&torn).last_bookmark().unwrap(), (bookmark(3), b"the newest".into()));
+    }
+}

@@ -1,0 +1,192 @@
+//! A socket whose every byte is recorded first: input is peeked, recorded, then consumed, and output is recorded,
+//! then written. The kernel's own counts tell a successor how far its predecessor came with the second half.
+
+use std::io::{self, Read, Write};
+use std::mem::{self, MaybeUninit};
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use rustix::net::{RecvFlags, recv};
+use standfast_ipc::{Connection, tcp_positions};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::transcript::{Bookmark, KEPT_BYTES, Stage, Transcript, damaged};
+use crate::readiness::{BOTH_WAYS, watch};
+
+const READ_BYTES_MAX: usize = 64 << 10;
+
+pub struct Wire {
+    connection: AsyncFd<Arc<Connection>>,
+    bookmark: Bookmark,
+    /// The last bookmark's, and how much of it is written.
+    output: (Vec<u8>, usize),
+}
+
+impl Wire {
+    /// A new connection is one whose transcript is empty.
+    pub fn resume(connection: Arc<Connection>) -> io::Result<Self> {
+        let (bookmark, output) = Transcript(&connection.transcript).last_bookmark()?;
+        let (read, written) = tcp_positions(connection.socket.as_fd())?;
+        let unwritten = if bookmark.stage == Stage::Closing {
+            // Then input is discarded unrecorded, and the shutdown counts as written.
+            bookmark.written.saturating_sub(written)
+        } else {
+            let unconsumed = bookmark.read.checked_sub(read).filter(|&bytes| bytes <= READ_BYTES_MAX as u64);
+            (&connection.socket).read_exact(&mut vec![0; unconsumed.ok_or_else(damaged)? as usize])?;
+            bookmark.written.checked_sub(written).ok_or_else(damaged)?
+        };
+        let done = output.len().checked_sub(unwritten as usize).ok_or_else(damaged)?;
+        Ok(Self { connection: watch(connection, BOTH_WAYS)?, bookmark, output: (output, done) })
+    }
+
+    pub fn bookmark(&self) -> &Bookmark {
+        &self.bookmark
+    }
+
+    pub fn transcript(&self) -> Transcript<'_> {
+        Transcript(&self.connection.get_ref().transcript)
+    }
+
+    /// What has been read, and is still needed.
+    pub fn recorded_input(&self) -> io::Result<Vec<u8>> {
+        self.transcript().0.read(self.bookmark.input.clone())
+    }
+
+    /// The end of the input is an error. All output must have been flushed.
+    pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Vec<u8>>> {
+        let mut input = ready!(self.poll_peek(context, &mut [MaybeUninit::uninit(); READ_BYTES_MAX]))?;
+        self.record_input(&input)?;
+        Poll::Ready((&self.connection.get_ref().socket).read_exact(&mut input).map(|()| input))
+    }
+
+    /// Ready only with an error. A client that has sent a further request counts as present.
+    pub fn poll_hang_up<T>(&self, context: &mut Context<'_>) -> Poll<io::Result<T>> {
+        ready!(self.poll_peek(context, &mut [MaybeUninit::uninit()]))?;
+        Poll::Pending
+    }
+
+    /// Moves to `stage`, with `output` to be flushed. If `input_left` is given, only that much input is still needed.
+    /// All earlier output must have been flushed.
+    pub fn record(&mut self, stage: Stage, output: Vec<u8>, input_left: Option<usize>) -> io::Result<()> {
+        let input = self.bookmark.input.clone();
+        let done_with = input_left.map_or(0, |left| input.end - left);
+        self.bookmark.input = match input_left {
+            None => input,
+            Some(0) => 0..0,
+            Some(_) => done_with..input.end,
+        };
+        self.bookmark.stage = stage;
+        self.commit(output)?;
+        if done_with > KEPT_BYTES { self.transcript().0.release(0..done_with) } else { Ok(()) }
+    }
+
+    pub async fn flush(&mut self) -> io::Result<()> {
+        while let (output, done) = &mut self.output
+            && *done < output.len()
+        {
+            let write = |connection: &Arc<Connection>| (&connection.socket).write(&output[*done..]);
+            *done += self.connection.async_io(Interest::WRITABLE, write).await?;
+        }
+        if mem::take(&mut self.output).0.len() > KEPT_BYTES {
+            self.commit(Vec::new())?;
+            self.transcript().release_bookmark_before(&self.bookmark)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the output, and discards input until the client closes. Closing with unread bytes would reset the
+    /// connection, and a client that is still sending would lose the answer.
+    pub async fn linger(&self) -> io::Result<()> {
+        self.connection.get_ref().socket.shutdown(Shutdown::Write)?;
+        let discard = |connection: &Arc<Connection>| (&connection.socket).read(&mut [0; READ_BYTES_MAX]);
+        while self.connection.async_io(Interest::READABLE, discard).await? > 0 {}
+        Ok(())
+    }
+
+    fn poll_peek(&self, context: &mut Context<'_>, space: &mut [MaybeUninit<u8>]) -> Poll<io::Result<Vec<u8>>> {
+        loop {
+            let mut readable = ready!(self.connection.poll_read_ready(context))?;
+            let peek = |connection: &AsyncFd<Arc<Connection>>| {
+                let ((bytes, _), _) = recv(&connection.get_ref().socket, &mut *space, RecvFlags::PEEK)?;
+                if bytes.is_empty() { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(bytes.to_vec()) }
+            };
+            if let Ok(outcome) = readable.try_io(peek) {
+                return Poll::Ready(outcome);
+            }
+        }
+    }
+
+    fn record_input(&mut self, input: &[u8]) -> io::Result<()> {
+        self.transcript().write_input(self.bookmark.input.end, input)?;
+        self.bookmark.input.end += input.len();
+        self.bookmark.read += input.len() as u64;
+        self.commit(Vec::new())
+    }
+
+    fn commit(&mut self, output: Vec<u8>) -> io::Result<()> {
+        assert!(self.output.0.is_empty(), "a bookmark would hide output that is not yet written");
+        self.bookmark.number += 1;
+        self.bookmark.written += output.len() as u64;
+        self.output = (output, 0);
+        self.transcript().write_bookmark(&self.bookmark, &self.output.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    fn connect() -> (TcpStream, Arc<Connection>) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), Arc::new(Connection::accept(&listener).unwrap()))
+    }
+
+    #[tokio::test]
+    async fn a_successor_consumes_exactly_what_was_recorded() {
+        for (consumed, client_has_closed) in (0..=5).flat_map(|consumed| [(consumed, false), (consumed, true)]) {
+            let (mut client, connection) = connect();
+            client.write_all(b"hello world").unwrap();
+            let mut wire = Wire::resume(Arc::clone(&connection)).unwrap();
+            poll_fn(|context| wire.poll_peek(context, &mut [MaybeUninit::uninit()])).await.unwrap();
+            wire.record_input(b"hello").unwrap();
+            (&connection.socket).read_exact(&mut vec![0; consumed]).unwrap();
+            drop((wire, client_has_closed.then(|| client.shutdown(Shutdown::Write))));
+
+            let mut wire = Wire::resume(connection).unwrap();
+            assert_eq!(poll_fn(|context| wire.poll_read(context)).await.unwrap(), b" world");
+            assert_eq!(wire.recorded_input().unwrap(), b"hello world");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_successor_writes_exactly_what_is_missing() {
+        for (written, stage) in (0..=6).flat_map(|written| [(written, Stage::Asking), (written, Stage::Closing)]) {
+            let (client, connection) = connect();
+            let mut wire = Wire::resume(Arc::clone(&connection)).unwrap();
+            wire.record(Stage::Admitted, b"hello".into(), None).unwrap();
+            wire.flush().await.unwrap();
+            wire.record(stage, b" world".into(), None).unwrap();
+            (&connection.socket).write_all(&b" world"[..written]).unwrap();
+            drop(wire);
+
+            for _ in 0..2 {
+                Wire::resume(Arc::clone(&connection)).unwrap().flush().await.unwrap();
+            }
+            drop(connection);
+            assert_eq!(io::read_to_string(client).unwrap(), "hello world");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_transcript_that_disagrees_with_its_socket_is_not_resumed() {
+        let (_client, connection) = connect();
+        (&connection.socket).write_all(b"unrecorded").unwrap();
+        assert_eq!(Wire::resume(connection).err().unwrap().kind(), io::ErrorKind::InvalidData);
+    }
+}

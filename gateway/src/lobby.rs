@@ -1,0 +1,213 @@
+//! The active gateway's loop: it gets connections from the keeper, or accepts them while no keeper does, and starts
+//! a conversation on each.
+
+use std::collections::HashMap;
+use std::future::pending;
+use std::io;
+use std::net::{Shutdown, TcpListener};
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use standfast_control::{BEAT_INTERVAL, Blame, Passing, Port};
+use standfast_ipc::{Connection, Handles, Link};
+use standfast_journal::Pulse;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use crate::conversation::Conversation;
+use crate::passage::{Held, Passage};
+use crate::ports::Ports;
+use crate::readiness::watch;
+use crate::state::Gateway;
+
+/// A keeper whose pulse has stood for this many of our beats is taken to have stalled.
+const KEEPER_STALL_BEATS: u32 = 2;
+/// How long replies that are cut off by the end of a drain get to say so.
+const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Where the thread that hears the keepers leaves the latest one's pulse and link.
+#[derive(Default)]
+pub struct NewKeeper {
+    latest: Mutex<Option<(Pulse, Link)>>,
+    has_come: Notify,
+}
+
+impl NewKeeper {
+    pub fn announce(&self, handles: &mut Handles) -> io::Result<()> {
+        let keeper = (Pulse::open(handles.take()?)?, handles.take()?);
+        *self.latest.lock().unwrap_or_else(PoisonError::into_inner) = Some(keeper);
+        self.has_come.notify_one();
+        Ok(())
+    }
+
+    async fn next(&self) -> Option<(Pulse, Link)> {
+        self.has_come.notified().await;
+        self.latest.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+}
+
+pub struct Lobby {
+    gateway: Arc<Gateway>,
+    ports: Ports,
+    held: Held,
+    conversations: JoinSet<u64>,
+    keeper: Option<Keeper>,
+    /// Whether all the connections that an earlier gateway has left have come.
+    has_inherited: bool,
+}
+
+struct Keeper {
+    passage: Passage,
+    pulse: Pulse,
+    /// When last seen, and how often they have been the same since.
+    beats: (u64, u32),
+}
+
+impl Lobby {
+    pub fn new(gateway: Arc<Gateway>, admin_is_loopback: bool) -> Self {
+        Self {
+            ports: Ports::new(Arc::clone(&gateway), admin_is_loopback),
+            gateway,
+            held: HashMap::new(),
+            conversations: JoinSet::new(),
+            keeper: None,
+            has_inherited: false,
+        }
+    }
+
+    /// Calls `on_inherited` once it has taken up all that the last gateway has left. Returns after the drain.
+    pub async fn run(mut self, listeners: [TcpListener; 2], on_inherited: impl FnOnce()) -> io::Result<()> {
+        let (gateway, mut beats) = (Arc::clone(&self.gateway), interval(BEAT_INTERVAL));
+        beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let ([public, admin], mut watched) = (listeners.map(Arc::new), None);
+        let (mut drain_end, mut is_draining) = (pin!(end_of_drain(&gateway)), false);
+        let mut on_inherited = Some(on_inherited);
+        self.meet(gateway.new_keeper.next().await)?;
+        while !(is_draining && self.has_inherited && self.held.is_empty()) {
+            // Only while they are needed, or each new connection would wake this process for nothing.
+            if is_draining || self.keeper.as_ref().is_some_and(|keeper| keeper.beats.1 < KEEPER_STALL_BEATS) {
+                watched = None;
+            } else if watched.is_none() {
+                let watch = |listener| watch(Arc::clone(listener), Interest::READABLE);
+                watched = Some([watch(&public)?, watch(&admin)?]);
+            }
+            tokio::select! {
+                keeper = gateway.new_keeper.next() => self.meet(keeper)?,
+                passed = or_never(self.keeper.as_mut().map(|keeper| keeper.passage.next(&self.held))) => match passed? {
+                    Some((passing, handles)) => self.receive(passing, handles),
+                    None => {
+                        self.keeper = None;
+                        self.finish_inheriting();
+                    }
+                },
+                (port, connection) = accept(watched.as_ref()) => {
+                    self.keeper.iter_mut().for_each(|keeper| keeper.passage.offer(connection.id));
+                    self.converse(connection, port, Blame::default());
+                }
+                Some(id) = self.conversations.join_next() => self.release(id?),
+                _ = beats.tick() => self.beat(),
+                () = gateway.draining.cancelled(), if !is_draining => is_draining = true,
+                () = &mut drain_end => break,
+            }
+            on_inherited.take_if(|_| self.has_inherited).into_iter().for_each(|tell| tell());
+        }
+        Ok(())
+    }
+
+    fn meet(&mut self, keeper: Option<(Pulse, Link)>) -> io::Result<()> {
+        let Some((pulse, link)) = keeper else { return Ok(()) };
+        // The last keeper has gone, but what it had sent may still be unread.
+        while let Some(Ok(Some((passing, handles)))) = self.keeper.as_ref().map(|last| last.passage.try_receive()) {
+            self.receive(passing, handles);
+        }
+        self.keeper = Some(Keeper { passage: Passage::new(link, &self.held)?, pulse, beats: (0, 0) });
+        Ok(())
+    }
+
+    fn receive(&mut self, passing: Passing, handles: Handles) {
+        match passing {
+            Passing::Connection { id, .. } if self.held.contains_key(&id) => {}
+            Passing::Connection { id, port, blame } => match Connection::from_handles(id, handles) {
+                Ok(connection) => self.converse(connection, port, blame),
+                Err(_) => {
+                    tracing::warn!("a connection is lost for lack of descriptors");
+                    self.release(id);
+                }
+            },
+            Passing::Complete => self.finish_inheriting(),
+            Passing::Release { .. } => {}
+        }
+    }
+
+    fn converse(&mut self, connection: Connection, port: Port, blame: Blame) {
+        let (id, connection) = (connection.id, Arc::new(connection));
+        self.held.insert(id, (port, Arc::clone(&connection)));
+        match Conversation::open(&self.ports, connection, port, blame) {
+            Ok(conversation) => {
+                self.conversations.spawn(AssertUnwindSafe(conversation.run()).catch_unwind().map(move |_| id));
+            }
+            Err(error) => {
+                tracing::debug!("a connection is closed: {error}");
+                self.release(id);
+            }
+        }
+    }
+
+    fn release(&mut self, id: u64) {
+        // The client must see the end at once, though the keeper still has its duplicate.
+        self.held.remove(&id).map(|(_, connection)| connection.socket.shutdown(Shutdown::Both));
+        self.keeper.iter_mut().for_each(|keeper| keeper.passage.release(id));
+    }
+
+    fn finish_inheriting(&mut self) {
+        self.gateway.models.load().iter().for_each(|model| model.desk.close_unclaimed());
+        self.has_inherited = true;
+    }
+
+    fn beat(&mut self) {
+        self.gateway.pulse.beat();
+        // Samples pile up until they are folded into their buckets, even if nobody ever asks for them.
+        self.gateway.metrics.run_upkeep();
+        if let Some(Keeper { pulse, beats: (seen, repeats), .. }) = &mut self.keeper {
+            let beats = pulse.beats();
+            // It begins to beat once its start-up is over.
+            *repeats = if std::mem::replace(seen, beats) == beats && beats > 0 { *repeats + 1 } else { 0 };
+        }
+    }
+}
+
+async fn end_of_drain(gateway: &Gateway) {
+    gateway.draining.cancelled().await;
+    gateway.aborting.run_until_cancelled(sleep(gateway.limits.drain_timeout)).await;
+    gateway.aborting.cancel();
+    sleep(FAREWELL).await;
+}
+
+async fn accept(listeners: Option<&[AsyncFd<Arc<TcpListener>>; 2]>) -> (Port, Connection) {
+    let Some([public, admin]) = listeners else { return pending().await };
+    let accept = |listener: &Arc<TcpListener>| Connection::accept(listener);
+    loop {
+        let accepted = tokio::select! {
+            accepted = public.async_io(Interest::READABLE, accept) => accepted.map(|new| (Port::Public, new)),
+            accepted = admin.async_io(Interest::READABLE, accept) => accepted.map(|new| (Port::Admin, new)),
+        };
+        match accepted {
+            Ok(accepted) => return accepted,
+            // Out of descriptors, most likely. Trying again at once would only spin.
+            Err(_) => sleep(BEAT_INTERVAL).await,
+        }
+    }
+}
+
+async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
+    }
+}

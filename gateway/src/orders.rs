@@ -1,0 +1,57 @@
+//! The thread that hears the keepers, from a gateway's start as a standby to its end.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+
+use anyhow::Result;
+use standfast_control::{GatewayOrder, Report, Role, Status};
+use standfast_ipc::{Heard, Tether};
+
+use crate::state::{Gateway, Model};
+
+/// Tells `briefed` of the first status. That follows the models, which a successor must know before it answers anyone.
+/// Returns when no keeper wants this process any longer.
+pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<()> {
+    let (mut briefed, mut has_reported) = (Some(briefed), false);
+    loop {
+        match tether.hear()? {
+            Heard::Order(GatewayOrder::Start(_), mut handles) => {
+                has_reported = false;
+                gateway.new_keeper.announce(&mut handles)?;
+            }
+            Heard::Order(GatewayOrder::Serve { model, vocabulary, created_unix_s }, handles) => {
+                if gateway.model(&model).is_none() {
+                    gateway.add_model(Model::open(model, vocabulary, created_unix_s, handles)?);
+                }
+            }
+            Heard::Order(GatewayOrder::Status(status), _) => {
+                let started = status.started;
+                // A new keeper's start-up is no news to the clients of a server that is serving.
+                if started || !gateway.status.load().started {
+                    gateway.status.store(Arc::new(status));
+                }
+                if started && !std::mem::replace(&mut has_reported, true) {
+                    tether.report(&Report::Serving);
+                }
+                briefed.take().map(|briefed| briefed.send(()));
+            }
+            Heard::Order(GatewayOrder::Drain, _) | Heard::Dismissed => gateway.draining.cancel(),
+            Heard::KeeperGone => {
+                let mut status = Status::clone(&gateway.status.load());
+                status.processes.retain(|process| process.role != Role::Keeper);
+                gateway.status.store(Arc::new(status));
+                // Half briefed, it could only do harm.
+                if briefed.is_some() {
+                    return Ok(());
+                }
+            }
+            Heard::Abandoned => {
+                tracing::error!("no keeper has come within the grace period");
+                // The executors end now too, so no reply can be finished.
+                gateway.aborting.cancel();
+                gateway.draining.cancel();
+                return Ok(());
+            }
+        }
+    }
+}

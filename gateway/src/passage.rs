@@ -1,0 +1,83 @@
+//! The gateway's end of the link over which connections pass between it and the keeper.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io;
+use std::sync::Arc;
+
+use standfast_control::{Blame, Passing, Port};
+use standfast_ipc::{Connection, Handles, Link};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use crate::readiness::{BOTH_WAYS, watch};
+
+/// The gateway's connections, by id.
+pub type Held = HashMap<u64, (Port, Arc<Connection>)>;
+
+pub struct Passage {
+    link: AsyncFd<Arc<Link>>,
+    outbox: Outbox,
+}
+
+/// What a stalled keeper has yet to be told. A connection that comes and goes meanwhile leaves nothing here.
+struct Outbox {
+    to_offer: BTreeSet<u64>,
+    to_release: Vec<u64>,
+    is_complete: bool,
+}
+
+impl Passage {
+    /// A new keeper is offered all that the gateway holds.
+    pub fn new(link: Link, held: &Held) -> io::Result<Self> {
+        let outbox = Outbox { to_offer: held.keys().copied().collect(), to_release: Vec::new(), is_complete: false };
+        Ok(Self { link: watch(Arc::new(link), BOTH_WAYS)?, outbox })
+    }
+
+    pub fn offer(&mut self, id: u64) {
+        self.outbox.to_offer.insert(id);
+    }
+
+    pub fn release(&mut self, id: u64) {
+        if !self.outbox.to_offer.remove(&id) {
+            self.outbox.to_release.push(id);
+        }
+    }
+
+    /// Sends what is due, until a message comes. `None` means that the keeper has gone. It may be cancelled.
+    pub async fn next(&mut self, held: &Held) -> io::Result<Option<(Passing, Handles)>> {
+        let Self { link, outbox } = self;
+        let sending = async {
+            // Any other failure is the keeper's end, which the receiving half finds after the last message.
+            let _ = link.async_io(Interest::WRITABLE, |link| outbox.send(link, held)).await;
+            std::future::pending().await
+        };
+        tokio::select! {
+            biased;
+            never = sending => never,
+            received = link.async_io(Interest::READABLE, |link| link.try_receive()) => received,
+        }
+    }
+
+    pub fn try_receive(&self) -> io::Result<Option<(Passing, Handles)>> {
+        self.link.get_ref().try_receive()
+    }
+}
+
+impl Outbox {
+    fn send(&mut self, link: &Link, held: &Held) -> io::Result<()> {
+        while let Some(&id) = self.to_offer.first() {
+            let (port, connection) = &held[&id];
+            link.send(&Passing::Connection { id, port: *port, blame: Blame::default() }, &connection.handles())?;
+            self.to_offer.pop_first();
+        }
+        if !self.is_complete {
+            link.send(&Passing::Complete, &[])?;
+            self.is_complete = true;
+        }
+        while let Some(&id) = self.to_release.last() {
+            link.send(&Passing::Release { id }, &[])?;
+            self.to_release.pop();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,100 @@
+//! The stack of services on each port, and the limits on connections.
+
+use std::convert::Infallible;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hyper::Method;
+use hyper::header::{CONNECTION, HeaderValue};
+use standfast_control::Port;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tower::util::BoxCloneSyncService;
+use tower::{ServiceBuilder, service_fn};
+
+use crate::body::{Request, Response};
+use crate::conversation::LINGER;
+use crate::error::ApiError;
+use crate::state::Gateway;
+use crate::{admin, observe, public};
+
+const ADMIN_CONNECTIONS_MAX: usize = 256;
+/// Connections beyond the limit that are being told so. Further ones are closed unanswered.
+const REFUSALS_MAX: usize = 1024;
+
+type Service = BoxCloneSyncService<Request, Response, Infallible>;
+
+pub struct Ports {
+    pub gateway: Arc<Gateway>,
+    /// Each port's service, and its places.
+    ports: [(Service, Arc<Semaphore>); 2],
+    refusals: Arc<Semaphore>,
+}
+
+/// What one connection gets.
+pub struct Seat {
+    pub service: Service,
+    pub patience: Duration,
+    _place: Option<OwnedSemaphorePermit>,
+}
+
+impl Ports {
+    pub fn new(gateway: Arc<Gateway>, admin_is_loopback: bool) -> Self {
+        let shared = Arc::clone(&gateway);
+        let routes = move |request| public::route(Arc::clone(&shared), request);
+        // Outside the conversion of errors, so that refusals are counted too.
+        let public = ServiceBuilder::new().map_response(observe::count_response).service(answer_errors(routes));
+        let shared = Arc::clone(&gateway);
+        let admin = answer_errors(move |request| admin::route(Arc::clone(&shared), admin_is_loopback, request));
+        let places = |count| Arc::new(Semaphore::new(count));
+        let public = (Service::new(public), places(gateway.limits.max_connections.get().into()));
+        Self { gateway, ports: [public, (admin, places(ADMIN_CONNECTIONS_MAX))], refusals: places(REFUSALS_MAX) }
+    }
+
+    /// A conversation that an earlier gateway has begun is never turned away.
+    pub fn seat(&self, port: Port, has_begun: bool) -> Option<Seat> {
+        let (service, places) = &self.ports[port as usize];
+        let place = Arc::clone(places).try_acquire_owned().ok();
+        if place.is_some() || has_begun {
+            return Some(Seat {
+                service: service.clone(),
+                patience: self.gateway.limits.client_timeout,
+                _place: place,
+            });
+        }
+        let service = refuse(|| ApiError::Overloaded("there are too many connections"));
+        Some(Seat { service, patience: LINGER, _place: Some(Arc::clone(&self.refusals).try_acquire_owned().ok()?) })
+    }
+}
+
+impl Seat {
+    /// Its request fails unread.
+    pub fn condemn(&mut self) {
+        self.service = refuse(|| ApiError::Failed);
+    }
+}
+
+pub fn require_method(request: &Request, method: &'static str) -> Result<(), ApiError> {
+    let asked = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
+    if asked == method { Ok(()) } else { Err(ApiError::WrongMethod(method)) }
+}
+
+/// A panic fails its own request, at less cost to the others than a new gateway.
+fn answer_errors<F>(route: impl Fn(Request) -> F + Clone + Send + Sync + 'static) -> Service
+where
+    F: Future<Output = Result<Response, ApiError>> + Send + 'static,
+{
+    Service::new(service_fn(move |request| {
+        let outcome = AssertUnwindSafe(route(request)).catch_unwind();
+        outcome.map(|outcome| Ok(outcome.unwrap_or(Err(ApiError::Failed)).unwrap_or_else(ApiError::into_response)))
+    }))
+}
+
+fn refuse(error: fn() -> ApiError) -> Service {
+    Service::new(service_fn(move |_| async move {
+        let mut response = error().into_response();
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        Ok(observe::count_response(response))
+    }))
+}

@@ -1,0 +1,41 @@
+use std::io;
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+
+use rustix::net::{SocketFlags, accept_with, sockopt};
+
+use crate::{Handles, SharedMemory};
+
+/// Only the bytes in use take memory.
+pub const TRANSCRIPT_BYTES: usize = 64 << 30;
+
+/// A client's socket, with the memory in which its conversation is recorded. Whoever holds both can go on with it.
+pub struct Connection {
+    /// The same in every process, and never used again.
+    pub id: u64,
+    pub socket: TcpStream,
+    pub transcript: SharedMemory,
+}
+
+impl Connection {
+    pub fn accept(listener: &TcpListener) -> io::Result<Self> {
+        // First, so that a lack of descriptors leaves the client waiting rather than dropped.
+        let transcript = SharedMemory::create("transcript", TRANSCRIPT_BYTES)?;
+        let socket = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
+        Ok(Self { id: sockopt::socket_cookie(&socket)?, socket: socket.into(), transcript })
+    }
+
+    pub fn handles(&self) -> [BorrowedFd<'_>; 2] {
+        [self.socket.as_fd(), self.transcript.as_fd()]
+    }
+
+    pub fn from_handles(id: u64, mut handles: Handles) -> io::Result<Self> {
+        Ok(Self { id, socket: handles.take()?, transcript: handles.take()? })
+    }
+}
+
+impl AsRawFd for Connection {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+}

@@ -1,0 +1,153 @@
+//! A child's link to its keeper, which outlives that keeper.
+//!
+//! The child stores the handles that it is told to keep, without knowing what they are. When its keeper has gone, it
+//! waits at a door in the hall for the next one, and hands them back. These messages are the same in every version, so
+//! that any keeper can at least send any child away.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::process;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{Door, Hall, Handles, Link, monotonic_now};
+
+/// Handles by name.
+pub type Keepsakes = BTreeMap<String, Handles>;
+
+/// From a keeper to a tethered child.
+#[derive(Serialize, Deserialize)]
+pub enum Tug<T> {
+    /// To a new child. Handles: the hall, then the child's own.
+    Begin {
+        grace: Duration,
+    },
+    /// To a survivor. Handles: the new keeper's standard error.
+    Adopt,
+    /// Handles: any.
+    Keep(String),
+    Order(T),
+    /// From a keeper that cannot adopt it: finish the work in hand, and exit.
+    Dismiss,
+}
+
+/// From a child to each keeper that calls at its door.
+#[derive(Serialize, Deserialize)]
+pub enum Handover {
+    /// Handles: those kept under this name.
+    Keepsake(String),
+    /// The last message. The time is on the monotonic clock.
+    Done { declared: Vec<Value>, alone_since: Duration },
+}
+
+pub enum Heard<T> {
+    Order(T, Handles),
+    KeeperGone,
+    Dismissed,
+    /// No keeper has come within the grace period.
+    Abandoned,
+}
+
+pub struct Tether {
+    door: Door,
+    grace: Duration,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// Or else, since when there has been none.
+    keeper: Result<Arc<Link>, Duration>,
+    keepsakes: Keepsakes,
+    declared: Vec<Value>,
+}
+
+impl Tether {
+    /// Also returns the child's own handles.
+    pub fn begin(link: Arc<Link>) -> io::Result<(Self, Handles)> {
+        let Some((Tug::<()>::Begin { grace }, mut handles)) = link.receive()? else {
+            return Err(io::Error::other("the keeper sent no first message"));
+        };
+        let door = handles.take::<Hall>()?.listen(&process::id().to_string())?;
+        // Otherwise the next keeper may have looked for doors already, and would never know of this process.
+        if link.is_broken()? {
+            return Err(io::Error::other("the keeper has gone"));
+        }
+        let state = State { keeper: Ok(link), keepsakes: Keepsakes::new(), declared: Vec::new() };
+        Ok((Self { door, grace, state: Mutex::new(state) }, handles))
+    }
+
+    /// One thread must be calling this at all times.
+    pub fn hear<T: DeserializeOwned>(&self) -> io::Result<Heard<T>> {
+        loop {
+            let keeper = self.state().keeper.clone();
+            let keeper = match keeper {
+                Ok(keeper) => keeper,
+                Err(since) if self.await_keeper(since)? => continue,
+                Err(_) => return Ok(Heard::Abandoned),
+            };
+            match keeper.receive()? {
+                Some((Tug::Order(order), handles)) => return Ok(Heard::Order(order, handles)),
+                Some((Tug::Dismiss, _)) => return Ok(Heard::Dismissed),
+                Some((Tug::Keep(name), handles)) => _ = self.state().keepsakes.insert(name, handles),
+                Some((Tug::Adopt, mut handles)) => rustix::stdio::dup2_stderr(handles.take::<std::fs::File>()?)?,
+                Some((Tug::Begin { .. }, _)) => return Err(io::Error::other("the keeper began twice")),
+                None => {
+                    self.state().keeper = Err(monotonic_now());
+                    return Ok(Heard::KeeperGone);
+                }
+            }
+        }
+    }
+
+    /// From this keeper or a later one. `None` means that the process should end.
+    pub fn next_order<T: DeserializeOwned>(&self) -> io::Result<Option<(T, Handles)>> {
+        loop {
+            match self.hear()? {
+                Heard::Order(order, handles) => return Ok(Some((order, handles))),
+                Heard::KeeperGone => {}
+                Heard::Dismissed | Heard::Abandoned => return Ok(None),
+            }
+        }
+    }
+
+    /// Tells the present keeper. Says whether there was one.
+    pub fn report(&self, message: &impl Serialize) -> bool {
+        self.state().tell(message)
+    }
+
+    /// Tells the present keeper, and every later one.
+    pub fn declare(&self, message: &impl Serialize) {
+        let mut state = self.state();
+        state.declared.push(serde_json::to_value(message).expect("a message is plain data"));
+        state.tell(message);
+    }
+
+    /// Says whether a caller came within the grace period. It may have left again.
+    fn await_keeper(&self, alone_since: Duration) -> io::Result<bool> {
+        let Some(keeper) = self.door.accept((alone_since + self.grace).saturating_sub(monotonic_now()))? else {
+            return Ok(false);
+        };
+        let mut state = self.state();
+        let hand_back =
+            |(name, handles): (&String, &Handles)| keeper.send(&Handover::Keepsake(name.clone()), &handles.borrow());
+        let done = Handover::Done { declared: state.declared.clone(), alone_since };
+        if state.keepsakes.iter().try_for_each(hand_back).and_then(|()| keeper.send(&done, &[])).is_ok() {
+            state.keeper = Ok(Arc::new(keeper));
+        }
+        Ok(true)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn tell(&self, message: &impl Serialize) -> bool {
+        self.keeper.as_ref().is_ok_and(|keeper| keeper.send(message, &[]).is_ok())
+    }
+}

@@ -1,0 +1,50 @@
+//! Each slot's crash count. The keeper raises it, and the executor acts on it.
+
+use std::sync::atomic::Ordering::Acquire;
+
+use standfast_control::{Blame, Task, Verdict};
+
+use crate::{Journal, Progress};
+
+const CRASHES_SHIFT: u32 = 32;
+const WAS_ALONE: u64 = 1 << 48;
+
+impl Journal {
+    /// Computing a slot's positions before `end`, from where it stands.
+    pub fn task(&self, slot: usize, progress: Progress, end: usize) -> Task {
+        let reached = self.reached(slot, progress);
+        let until = (end as u64).max(reached + 1);
+        Task { subject: slot as u64, ticket: self.ticket(slot).0, reached, until, thread: 0 }
+    }
+
+    /// Counts a crash against the tasks that its executor was working on.
+    pub fn blame(&self, tasks: &[Task]) {
+        for &task in tasks.iter().filter(|task| task.subject < self.geometry().slots as u64) {
+            let slot = task.subject as usize;
+            let Blame { ticket, until, crashes, was_alone } = self.blame_of(slot).after_crash(task, tasks.len() == 1);
+            let word =
+                u64::from(until as u32) | u64::from(crashes) << CRASHES_SHIFT | (u64::from(was_alone) * WAS_ALONE);
+            // The ticket comes last, so that a request never inherits the count of the one before it.
+            self.set(&self.slot(slot).blame, word);
+            self.set(&self.slot(slot).blamed_ticket, ticket);
+        }
+    }
+
+    pub fn verdict(&self, slot: usize, progress: Progress) -> Verdict {
+        self.blame_of(slot).standing(self.ticket(slot).0, self.reached(slot, progress)).verdict()
+    }
+
+    fn blame_of(&self, slot: usize) -> Blame {
+        let (ticket, word) = (self.slot(slot).blamed_ticket.load(Acquire), self.slot(slot).blame.load(Acquire));
+        let (until, crashes) = ((word as u32).into(), (word >> CRASHES_SHIFT) as u16);
+        Blame { ticket, until, crashes, was_alone: word & WAS_ALONE != 0 }
+    }
+
+    /// The positions that have been computed at least once. A reply does not lose that credit with its pages.
+    fn reached(&self, slot: usize, progress: Progress) -> u64 {
+        match progress.generated {
+            0 => progress.cached as u64,
+            generated => (self.prompt_len(slot) + generated - 1) as u64,
+        }
+    }
+}

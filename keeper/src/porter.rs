@@ -1,0 +1,192 @@
+//! Accepts connections, passes them to the active gateway, and keeps a duplicate of each for the next one.
+//!
+//! It has a thread of its own, so that nothing else that the keeper does delays a client.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use std::{io, thread};
+
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::Shutdown;
+use standfast_control::{Blame, Passing, Port, Task};
+use standfast_ipc::{Bell, Connection, Handles, Link};
+
+/// After a lack of descriptors, trying again at once would only spin.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+pub struct Porter {
+    /// Public and admin.
+    pub listeners: [TcpListener; 2],
+    /// Tells the thread that the links have changed.
+    bell: Bell,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub struct State {
+    held: BTreeMap<u64, Held>,
+    /// To gateways that have not taken over.
+    standbys: Vec<Arc<Link>>,
+    active: Option<Active>,
+    is_closed: bool,
+}
+
+struct Held {
+    connection: Connection,
+    port: Port,
+    blame: Blame,
+}
+
+struct Active {
+    link: Arc<Link>,
+    /// `None` stands for [`Passing::Complete`].
+    outbox: VecDeque<Option<u64>>,
+    has_passed_all: bool,
+}
+
+impl Porter {
+    pub fn start(listeners: [TcpListener; 2]) -> io::Result<Arc<Self>> {
+        let porter = Arc::new(Self { listeners, bell: Bell::new()?, state: Mutex::default() });
+        let shared = Arc::clone(&porter);
+        thread::Builder::new().name("porter".into()).spawn(move || {
+            loop {
+                if let Err(error) = shared.turn() {
+                    tracing::warn!("cannot take or pass on a connection: {error}");
+                    thread::sleep(RETRY_PAUSE);
+                }
+            }
+        })?;
+        Ok(porter)
+    }
+
+    /// A gateway's end of a link. It gets all the connections once it speaks there.
+    pub fn invite(&self) -> io::Result<OwnedFd> {
+        let (link, their_end) = Link::pair()?;
+        self.state().standbys.push(Arc::new(link));
+        self.bell.ring();
+        Ok(their_end)
+    }
+
+    pub fn blame(&self, tasks: &[Task]) {
+        for &task in tasks {
+            self.state().held.entry(task.subject).and_modify(|held| held.blame = held.blame.after_crash(task, true));
+        }
+    }
+
+    /// If the keeper and the gateway both have every connection, this keeps it so until it is dropped.
+    pub fn hold_settled(&self) -> Option<MutexGuard<'_, State>> {
+        let is_settled = |active: &Active| active.has_passed_all && active.outbox.is_empty();
+        Some(self.state()).filter(|state| state.active.as_ref().is_some_and(is_settled))
+    }
+
+    /// Closes both ports, for all who hold them.
+    pub fn close(&self) {
+        let mut state = self.state();
+        state.is_closed = true;
+        self.listeners.iter().for_each(|listener| _ = rustix::net::shutdown(listener, Shutdown::Read));
+    }
+
+    fn turn(&self) -> io::Result<()> {
+        let (links, is_congested, is_accepting) = {
+            let state = self.state();
+            let links: Vec<_> =
+                state.active.iter().map(|active| &active.link).chain(&state.standbys).cloned().collect();
+            (links, state.active.as_ref().is_some_and(|active| !active.outbox.is_empty()), state.is_accepting())
+        };
+        let listeners = &self.listeners[..if is_accepting { 2 } else { 0 }];
+        let handles = listeners.iter().map(AsFd::as_fd).chain([self.bell.as_fd()]).chain(links.iter().map(AsFd::as_fd));
+        let mut watched: Vec<_> = handles.map(|handle| PollFd::from_borrowed_fd(handle, PollFlags::IN)).collect();
+        watched.extend(links.first().filter(|_| is_congested).map(|link| PollFd::new(link, PollFlags::OUT)));
+        retry_on_intr(|| poll(&mut watched, None))?;
+        self.bell.forget_rings();
+
+        let mut state = self.state();
+        state.hear_gateways();
+        for ((listener, port), watched) in listeners.iter().zip(Port::BOTH).zip(&watched) {
+            if !watched.revents().is_empty() && state.is_accepting() {
+                state.accept(listener, port)?;
+            }
+        }
+        state.send()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    /// While no gateway can take them, clients wait in the listener's queue, which no death can harm.
+    fn is_accepting(&self) -> bool {
+        !self.is_closed && self.active.as_ref().is_some_and(|active| active.outbox.is_empty())
+    }
+
+    fn accept(&mut self, listener: &TcpListener, port: Port) -> io::Result<()> {
+        match Connection::accept(listener) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
+                Ok(())
+            }
+            accepted => {
+                let connection = accepted?;
+                self.active.iter_mut().for_each(|active| active.outbox.push_back(Some(connection.id)));
+                self.held.insert(connection.id, Held { connection, port, blame: Blame::default() });
+                self.send()
+            }
+        }
+    }
+
+    fn hear_gateways(&mut self) {
+        let speaks = |link: &mut Arc<Link>| link.wait(Duration::ZERO).unwrap_or(false);
+        let successors: Vec<_> = self.standbys.extract_if(.., speaks).collect();
+        // After that look, so that a gateway's last words are heard before its successor's first.
+        self.hear_active();
+        for link in successors.into_iter().filter(|link| !link.is_broken().unwrap_or(true)) {
+            let outbox = self.held.keys().copied().map(Some).chain([None]).collect();
+            self.active = Some(Active { link, outbox, has_passed_all: false });
+            self.hear_active();
+        }
+    }
+
+    fn hear_active(&mut self) {
+        while let Some(active) = &mut self.active {
+            match active.link.try_receive() {
+                Ok(Some((Passing::Connection { id, port, .. }, handles))) => self.hold(id, port, handles),
+                Ok(Some((Passing::Release { id }, _))) => _ = self.held.remove(&id),
+                Ok(Some((Passing::Complete, _))) => active.has_passed_all = true,
+                Ok(None) => self.active = None,
+                Err(_) => break,
+            }
+        }
+    }
+
+    fn hold(&mut self, id: u64, port: Port, handles: Handles) {
+        match Connection::from_handles(id, handles) {
+            Ok(connection) => _ = self.held.entry(id).or_insert(Held { connection, port, blame: Blame::default() }),
+            Err(_) => tracing::warn!("for lack of descriptors, a connection would not outlive the gateway"),
+        }
+    }
+
+    fn send(&mut self) -> io::Result<()> {
+        let Some(Active { link, outbox, .. }) = &mut self.active else { return Ok(()) };
+        while let Some(next) = outbox.front() {
+            let sent = match next.map(|id| self.held.get(&id)) {
+                None => link.send(&Passing::Complete, &[]),
+                Some(None) => Ok(()),
+                Some(Some(&Held { ref connection, port, blame })) => {
+                    link.send(&Passing::Connection { id: connection.id, port, blame }, &connection.handles())
+                }
+            };
+            match sent.as_ref().map_err(io::Error::kind) {
+                Ok(()) => _ = outbox.pop_front(),
+                // The next turn finds room, or the gateway's end.
+                Err(io::ErrorKind::WouldBlock | io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset) => break,
+                Err(_) => return sent,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! Puts an earlier keeper's children back in their places, and has them repeat their reports.
+
+use anyhow::Result;
+use standfast_control::{Report, Role, Status};
+use standfast_ipc::{Handles, monotonic_now};
+
+use super::Supervisor;
+use super::status::HISTORY;
+use crate::child::Event;
+use crate::survivors::Survivor;
+use crate::upgrade;
+use crate::worker::Badge;
+
+impl Supervisor<'_> {
+    pub fn adopt(&mut self, survivors: Vec<Survivor>, has_fenced_a_keeper: bool) -> Result<()> {
+        let Some(alone_since) = survivors.iter().map(|survivor| survivor.alone_since).min() else { return Ok(()) };
+        tracing::info!("adopting {} processes", survivors.len());
+        let (now, mut reports) = (monotonic_now(), Vec::new());
+        for Survivor { peer, own, declared, .. } in survivors {
+            let mut worker = self.family.adopt(peer, &own)?;
+            worker.is_outdated = upgrade::is_outdated(worker.pid());
+            for report in declared {
+                reports.push((worker.pid(), serde_json::from_value::<Report>(report)?));
+            }
+            match worker.badge {
+                Badge::Gateway => self.gateway.hire(self.brief(&worker).map(|()| worker), now),
+                Badge::Executor { model, .. } => self.models[model].executors.hire(Ok(worker), now),
+                Badge::Warden { gpu, .. } => {
+                    self.gpus
+                        .iter_mut()
+                        .find(|ours| ours.name == gpu)
+                        .expect("the GPUs are inherited")
+                        .adopt_warden(worker);
+                }
+            }
+        }
+        self.gpus.iter_mut().for_each(|gpu| gpu.reconcile(&mut self.models));
+        if let Some(history) = self.family.estate.find_value(HISTORY)? {
+            self.continue_history(history);
+        }
+        let cause = match (upgrade::has_just_upgraded(), has_fenced_a_keeper) {
+            (true, _) => "upgraded",
+            (_, true) => "stalled",
+            _ => "died",
+        };
+        self.record(Role::Keeper, None, cause.into(), now.saturating_sub(alone_since));
+
+        reports.sort_by_key(|(_, report)| if let Report::Active { since, .. } = *report { Some(since) } else { None });
+        for (pid, report) in reports {
+            self.handle(&Event::Report { pid, report, handles: Handles::default() }, now);
+        }
+        Ok(())
+    }
+
+    fn continue_history(&mut self, history: Status) {
+        (self.recoveries, self.recoveries_total) = (history.recoveries.into(), history.recoveries_total);
+        self.gpus.iter_mut().zip(history.gpus).for_each(|(gpu, status)| gpu.faults = status.faults.into());
+        // A model that could not be loaded is not tried again.
+        for (model, status) in self.models.iter_mut().zip(history.models).filter(|(model, _)| model.memory.is_none()) {
+            model.error = status.error;
+        }
+        let executors = self.models.iter_mut().map(|model| (Some(model.settings.id()), &mut model.executors));
+        for (model, post) in executors.chain([(None, &mut self.gateway)]) {
+            let mut listed = history.processes.iter();
+            let was_active = listed.find(|process| process.role == post.role && process.model.as_deref() == model);
+            if was_active.is_some_and(|process| post.workers().all(|worker| worker.pid() != process.pid)) {
+                post.note_death("ended while there was no keeper".into(), monotonic_now());
+            }
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! The record of recoveries, and the status that the gateways serve and keep.
+
+use std::process;
+use std::time::Duration;
+
+use standfast_control::{GatewayOrder, Process, Recovery, Role, Status};
+
+use super::Supervisor;
+use crate::gpu::Gpu;
+use crate::reception::Standing;
+
+/// The last status, from which the next keeper takes the record.
+pub const HISTORY: &str = "gateway/history";
+const RECOVERIES_KEPT: usize = 1000;
+
+impl Supervisor<'_> {
+    pub(super) fn collect_recoveries(&mut self) {
+        let executors = self.models.iter_mut().map(|model| (Some(model.settings.id()), &mut model.executors));
+        let posts = executors.chain([(None, &mut self.gateway)]);
+        let complete =
+            posts.filter_map(|(model, post)| Some((post.role, model.map(String::from), post.poll_recovery()?)));
+        for (role, model, (cause, pause)) in complete.collect::<Vec<_>>() {
+            self.record(role, model, cause, pause);
+        }
+    }
+
+    pub(super) fn record(&mut self, role: Role, model: Option<String>, cause: String, pause: Duration) {
+        let pause_ms = pause.as_micros() as f64 / 1000.0;
+        tracing::info!(model, pause_ms, "a new {role} has taken over");
+        self.recoveries.push_back(Recovery { role, model, cause, pause_ms });
+        self.recoveries.drain(..self.recoveries.len().saturating_sub(RECOVERIES_KEPT));
+        self.recoveries_total += 1;
+    }
+
+    pub(super) fn publish(&mut self) {
+        let mut status = Status {
+            started: self.started,
+            upgrading: self.posts().any(|(_, post)| post.is_outdated()),
+            processes: self.processes(),
+            models: self.models.iter().map(|model| model.status(&self.settings.kernels)).collect(),
+            gpus: self.gpus.iter().map(Gpu::status).collect(),
+            recoveries: Vec::new(),
+            recoveries_total: self.recoveries_total,
+            backoffs: self.posts().filter_map(|(model, post)| post.backoff(model)).collect(),
+        };
+        if self.published.as_ref() == Some(&status) {
+            return;
+        }
+        self.published = Some(status.clone());
+        status.recoveries = self.recoveries.iter().cloned().collect();
+        if let Err(error) = self.family.estate.set_value(HISTORY, &status) {
+            tracing::warn!("the record of recoveries may not outlive this keeper: {error}");
+        }
+        let standing = match status.backoffs.first() {
+            _ if status.started && !status.upgrading => Standing::Settled,
+            Some(backoff) if status.upgrading => {
+                Standing::Failing(format!("each new {} fails, so the old ones go on: {}", backoff.role, backoff.cause))
+            }
+            _ => Standing::Changing,
+        };
+        let order = GatewayOrder::Status(status);
+        for gateway in self.gateway.workers() {
+            self.family.bequeath(gateway, HISTORY);
+            gateway.order(&order, &[]);
+        }
+        self.reception.state().standing = standing;
+    }
+
+    /// The spare gateway comes last, so that the first standby is an executor's.
+    fn processes(&self) -> Vec<Process> {
+        let plain = |role, pid| Process { role, pid, model: None, device: None, mps_server: None };
+        let mut processes = vec![plain(Role::Keeper, process::id())];
+        processes.extend(self.gateway.processes().map(|(role, member)| plain(role, member.worker.pid())));
+        for model in &self.models {
+            processes.extend(model.executors.processes().map(|(role, member)| Process {
+                model: Some(model.settings.id().into()),
+                device: Some(model.device),
+                mps_server: member.mps_server,
+                ..plain(role, member.worker.pid())
+            }));
+        }
+        processes.sort_by_key(|process| process.role == Role::Standby && process.model.is_none());
+        processes
+    }
+}

@@ -1,0 +1,106 @@
+//! Finds the children of an earlier keeper, and sends them away if they cannot be adopted.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use standfast_control::Limits;
+use standfast_ipc::{Hall, Handover, Tug, monotonic_now};
+
+use crate::Lineage;
+use crate::child::Peer;
+use crate::estate::{Estate, LINEAGE, LISTENER};
+use crate::supervisor::{FAREWELL, MPS_SHUTDOWN};
+use crate::watchdog::{TICK, Watchdog};
+
+/// A child answers at once, unless it is still starting.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Survivor {
+    pub peer: Peer,
+    /// Only what describes itself.
+    pub own: Estate,
+    /// Its reports of how far it has come.
+    pub declared: Vec<Value>,
+    /// On the monotonic clock.
+    pub alone_since: Duration,
+}
+
+/// Those that can be adopted, and all that they have kept. Of the others, only the `listeners` are left.
+pub fn gather(
+    hall: &Hall,
+    lineage: &Lineage,
+    listeners: &[String],
+    limits: &Limits,
+) -> Result<(Vec<Survivor>, Estate)> {
+    let mut survivors = Vec::new();
+    for name in hall.names()?.iter().filter(|name| name.parse::<u32>().is_ok()) {
+        let found = hall.connect(name)?.map(Peer::behind).transpose();
+        let found = found.with_context(|| format!("process {name} of an earlier server is still running"))?;
+        match found.flatten().map(|peer| hear(peer, limits.hang_timeout)).transpose()?.flatten() {
+            Some(survivor) => survivors.push(survivor),
+            None => hall.remove(name),
+        }
+    }
+    let obstacle =
+        survivors.iter().find_map(|survivor| lineage.obstacle(survivor.own.find_value(LINEAGE).ok().flatten()));
+    if let Some(obstacle) = obstacle {
+        tracing::warn!(
+            "the earlier server's processes finish their replies, and then this one starts afresh: {obstacle}"
+        );
+        let (gateways, others): (Vec<_>, Vec<_>) = survivors.iter().partition(|survivor| survivor.is_gateway());
+        dismiss(&gateways, limits.drain_timeout.saturating_add(FAREWELL));
+        dismiss(&others, MPS_SHUTDOWN);
+    }
+    let mut estate = Estate::default();
+    for survivor in &mut survivors {
+        estate.0.extend(survivor.own.0.extract_if(.., |name, _| !name.starts_with("own/")));
+    }
+    if obstacle.is_some() {
+        estate.0.retain(|name, _| listeners.contains(name));
+        survivors.drain(..).for_each(|survivor| hall.remove(&survivor.peer.pid.to_string()));
+    }
+    estate.set_value(LINEAGE, lineage)?;
+    Ok((survivors, estate))
+}
+
+impl Survivor {
+    fn is_gateway(&self) -> bool {
+        self.own.0.keys().any(|name| name.starts_with(LISTENER))
+    }
+}
+
+/// One that has stalled, or has not finished starting, is ended instead.
+fn hear(peer: Peer, hang_timeout: Duration) -> io::Result<Option<Survivor>> {
+    let (start, mut own) = (monotonic_now(), Estate::default());
+    let mut watchdog = Watchdog::new(start);
+    loop {
+        if !peer.link.wait(TICK)? {
+            let now = monotonic_now();
+            if watchdog.look(peer.pid, now, None, hang_timeout, 1).is_some() || now - start > PATIENCE {
+                tracing::warn!(peer.pid, "a process of the earlier server does not answer, and is ended");
+                break;
+            }
+            continue;
+        }
+        match peer.link.receive()? {
+            Some((Handover::Keepsake(name), handles)) => _ = own.0.insert(name, handles),
+            Some((Handover::Done { declared, alone_since }, _)) if !declared.is_empty() => {
+                return Ok(Some(Survivor { peer, own, declared, alone_since }));
+            }
+            _ => break,
+        }
+    }
+    peer.end();
+    Ok(None)
+}
+
+fn dismiss(survivors: &[&Survivor], patience: Duration) {
+    let deadline = monotonic_now().saturating_add(patience);
+    survivors.iter().for_each(|survivor| _ = survivor.peer.link.send(&Tug::<()>::Dismiss, &[]));
+    for Survivor { peer, .. } in survivors {
+        peer.has_ended_within(deadline.saturating_sub(monotonic_now()));
+        peer.end();
+    }
+}

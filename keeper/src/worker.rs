@@ -1,0 +1,137 @@
+//! The children that outlive their keeper: gateways, executors and wardens.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use standfast_control::{DeviceName, ENCODER_THREADS, Limits, Task};
+use standfast_ipc::{Hall, SharedMemory, Tug, monotonic_now};
+use standfast_journal::Pulse;
+
+use crate::child::{Child, Death, Event, Peer};
+use crate::estate::Estate;
+use crate::gpu::probe::Environment;
+use crate::watchdog::{Stall, Watchdog};
+
+const BADGE: &str = "own/badge";
+const PULSE: &str = "own/pulse";
+
+/// Starts workers, and gives each its share of the estate to keep.
+pub struct Family {
+    pub estate: Estate,
+    pub events: Sender<Event>,
+    pub hall: Arc<Hall>,
+    pub limits: Limits,
+}
+
+/// A worker's place, for the next keeper to find. `pipes` names an MPS daemon.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Badge {
+    Gateway,
+    Executor { model: usize, domain: usize, pipes: Option<PathBuf> },
+    Warden { gpu: DeviceName, domain: usize, pipes: PathBuf },
+}
+
+pub struct Worker {
+    child: Child,
+    pub badge: Badge,
+    pub pulse: Pulse,
+    /// It runs the program from before an upgrade.
+    pub is_outdated: bool,
+    watchdog: Watchdog,
+    hall: Arc<Hall>,
+}
+
+impl Family {
+    pub fn start(&self, badge: Badge, environment: &Environment) -> io::Result<Worker> {
+        let (role, lanes) = match badge {
+            Badge::Gateway => ("gateway", 1 + ENCODER_THREADS),
+            Badge::Executor { .. } => ("executor", self.limits.max_running.get().into()),
+            Badge::Warden { .. } => ("warden", 0),
+        };
+        let (pulse, sealed_badge) = (Pulse::create(lanes)?, SharedMemory::from_json("keepsake", &badge)?);
+        let child = Child::spawn(role, environment, &self.events)?;
+        child.send(&Tug::<()>::Begin { grace: self.limits.keeper_grace }, &[self.hall.as_fd(), pulse.memory().as_fd()]);
+        let worker = self.enlist(child, badge, pulse);
+        worker.keep(BADGE, &[sealed_badge.as_fd()]);
+        worker.keep(PULSE, &[worker.pulse.memory().as_fd()]);
+        self.bequeath(&worker, "");
+        Ok(worker)
+    }
+
+    /// `own` is what it has handed back of itself.
+    pub fn adopt(&self, peer: Peer, own: &Estate) -> io::Result<Worker> {
+        let lacks = || io::Error::other("a survivor lacks its badge or its pulse");
+        let badge = own.find_value(BADGE)?.ok_or_else(lacks)?;
+        let pulse = Pulse::open(own.find(PULSE)?.ok_or_else(lacks)?.take()?)?;
+        let child = Child::watch(peer, &self.events)?;
+        child.send(&Tug::<()>::Adopt, &[io::stderr().as_fd()]);
+        let worker = self.enlist(child, badge, pulse);
+        self.bequeath(&worker, "");
+        Ok(worker)
+    }
+
+    /// Those of its keepsakes whose names begin with `prefix`.
+    pub fn bequeath(&self, worker: &Worker, prefix: &str) {
+        let is_its = |name: &str| match worker.badge {
+            Badge::Gateway => true,
+            Badge::Executor { model, .. } if name == crate::model::keepsake_name(model) => true,
+            _ => name.starts_with("all/"),
+        };
+        for (name, handles) in self.estate.0.iter().filter(|(name, _)| name.starts_with(prefix) && is_its(name)) {
+            worker.keep(name, &handles.borrow());
+        }
+    }
+
+    fn enlist(&self, child: Child, badge: Badge, pulse: Pulse) -> Worker {
+        let (watchdog, hall) = (Watchdog::new(monotonic_now()), Arc::clone(&self.hall));
+        Worker { child, badge, pulse, is_outdated: false, watchdog, hall }
+    }
+}
+
+impl Worker {
+    pub fn pid(&self) -> u32 {
+        self.child.pid()
+    }
+
+    pub fn order(&self, order: &impl Serialize, handles: &[BorrowedFd<'_>]) {
+        self.child.send(&Tug::Order(order), handles);
+    }
+
+    pub fn kill(&self) {
+        self.child.kill();
+    }
+
+    /// Call it every tick. See [`Watchdog::look`].
+    pub fn poll_stall(&mut self, now: Duration, must_beat: bool, timeout: Duration, leniency: u32) -> Option<Stall> {
+        self.watchdog.look(self.child.pid(), now, must_beat.then(|| self.pulse.beats()), timeout, leniency)
+    }
+
+    /// What it was working on when it crashed or hung. In a gateway, only the thread that did so counts.
+    pub fn tasks(&self) -> Vec<Task> {
+        let failed_thread = self.pulse.last_words().map_or(self.pid(), |words| words.thread);
+        self.pulse.tasks().into_iter().filter(|task| [0, failed_thread].contains(&task.thread)).collect()
+    }
+
+    /// Call it after [`Event::Exited`].
+    pub fn reap(&self) -> Death {
+        let told = || self.pulse.last_words().map(|words| ExitStatus::from_raw(words.status).into());
+        self.child.reap().or_else(told).unwrap_or(Death { cause: "ended from outside".into(), own_making: false })
+    }
+
+    fn keep(&self, name: &str, handles: &[BorrowedFd<'_>]) {
+        self.child.send(&Tug::<()>::Keep(name.into()), handles);
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.hall.remove(&self.pid().to_string());
+    }
+}
