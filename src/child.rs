@@ -24,36 +24,48 @@ pub enum Role {
 pub fn run(role: Role) -> ExitCode {
     // It would otherwise be listed as `exe`, after the path that started it.
     let _ = rustix::thread::set_name(c"standfast");
-    let link = Arc::new(Link::from_stdin().expect("standard input is open"));
-    let outcome = match role {
-        Role::Loader => only_order(&link).and_then(|order| standfast_models::load(&link, &order)),
-        Role::Gateway => {
-            work(&link, |tether, pulse| leave_stopping_to_keeper().and_then(|()| standfast_gateway::run(tether, pulse)))
-        }
-        Role::Warden => {
-            work(&link, |tether, _| leave_stopping_to_keeper().and_then(|()| standfast_keeper::run_warden(tether)))
-        }
-        Role::Executor => {
-            exit_on_panic();
-            work(&link, standfast_executor::run)
-        }
+    let link = Link::from_stdin().expect("standard input is open");
+    match role {
+        Role::Loader => do_errand(link, |link, order| standfast_models::load(link, &order)),
         // It stays until the keeper lets go, which may first ask MPS about it.
-        Role::Gpu => only_order(&link).and_then(|order| crate::gpu::obey(&link, order)).map(|()| {
+        Role::Gpu => do_errand(link, |link, order| {
+            crate::gpu::obey(link, order)?;
             loop {
                 thread::park();
             }
         }),
-    };
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
-    fail(&error, |report| link.send(report, &[]).is_ok())
+        Role::Gateway => work(link, |tether, pulse| {
+            leave_stopping_to_keeper()?;
+            standfast_gateway::run(tether, pulse)
+        }),
+        Role::Warden => work(link, |tether, _| {
+            leave_stopping_to_keeper()?;
+            standfast_keeper::run_warden(tether)
+        }),
+        Role::Executor => {
+            exit_on_panic();
+            work(link, standfast_executor::run);
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+/// For a child that ends with its keeper.
+fn do_errand<T: DeserializeOwned>(link: Link, errand: fn(&Link, T) -> Result<()>) {
+    let link = Arc::new(link);
+    if let Err(error) = only_order(&link).and_then(|order| errand(&link, order)) {
+        fail(&error, |report| link.send(report, &[]).is_ok());
+    }
 }
 
 /// For a child that outlives its keeper.
-fn work(link: &Arc<Link>, job: fn(&Arc<Tether>, &'static Pulse) -> Result<()>) -> Result<()> {
-    let (tether, mut handles) = Tether::begin(Arc::clone(link))?;
-    let (tether, pulse) = (Arc::new(tether), Pulse::own(handles.take()?)?);
+fn work(link: Link, job: fn(&Arc<Tether>, &'static Pulse) -> Result<()>) {
+    let begun =
+        Tether::begin(link).and_then(|(tether, mut handles)| Ok((Arc::new(tether), Pulse::own(handles.take()?)?)));
+    let (tether, pulse) = begun.unwrap_or_else(|error| fail(&error.into(), |_| false));
     match panic::catch_unwind(panic::AssertUnwindSafe(|| job(&tether, pulse))) {
-        Ok(outcome) => outcome.map_err(|error| fail(&error, |report| tether.report(report))),
+        Ok(Ok(())) => {}
+        Ok(Err(error)) => fail(&error, |report| tether.report(report)),
         Err(_) => exit_failing(EXIT_PANICKED),
     }
 }
@@ -65,7 +77,7 @@ fn fail(error: &anyhow::Error, report: impl Fn(&Report) -> bool) -> ! {
     exit_failing(1)
 }
 
-/// For a child that gets one order. The next thing that it can hear is the keeper's end, and then it exits too.
+/// The next thing that it can hear is the keeper's end, and then it exits too.
 fn only_order<T: DeserializeOwned>(link: &Arc<Link>) -> Result<T> {
     let (order, _) = link.receive()?.context("the keeper sent no order")?;
     let link = Arc::clone(link);

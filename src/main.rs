@@ -1,6 +1,7 @@
 //! The `standfast` command: arguments, configuration, and the wiring of each process to its crate.
 
 mod bench;
+mod chaos;
 mod child;
 mod config;
 mod doctor;
@@ -32,6 +33,8 @@ enum Command {
     Status(status::Flags),
     /// Measure any OpenAI-compatible server under load
     Bench(Box<bench::Flags>),
+    /// Start a server, kill and freeze its processes under load, and check every byte
+    Chaos(chaos::Flags),
     /// Have a running server take over a new binary, with no dropped stream
     Upgrade(upgrade::Flags),
     /// Check the driver, the GPUs, their memory and MPS
@@ -56,6 +59,7 @@ fn main() -> ExitCode {
         Command::Upgrade(flags) => upgrade::run(&flags),
         Command::Status(flags) => status::print(&flags),
         Command::Bench(flags) => bench::run(&flags),
+        Command::Chaos(flags) => chaos::run(&flags),
         Command::Doctor => doctor::print(),
         Command::Child { role } => return child::run(role),
     };

@@ -68,6 +68,13 @@ fn tables(status: &Status) -> String {
         });
         tables.push(table(["RECOVERED", "PAUSE", "CAUSE", "MODEL"], recoveries));
     }
+    if !status.backoffs.is_empty() {
+        let backoffs = status.backoffs.iter().map(|backoff| {
+            let (crashes, delay) = (backoff.crashes.to_string(), format!("{} ms", backoff.delay_ms));
+            [backoff.role.to_string(), crashes, delay, backoff.cause.clone(), or_dash(&backoff.model)]
+        });
+        tables.push(table(["BACKING OFF", "CRASHES", "DELAY", "CAUSE", "MODEL"], backoffs));
+    }
     let faults = status
         .gpus
         .iter()

@@ -3,7 +3,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
-use standfast_loadtest::{Server, process};
+use standfast_loadtest::{Footprint, Server, process};
 
 use crate::Chats;
 
@@ -18,10 +18,9 @@ pub fn run(server: &Server) -> Result<()> {
 
     let pids = server.pids()?;
     let megabytes = |bytes: u64| bytes as f64 / 1e6;
-    let total = megabytes(pids.iter().map(|&pid| process::pss_bytes(pid)).sum::<Result<_>>()?);
+    let total = megabytes(pids.iter().map(|&pid| process::memory_bytes(pid, "Pss")).sum::<Result<_>>()?);
     let weights = megabytes(server.status()?.models[0].weight_bytes);
-    let handles = process::handles(server.keeper_pid())?;
-    let kv = megabytes(handles.iter().filter(|(name, _)| name.contains("standfast-kv")).map(|(_, bytes)| bytes).sum());
+    let kv = megabytes(Footprint::at_rest(server)?.kv_bytes);
     println!(
         "PSS of {} processes {total:.0} MB: weights {weights:.0}, KV {kv:.0}, all else {:.0}",
         pids.len(),

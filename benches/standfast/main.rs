@@ -1,6 +1,7 @@
 //! The benchmarks behind `docs/performance.md`. Each starts its own server and measures it over HTTP.
 
 mod footprint;
+mod overhead;
 mod pause;
 mod speed;
 
@@ -10,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
+use standfast_loadtest::chaos::Fault;
 use standfast_loadtest::driver::{self, Endpoint, Event, Timeline};
 use standfast_loadtest::{Launch, bench};
 use tokio::runtime::Runtime;
@@ -38,24 +40,30 @@ enum Benchmark {
         #[arg(long, value_name = "URL")]
         peer: Vec<String>,
     },
-    /// The pause that killing the executor adds to a stream
+    /// The pause that a fault adds to a stream
     Pause {
+        #[arg(long, default_value = "kill-executor")]
+        fault: Fault,
         #[arg(long, default_value_t = 21)]
-        kills: usize,
+        times: usize,
     },
+    /// What the journal, the standbys and the transcripts cost while nothing fails
+    Overhead,
     /// Memory after load, and processor time when idle
     Footprint,
 }
 
 fn main() -> Result<()> {
     let Arguments { benchmark, model, threads, device, .. } = Arguments::parse();
-    let server = Launch::new(env!("CARGO_BIN_EXE_standfast"))?
+    let mut server = Launch::new(env!("CARGO_BIN_EXE_standfast"))?
+        .end_at_interrupt()?
         .args(["--model", &model, "--threads", &threads, "--device", &device])
         .start()?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
         Benchmark::Speed { peer } => speed::run(&server.client.url, &peer),
-        Benchmark::Pause { kills } => pause::run(&server, kills),
+        Benchmark::Pause { fault, times } => pause::run(&mut server, fault, times),
+        Benchmark::Overhead => overhead::run(&server),
         Benchmark::Footprint => footprint::run(&server),
     }
 }

@@ -9,6 +9,7 @@ use standfast_journal::{Damaged, End, Fenced, Journal, Place, Progress, Pulse, W
 
 use crate::scheduler::{Plan, Scheduler};
 use crate::sequence::Sequence;
+use crate::timed;
 
 pub struct Rules {
     pub vocabulary: usize,
@@ -232,7 +233,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.journal.counters().steps.fetch_add(1, Relaxed);
         self.journal.counters().rows.fetch_add(rows as u64, Relaxed);
-        match self.device.run(&batch) {
+        match timed(&self.journal.counters().device_ns, || self.device.run(&batch)) {
             Err(error @ DeviceError::KvMemory(_)) => {
                 tracing::error!("{error}");
                 Ok(None)

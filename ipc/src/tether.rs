@@ -67,7 +67,7 @@ struct State {
 
 impl Tether {
     /// Also returns the child's own handles.
-    pub fn begin(link: Arc<Link>) -> io::Result<(Self, Handles)> {
+    pub fn begin(link: Link) -> io::Result<(Self, Handles)> {
         let Some((Tug::<()>::Begin { grace }, mut handles)) = link.receive()? else {
             return Err(io::Error::other("the keeper sent no first message"));
         };
@@ -76,7 +76,7 @@ impl Tether {
         if link.is_broken()? {
             return Err(io::Error::other("the keeper has gone"));
         }
-        let state = State { keeper: Ok(link), keepsakes: Keepsakes::new(), declared: Vec::new() };
+        let state = State { keeper: Ok(Arc::new(link)), keepsakes: Keepsakes::new(), declared: Vec::new() };
         Ok((Self { door, grace, state: Mutex::new(state) }, handles))
     }
 

@@ -34,6 +34,9 @@ pub struct Counters {
     pub running: AtomicU64,
     pub waiting: AtomicU64,
     pub pages_held: AtomicU64,
+    /// In steps, and of that in the device.
+    pub busy_ns: AtomicU64,
+    pub device_ns: AtomicU64,
 }
 
 #[repr(C)]

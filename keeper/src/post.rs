@@ -254,12 +254,12 @@ impl Post {
         self.members.iter().map(|member| &member.worker)
     }
 
-    /// Those that work, or are ready to.
+    /// The one that works, then the one that is ready to.
     pub fn processes(&self) -> impl Iterator<Item = (Role, &Member)> {
-        self.members.iter().filter_map(|member| match member.stage {
-            Stage::Active => Some((self.role, member)),
-            Stage::Standby => Some((Role::Standby, member)),
-            Stage::Starting | Stage::Succeeded => None,
-        })
+        let standbys = self.members.iter().filter(|member| member.stage == Stage::Standby);
+        self.active()
+            .map(|active| (self.role, active))
+            .into_iter()
+            .chain(standbys.map(|member| (Role::Standby, member)))
     }
 }

@@ -1,9 +1,11 @@
 //! The client's side. [`bench`] loads any OpenAI-compatible server through the [`driver`]. The rest starts a real
-//! `standfast`, talks to it and kills its processes, for tests and benchmarks.
+//! `standfast`, talks to it and kills its processes, for [`chaos`], tests and benchmarks.
 
 pub mod bench;
+pub mod chaos;
 mod client;
 pub mod driver;
+mod footprint;
 pub mod process;
 mod server;
 pub mod trace;
@@ -13,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 pub use client::{Client, Events, Reply};
+pub use footprint::Footprint;
 pub use server::{Launch, Server};
 
 /// Only a hang takes this long.

@@ -1,7 +1,10 @@
 //! Signals to, and figures about, the processes of a server that we started.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 pub use rustix::process::Signal;
@@ -43,17 +46,24 @@ pub fn cpu_seconds(pid: u32) -> Result<Vec<(OsString, f64)>> {
     Ok(fs::read_dir(format!("/proc/{pid}/task"))?.flatten().filter_map(seconds).collect())
 }
 
-pub fn pss_bytes(pid: u32) -> Result<u64> {
+/// A field of `smaps_rollup`, such as `Pss`.
+pub fn memory_bytes(pid: u32, field: &str) -> Result<u64> {
     let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
-    let kibibytes = rollup.lines().find_map(|line| line.strip_prefix("Pss:")?.split_whitespace().next());
-    Ok(kibibytes.context("the kernel reports no PSS")?.parse::<u64>()? << 10)
+    let kibibytes =
+        rollup.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
+    Ok(kibibytes.with_context(|| format!("the kernel reports no {field}"))?.parse::<u64>()? << 10)
 }
 
-/// What each descriptor refers to, and the memory or disk behind it.
-pub fn handles(pid: u32) -> Result<Vec<(String, u64)>> {
-    use std::os::unix::fs::MetadataExt;
-    let describe = |entry: fs::DirEntry| {
-        Some((fs::read_link(entry.path()).ok()?.display().to_string(), fs::metadata(entry.path()).ok()?.blocks() * 512))
-    };
+/// What each descriptor refers to, and the path through which that can be opened.
+pub fn handles(pid: u32) -> Result<Vec<(String, PathBuf)>> {
+    let describe = |entry: fs::DirEntry| Some((fs::read_link(entry.path()).ok()?.display().to_string(), entry.path()));
     Ok(fs::read_dir(format!("/proc/{pid}/fd"))?.flatten().filter_map(describe).collect())
+}
+
+/// The name of each memfd that it holds, and the memory behind that.
+pub fn shared_memory(pid: u32) -> Result<Vec<(String, u64)>> {
+    let memfds = handles(pid)?.into_iter().filter(|(name, _)| name.starts_with("/memfd:"));
+    let files =
+        memfds.filter_map(|(name, path)| fs::metadata(path).ok().map(|file| (file.ino(), (name, file.blocks() * 512))));
+    Ok(files.collect::<HashMap<_, _>>().into_values().collect())
 }

@@ -1,18 +1,24 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
 use standfast_control::{Role, Status};
-use standfast_ipc::Hall;
+use standfast_ipc::{Hall, SharedMemory, listener_pid};
 use tempfile::TempDir;
 
 use crate::process::{self, Signal};
 use crate::{Client, wait_for};
 
+const STATE: &str = "state";
 const CONFIG: &str = "standfast.toml";
 
 /// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and a state directory of its own.
@@ -48,6 +54,24 @@ impl Launch {
         self
     }
 
+    /// From now on, a signal to this process ends the server first. It would otherwise live on.
+    pub fn end_at_interrupt(self) -> Result<Self> {
+        let (mut signals, folder) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, self.folder.path().to_owned());
+        thread::spawn(move || {
+            for signal in signals.forever() {
+                end_processes(&folder.join(STATE));
+                let _ = fs::remove_dir_all(&folder);
+                let _ = emulate_default_handler(signal);
+            }
+        });
+        Ok(self)
+    }
+
+    pub fn in_folder(mut self, folder: &Path) -> Self {
+        self.command.current_dir(folder);
+        self
+    }
+
     pub fn unset(mut self, name: &str) -> Self {
         self.command.env_remove(name);
         self
@@ -67,7 +91,7 @@ impl Launch {
             ("--device", &cpu),
             ("--listen", &any_port),
             ("--admin-listen", &any_port),
-            ("--state-dir", &self.folder.path().join("state")),
+            ("--state-dir", &self.folder.path().join(STATE)),
         ] {
             if !self.command.get_args().any(|argument| argument == flag) {
                 self.command.arg(flag).arg(value);
@@ -108,6 +132,15 @@ fn client(banner: &str, path: &str) -> Result<Client> {
     url.map(Client::new).context("the banner lacks an address")
 }
 
+/// Each has a socket in the state directory, and leads a process group, which for a warden has MPS in it.
+fn end_processes(state_dir: &Path) {
+    let Ok(hall) = Hall::open(&state_dir.join("sockets")) else { return };
+    let pid = |name: &str| listener_pid(hall.connect(name).ok()??.as_fd()).ok()?;
+    // First, so that it replaces nobody.
+    pid("keeper").into_iter().for_each(process::kill_group);
+    hall.names().unwrap_or_default().iter().filter_map(|name| pid(name)).for_each(process::kill_group);
+}
+
 impl Server {
     pub fn keeper_pid(&self) -> u32 {
         self.keeper.id()
@@ -144,11 +177,18 @@ impl Server {
         Ok(())
     }
 
-    /// All that would outlive the keeper, whether or not the status lists them yet.
-    fn children(&self) -> Vec<u32> {
-        let Ok(hall) = Hall::open(&self.state_dir().join("sockets")) else { return Vec::new() };
-        let listens = |name: &String| hall.connect(name).is_ok_and(|link| link.is_some());
-        hall.names().unwrap_or_default().into_iter().filter(listens).filter_map(|name| name.parse().ok()).collect()
+    pub fn last_words(&self) -> String {
+        let log = self.log().unwrap_or_default();
+        let lines: Vec<_> = log.lines().collect();
+        format!("The server's last words:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"))
+    }
+
+    /// The keeper's first memory of a kind, such as `kv`, to damage it.
+    pub fn shared_memory(&self, kind: &str) -> Result<SharedMemory> {
+        let mut handles = process::handles(self.keeper_pid())?.into_iter();
+        let (_, path) =
+            handles.find(|(name, _)| name.contains(&format!("standfast-{kind}"))).context("there is none")?;
+        Ok(OwnedFd::from(File::options().read(true).write(true).open(path)?).into())
     }
 
     pub fn status(&self) -> Result<Status> {
@@ -200,12 +240,9 @@ impl Drop for Server {
     fn drop(&mut self) {
         let _ = self.keeper.kill();
         let _ = self.keeper.wait();
-        // Each leads a process group, which for a warden has MPS in it.
-        self.children().into_iter().for_each(process::kill_group);
-        if std::thread::panicking() {
-            let log = self.log().unwrap_or_default();
-            let lines: Vec<_> = log.lines().collect();
-            eprintln!("The server's last words:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"));
+        end_processes(&self.state_dir());
+        if thread::panicking() {
+            eprintln!("{}", self.last_words());
         }
     }
 }

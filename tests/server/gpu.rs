@@ -227,6 +227,30 @@ fn a_gpu_that_fills_up_harms_no_stream_and_refuses_new_work_while_it_must() {
 
 #[test]
 #[ignore = "needs scripts/soft-gpu"]
+fn a_new_keeper_adopts_the_domains_and_makes_good_what_died_meanwhile() {
+    let machine = Machine::new();
+    let mut server = machine.two_models_with("", "1h").start().unwrap();
+    let (expected, before) = (undisturbed(&server), settled(&server));
+    kill(server.keeper_pid());
+    server.run_again().unwrap();
+    assert_eq!(settled(&server), before);
+    assert!(survives(&server, &expected, || kill(before[0].pid)) <= 1.0);
+
+    let before = settled(&server);
+    let warden = process::parent(process::parent(before[0].mps_server.unwrap()).unwrap()).unwrap();
+    [server.keeper_pid(), warden].into_iter().for_each(kill);
+    server.run_again().unwrap();
+    assert_eq!(settled(&server)[0].pid, before[1].pid);
+    assert!(!process::is_alive(before[0].mps_server.unwrap()));
+
+    server.upgrade(None).unwrap();
+    let after = settled(&server);
+    assert!(after.iter().all(|new| before.iter().all(|old| old.pid != new.pid)));
+    assert!(survives(&server, &expected, || kill(after[0].mps_server.unwrap())) <= 2.0);
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
 fn a_killed_keeper_leaves_no_mps_behind() {
     let machine = Machine::new();
     let server = machine.two_models("").start().unwrap();

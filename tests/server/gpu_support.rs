@@ -30,8 +30,12 @@ impl Machine {
 
     /// Two models, `a` and `b`. `settings` are added to the first.
     pub fn two_models(&self, settings: &str) -> Launch {
+        self.two_models_with(settings, "0s")
+    }
+
+    pub fn two_models_with(&self, settings: &str, keeper_grace: &str) -> Launch {
         let entry = |name| format!("[[models]]\nsource = '{TINY}'\nname = '{name}'\nmax_model_len = 512\n");
-        let limits = format!("[limits]\nkeeper_grace = '2s'\n{PATIENT}");
+        let limits = format!("[limits]\nkeeper_grace = '{keeper_grace}'\n{PATIENT}");
         self.launch(launch()).config(entry("a") + settings + "\n" + &entry("b") + &limits).unwrap()
     }
 

@@ -1,9 +1,13 @@
 //! The real binary, with real processes and sockets.
 
+mod adoption;
 mod api;
 mod bench;
 mod bench_mock;
+mod chaos;
 mod checkpoints;
+mod connections;
+mod culprits;
 mod gpu;
 mod gpu_choice;
 mod gpu_support;

@@ -60,6 +60,14 @@ pub fn wait_for_metric(server: &Server, series: &str, value: f64) {
     wait_for(series, || (server.metric(series).unwrap() == value).then_some(())).unwrap();
 }
 
+/// Waits until there are at least `count`, and gives the role and the cause of each.
+#[track_caller]
+pub fn recoveries(server: &Server, count: usize) -> Vec<String> {
+    let enough = || Some(server.status().ok()?.recoveries).filter(|recoveries| recoveries.len() >= count);
+    let recoveries = wait_for("a recovery", enough).unwrap();
+    recoveries.iter().map(|recovery| format!("{} {}", recovery.role, recovery.cause)).collect()
+}
+
 /// Checks that the start fails with one message, which has all the `causes` in it.
 #[track_caller]
 pub fn refuses_to_start(launch: Launch, causes: &[&str]) -> String {

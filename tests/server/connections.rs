@@ -1,0 +1,173 @@
+//! Gateways die, and connections go on at the exact byte.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::thread;
+
+use serde_json::{Value, json};
+use standfast_control::Role;
+use standfast_loadtest::process::{self, Signal};
+use standfast_loadtest::{Server, wait_for};
+
+use crate::checkpoints::Folder;
+use crate::support::*;
+
+fn request(version: &str, headers: &str, body: &Value) -> String {
+    let (path, body) = (route(body), body.to_string());
+    format!("POST {path} HTTP/{version}\r\nHost: test\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len())
+}
+
+/// All that comes until the server closes, framing included. Ids and times are blanked, but must not change
+/// within a reply.
+fn raw_replies(socket: TcpStream) -> String {
+    let blank = |reply: &str| {
+        [("cmpl-", 32), ("\"created\":", 10), ("date: ", 29)].iter().fold(
+            reply.to_owned(),
+            |reply, &(label, length)| {
+                reply
+                    .split_once(label)
+                    .map_or(reply.clone(), |(_, rest)| reply.replace(&format!("{label}{}", &rest[..length]), label))
+            },
+        )
+    };
+    std::io::read_to_string(socket).unwrap().split_inclusive("HTTP/1.").map(blank).collect()
+}
+
+fn kill_gateway(server: &Server) {
+    server.kill(&[server.with_standby(Role::Gateway).unwrap().0]).unwrap();
+}
+
+#[test]
+fn replies_of_every_form_go_on_at_the_exact_byte() {
+    let server = serve_slowly("");
+    let story = with(&chat("tell"), json!({"max_tokens": 900, "ignore_eos": true, "seed": 1}));
+    let text: Vec<char> = ask(&server.client, &story).text.chars().collect();
+    let streamed = with(&story, json!({"stream": true, "stream_options": {"include_usage": true}}));
+    let completion = json!({"prompt": "a", "max_tokens": 900, "ignore_eos": true, "seed": 2, "stream": true});
+    let close = "Connection: close\r\n";
+    let conversations = [
+        request("1.1", close, &with(&streamed, json!({"stop": text[200..700].iter().take(300).collect::<String>()}))),
+        request("1.1", close, &with(&completion, json!({"logprobs": 2, "return_token_ids": true}))),
+        request("1.1", close, &with(&story, json!({"logprobs": true, "return_token_ids": true}))),
+        request("1.0", "", &completion),
+        request("1.1", "", &streamed) + "GET /health HTTP/1.1\r\nConnection: close\r\n\r\n",
+    ];
+    let converse = |conversation: &String| raw_replies(connect(&server.client, conversation));
+    let expected: Vec<_> = conversations.iter().map(converse).collect();
+    assert!(expected.iter().all(|reply| reply.contains(" 200 OK") && reply.contains(r#""finish_reason":""#)));
+
+    let (rows, mut hits) = (server.metric("standfast_step_tokens_total").unwrap(), 0);
+    let mut rounds = 0.0;
+    while hits < 20 {
+        thread::scope(|scope| {
+            let clients: Vec<_> =
+                conversations.iter().map(|conversation| scope.spawn(|| converse(conversation))).collect();
+            while !clients.iter().all(|client| client.is_finished()) {
+                kill_gateway(&server);
+                hits += usize::from(server.metric("standfast_requests_running").unwrap() >= 4.0);
+            }
+            assert!(clients.into_iter().map(|client| client.join().unwrap()).eq(expected.iter().cloned()));
+        });
+        rounds += 1.0;
+    }
+    // The first asked twice more. Had replies been computed afresh, there would be many times as many rows.
+    assert!(server.metric("standfast_step_tokens_total").unwrap() - rows < rounds * rows);
+    let recoveries = server.status().unwrap().recoveries;
+    assert!(recoveries.iter().all(|recovery| recovery.role == Role::Gateway && recovery.cause == "killed by SIGKILL"));
+}
+
+#[test]
+fn a_conversation_that_is_cut_at_any_byte_goes_on() {
+    let server = model(TINY).config("limits.max_queued = 1000").unwrap().start().unwrap();
+    let body = json!({"prompt": "a", "max_tokens": 3, "seed": 1});
+    let (json, health) = (body.to_string(), "GET /health HTTP/1.1\r\n\r\n");
+    let chunks = format!("2;x=y\r\n{}\r\n4\r\n\r\n\r\n\r\n{:x}\r\n{}\r\n0\r\nA: b\r\n\r\n", "  ", json.len(), json);
+    let conversation = [
+        health,
+        &request("1.1", "Expect: 100-continue\r\n", &body),
+        "\r\n\r\nHEAD /v1/models HTTP/1.1\nHost: bare line ends\n\n",
+        &format!("POST {TEXT} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n{chunks}"),
+        &request("1.1", "", &with(&body, json!({"stream": true}))),
+        &request("1.1", "Connection: close\r\n", &json!({"prompt": 5})),
+    ]
+    .concat();
+    let expected = raw_replies(connect(&server.client, &conversation));
+    let statuses: Vec<_> = expected.split("HTTP/1.1 ").skip(1).map(|reply| &reply[..3]).collect();
+    assert_eq!(statuses, ["200", "100", "200", "200", "200", "200", "400"]);
+
+    let halves = (0..conversation.len()).map(|cut| conversation.split_at(cut));
+    let sockets: Vec<_> = halves.map(|(first, second)| (connect(&server.client, first), second)).collect();
+    (0..2).for_each(|_| kill_gateway(&server));
+    for (mut socket, second) in sockets {
+        socket.write_all(second.as_bytes()).unwrap();
+        assert_eq!(raw_replies(socket), expected, "cut before {second:?}");
+    }
+}
+
+#[test]
+fn a_large_upload_and_a_large_unread_reply_outlive_gateways_and_then_take_no_memory() {
+    let server = serve(TINY);
+    let fields = json!({"max_tokens": 6000, "ignore_eos": true, "seed": 1, "logprobs": true, "top_logprobs": 20});
+    let body = with(&chat("a"), with(&fields, json!({"user": "x".repeat(3 << 20)})));
+    let (upload, last) = (request("1.1", "", &body), "GET /health HTTP/1.1\r\nConnection: close\r\n\r\n");
+    let expected = raw_replies(connect(&server.client, &(upload.clone() + last)));
+    assert!(expected.len() > 6 << 20, "the socket's buffers could take it all");
+
+    let mut socket = connect(&server.client, &upload[..2 << 20]);
+    kill_gateway(&server);
+    socket.write_all(&upload.as_bytes()[2 << 20..]).unwrap();
+    socket.peek(&mut [0]).unwrap();
+    kill_gateway(&server);
+    let reader = thread::spawn({
+        let socket = socket.try_clone().unwrap();
+        move || raw_replies(socket)
+    });
+    let transcripts = || {
+        let memory = process::shared_memory(server.keeper_pid()).unwrap();
+        memory.iter().filter(|(name, _)| name.contains("transcript")).map(|(_, bytes)| bytes).sum::<u64>()
+    };
+    wait_for("the transcript to shrink", || (transcripts() < 100_000).then_some(())).unwrap();
+    socket.write_all(last.as_bytes()).unwrap();
+    assert!(reader.join().unwrap() == expected);
+}
+
+#[test]
+fn with_no_gateway_at_all_new_clients_wait_and_a_hang_up_is_noticed_later() {
+    let server = serve_slowly(&format!("max_running = 1\n{PATIENT}"));
+    let leaver = stream(&server.client, &endless());
+    let (gateway, standby) = server.with_standby(Role::Gateway).unwrap();
+    [gateway, standby].iter().for_each(|&pid| process::signal(pid, Signal::STOP).unwrap());
+    drop(leaver);
+    let mut waiting: Vec<_> =
+        (0..50).map(|_| send_unread(&server.client, &json!({"prompt": "a", "max_tokens": 1}))).collect();
+    server.kill(&[standby, gateway]).unwrap();
+    waiting.iter_mut().for_each(|socket| assert_eq!(status_line(socket), "HTTP/1.1 200"));
+    assert!(server.metric("standfast_step_tokens_total").unwrap() < 32_000.0, "the request ran to its end");
+}
+
+#[test]
+fn a_request_that_hangs_gateways_fails_alone() {
+    let folder = Folder::tiny_llama();
+    folder.edit("config.json", json!({"max_position_embeddings": 4096}));
+    let spin = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}";
+    folder.write("chat_template.jinja", format!("{{% if messages[0].content == 'spin' %}}{spin}{{% endif %}}hello"));
+    let server = serve(&folder);
+    let story = with(&chat("a"), json!({"max_tokens": 4000, "ignore_eos": true, "seed": 1}));
+    let expected = anonymous(drain(stream(&server.client, &story)));
+
+    let (neighbour, mut idle) = (stream(&server.client, &story), connect(&server.client, ""));
+    assert_error(&server.client.post(CHAT, &chat("spin")).unwrap(), 500, "generation_failed");
+    assert!(anonymous(drain(neighbour)) == expected);
+    idle.write_all(b"GET /ready HTTP/1.1\r\n\r\n").unwrap();
+    assert_eq!(status_line(&mut idle), "HTTP/1.1 200");
+    assert_eq!(recoveries(&server, 2), ["gateway hung"; 2]);
+}
+
+#[test]
+fn chunks_that_are_all_framing_are_cut_off() {
+    let server = serve(TINY);
+    let mut socket = connect(&server.client, &format!("POST {TEXT} HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"));
+    socket.write_all(&[b'0'; 400 << 10]).unwrap();
+    assert_eq!(status_line(&mut socket), "HTTP/1.1 400");
+    socket.read_to_end(&mut Vec::new()).unwrap();
+}
