@@ -8,6 +8,7 @@ mod chaos;
 mod checkpoints;
 mod connections;
 mod culprits;
+mod deploy;
 mod gpu;
 mod gpu_choice;
 mod gpu_support;

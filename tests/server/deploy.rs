@@ -1,0 +1,52 @@
+//! The server under a container's first process, and under systemd's protocol.
+
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+
+use serde_json::json;
+use standfast_control::Role;
+use standfast_loadtest::process::{self, Signal};
+use standfast_loadtest::{Launch, PATIENCE};
+
+use crate::support::*;
+
+#[test]
+fn the_containers_first_process_replaces_the_keeper_and_passes_signals_on() {
+    let path = format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let supervise = || Launch::new(fixture("../../deploy/supervise")).unwrap().env("PATH", &path);
+    refuses_to_start(supervise(), &["--model"]);
+
+    let mut server = supervise().args(["--model", TINY, "--cpu-kernels", "portable"]).start().unwrap();
+    let (first_process, story) = (server.keeper_pid(), with(&endless(), json!({"max_tokens": 5000, "seed": 1})));
+    let expected = anonymous(drain(stream(&server.client, &story)));
+    let events = stream(&server.client, &story);
+    for (round, signal) in [Signal::KILL, Signal::STOP].into_iter().enumerate() {
+        process::signal(server.pid(Role::Keeper).unwrap(), signal).unwrap();
+        recoveries(&server, round + 1);
+    }
+    process::signal(first_process, Signal::USR2).unwrap();
+    assert_eq!(recoveries(&server, 5)[..3], ["keeper died", "keeper stalled", "keeper upgraded"]);
+    assert!(anonymous(drain(events)) == expected);
+
+    let pids = server.pids().unwrap();
+    process::signal(first_process, Signal::TERM).unwrap();
+    assert!(server.wait_for_exit().unwrap().success() && !pids.into_iter().any(process::is_alive));
+}
+
+#[test]
+fn systemd_is_told_of_readiness_and_of_life() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, mut message) = (folder.path().join("notify"), [0; 64]);
+    let socket = UnixDatagram::bind(&path).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    // `sh serve` runs this. Only the shell knows the pid that the keeper will have.
+    let script = folder.path().join("serve");
+    std::fs::write(&script, format!("WATCHDOG_PID=$$ exec {BINARY} serve \"$@\"")).unwrap();
+    let launch =
+        Launch::new("sh").unwrap().in_folder(folder.path()).env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "1000000");
+    let starting = std::thread::spawn(|| launch.args(["--model", TINY]).start().unwrap());
+    let mut hear = || socket.recv(&mut message).map(|length| message[..length].to_vec()).unwrap();
+    while hear() != b"READY=1\n" {}
+    (0..3).for_each(|_| assert_eq!(hear(), b"WATCHDOG=1\n"));
+    starting.join().unwrap();
+}
