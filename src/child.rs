@@ -60,8 +60,8 @@ fn do_errand<T: DeserializeOwned>(link: Link, errand: fn(&Link, T) -> Result<()>
 
 /// For a child that outlives its keeper.
 fn work(link: Link, job: fn(&Arc<Tether>, &'static Pulse) -> Result<()>) {
-    let begun =
-        Tether::begin(link).and_then(|(tether, mut handles)| Ok((Arc::new(tether), Pulse::own(handles.take()?)?)));
+    let begun = Tether::begin(link)
+        .and_then(|(tether, mut handles)| Ok((Arc::new(tether), Pulse::open(handles.take()?)?.into_own()?)));
     let (tether, pulse) = begun.unwrap_or_else(|error| fail(&error.into(), |_| false));
     match panic::catch_unwind(panic::AssertUnwindSafe(|| job(&tether, pulse))) {
         Ok(Ok(())) => {}

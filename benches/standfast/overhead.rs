@@ -19,9 +19,7 @@ pub fn run(server: &Server) -> Result<()> {
         let pids = processes.iter().filter(move |process| process.role == role);
         pids.flat_map(|process| process::cpu_seconds(process.pid)).flatten()
     };
-    let bookkeeping = || {
-        Ok::<_, anyhow::Error>(server.metric("standfast_busy_seconds")? - server.metric("standfast_device_seconds")?)
-    };
+    let bookkeeping = || server.metric("standfast_bookkeeping_microseconds_total").map(|time_us| time_us / 1e6);
     for streams in [1, 8, 64] {
         let roles = [Role::Standby, Role::Keeper, Role::Gateway];
         let bookkeeping_before = bookkeeping()?;
@@ -35,7 +33,7 @@ pub fn run(server: &Server) -> Result<()> {
         });
         let journal = (bookkeeping()? - bookkeeping_before) / seconds * 100.0;
         println!(
-            "{streams:2} streams, % of the time: between steps {journal:.3}, standbys {standbys:.3}, \
+            "{streams:2} streams, % of the time: scheduler and journal {journal:.3}, standbys {standbys:.3}, \
              keeper {keeper:.3}, the whole gateway {gateway:.3}"
         );
     }

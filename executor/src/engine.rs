@@ -1,15 +1,16 @@
 //! The step loop: read the journal, plan, run, commit.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::Result;
 use standfast_control::{BIASES_MAX, Limits, Verdict};
 use standfast_device::{Batch, Chosen, Device, DeviceError, Output, PAGE_TOKENS, Pick, Span};
+use standfast_ipc::thread_time;
 use standfast_journal::{Damaged, End, Fenced, Journal, Place, Progress, Pulse, Writer};
 
 use crate::scheduler::{Plan, Scheduler};
 use crate::sequence::Sequence;
-use crate::timed;
 
 pub struct Rules {
     pub vocabulary: usize,
@@ -29,6 +30,8 @@ pub struct Engine<'a, F> {
     /// It has too few pages to get out of its predecessor's way, and waits for that one's work to end.
     is_stalled: bool,
     announce: F,
+    /// In this thread's processor time. For monitoring only.
+    left_device_at: Duration,
 }
 
 impl<'a, F: Fn()> Engine<'a, F> {
@@ -47,8 +50,18 @@ impl<'a, F: Fn()> Engine<'a, F> {
         // The last executor may have died between a commit and its announcement.
         announce();
         let scheduled = vec![false; geometry.slots];
-        let mut engine =
-            Self { journal, pulse, writer, scheduler, device, rules, scheduled, is_stalled: false, announce };
+        let mut engine = Self {
+            journal,
+            pulse,
+            writer,
+            scheduler,
+            device,
+            rules,
+            scheduled,
+            is_stalled: false,
+            announce,
+            left_device_at: thread_time(),
+        };
         let must_fence = engine.device.lingering().is_some() && !engine.writer.predecessors_have_ended();
         let quarantined = must_fence.then(|| engine.writer.quarantine_exposed_pages());
         engine.read_journal();
@@ -233,7 +246,11 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.journal.counters().steps.fetch_add(1, Relaxed);
         self.journal.counters().rows.fetch_add(rows as u64, Relaxed);
-        match timed(&self.journal.counters().device_ns, || self.device.run(&batch)) {
+        let bookkeeping = thread_time() - self.left_device_at;
+        self.journal.counters().bookkeeping_ns.fetch_add(bookkeeping.as_nanos() as u64, Relaxed);
+        let outcome = self.device.run(&batch);
+        self.left_device_at = thread_time();
+        match outcome {
             Err(error @ DeviceError::KvMemory(_)) => {
                 tracing::error!("{error}");
                 Ok(None)

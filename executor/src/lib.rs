@@ -11,9 +11,7 @@ mod simulation;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use standfast_control::{BEAT_INTERVAL, BIASES_MAX, ExecuteOrder, Hardware, Model, Report};
@@ -82,17 +80,10 @@ fn serve(
 
     loop {
         board.set_busy(matches!(order.hardware, Hardware::Cpu { .. }));
-        while timed(&journal.counters().busy_ns, || shift.work(|| engine.step()))? {}
+        while shift.work(|| engine.step())? {}
         board.set_busy(false);
         request_bell.wait(BEAT_INTERVAL)?;
     }
-}
-
-/// For monitoring only.
-fn timed<T>(total_ns: &AtomicU64, work: impl FnOnce() -> T) -> T {
-    let (start, outcome) = (Instant::now(), work());
-    total_ns.fetch_add(start.elapsed().as_nanos() as u64, Ordering::Relaxed);
-    outcome
 }
 
 fn open_device(

@@ -98,9 +98,8 @@ pub fn render(gateway: &Gateway) -> String {
         counter!("standfast_steps_total", &labels).absolute(counters.steps.load(Relaxed));
         counter!("standfast_step_tokens_total", &labels).absolute(counters.rows.load(Relaxed));
         counter!("standfast_preemptions_total", &labels).absolute(counters.preemptions.load(Relaxed));
-        // Gauges only because the recorder's counters are whole numbers.
-        gauge!("standfast_busy_seconds", &labels).set(counters.busy_ns.load(Relaxed) as f64 / 1e9);
-        gauge!("standfast_device_seconds", &labels).set(counters.device_ns.load(Relaxed) as f64 / 1e9);
+        let bookkeeping_ns = counters.bookkeeping_ns.load(Relaxed);
+        counter!("standfast_bookkeeping_microseconds_total", &labels).absolute(bookkeeping_ns / 1000);
         gauge!("standfast_requests_running", &labels).set(counters.running.load(Relaxed) as f64);
         gauge!("standfast_requests_waiting", &labels).set(counters.waiting.load(Relaxed) as f64);
         gauge!("standfast_kv_pages_used", &labels).set(counters.pages_held.load(Relaxed) as f64);

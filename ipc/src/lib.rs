@@ -33,12 +33,22 @@ pub use link::{Handles, Link};
 pub use mapping::{Draft, HUGE_PAGE_BYTES, Record, SealedBytes, SharedBytes};
 pub use memory::SharedMemory;
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::time::{ClockId, clock_gettime};
 pub use socket::{listener_pid, tcp_positions};
 pub use tether::{Handover, Heard, Keepsakes, Tether, Tug};
 
 /// A clock reading that, unlike an `Instant`, another process can compare with its own.
 pub fn monotonic_now() -> Duration {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    read_clock(ClockId::Monotonic)
+}
+
+/// The processor time that the calling thread has used.
+pub fn thread_time() -> Duration {
+    read_clock(ClockId::ThreadCPUTime)
+}
+
+fn read_clock(clock: ClockId) -> Duration {
+    let now = clock_gettime(clock);
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 

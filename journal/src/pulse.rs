@@ -27,9 +27,9 @@ impl Pulse {
         Ok(Self { words: memory.size()? / size_of::<u64>(), bytes: SharedBytes::map(memory)? })
     }
 
-    /// For the process that it speaks for.
-    pub fn own(memory: SharedMemory) -> io::Result<&'static Self> {
-        let pulse = Box::leak(Box::new(Self::open(memory)?));
+    /// For the process that it speaks for, which from now on dies at the first fault signal, and leaves its last words.
+    pub fn into_own(self) -> io::Result<&'static Self> {
+        let pulse = Box::leak(Box::new(self));
         LastWords::leave_in(&pulse.words()[LAST_WORDS])?;
         Ok(pulse)
     }

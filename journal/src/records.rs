@@ -34,9 +34,8 @@ pub struct Counters {
     pub running: AtomicU64,
     pub waiting: AtomicU64,
     pub pages_held: AtomicU64,
-    /// In steps, and of that in the device.
-    pub busy_ns: AtomicU64,
-    pub device_ns: AtomicU64,
+    /// The step loop's processor time outside the device.
+    pub bookkeeping_ns: AtomicU64,
 }
 
 #[repr(C)]

@@ -37,7 +37,7 @@ pub enum Standing {
 
 pub struct Reception {
     /// It beats once start-up is over.
-    pub pulse: Pulse,
+    pub pulse: &'static Pulse,
     pub state: Mutex<State>,
 }
 
@@ -53,7 +53,7 @@ pub struct State {
 impl Reception {
     pub fn open(hall: &Hall) -> Result<Arc<Self>> {
         let (reception, door) =
-            (Arc::new(Self { pulse: Pulse::create(0)?, state: Mutex::default() }), hall.listen(DOOR)?);
+            (Arc::new(Self { pulse: Pulse::create(0)?.into_own()?, state: Mutex::default() }), hall.listen(DOOR)?);
         let shared = Arc::clone(&reception);
         thread::Builder::new().name("reception".into()).spawn(move || {
             loop {

@@ -10,6 +10,8 @@ use standfast_control::BEAT_INTERVAL;
 pub const TICK: Duration = Duration::from_millis(100);
 /// A longer gap between two looks means that the watcher was held up, and so most likely was everyone.
 const INTERVAL_MAX: Duration = Duration::from_millis(150);
+/// One that need not beat is looked at only this often, which keeps an idle server idle.
+const PATROL_INTERVAL: Duration = Duration::from_millis(300);
 /// Waiting for a disk, or for memory, counts this much less.
 const DISK_DIVISOR: u32 = 30;
 /// From linux/sched.h.
@@ -77,6 +79,9 @@ impl Watchdog {
         leniency: u32,
         threads: impl FnOnce() -> Vec<Thread>,
     ) -> Option<Stall> {
+        if beats.is_none() && self.wasted.is_zero() && now.saturating_sub(self.last_look) < PATROL_INTERVAL {
+            return None;
+        }
         let interval = now.saturating_sub(std::mem::replace(&mut self.last_look, now)).min(INTERVAL_MAX);
         if let Some(beats) = beats.filter(|&beats| beats != self.beats) {
             *self = Self { beats, ..Self::new(now) };
@@ -165,7 +170,7 @@ mod tests {
         assert_eq!(silent(&[(Stopped, 0)]), Some(600));
         assert_eq!(silent(&[(Asleep, 0), (Asleep, 0)]), Some(600));
         assert_eq!(silent(&[(Runnable, 100), (Asleep, 0)]), Some(700));
-        assert_eq!(detection(&[(Stopped, 0)], |_| None, TICK, 1), Some(600));
+        assert_eq!(detection(&[(Stopped, 0)], |_| None, TICK, 1), Some(800));
     }
 
     #[test]
