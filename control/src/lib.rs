@@ -106,6 +106,18 @@ pub struct GatewaySettings {
     /// Whether a request without a tenant's key is served.
     pub open: bool,
     pub admin_token: String,
+    pub connections: ConnectionLimits,
+}
+
+/// How many connections may be open, within the limit on descriptors. Further clients wait to be accepted.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ConnectionLimits {
+    pub public: usize,
+    pub admin: usize,
+    /// Beyond their port's limit, and being told so.
+    pub refused: usize,
+    /// With those that are closed unanswered.
+    pub total: usize,
 }
 
 /// From any child to the keeper. Times are on the machine's monotonic clock.

@@ -10,6 +10,7 @@ use standfast_journal::Place;
 
 use crate::desk::Claim;
 use crate::error::ApiError;
+use crate::reply::Cursor;
 use crate::request::{Form, Job};
 use crate::state::{Gateway, Model};
 
@@ -34,8 +35,8 @@ pub struct Admitted {
     pub model: Arc<Model>,
     /// Without one, the reply can only fail.
     pub claim: Option<Arc<Claim>>,
-    /// If an earlier gateway has begun the stream: the tokens whose events it has recorded.
-    pub tokens_sent: Option<usize>,
+    /// If an earlier gateway has begun the stream: how far it has recorded it.
+    pub cursor: Option<Cursor>,
 }
 
 impl Admitted {
@@ -54,12 +55,12 @@ impl Admitted {
             created_unix_s: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             arrival: monotonic_now(),
         };
-        Ok(Self { admission: Arc::new(admission), model, claim: Some(Arc::new(claim)), tokens_sent: None })
+        Ok(Self { admission: Arc::new(admission), model, claim: Some(Arc::new(claim)), cursor: None })
     }
 
-    pub fn inherit(gateway: &Gateway, admission: Admission, tokens_sent: Option<usize>) -> io::Result<Self> {
+    pub fn inherit(gateway: &Gateway, admission: Admission, cursor: Option<Cursor>) -> io::Result<Self> {
         let model = gateway.model(&admission.model).ok_or_else(|| io::Error::other("its model is not served"))?;
         let claim = model.desk.inherit(admission.place).map(Arc::new);
-        Ok(Self { admission: Arc::new(admission), model, claim, tokens_sent })
+        Ok(Self { admission: Arc::new(admission), model, claim, cursor })
     }
 }

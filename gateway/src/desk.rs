@@ -130,9 +130,9 @@ impl Desk {
 
     fn slots(self: &Arc<Self>) -> MutexGuard<'_, Slots> {
         let derive = || {
-            let (closing, unclaimed) =
+            let (closing, unclaimed): (_, Vec<_>) =
                 (0..self.journal.geometry().slots).partition(|&slot| self.journal.is_closed(slot));
-            let mut slots = Slots { closing, unclaimed: Vec::into_iter(unclaimed).collect(), ..Slots::default() };
+            let mut slots = Slots { closing, unclaimed: BTreeSet::from_iter(unclaimed), ..Slots::default() };
             self.reclaim(&mut slots);
             // The last gateway may have died between a write and its ring.
             self.request_bell.ring();

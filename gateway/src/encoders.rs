@@ -1,30 +1,30 @@
-//! Turns large requests into jobs on other threads, where they delay no stream.
+//! Threads for large requests and replies, where their encoding delays no stream.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use standfast_control::{ENCODER_THREADS, Task};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Mutex, mpsc};
 
 use crate::error::ApiError;
 use crate::state::{Gateway, MAIN_LANE};
 
+/// The pulse's lanes that are free, each of which is a turn on a thread.
 pub struct Encoders {
-    turns: Arc<Semaphore>,
-    /// One for each turn that is free.
-    lanes: Mutex<Vec<usize>>,
+    give: mpsc::UnboundedSender<usize>,
+    take: Mutex<mpsc::UnboundedReceiver<usize>>,
 }
 
 /// It goes with the work, which a hang-up cannot stop.
 struct Turn {
     gateway: Arc<Gateway>,
     lane: usize,
-    _permit: OwnedSemaphorePermit,
 }
 
 impl Encoders {
     pub fn new() -> Self {
-        let lanes = (MAIN_LANE + 1..).take(ENCODER_THREADS).collect();
-        Self { turns: Arc::new(Semaphore::new(ENCODER_THREADS)), lanes: Mutex::new(lanes) }
+        let (give, take) = mpsc::unbounded_channel();
+        (MAIN_LANE + 1..).take(ENCODER_THREADS).for_each(|lane| _ = give.send(lane));
+        Self { give, take: Mutex::new(take) }
     }
 }
 
@@ -33,9 +33,8 @@ pub async fn run<T: Send + 'static>(
     task: Task,
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
-    let permit = Arc::clone(&gateway.encoders.turns).acquire_owned().await.expect("it is never closed");
-    let lane = gateway.encoders.lanes.lock().unwrap_or_else(PoisonError::into_inner).pop().expect("a turn has a lane");
-    let turn = Turn { gateway, lane, _permit: permit };
+    let lane = gateway.encoders.take.lock().await.recv().await.expect("the gateway has the sender");
+    let turn = Turn { gateway, lane };
     let outcome = tokio::task::spawn_blocking(move || {
         let _at_work = turn.gateway.at_work(turn.lane, task);
         work()
@@ -45,6 +44,6 @@ pub async fn run<T: Send + 'static>(
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        self.gateway.encoders.lanes.lock().unwrap_or_else(PoisonError::into_inner).push(self.lane);
+        let _ = self.gateway.encoders.give.send(self.lane);
     }
 }

@@ -52,7 +52,6 @@ pub enum Finish {
 }
 
 impl Generation {
-    /// It begins at the first token, also if an earlier gateway has come further.
     pub fn new(gateway: Arc<Gateway>, Admitted { admission, model, claim, .. }: &Admitted) -> Self {
         let progress = claim.as_ref().map(|claim| claim.progress.clone());
         let arrival = Instant::now() - monotonic_now().saturating_sub(admission.arrival);
@@ -112,6 +111,19 @@ impl Generation {
             _ => self.meter.token(),
         }
         Ok(Piece { token, text, logprobs, finish })
+    }
+
+    /// Whether the rest of the reply is independent of the tokens so far. Not after a `finish`.
+    pub fn is_clear(&self) -> bool {
+        !self.drops_first_space && self.characters.is_clear() && self.stops.is_clear()
+    }
+
+    /// For a new one: goes on after these tokens, where it was clear or had not begun.
+    pub fn skip(&mut self, tokens: usize) {
+        if tokens > 0 {
+            (self.completion_tokens, self.drops_first_space) = (tokens, false);
+            self.meter.skip_token();
+        }
     }
 
     /// Prompt and completion tokens, up to the last piece.

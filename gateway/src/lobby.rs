@@ -65,8 +65,9 @@ pub struct Lobby {
 struct Keeper {
     passage: Passage,
     pulse: Pulse,
-    /// When last seen, and how often they have been the same since.
-    beats: (u64, u32),
+    seen_beats: u64,
+    /// Our own beats, since its pulse last changed.
+    silence: u32,
 }
 
 impl Lobby {
@@ -91,7 +92,8 @@ impl Lobby {
         self.meet(gateway.new_keeper.next().await)?;
         while !(is_draining && self.has_inherited && self.held.is_empty()) {
             // Only while they are needed, or each new connection would wake this process for nothing.
-            if is_draining || self.keeper.as_ref().is_some_and(|keeper| keeper.beats.1 < KEEPER_STALL_BEATS) {
+            let keeper_accepts = self.keeper.as_ref().is_some_and(|keeper| keeper.silence < KEEPER_STALL_BEATS);
+            if is_draining || keeper_accepts || self.held.len() >= gateway.connection_limits.total {
                 watched = None;
             } else if watched.is_none() {
                 let watch = |listener| watch(Arc::clone(listener), Interest::READABLE);
@@ -107,7 +109,9 @@ impl Lobby {
                     }
                 },
                 (port, connection) = accept(watched.as_ref()) => {
-                    self.keeper.iter_mut().for_each(|keeper| keeper.passage.offer(connection.id));
+                    if let Some(keeper) = &mut self.keeper {
+                        keeper.passage.offer(connection.id);
+                    }
                     self.converse(connection, port, Blame::default());
                 }
                 Some(id) = self.conversations.join_next() => self.release(id?),
@@ -115,7 +119,9 @@ impl Lobby {
                 () = gateway.draining.cancelled(), if !is_draining => is_draining = true,
                 () = &mut drain_end => break,
             }
-            on_inherited.take_if(|_| self.has_inherited).into_iter().for_each(|tell| tell());
+            if let Some(tell) = on_inherited.take_if(|_| self.has_inherited) {
+                tell();
+            }
         }
         Ok(())
     }
@@ -126,7 +132,7 @@ impl Lobby {
         while let Some(Ok(Some((passing, handles)))) = self.keeper.as_ref().map(|last| last.passage.try_receive()) {
             self.receive(passing, handles);
         }
-        self.keeper = Some(Keeper { passage: Passage::new(link, &self.held)?, pulse, beats: (0, 0) });
+        self.keeper = Some(Keeper { passage: Passage::new(link, &self.held)?, pulse, seen_beats: 0, silence: 0 });
         Ok(())
     }
 
@@ -161,8 +167,12 @@ impl Lobby {
 
     fn release(&mut self, id: u64) {
         // The client must see the end at once, though the keeper still has its duplicate.
-        self.held.remove(&id).map(|(_, connection)| connection.socket.shutdown(Shutdown::Both));
-        self.keeper.iter_mut().for_each(|keeper| keeper.passage.release(id));
+        if let Some((_, connection)) = self.held.remove(&id) {
+            let _ = connection.socket.shutdown(Shutdown::Both);
+        }
+        if let Some(keeper) = &mut self.keeper {
+            keeper.passage.release(id);
+        }
     }
 
     fn finish_inheriting(&mut self) {
@@ -174,10 +184,10 @@ impl Lobby {
         self.gateway.pulse.beat();
         // Samples pile up until they are folded into their buckets, even if nobody ever asks for them.
         self.gateway.metrics.run_upkeep();
-        if let Some(Keeper { pulse, beats: (seen, repeats), .. }) = &mut self.keeper {
+        if let Some(Keeper { pulse, seen_beats, silence, .. }) = &mut self.keeper {
             let beats = pulse.beats();
             // It begins to beat once its start-up is over.
-            *repeats = if std::mem::replace(seen, beats) == beats && beats > 0 { *repeats + 1 } else { 0 };
+            *silence = if std::mem::replace(seen_beats, beats) == beats && beats > 0 { *silence + 1 } else { 0 };
         }
     }
 }

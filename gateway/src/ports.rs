@@ -19,10 +19,6 @@ use crate::error::ApiError;
 use crate::state::Gateway;
 use crate::{admin, observe, public};
 
-const ADMIN_CONNECTIONS_MAX: usize = 256;
-/// Connections beyond the limit that are being told so. Further ones are closed unanswered.
-const REFUSALS_MAX: usize = 1024;
-
 type Service = BoxCloneSyncService<Request, Response, Infallible>;
 
 pub struct Ports {
@@ -47,9 +43,10 @@ impl Ports {
         let public = ServiceBuilder::new().map_response(observe::count_response).service(answer_errors(routes));
         let shared = Arc::clone(&gateway);
         let admin = answer_errors(move |request| admin::route(Arc::clone(&shared), admin_is_loopback, request));
+        let limits = gateway.connection_limits;
         let places = |count| Arc::new(Semaphore::new(count));
-        let public = (Service::new(public), places(gateway.limits.max_connections.get().into()));
-        Self { gateway, ports: [public, (admin, places(ADMIN_CONNECTIONS_MAX))], refusals: places(REFUSALS_MAX) }
+        let public = (Service::new(public), places(limits.public));
+        Self { gateway, ports: [public, (admin, places(limits.admin))], refusals: places(limits.refused) }
     }
 
     /// A conversation that an earlier gateway has begun is never turned away.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use metrics_exporter_prometheus::PrometheusHandle;
-use standfast_control::{GatewaySettings, Limits, Status, Task};
+use standfast_control::{ConnectionLimits, GatewaySettings, Limits, Status, Task};
 use standfast_ipc::{Handles, SharedMemory, thread_id};
 use standfast_journal::{Journal, Pulse};
 use standfast_models::text::Text;
@@ -24,6 +24,7 @@ pub const MAIN_LANE: usize = 0;
 
 pub struct Gateway {
     pub limits: Limits,
+    pub connection_limits: ConnectionLimits,
     pub keys: Keys,
     pub bodies: BodyReader,
     pub encoders: Encoders,
@@ -53,6 +54,7 @@ impl Gateway {
     pub fn new(settings: GatewaySettings, pulse: &'static Pulse) -> Result<Self> {
         Ok(Self {
             limits: settings.limits,
+            connection_limits: settings.connections,
             keys: Keys::new(&settings),
             bodies: BodyReader::new(&settings.limits),
             encoders: Encoders::new(),

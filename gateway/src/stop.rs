@@ -10,6 +10,10 @@ impl StopFilter {
         Self { stops, held: String::new() }
     }
 
+    pub fn is_clear(&self) -> bool {
+        self.held.is_empty()
+    }
+
     /// Returns the text that is now safe to send, and whether a stop string has ended the reply.
     pub fn push(&mut self, text: &str, last: bool) -> (String, bool) {
         self.held.push_str(text);

@@ -1,11 +1,12 @@
 use std::fs::File;
-use std::io;
+use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::SystemTime;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals, memfd_create};
-use rustix::io::retry_on_intr;
+use rustix::io::{pwritev, retry_on_intr};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -44,6 +45,19 @@ impl SharedMemory {
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
         self.0.write_all_at(bytes, offset as u64)
+    }
+
+    /// One after another, with one call.
+    pub fn write_parts(&self, offset: usize, parts: &[&[u8]]) -> io::Result<()> {
+        let slices: Vec<_> = parts.iter().map(|part| IoSlice::new(part)).collect();
+        let written = retry_on_intr(|| pwritev(&self.0, &slices, offset as u64))?;
+        let is_whole = written == parts.iter().map(|part| part.len()).sum::<usize>();
+        if is_whole { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+
+    /// When it was last written with a call, rather than through a mapping.
+    pub fn modified(&self) -> io::Result<SystemTime> {
+        self.0.metadata()?.modified()
     }
 
     pub fn size(&self) -> io::Result<usize> {

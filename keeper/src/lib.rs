@@ -65,7 +65,12 @@ pub fn run(settings: Settings) -> Result<()> {
         tenants: settings.tenants.clone(),
         open: is_open(&settings, &state_dir)?,
         admin_token: state_dir.admin_token()?,
+        connections: sizing::connections(maximum.unwrap_or(u64::MAX), settings.models.len(), &settings.limits)?,
     };
+    if gateway.connections.public < settings.limits.max_connections.get().into() {
+        let most = gateway.connections.public;
+        tracing::warn!("the limit on open files allows only {most} connections; raise it with `ulimit -n`");
+    }
     let addresses = [("--listen", &settings.listen), ("--admin-listen", &settings.admin_listen)];
     let names = addresses.map(|(flag, address)| format!("{LISTENER}{flag} {address}"));
     let (survivors, mut estate) = survivors::gather(&state_dir.hall, &settings.lineage, &names, &settings.limits)?;

@@ -2,6 +2,7 @@
 //!
 //! It has a thread of its own, so that nothing else that the keeper does delays a client.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
@@ -29,6 +30,7 @@ pub struct Porter {
 #[derive(Default)]
 pub struct State {
     held: BTreeMap<u64, Held>,
+    held_max: usize,
     /// To gateways that have not taken over.
     standbys: Vec<Arc<Link>>,
     active: Option<Active>,
@@ -49,8 +51,9 @@ struct Active {
 }
 
 impl Porter {
-    pub fn start(listeners: [TcpListener; 2]) -> io::Result<Arc<Self>> {
-        let porter = Arc::new(Self { listeners, bell: Bell::new()?, state: Mutex::default() });
+    pub fn start(listeners: [TcpListener; 2], held_max: usize) -> io::Result<Arc<Self>> {
+        let porter =
+            Arc::new(Self { listeners, bell: Bell::new()?, state: Mutex::new(State { held_max, ..State::default() }) });
         let shared = Arc::clone(&porter);
         thread::Builder::new().name("porter".into()).spawn(move || {
             loop {
@@ -122,7 +125,9 @@ impl Porter {
 impl State {
     /// While no gateway can take them, clients wait in the listener's queue, which no death can harm.
     fn is_accepting(&self) -> bool {
-        !self.is_closed && self.active.as_ref().is_some_and(|active| active.outbox.is_empty())
+        !self.is_closed
+            && self.held.len() < self.held_max
+            && self.active.as_ref().is_some_and(|active| active.outbox.is_empty())
     }
 
     fn accept(&mut self, listener: &TcpListener, port: Port) -> io::Result<()> {
@@ -134,6 +139,7 @@ impl State {
                 let connection = accepted?;
                 self.active.iter_mut().for_each(|active| active.outbox.push_back(Some(connection.id)));
                 self.held.insert(connection.id, Held { connection, port, blame: Blame::default() });
+                // At once, since until then this process alone has it.
                 self.send()
             }
         }
@@ -145,7 +151,10 @@ impl State {
         // After that look, so that a gateway's last words are heard before its successor's first.
         self.hear_active();
         for link in successors.into_iter().filter(|link| !link.is_broken().unwrap_or(true)) {
-            let outbox = self.held.keys().copied().map(Some).chain([None]).collect();
+            // Streams first, however many idle connections there are.
+            let mut ids: Vec<_> = self.held.keys().copied().collect();
+            ids.sort_by_cached_key(|id| Reverse(self.held[id].connection.transcript.modified().ok()));
+            let outbox = ids.into_iter().map(Some).chain([None]).collect();
             self.active = Some(Active { link, outbox, has_passed_all: false });
             self.hear_active();
         }

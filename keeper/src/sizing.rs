@@ -1,8 +1,8 @@
-//! Chooses a model's context length and KV memory.
+//! Chooses a model's context length and KV memory, and the number of connections.
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use standfast_control::{Limits, ModelFacts};
+use standfast_control::{ConnectionLimits, Limits, ModelFacts};
 use standfast_journal::Geometry;
 
 use crate::ModelSettings;
@@ -18,6 +18,13 @@ pub struct Budget {
 
 /// An allowance for a CUDA context and its kernels.
 pub const CONTEXT_BYTES: u64 = 768 << 20;
+
+const ADMIN_CONNECTIONS_MAX: usize = 256;
+const REFUSALS_MAX: usize = 1024;
+/// For the keeper's own, the gateways', wardens' and loaders', and those on their way in messages.
+const DESCRIPTORS_RESERVED: usize = 128;
+/// Its eight handles twice, and four for each of up to three executors.
+const DESCRIPTORS_PER_MODEL: usize = 32;
 
 impl Budget {
     /// The rest of the machine needs memory too.
@@ -63,6 +70,24 @@ pub fn geometry(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, b
     // A request that a stop string has ended keeps its slot until the end of the executor's step.
     let slots = limits.requests_max() + running;
     Ok(Geometry { slots, context: context_most.min(pages * page_tokens), pages, page_tokens })
+}
+
+/// Connections must never take the descriptors that replacing a process needs. Each takes two.
+pub fn connections(descriptors: u64, models: usize, limits: &Limits) -> Result<ConnectionLimits> {
+    let needed = DESCRIPTORS_RESERVED + DESCRIPTORS_PER_MODEL * models;
+    let total = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(needed) / 2;
+    ensure!(
+        total >= 16,
+        "the limit on open files is {descriptors}, but {} are needed; raise it with `ulimit -n`",
+        needed + 32
+    );
+    let public = usize::from(limits.max_connections.get()).min(total / 4 * 3);
+    Ok(ConnectionLimits {
+        public,
+        admin: ADMIN_CONNECTIONS_MAX.min(total / 16),
+        refused: REFUSALS_MAX.min(total / 8),
+        total,
+    })
 }
 
 #[cfg(test)]

@@ -188,6 +188,13 @@ fn a_server_that_is_down_or_mute_is_reported_without_playing_out_the_trace() {
 }
 
 #[test]
+fn a_server_that_lists_its_model_and_then_stalls_gets_no_load() {
+    let mock = Mock::with_model(json!({"id": "first"}), |_| Response::Stalled(String::new()));
+    let report = report(&format!("--url {} --requests 100000 --timeout 1s", mock.url));
+    assert_eq!(causes(&report), [("timeout", 100_000)]);
+}
+
+#[test]
 fn a_server_that_only_fails_has_its_words_reported_and_is_given_up() {
     let mock = Mock::start(|_| Response::Whole(500, json!({"error": {"message": "out of order"}}).to_string()));
     let rows: String = [0; 10].into_iter().chain(5..3600).map(|second| format!("{second},5,5\n")).collect();

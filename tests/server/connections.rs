@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::thread;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use standfast_control::Role;
@@ -31,6 +32,15 @@ fn raw_replies(socket: TcpStream) -> String {
         )
     };
     std::io::read_to_string(socket).unwrap().split_inclusive("HTTP/1.").map(blank).collect()
+}
+
+/// Its chat template never finishes with the message `spin`.
+fn spinning_server() -> Server {
+    let folder = Folder::tiny_llama();
+    folder.edit("config.json", json!({"max_position_embeddings": 4096}));
+    let spin = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}";
+    folder.write("chat_template.jinja", format!("{{% if messages[0].content == 'spin' %}}{spin}{{% endif %}}hello"));
+    serve(&folder)
 }
 
 fn kill_gateway(server: &Server) {
@@ -147,11 +157,7 @@ fn with_no_gateway_at_all_new_clients_wait_and_a_hang_up_is_noticed_later() {
 
 #[test]
 fn a_request_that_hangs_gateways_fails_alone() {
-    let folder = Folder::tiny_llama();
-    folder.edit("config.json", json!({"max_position_embeddings": 4096}));
-    let spin = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}";
-    folder.write("chat_template.jinja", format!("{{% if messages[0].content == 'spin' %}}{spin}{{% endif %}}hello"));
-    let server = serve(&folder);
+    let server = spinning_server();
     let story = with(&chat("a"), json!({"max_tokens": 4000, "ignore_eos": true, "seed": 1}));
     let expected = anonymous(drain(stream(&server.client, &story)));
 
@@ -170,4 +176,63 @@ fn chunks_that_are_all_framing_are_cut_off() {
     socket.write_all(&[b'0'; 400 << 10]).unwrap();
     assert_eq!(status_line(&mut socket), "HTTP/1.1 400");
     socket.read_to_end(&mut Vec::new()).unwrap();
+}
+
+#[test]
+fn a_large_request_that_crashes_its_encoder_thread_fails_alone() {
+    let server = spinning_server();
+    let upload = request("1.1", "Expect: 100-continue\r\n", &with(&chat("spin"), json!({"user": "x".repeat(9000)})));
+    let (head, body) = upload.split_at(upload.find('{').unwrap());
+    let mut socket = connect(&server.client, head);
+    socket.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
+    socket.write_all(body.as_bytes()).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let mut crashes = 0;
+    while socket.peek(&mut [0]).is_err() {
+        let gateway = server.pid(Role::Gateway).unwrap();
+        let threads = process::cpu_seconds(gateway).unwrap().into_iter().filter(|&(_, seconds)| seconds > 0.2);
+        let mut busy = threads.map(|(thread, _)| thread.to_str().unwrap().parse().unwrap());
+        // A signal to a thread's id goes to that thread, if it is running.
+        if let Some(encoder) = busy.find(|&thread| thread != gateway) {
+            process::signal(encoder, Signal::ABORT).unwrap();
+            crashes += 1;
+            // The second successor may have begun before the keeper had heard of the second crash.
+            assert!(recoveries(&server, crashes).len() <= 3, "it is tried for ever");
+        }
+        thread::sleep(Duration::from_millis(20));
+    }
+    assert_eq!(status_line(&mut socket), "HTTP/1.1 500");
+}
+
+#[test]
+fn a_request_that_came_before_a_drain_is_answered_by_the_next_gateway() {
+    let mut server = serve_slowly(PATIENT);
+    let (gateway, mut socket) =
+        (server.pid(Role::Gateway).unwrap(), connect(&server.client, "HEAD /health HTTP/1.1\r\n\r\n"));
+    socket.peek(&mut [0]).unwrap();
+    process::signal(gateway, Signal::STOP).unwrap();
+    wait_for("it to stop", || process::is_stopped(gateway).then_some(())).unwrap();
+    socket.write_all(request("1.1", "", &json!({"prompt": "a", "max_tokens": 1})).as_bytes()).unwrap();
+    process::signal(server.keeper_pid(), Signal::TERM).unwrap();
+    wait_for("the port to close", || TcpStream::connect(server.client.url.replace("http://", "")).err()).unwrap();
+    process::signal(gateway, Signal::KILL).unwrap();
+    assert!(raw_replies(socket).contains("finish_reason") && server.wait_for_exit().unwrap().success());
+}
+
+#[test]
+fn connections_cannot_take_the_descriptors_that_a_recovery_needs() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut server = in_shell(folder.path(), "ulimit -n 400;").args(["--model", TINY]).start().unwrap();
+    assert!(server.log().unwrap().contains("allows only 90 connections"));
+    let (pids, mut early) = (server.pids().unwrap(), connect(&server.client, ""));
+    let flood = |server: &Server| (0..250).map(|_| connect(&server.client, "")).collect::<Vec<_>>();
+    let _idle = flood(&server);
+    server.kill(&pids[1..]).unwrap();
+    assert_error(&server.client.get("/health").unwrap(), 503, "overloaded");
+
+    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
+    let _more = flood(&server);
+    server.run_again().unwrap();
+    early.write_all(request("1.1", "", &json!({"prompt": "a", "max_tokens": 1})).as_bytes()).unwrap();
+    assert_eq!(status_line(&mut early), "HTTP/1.1 200");
 }

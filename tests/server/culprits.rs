@@ -53,7 +53,11 @@ fn neither_one_long_step_nor_a_busy_machine_is_a_hang() {
     );
     thread::scope(|scope| {
         for _ in 0..thread::available_parallelism().unwrap().get() {
-            scope.spawn(|| while !is_over.load(Ordering::Relaxed) {});
+            scope.spawn(|| {
+                while !is_over.load(Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         thread::sleep(Duration::from_secs(2));
         is_over.store(true, Ordering::Relaxed);

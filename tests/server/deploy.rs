@@ -39,11 +39,7 @@ fn systemd_is_told_of_readiness_and_of_life() {
     let (path, mut message) = (folder.path().join("notify"), [0; 64]);
     let socket = UnixDatagram::bind(&path).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    // `sh serve` runs this. Only the shell knows the pid that the keeper will have.
-    let script = folder.path().join("serve");
-    std::fs::write(&script, format!("WATCHDOG_PID=$$ exec {BINARY} serve \"$@\"")).unwrap();
-    let launch =
-        Launch::new("sh").unwrap().in_folder(folder.path()).env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "1000000");
+    let launch = in_shell(folder.path(), "WATCHDOG_PID=$$").env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "1000000");
     let starting = std::thread::spawn(|| launch.args(["--model", TINY]).start().unwrap());
     let mut hear = || socket.recv(&mut message).map(|length| message[..length].to_vec()).unwrap();
     while hear() != b"READY=1\n" {}

@@ -18,6 +18,13 @@ pub fn launch() -> Launch {
     Launch::new(BINARY).unwrap()
 }
 
+/// The command, after `prefix` in a script in `folder`.
+pub fn in_shell(folder: &Path, prefix: &str) -> Launch {
+    // The launch's first argument names it.
+    std::fs::write(folder.join("serve"), format!("{prefix} exec {BINARY} serve \"$@\"")).unwrap();
+    Launch::new("sh").unwrap().in_folder(folder)
+}
+
 pub fn model(source: &(impl AsRef<Path> + ?Sized)) -> Launch {
     launch().args(["--model"]).args([source.as_ref()])
 }

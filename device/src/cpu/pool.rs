@@ -69,7 +69,10 @@ impl Pool {
     pub fn run(&mut self, count: usize, task: impl Fn(usize) + Sync) {
         let threads = (self.allowance)().min(self.cursors.len()).min(count);
         if threads <= 1 {
-            return (0..count).inspect(|_| (self.heartbeat)()).for_each(task);
+            return (0..count).for_each(|next| {
+                task(next);
+                (self.heartbeat)();
+            });
         }
         let (cursors, heartbeat) = (Arc::clone(&self.cursors), Arc::clone(&self.heartbeat));
         for share in 0..threads {

@@ -3,7 +3,7 @@
 //! Hyper is never given a byte beyond the request's end. So what is left belongs to the next request, and when hyper
 //! asks for that, this reply is complete.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
@@ -17,6 +17,7 @@ use standfast_control::Task;
 use super::HEAD_BYTES_MAX;
 use crate::admission::Admitted;
 use crate::body::Request;
+use crate::reply::Cursor;
 
 /// A chunked body may take this many times its content's size, which bounds its transcript.
 const FRAMING_FACTOR_MAX: usize = 8;
@@ -36,8 +37,8 @@ pub(super) struct State {
     pub stand_in: String,
     /// It keeps the journal's slot until the whole reply is recorded.
     pub admitted: Option<Admitted>,
-    /// If the output ends where a stream can be resumed: the tokens up to there.
-    pub tokens_streamed: Option<usize>,
+    /// If the output ends where a stream can be resumed: that place.
+    pub cursor: Option<Cursor>,
     pub task: Task,
     given_bytes: usize,
     /// Known at once for a body with a length, and at its end for a chunked one.
@@ -84,9 +85,9 @@ impl Exchange {
         self.state().admitted = Some(admitted);
     }
 
-    /// Call it with each part of a stream: the tokens up to its end, or `None` for the last part.
-    pub fn note_streamed(&self, tokens: Option<usize>) {
-        self.state().tokens_streamed = tokens;
+    /// Call it with each part of a stream: where that leaves it, or `None` for the last part.
+    pub fn note_streamed(&self, cursor: Option<Cursor>) {
+        self.state().cursor = cursor;
     }
 
     pub fn task(&self) -> Task {
@@ -141,6 +142,19 @@ impl Write for Exchange {
     fn poll_write(self: Pin<&mut Self>, _: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.state().output.extend_from_slice(bytes);
         Poll::Ready(Ok(bytes.len()))
+    }
+
+    /// Otherwise hyper first copies a large reply into a buffer of its own.
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Poll::Ready(io::Write::write_vectored(&mut self.state().output, parts))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -66,16 +66,14 @@ impl Conversation {
         }
         let _at_work = gateway.at_work(MAIN_LANE, task(id, number));
         let mut seat = ports.seat(port, number > 0).ok_or(io::ErrorKind::ConnectionRefused)?;
-        if number == 0 {
-            connection.socket.set_nodelay(true)?;
-            // The kernel drops a client that has accepted no byte for this long while we had some to send.
-            rustix::net::sockopt::set_tcp_user_timeout(&connection.socket, seat.patience.as_millis() as u32)?;
-        }
+        connection.socket.set_nodelay(true)?;
+        // The kernel drops a client that has accepted no byte for this long while we had some to send.
+        rustix::net::sockopt::set_tcp_user_timeout(&connection.socket, seat.patience.as_millis() as u32)?;
         let mut inherited = None;
-        if let Stage::Admitted | Stage::Streaming { .. } = stage {
+        if let Stage::Admitted | Stage::Streaming(_) = stage {
             let (stand_in, admission) = wire.transcript().admission::<(String, Admission)>()?;
-            let tokens_sent = if let Stage::Streaming { tokens } = stage { Some(tokens) } else { None };
-            inherited = Some((stand_in, Admitted::inherit(&gateway, admission, tokens_sent)?));
+            let cursor = if let Stage::Streaming(cursor) = stage { Some(cursor) } else { None };
+            inherited = Some((stand_in, Admitted::inherit(&gateway, admission, cursor)?));
         }
         if blame.verdict() == Verdict::Culprit {
             tracing::error!("a request keeps crashing gateways, and is given up");
@@ -118,7 +116,10 @@ impl Conversation {
                         return Poll::Ready(self.record_output(stage, &mut state).map(|()| true));
                     } else if self.record_progress(&mut state)? {
                         return Poll::Ready(Ok(false));
-                    } else if draining.as_mut().poll(context).is_ready() {
+                    }
+                    // A request that came before the drain is still answered.
+                    let is_due = state.wants_input && self.gateway.draining.is_cancelled() && self.wire.has_input()?;
+                    if !is_due && draining.as_mut().poll(context).is_ready() {
                         http.as_mut().graceful_shutdown();
                     } else if state.wants_input {
                         (state.input, state.wants_input) = (ready!(self.wire.poll_read(context))?.into(), false);
@@ -168,8 +169,8 @@ impl Conversation {
         } else if is_asking && let Some(admitted) = &state.admitted {
             self.wire.transcript().write_admission(&(&state.stand_in, &*admitted.admission))?;
             self.wire.record(Stage::Admitted, Vec::new(), Some(state.input.len()))?;
-        } else if let Some(tokens) = state.tokens_streamed.filter(|_| !state.output.is_empty()) {
-            self.record_output(Stage::Streaming { tokens }, state)?;
+        } else if let Some(cursor) = state.cursor.filter(|_| !state.output.is_empty()) {
+            self.record_output(Stage::Streaming(cursor), state)?;
         } else {
             return Ok(false);
         }
@@ -180,7 +181,7 @@ impl Conversation {
         let mut output = mem::take(&mut state.output);
         let repeated_bytes = match self.repeating.take() {
             Some(Stage::Continued) if output.starts_with(CONTINUE) => CONTINUE.len(),
-            Some(Stage::Streaming { .. }) => {
+            Some(Stage::Streaming(_)) => {
                 let head_end = output.windows(HEAD_END.len()).position(|window| window == HEAD_END);
                 head_end.map_or(0, |position| position + HEAD_END.len())
             }
@@ -188,6 +189,10 @@ impl Conversation {
         };
         output.drain(..repeated_bytes);
         let is_over = matches!(stage, Stage::Asking | Stage::Closing);
+        // A mere repetition must not pass for progress.
+        if !is_over && output.is_empty() {
+            return Ok(());
+        }
         self.wire.record(stage, output, is_over.then_some(state.input.len()))
     }
 }

@@ -7,6 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use standfast_ipc::{SharedMemory, TRANSCRIPT_BYTES};
 
+use crate::reply::Cursor;
+
 // The input begins at zero. Each of these regions holds one record.
 const REGION_BYTES: usize = TRANSCRIPT_BYTES / 8;
 const ADMISSION: usize = 5 * REGION_BYTES;
@@ -39,8 +41,8 @@ pub enum Stage {
     Continued,
     /// The request is in a journal, and nothing of its reply is recorded.
     Admitted,
-    /// The reply is recorded up to and including the events of this many tokens.
-    Streaming { tokens: usize },
+    /// The reply is recorded up to there.
+    Streaming(Cursor),
     /// The last reply is recorded.
     Closing,
 }
@@ -82,10 +84,9 @@ impl Transcript<'_> {
     fn write(&self, offset: usize, value: &impl Serialize, bytes: &[u8]) -> io::Result<()> {
         let json = serde_json::to_vec(value)?;
         let [json_len, bytes_len] = [json.len(), bytes.len()].map(|length| (length as u64).to_le_bytes());
-        let mut record = [&[0; 8], &json_len, &bytes_len, &json[..], bytes].concat();
-        let (checksum, rest) = record.split_at_mut(size_of::<u64>());
-        checksum.copy_from_slice(&u64::from(crc32fast::hash(rest)).to_le_bytes());
-        self.0.write(offset, &record)
+        let (parts, mut checksum) = ([&json_len, &bytes_len, &json[..], bytes], crc32fast::Hasher::new());
+        parts.iter().for_each(|part| checksum.update(part));
+        self.0.write_parts(offset, &[&[&u64::from(checksum.finalize()).to_le_bytes()[..]], &parts[..]].concat())
     }
 
     /// `None` unless a whole record is there.

@@ -21,8 +21,9 @@ const READ_BYTES_MAX: usize = 64 << 10;
 pub struct Wire {
     connection: AsyncFd<Arc<Connection>>,
     bookmark: Bookmark,
-    /// The last bookmark's, and how much of it is written.
-    output: (Vec<u8>, usize),
+    /// The last bookmark's.
+    output: Vec<u8>,
+    flushed_bytes: usize,
 }
 
 impl Wire {
@@ -38,8 +39,8 @@ impl Wire {
             (&connection.socket).read_exact(&mut vec![0; unconsumed.ok_or_else(damaged)? as usize])?;
             bookmark.written.checked_sub(written).ok_or_else(damaged)?
         };
-        let done = output.len().checked_sub(unwritten as usize).ok_or_else(damaged)?;
-        Ok(Self { connection: watch(connection, BOTH_WAYS)?, bookmark, output: (output, done) })
+        let flushed_bytes = output.len().checked_sub(unwritten as usize).ok_or_else(damaged)?;
+        Ok(Self { connection: watch(connection, BOTH_WAYS)?, bookmark, output, flushed_bytes })
     }
 
     pub fn bookmark(&self) -> &Bookmark {
@@ -60,6 +61,10 @@ impl Wire {
         let mut input = ready!(self.poll_peek(context, &mut [MaybeUninit::uninit(); READ_BYTES_MAX]))?;
         self.record_input(&input)?;
         Poll::Ready((&self.connection.get_ref().socket).read_exact(&mut input).map(|()| input))
+    }
+
+    pub fn has_input(&self) -> io::Result<bool> {
+        Ok(rustix::io::ioctl_fionread(&self.connection.get_ref().socket)? > 0)
     }
 
     /// Ready only with an error. A client that has sent a further request counts as present.
@@ -84,13 +89,11 @@ impl Wire {
     }
 
     pub async fn flush(&mut self) -> io::Result<()> {
-        while let (output, done) = &mut self.output
-            && *done < output.len()
-        {
-            let write = |connection: &Arc<Connection>| (&connection.socket).write(&output[*done..]);
-            *done += self.connection.async_io(Interest::WRITABLE, write).await?;
+        while self.flushed_bytes < self.output.len() {
+            let write = |connection: &Arc<Connection>| (&connection.socket).write(&self.output[self.flushed_bytes..]);
+            self.flushed_bytes += self.connection.async_io(Interest::WRITABLE, write).await?;
         }
-        if mem::take(&mut self.output).0.len() > KEPT_BYTES {
+        if mem::take(&mut self.output).len() > KEPT_BYTES {
             self.commit(Vec::new())?;
             self.transcript().release_bookmark_before(&self.bookmark)?;
         }
@@ -127,11 +130,11 @@ impl Wire {
     }
 
     fn commit(&mut self, output: Vec<u8>) -> io::Result<()> {
-        assert!(self.output.0.is_empty(), "a bookmark would hide output that is not yet written");
+        assert!(self.output.is_empty(), "a bookmark would hide output that is not yet written");
         self.bookmark.number += 1;
         self.bookmark.written += output.len() as u64;
-        self.output = (output, 0);
-        self.transcript().write_bookmark(&self.bookmark, &self.output.0)
+        (self.output, self.flushed_bytes) = (output, 0);
+        self.transcript().write_bookmark(&self.bookmark, &self.output)
     }
 }
 

@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, future, stream};
 use hyper::header::HeaderValue;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use self::logprobs::Logprobs;
 use self::wire::{Choice, Content, Envelope, Usage};
 use crate::admission::{Admission, Admitted};
 use crate::body::{self, Response};
 use crate::conversation::Exchange;
+use crate::encoders;
 use crate::error::ApiError;
 use crate::generation::{Finish, Generation};
 use crate::observe::Continued;
@@ -21,6 +22,18 @@ use crate::request::{Api, Form};
 use crate::state::{Gateway, Model};
 
 const ROLE: &str = "assistant";
+/// A whole reply with more tokens' log-probabilities than this takes long enough to encode that it would delay streams.
+const LARGE_REPLY_TOKENS: usize = 500;
+
+/// Where a stream stands, so that another gateway can go on without making its events again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cursor {
+    /// The tokens whose events have been made.
+    sent: usize,
+    /// The tokens up to the last place with no half character and no half stop string, and the text offset there.
+    clear: usize,
+    clear_text_offset: usize,
+}
 
 struct Reply {
     admission: Arc<Admission>,
@@ -30,6 +43,7 @@ struct Reply {
     prompt: Option<Vec<u32>>,
     /// Characters so far, for the `text_offset` of log-probabilities.
     text_offset: usize,
+    cursor: Cursor,
 }
 
 /// What one choice carries: a whole reply, or one event's share of it.
@@ -43,12 +57,14 @@ struct Part {
 }
 
 pub async fn respond(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange) -> Result<Response, ApiError> {
-    let generation = Generation::new(gateway, &admitted);
-    let Admitted { admission, model, tokens_sent, .. } = admitted;
+    let generation = Generation::new(Arc::clone(&gateway), &admitted);
+    let Admitted { admission, model, cursor, .. } = admitted;
     let id = HeaderValue::from_str(&admission.id).expect("an id is ASCII");
-    let mut reply = Reply { admission, model, generation, prompt: None, text_offset: 0 };
-    if let Some(tokens_sent) = tokens_sent {
-        let mut response = reply.streamed(String::new(), tokens_sent, exchange);
+    let mut reply = Reply { admission, model, generation, prompt: None, text_offset: 0, cursor: Cursor::default() };
+    if let Some(cursor) = cursor {
+        reply.generation.skip(cursor.clear);
+        (reply.cursor, reply.text_offset) = (cursor, cursor.clear_text_offset);
+        let mut response = reply.streamed(String::new(), exchange);
         response.extensions_mut().insert(Continued);
         return Ok(response);
     }
@@ -60,39 +76,40 @@ pub async fn respond(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchan
     let mut response = if stream {
         let opening = Part { is_first: true, ..Part::default() };
         let opening = (api == Api::Chat || return_token_ids).then(|| event(&reply.envelope(Some(opening))));
-        reply.streamed(opening.unwrap_or_default(), 0, exchange)
+        reply.streamed(opening.unwrap_or_default(), exchange)
     } else {
-        reply.whole().await?
+        reply.whole(gateway, &exchange).await?
     };
     response.headers_mut().insert("x-request-id", id);
     Ok(response)
 }
 
 impl Reply {
-    async fn whole(mut self) -> Result<Response, ApiError> {
+    async fn whole(mut self, gateway: Arc<Gateway>, exchange: &Exchange) -> Result<Response, ApiError> {
         let mut part = Part { is_first: true, ..Part::default() };
         while part.finish.is_none() {
             part.finish = self.take_token(&mut part).await?;
         }
-        Ok(body::json(&Envelope { usage: self.usage(), ..self.envelope(Some(part)) }))
+        let is_large = part.logprobs.is_some() && part.tokens.len() > LARGE_REPLY_TOKENS;
+        let encode = move || Ok(body::json(&Envelope { usage: self.usage(), ..self.envelope(Some(part)) }));
+        if is_large { encoders::run(gateway, exchange.task(), encode).await } else { encode() }
     }
 
-    fn streamed(self, opening: String, tokens_sent: usize, exchange: Exchange) -> Response {
-        let rest = stream::unfold(Some(self), move |reply| async move {
+    fn streamed(self, opening: String, exchange: Exchange) -> Response {
+        let opening = stream::once(future::ready((opening, Some(self.cursor))));
+        let rest = stream::unfold(Some(self), |reply| async {
             let mut reply = reply?;
-            let (events, is_over) = reply.next_events(tokens_sent).await;
+            let (events, is_over) = reply.next_events().await;
             let reply = (!is_over).then_some(reply);
-            Some(((events, reply.as_ref().map(|reply| reply.generation.usage().1)), reply))
+            Some(((events, reply.as_ref().map(|reply| reply.cursor)), reply))
         });
-        let parts = stream::once(future::ready((opening, Some(tokens_sent)))).chain(rest);
-        body::events(parts.map(move |(events, tokens)| {
-            exchange.note_streamed(tokens);
+        body::events(opening.chain(rest).map(move |(events, cursor)| {
+            exchange.note_streamed(cursor);
             events
         }))
     }
 
-    /// The first `tokens_sent` are read only for what they leave behind: half a character, or half a stop string.
-    async fn next_events(&mut self, tokens_sent: usize) -> (String, bool) {
+    async fn next_events(&mut self) -> (String, bool) {
         let Form { return_token_ids, include_usage, .. } = self.admission.form;
         let mut events = String::new();
         while events.is_empty() {
@@ -101,7 +118,9 @@ impl Reply {
                 Ok(finish) => finish,
                 Err(error) => return (event(&error.to_json()), true),
             };
-            let is_news = self.generation.usage().1 > tokens_sent;
+            let tokens = self.generation.usage().1;
+            // Otherwise an earlier gateway has sent it, and it is read only for what it leaves held back.
+            let is_news = tokens > self.cursor.sent;
             if is_news && (!part.text.is_empty() || part.logprobs.is_some() || return_token_ids) {
                 events += &event(&self.envelope(Some(part)));
             }
@@ -111,6 +130,10 @@ impl Reply {
                     events += &event(&Envelope { usage: self.usage(), ..self.envelope(None) });
                 }
                 return (events + "data: [DONE]\n\n", true);
+            }
+            self.cursor.sent = self.cursor.sent.max(tokens);
+            if self.generation.is_clear() {
+                (self.cursor.clear, self.cursor.clear_text_offset) = (tokens, self.text_offset);
             }
         }
         (events, false)

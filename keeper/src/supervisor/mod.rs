@@ -72,12 +72,12 @@ impl<'a> Supervisor<'a> {
         let models = models.map(|(index, (model, device))| Model::new(index, model.clone(), device, &estate));
         Ok(Self {
             settings,
+            porter: Porter::start(listeners, gateway_settings.connections.total)?,
             gateway_settings,
             models: models.collect::<io::Result<_>>()?,
             gateway_lease: estate.handle("gateway/lease", || Ok(Lease::create()?))?,
             board: estate.handle("all/cores", || Ok(CoreBoard::create(settings.models.len())?))?,
             family: Family { estate, events: sender, hall, limits: settings.limits },
-            porter: Porter::start(listeners)?,
             reception,
             gateway: Post::new(Role::Gateway),
             gpus,

@@ -27,7 +27,7 @@ pub use workload::{Request, Workload};
 use self::fit::Ruler;
 use self::probe::Findings;
 use self::report::Run;
-use crate::driver::{self, Endpoint};
+use crate::driver::{self, Cause, Endpoint};
 
 /// Enough to run every code path once, and short even if the workload's requests are not.
 const WARM_UP_MAX: Lengths = Lengths { prompt_tokens: 128, output_tokens: 16 };
@@ -89,15 +89,19 @@ async fn measure(settings: &Settings, findings: Findings, endpoints: &[Endpoint]
     let url = endpoints[0].url();
 
     let mut warm_up = Vec::new();
-    let samples = if let Some(failure) = &findings.silence {
-        load::unsent(0..requests.len(), endpoints.len(), failure.clone()).collect()
-    } else {
+    if findings.silence.is_none() {
         let short = fit(requests[0].lengths.at_most(WARM_UP_MAX))?;
         // Their serial numbers follow the workload's, so that they leave none of its prompts in a cache.
         let bodies = (requests.len()..requests.len() + settings.warm_up_requests)
             .map(|serial| (None, body(prompt::unique(*seed, serial, short.words), short.output_tokens)));
         warm_up = send_all(endpoints, bodies, concurrency.unwrap_or(1), Some("warm-up")).await;
-
+    }
+    // A server that stalls would otherwise take the whole timeout for each wave of requests.
+    let timeout = |sample: &Sample| sample.timeline.failure.clone().filter(|failure| failure.cause == Cause::Timeout);
+    let stall = warm_up.iter().map(timeout).reduce(Option::and).flatten();
+    let samples = if let Some(failure) = findings.silence.clone().or(stall) {
+        load::unsent(0..requests.len(), endpoints.len(), failure).collect()
+    } else {
         let block_words = ruler.words_in(settings.workload.block_tokens);
         let bodies = requests.iter().zip(&fitted).enumerate().map(|(serial, (request, fitted))| {
             let prompt = prompt::with_blocks(*seed, serial, fitted.words, &request.blocks, block_words);
