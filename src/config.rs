@@ -18,7 +18,7 @@ use standfast_keeper::{Lineage, ModelSettings, Settings};
 
 pub const ADMIN_LISTEN: &str = "127.0.0.1:8001";
 
-/// A new gateway is sent two messages for each model, and all of them must fit in its link.
+/// A new gateway is sent three messages for each model, and all of them must fit in its link.
 const MODELS_MAX: usize = 100;
 
 #[derive(clap::Args)]
@@ -115,6 +115,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
 fn lineage(config: &str, kernels: &str) -> Lineage {
     let command = env::args_os()
         .skip(1)
+        .filter(|argument| argument != "--check")
         .fold(Sha256::new(), |digest, argument| digest.chain_update(argument.as_encoded_bytes()).chain_update([0]));
     let command = command.chain_update(config).finalize().iter().map(|byte| format!("{byte:02x}")).collect();
     Lineage { format: FORMAT.into(), numerics: format!("{kernels} {NUMERICS_VERSION}"), command }

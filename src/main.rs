@@ -14,7 +14,6 @@ use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use standfast_keeper::CHECK_PASSED;
 use tracing_subscriber::EnvFilter;
 
 /// An OpenAI-compatible inference server whose streams outlive its processes
@@ -51,7 +50,9 @@ fn main() -> ExitCode {
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
 
     let outcome = match command {
-        Command::Serve(flags) if flags.check => config::settings(flags).map(|_| println!("{CHECK_PASSED}")),
+        Command::Serve(flags) if flags.check => {
+            config::settings(flags).and_then(|settings| table::print(&settings.lineage.check_passed()))
+        }
         Command::Serve(flags) => {
             child::exit_on_panic();
             config::settings(flags).and_then(standfast_keeper::run)

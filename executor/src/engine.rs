@@ -157,7 +157,6 @@ impl<'a, F: Fn()> Engine<'a, F> {
             let id = self.journal.request(place.slot).map(|request| request.id).ok();
             tracing::error!(id, "a request keeps crashing executors, and is given up");
             self.end(place, progress.generated, End::Failed);
-            self.pulse.achieve();
             return None;
         }
         Some(verdict)

@@ -22,6 +22,7 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
             Heard::Order(GatewayOrder::Serve { model, vocabulary, created_unix_s }, handles) => {
                 if gateway.model(&model).is_none() {
                     gateway.add_model(Model::open(model, vocabulary, created_unix_s, handles)?);
+                    gateway.pulse.beat();
                 }
             }
             Heard::Order(GatewayOrder::Status(status), _) => {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::json;
+use standfast_control::{ModelStatus, Role};
 
 use crate::admission::Admitted;
 use crate::auth::Caller;
@@ -39,9 +40,13 @@ pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, 
 fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
     let status = gateway.status.load();
     let wanted = form_urlencoded::parse(query.unwrap_or_default().as_bytes()).find(|(name, _)| name == "model");
+    // Without a keeper the status stands still, and nobody replaces an executor.
+    let is_kept = status.processes.iter().any(|process| process.role == Role::Keeper);
+    let has_executor = |id: &str| gateway.model(id).is_some_and(|model| model.desk.journal().leases()[0].is_held());
+    let serves = |model: &ModelStatus| model.ready && (is_kept || has_executor(&model.id));
     let is_ready = match wanted {
-        Some((_, id)) => status.models.iter().find(|model| model.id == id).ok_or(ApiError::unknown_model(&id))?.ready,
-        None => status.models.iter().any(|model| model.ready),
+        Some((_, id)) => serves(status.models.iter().find(|model| model.id == id).ok_or(ApiError::unknown_model(&id))?),
+        None => status.models.iter().any(serves),
     };
     match (status.started, is_ready) {
         (false, _) => Err(ApiError::Starting),

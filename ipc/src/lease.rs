@@ -49,17 +49,28 @@ impl Lease {
     pub fn hold(&'static self) -> io::Result<()> {
         // SAFETY: `initialize` prepared the mutex before it was shared. Locking links it into this thread's robust
         // list, so it must stay mapped while it is held, which `'static` ensures.
-        match unsafe { libc::pthread_mutex_lock(self.0.get()) } {
-            // SAFETY: this result means that the calling thread holds the mutex now.
-            libc::EOWNERDEAD => check(unsafe { libc::pthread_mutex_consistent(self.0.get()) }),
-            code => check(code),
-        }
+        self.finish_locking(unsafe { libc::pthread_mutex_lock(self.0.get()) })
     }
 
     /// Sleeps until the holder, if there is one, has died, and leaves the lease free.
     pub fn outwait(&'static self) -> io::Result<()> {
-        self.hold()?;
-        // SAFETY: this thread has just locked it.
+        self.hold().and_then(|()| self.let_go())
+    }
+
+    /// Whether a living thread holds it.
+    pub fn is_held(&self) -> bool {
+        // SAFETY: as in `hold`, except that it is let go again within this borrow.
+        let code = unsafe { libc::pthread_mutex_trylock(self.0.get()) };
+        self.finish_locking(code).and_then(|()| self.let_go()).is_err()
+    }
+
+    fn finish_locking(&self, code: i32) -> io::Result<()> {
+        // SAFETY: this result means that the calling thread holds the mutex now.
+        check(if code == libc::EOWNERDEAD { unsafe { libc::pthread_mutex_consistent(self.0.get()) } } else { code })
+    }
+
+    fn let_go(&self) -> io::Result<()> {
+        // SAFETY: both callers have just locked it.
         check(unsafe { libc::pthread_mutex_unlock(self.0.get()) })
     }
 }
@@ -91,6 +102,8 @@ mod tests {
         is_held.recv().unwrap();
         lease.outwait().unwrap();
         assert!(ENDING.load(Ordering::SeqCst));
+        assert!(!lease.is_held());
         lease.hold().unwrap();
+        assert!(lease.is_held());
     }
 }

@@ -16,6 +16,8 @@ mod link;
 mod mapping;
 mod memory;
 #[allow(unsafe_code)]
+mod signals;
+#[allow(unsafe_code)]
 mod socket;
 mod tether;
 
@@ -34,6 +36,7 @@ pub use mapping::{Draft, HUGE_PAGE_BYTES, Record, SealedBytes, SharedBytes};
 pub use memory::SharedMemory;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::time::{ClockId, clock_gettime};
+pub use signals::hold_signals;
 pub use socket::{listener_pid, tcp_positions};
 pub use tether::{Handover, Heard, Keepsakes, Tether, Tug};
 

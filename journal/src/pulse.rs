@@ -38,7 +38,7 @@ impl Pulse {
         self.bytes.memory()
     }
 
-    /// Only one thread may call it.
+    /// Two threads' beats at once may count as one.
     pub fn beat(&self) {
         self.words()[BEATS].store(self.beats() + 1, Relaxed);
     }

@@ -12,7 +12,7 @@ use serde::Serialize;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGKILL, SIGTERM};
 use signal_hook::low_level::signal_name;
 use standfast_control::Report;
-use standfast_ipc::{Handles, Link, is_readable_within, listener_pid};
+use standfast_ipc::{Hall, Handles, Link, is_readable_within, listener_pid};
 
 use crate::gpu::probe::Environment;
 
@@ -95,8 +95,9 @@ impl Drop for Child {
 }
 
 impl Peer {
-    /// The process that listens at a door. `None` if it has just ended.
-    pub fn behind(link: Link) -> io::Result<Option<Self>> {
+    /// The process that listens at a door. `None` if it has ended.
+    pub fn at_door(hall: &Hall, name: &str) -> io::Result<Option<Self>> {
+        let Some(link) = hall.connect(name)? else { return Ok(None) };
         let pid = listener_pid(link.as_fd())?.ok_or_else(|| io::Error::other("it is in another pid namespace"))?;
         match Self::open(pid, link) {
             Err(error) if Errno::from_io_error(&error) == Some(Errno::SRCH) => Ok(None),

@@ -11,7 +11,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use standfast_ipc::{Handles, Keepsakes, SharedMemory};
 
-/// What a keeper must have in common with the one before it, to adopt its children.
+/// What a keeper must have in common with the one before it, to adopt its children. It is emptied in a child
+/// that is on its way out, so that no keeper adopts that.
 pub const LINEAGE: &str = "all/lineage";
 /// Followed by the flag and the address as typed.
 pub const LISTENER: &str = "gateway/listener ";

@@ -16,6 +16,7 @@ mod post;
 mod reception;
 mod service;
 mod settings;
+mod signals;
 mod sizing;
 mod state_dir;
 mod supervisor;
@@ -25,41 +26,38 @@ mod watchdog;
 mod worker;
 
 use std::net::{TcpListener, ToSocketAddrs};
-use std::sync::Arc;
-use std::thread;
+use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, ensure};
 pub use doctor::{Verdict, examine};
 pub use gpu::warden::run_warden;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub use settings::{Lineage, ModelSettings, Settings};
-use signal_hook::consts::SIGUSR2;
-use signal_hook::iterator::Signals;
 use standfast_control::GatewaySettings;
-pub use upgrade::{CHECK_PASSED, request_upgrade};
+pub use upgrade::request_upgrade;
 
 use self::estate::LISTENER;
 use self::reception::Reception;
 use self::state_dir::StateDir;
 use self::supervisor::Supervisor;
+use self::worker::Family;
 
 /// Serves until SIGINT or SIGTERM, then drains. No child and no shared memory outlives this call.
 ///
 /// Start-up and recovery are the same: what an earlier keeper's children hand over is used, and the rest is made.
 pub fn run(settings: Settings) -> Result<()> {
-    let mut upgrade_signals = Signals::new([SIGUSR2])?;
+    let signals = signals::catch()?;
     // The usual soft limit of 1,024 descriptors is below the limit on connections. Children inherit this.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
 
     let state_dir =
         StateDir::open(settings.state_dir.as_deref(), admin_port(&settings)?, settings.limits.hang_timeout)?;
-    let reception = Reception::open(&state_dir.hall)?;
+    let reception = Reception::open(&state_dir.hall, settings.lineage.check_passed())?;
     service::answer_watchdog(Arc::clone(&reception));
-    let shared = Arc::clone(&reception);
-    thread::spawn(move || upgrade_signals.forever().for_each(|_| _ = shared.request_upgrade(None)));
+    let (sender, events) = mpsc::channel();
+    signals::forward(signals, sender.clone(), Arc::clone(&reception));
 
-    // Before survivors are disturbed, so that a command that cannot work leaves them serving.
     let gateway = GatewaySettings {
         limits: settings.limits,
         tenants: settings.tenants.clone(),
@@ -84,14 +82,15 @@ pub fn run(settings: Settings) -> Result<()> {
     let (public_address, admin_address, needs_key) = (public.local_addr()?, admin.local_addr()?, !gateway.open);
 
     let devices = devices::assign(&settings, &state_dir.mps_logs()?, &mut estate)?;
-    let hall = Arc::clone(&state_dir.hall);
-    let mut supervisor = Supervisor::new(&settings, gateway, [public, admin], devices, (estate, hall), reception)?;
+    let family = Family { estate, events: sender, hall: Arc::clone(&state_dir.hall), limits: settings.limits };
+    let mut supervisor = Supervisor::new(&settings, gateway, [public, admin], devices, family, events, reception)?;
     supervisor.adopt(survivors, state_dir.has_fenced_a_keeper)?;
     if supervisor.start()? {
         banner::print(&settings, &supervisor, public_address, admin_address, needs_key);
         service::announce_ready();
-        supervisor.serve();
     }
+    // Also after a signal in start-up, since adopted processes have replies to finish.
+    supervisor.serve();
     Ok(())
 }
 

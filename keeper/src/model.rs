@@ -67,7 +67,7 @@ pub fn keepsake_name(index: usize) -> String {
 impl Model {
     /// It has its memory already, if an earlier keeper has left that.
     pub fn new(index: usize, settings: ModelSettings, device: DeviceName, estate: &Estate) -> io::Result<Self> {
-        let executors = Post::new(Role::Executor);
+        let executors = Post::new(Role::Executor, Some(settings.id().into()));
         let mut model = Self { index, settings, device, loads: 0, error: None, memory: None, executors };
         if let Some(mut handles) = estate.find(&keepsake_name(index))? {
             let Record { loads, facts, kv_size, created_unix_s } = handles.take::<SharedMemory>()?.read_json()?;
@@ -170,6 +170,20 @@ fn blame(memory: &Option<Memory>) -> impl Fn(&[Task]) {
 }
 
 impl Loaded {
+    /// Until its model has all its memory. Then it is kept as a part of that.
+    pub fn keepsake_name(index: usize) -> String {
+        format!("gateway/loaded {index:03}")
+    }
+
+    pub fn keep(&self) -> io::Result<Handles> {
+        let facts = SharedMemory::from_json("keepsake", &self.facts)?;
+        Handles::duplicate(&[facts.as_fd(), self.weights.as_fd(), self.program.as_fd(), self.text.as_fd()])
+    }
+
+    pub fn from_keepsake(mut handles: Handles) -> io::Result<Self> {
+        Self::new(handles.take::<SharedMemory>()?.read_json()?, &mut handles)
+    }
+
     pub fn new(facts: ModelFacts, handles: &mut Handles) -> io::Result<Self> {
         Ok(Self { facts, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
     }

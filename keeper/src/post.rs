@@ -12,12 +12,17 @@ use crate::worker::{Badge, Worker};
 const SPARE_DELAY: Duration = Duration::from_millis(50);
 /// After a crash loop, a process that has had no work is trusted once it has lasted this long.
 const PROBATION: Duration = Duration::from_secs(2);
+/// A process that is starting gets this many times the usual patience.
+const STARTING_LENIENCY: u32 = 50;
+/// A post that has had no active member for this many times the usual patience is not covered.
+const VACANCY_LENIENCY: u32 = 10;
 
 /// A job that must always be done by one process, and the spare that may wait to take it over.
 ///
 /// Times are readings of the monotonic clock.
 pub struct Post {
     pub role: Role,
+    pub model: Option<String>,
     pub wants_spare: bool,
     is_hiring: bool,
     pub members: Vec<Member>,
@@ -25,6 +30,8 @@ pub struct Post {
     pub crashes: Crashes,
     /// An active member has crashed, and no successor has proved itself since.
     is_shaken: bool,
+    last_held: Duration,
+    is_deserted: bool,
     /// The active member's number among the journal's takeovers.
     takeover: u64,
     /// A takeover is often reported before the death that caused it, so each waits here for the other.
@@ -78,15 +85,18 @@ impl Member {
 }
 
 impl Post {
-    pub fn new(role: Role) -> Self {
+    pub fn new(role: Role, model: Option<String>) -> Self {
         Self {
             role,
+            model,
             wants_spare: true,
             is_hiring: true,
             members: Vec::new(),
             has_been_active: false,
             crashes: Crashes::default(),
             is_shaken: false,
+            last_held: Duration::MAX,
+            is_deserted: false,
             takeover: 0,
             deaths: VecDeque::new(),
             takeovers: VecDeque::new(),
@@ -186,7 +196,12 @@ impl Post {
     pub fn watch(&mut self, now: Duration, timeout: Duration, leniency: u32, blame: impl Fn(&[Task])) {
         let is_held = self.members.iter().any(|member| matches!(member.stage, Stage::Active | Stage::Succeeded));
         for member in self.members.iter_mut().filter(|member| member.stall.is_none()) {
-            let must_beat = member.stage == Stage::Active || member.stage == Stage::Standby && !is_held;
+            let must_beat = match member.stage {
+                Stage::Starting | Stage::Active => true,
+                Stage::Standby => !is_held,
+                Stage::Succeeded => false,
+            };
+            let leniency = if member.stage == Stage::Starting { leniency * STARTING_LENIENCY } else { leniency };
             let Some(stall) = member.worker.poll_stall(now, must_beat, timeout, leniency) else { continue };
             // Before the kill, so that the successor knows of it from the start.
             if !stall.is_stopped {
@@ -195,6 +210,8 @@ impl Post {
             member.stall = Some(stall);
             member.worker.kill();
         }
+        self.last_held = if is_held { now } else { self.last_held.min(now) };
+        self.is_deserted = now - self.last_held > timeout.saturating_mul(leniency * VACANCY_LENIENCY);
         self.is_shaken &= !self.active().is_some_and(|active| active.is_proven(now));
         self.crashes.is_over |= self.is_complete() && self.members.iter().all(|member| member.is_proven(now));
     }
@@ -210,14 +227,15 @@ impl Post {
         self.members.iter().any(|member| member.worker.is_outdated)
     }
 
-    /// Replaces one member, when nothing else is going on: the spare first, and then the one whom the new spare succeeds.
+    /// Replaces one member, when nothing else is going on: first the spare, then the active one.
     pub fn renew(&mut self) {
-        let is_calm = self.is_complete() && self.members.iter().all(|member| member.excuse.is_none());
-        let outdated = self.members.iter_mut().filter(|member| is_calm && member.worker.is_outdated);
-        outdated
-            .min_by_key(|member| member.stage == Stage::Active)
-            .into_iter()
-            .for_each(|member| member.retire("upgraded"));
+        if !self.is_complete() || self.members.iter().any(|member| member.excuse.is_some()) {
+            return;
+        }
+        let outdated = self.members.iter_mut().filter(|member| member.worker.is_outdated);
+        if let Some(member) = outdated.min_by_key(|member| member.stage == Stage::Active) {
+            member.retire("upgraded");
+        }
     }
 
     /// The active member's takeover, once the processes before it have all exited.
@@ -228,7 +246,10 @@ impl Post {
 
     /// Whether the job is being done, or will be within moments. In a crash loop, a new pid does not show that.
     pub fn is_covered(&self) -> bool {
-        self.has_been_active && (!self.crashes.is_loop() || self.active().is_some() && !self.is_shaken)
+        match self.active() {
+            Some(_) => !(self.crashes.is_loop() && self.is_shaken),
+            None => self.has_been_active && !self.crashes.is_loop() && !self.is_deserted,
+        }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -240,9 +261,9 @@ impl Post {
         self.crashes.is_loop().then_some(&self.crashes.cause)
     }
 
-    pub fn backoff(&self, model: Option<&str>) -> Option<Backoff> {
+    pub fn backoff(&self) -> Option<Backoff> {
         let (crashes, delay_ms) = (self.crashes.count, self.crashes.delay().as_millis() as u64);
-        let model = model.map(String::from);
+        let model = self.model.clone();
         self.crash_loop().map(|cause| Backoff { role: self.role, model, crashes, cause: cause.into(), delay_ms })
     }
 

@@ -38,7 +38,9 @@ pub enum Standing {
 pub struct Reception {
     /// It beats once start-up is over.
     pub pulse: &'static Pulse,
-    pub state: Mutex<State>,
+    /// What a new binary must print for this server's command.
+    check_passed: String,
+    state: Mutex<State>,
 }
 
 #[derive(Default)]
@@ -51,9 +53,11 @@ pub struct State {
 }
 
 impl Reception {
-    pub fn open(hall: &Hall) -> Result<Arc<Self>> {
-        let (reception, door) =
-            (Arc::new(Self { pulse: Pulse::create(0)?.into_own()?, state: Mutex::default() }), hall.listen(DOOR)?);
+    pub fn open(hall: &Hall, check_passed: String) -> Result<Arc<Self>> {
+        let (reception, door) = (
+            Arc::new(Self { pulse: Pulse::create(0)?.into_own()?, check_passed, state: Mutex::default() }),
+            hall.listen(DOOR)?,
+        );
         let shared = Arc::clone(&reception);
         thread::Builder::new().name("reception".into()).spawn(move || {
             loop {
@@ -72,7 +76,7 @@ impl Reception {
     }
 
     pub fn request_upgrade(&self, binary: Option<PathBuf>) -> Standing {
-        match upgrade::check(binary) {
+        match upgrade::check(binary, &self.check_passed) {
             Ok(binary) => {
                 let mut state = self.state();
                 (state.upgrade, state.refusal) = (Some(binary), None);
@@ -112,7 +116,7 @@ pub enum Incumbent {
 
 /// For a keeper that finds the state directory locked.
 pub fn challenge(hall: &Hall, hang_timeout: Duration) -> io::Result<Incumbent> {
-    let Some(keeper) = hall.connect(DOOR)?.map(Peer::behind).transpose()?.flatten() else {
+    let Some(keeper) = Peer::at_door(hall, DOOR)? else {
         return Ok(Incumbent::Absent);
     };
     let (mut watchdog, mut pulse) = (Watchdog::new(monotonic_now()), None::<(Pulse, u64)>);

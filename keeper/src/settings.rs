@@ -5,6 +5,8 @@ use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
 use standfast_control::{DeviceName, Limits, Tenant};
 
+use crate::upgrade::CHECK_PASSED;
+
 /// Flags and configuration file, merged and checked.
 pub struct Settings {
     pub listen: String,
@@ -33,6 +35,11 @@ pub struct Lineage {
 }
 
 impl Lineage {
+    /// What `serve --check` prints. It is the same in every version.
+    pub fn check_passed(&self) -> String {
+        format!("{CHECK_PASSED} Its digest is {}.\n", self.command)
+    }
+
     /// A server that is draining has none.
     pub(crate) fn obstacle(&self, earlier: Option<Self>) -> Option<&'static str> {
         match earlier {

@@ -4,9 +4,10 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use serde_json::Value;
 use standfast_control::Limits;
-use standfast_ipc::{Hall, Handover, Tug, monotonic_now};
+use standfast_ipc::{Hall, Handover, SharedMemory, Tug, monotonic_now};
 
 use crate::Lineage;
 use crate::child::Peer;
@@ -35,16 +36,21 @@ pub fn gather(
     limits: &Limits,
 ) -> Result<(Vec<Survivor>, Estate)> {
     let mut survivors = Vec::new();
-    for name in hall.names()?.iter().filter(|name| name.parse::<u32>().is_ok()) {
-        let found = hall.connect(name)?.map(Peer::behind).transpose();
-        let found = found.with_context(|| format!("process {name} of an earlier server is still running"))?;
-        match found.flatten().map(|peer| hear(peer, limits.hang_timeout)).transpose()?.flatten() {
-            Some(survivor) => survivors.push(survivor),
-            None => hall.remove(name),
+    for name in hall.names()? {
+        let Some(pid) = name.parse().ok().filter(|&pid| pid > 0).and_then(Pid::from_raw) else { continue };
+        let peer = Peer::at_door(hall, &name)
+            .with_context(|| format!("process {name} of an earlier server is still running"))?;
+        if let Some(peer) = peer
+            && let Some(survivor) = hear(peer, limits.hang_timeout)?
+        {
+            survivors.push(survivor);
+        } else {
+            hall.remove(&name);
+            // After an upgrade, the dead are this process's own children.
+            let _ = waitpid(Some(pid), WaitOptions::NOHANG);
         }
     }
-    let obstacle =
-        survivors.iter().find_map(|survivor| lineage.obstacle(survivor.own.find_value(LINEAGE).ok().flatten()));
+    let obstacle = survivors.iter().find_map(|survivor| lineage.obstacle(survivor.lineage()));
     if let Some(obstacle) = obstacle {
         tracing::warn!(
             "the earlier server's processes finish their replies, and then this one starts afresh: {obstacle}"
@@ -66,6 +72,10 @@ pub fn gather(
 }
 
 impl Survivor {
+    fn lineage(&self) -> Option<Lineage> {
+        self.own.find(LINEAGE).ok()??.take::<SharedMemory>().ok()?.read_json().ok()
+    }
+
     fn is_gateway(&self) -> bool {
         self.own.0.keys().any(|name| name.starts_with(LISTENER))
     }
@@ -98,7 +108,9 @@ fn hear(peer: Peer, hang_timeout: Duration) -> io::Result<Option<Survivor>> {
 
 fn dismiss(survivors: &[&Survivor], patience: Duration) {
     let deadline = monotonic_now().saturating_add(patience);
-    survivors.iter().for_each(|survivor| _ = survivor.peer.link.send(&Tug::<()>::Dismiss, &[]));
+    for Survivor { peer, .. } in survivors {
+        let _ = [Tug::<()>::Keep(LINEAGE.into()), Tug::Dismiss].iter().try_for_each(|tug| peer.link.send(tug, &[]));
+    }
     for Survivor { peer, .. } in survivors {
         peer.has_ended_within(deadline.saturating_sub(monotonic_now()));
         peer.end();

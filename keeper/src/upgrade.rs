@@ -1,20 +1,22 @@
 //! The keeper becomes a new binary in place, and adopts its own children. The supervisor then replaces them in turn.
 
 use std::ffi::{OsStr, OsString};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, Output, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
-use standfast_ipc::Hall;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use standfast_ipc::{Hall, hold_signals, is_readable_within};
 
 use crate::reception::{Call, DOOR, Standing};
+use crate::signals::HEEDED;
 use crate::state_dir;
 
-/// What `serve --check` prints.
 pub const CHECK_PASSED: &str = "The configuration is valid.";
 /// Set for the keeper that an upgrade starts.
 const UPGRADED: &str = "STANDFAST_UPGRADED";
@@ -53,10 +55,9 @@ fn call(hall: &Hall, call: &Call) -> Result<Option<Standing>> {
 }
 
 /// Has the binary try this server's command line. By default it is whatever that command's first word now names.
-pub fn check(binary: Option<PathBuf>) -> Result<OsString> {
+pub fn check(binary: Option<PathBuf>, expected_output: &str) -> Result<OsString> {
     let binary = binary.map(OsString::from).or_else(|| env::args_os().next()).unwrap_or_default();
-    let output = same_command(&binary).arg("--check").stdin(Stdio::null()).output();
-    let output = output.with_context(|| format!("cannot run {}", binary.display()))?;
+    let output = run_check(&binary).with_context(|| format!("cannot run {}", binary.display()))?;
     ensure!(
         output.status.success() && output.stdout.starts_with(CHECK_PASSED.as_bytes()),
         "{} does not accept this server's command ({}): {}",
@@ -64,12 +65,32 @@ pub fn check(binary: Option<PathBuf>) -> Result<OsString> {
         output.status,
         String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("error: ")
     );
+    // Nothing shows that a changed one would load, and by then the old processes would be gone.
+    ensure!(
+        output.stdout == expected_output.as_bytes(),
+        "the configuration file has changed; restart the server instead"
+    );
     Ok(binary)
+}
+
+fn run_check(binary: &OsStr) -> io::Result<Output> {
+    let mut command = same_command(binary);
+    let mut check =
+        command.arg("--check").stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+    if !is_readable_within(pidfd_open(Pid::from_child(&check), PidfdFlags::empty())?.as_fd(), PATIENCE)? {
+        check.kill()?;
+        return check.wait().and(Err(io::ErrorKind::TimedOut.into()));
+    }
+    check.wait_with_output()
 }
 
 /// Returns only if it fails. The pid stays, so a shell or a service manager notices nothing.
 pub fn become_binary(binary: &OsStr) -> io::Error {
-    same_command(binary).env(UPGRADED, "1").exec()
+    // The new program has no handlers at first.
+    hold_signals(&HEEDED, true);
+    let error = same_command(binary).env(UPGRADED, "1").exec();
+    hold_signals(&HEEDED, false);
+    error
 }
 
 pub fn has_just_upgraded() -> bool {

@@ -1,10 +1,12 @@
 //! Keepers die, stall and are upgraded, and their children go on.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::thread;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use standfast_control::{FORMAT, Role};
@@ -89,7 +91,9 @@ fn deaths_and_stalls_while_there_is_no_keeper_are_made_good() {
     process::signal(executor, Signal::KILL).unwrap();
     check();
     let check = witness(&server);
-    process::signal(standby, Signal::STOP).unwrap();
+    process::signal(server.with_standby(Role::Gateway).unwrap().1, Signal::STOP).unwrap();
+    process::signal(standby, Signal::KILL).unwrap();
+    wait_for("it to show", || (server.client.get("/ready").unwrap().status == 503).then_some(())).unwrap();
     // Now only the gateways hold the model's memory.
     server.run_again().unwrap();
     check();
@@ -193,6 +197,8 @@ fn an_upgrade_that_cannot_work_is_refused_and_changes_nothing() {
     assert!(refusal(Some("/bin/true")).contains("does not accept"));
     fs::write(server.config_path(), "[limits]\nmax_runing = 1").unwrap();
     assert!(refusal(None).contains("max_runing"));
+    fs::write(server.config_path(), "[[models]]\nsource = 'synthetic:tinny'").unwrap();
+    assert!(refusal(None).contains("restart the server instead"));
     assert_eq!(server.pids().unwrap(), pids);
 
     let absent = Command::new(BINARY).args(["upgrade", "--state-dir", "/nonexistent"]).output().unwrap();
@@ -215,4 +221,74 @@ fn an_upgrade_to_other_formats_drains_and_restarts() {
     assert!(!pids[1..].iter().any(|&pid| process::is_alive(pid)));
     wait_for("the new server", || (server.client.get("/ready").unwrap().status == 200).then_some(())).unwrap();
     assert!(server.pids().unwrap().into_iter().all(|pid| runs(pid, &other)));
+}
+
+#[test]
+fn signals_in_the_middle_of_upgrades_are_heeded_and_drop_no_stream() {
+    let mut server = serve_slowly("drain_timeout = '10m'");
+    let (keeper, check) = (server.keeper_pid(), witness(&server));
+    let mut rng = fastrand::Rng::with_seed(1);
+    let upgrades = || server.log().unwrap().matches("upgrading to").count();
+    while upgrades() < 5 {
+        process::signal(keeper, Signal::USR2).unwrap();
+        thread::sleep(Duration::from_micros(rng.u64(..3000)));
+    }
+    // One that comes in the very instant before the old program ends is lost with it.
+    wait_for("the drain", || {
+        let is_draining = server.log().unwrap().contains("finishing the replies");
+        if !is_draining {
+            process::signal(keeper, Signal::TERM).unwrap();
+            thread::sleep(Duration::from_secs(3));
+        }
+        is_draining.then_some(())
+    })
+    .unwrap();
+    check();
+    assert!(server.wait_for_exit().unwrap().success());
+}
+
+#[test]
+fn processes_that_were_sent_away_are_not_adopted_afterwards() {
+    let mut server = serve_slowly("drain_timeout = '10m'");
+    let (pids, endless) = (server.pids().unwrap(), stream(&server.client, &endless()));
+    kill_keeper(&mut server);
+    let mut idle = connect(&server.client, "HEAD /health HTTP/1.1\r\n\r\n");
+    idle.peek(&mut [0]).unwrap();
+    let mut other = Command::new(BINARY);
+    other.args(["serve", "--model", TINY, "--state-dir"]).arg(server.state_dir()).stderr(Stdio::null());
+    let mut other = other.spawn().unwrap();
+    // It is closed once the gateway drains.
+    idle.read_to_end(&mut Vec::new()).unwrap();
+    other.kill().and_then(|()| other.wait()).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            thread::sleep(Duration::from_millis(500));
+            drop(endless);
+        });
+        server.run_again().unwrap();
+    });
+    assert!(!pids.into_iter().any(process::is_alive) && server.log().unwrap().contains("they were shutting down"));
+}
+
+#[test]
+fn a_keeper_that_dies_in_start_up_does_not_undo_the_loads_so_far() {
+    let (first, second, state) = (Folder::tiny_llama(), Folder::tiny_llama(), tempfile::tempdir().unwrap());
+    // The second load waits for a writer to this pipe.
+    let (config, path) = (second.take("config.json"), second.as_ref().join("config.json"));
+    assert!(Command::new("mkfifo").arg(&path).status().unwrap().success());
+    let launch = || model(&first).args(["--model"]).args([second.as_ref()]).args(["--state-dir"]).args([state.path()]);
+    thread::scope(|scope| {
+        let interrupted = scope.spawn(|| launch().start().err().unwrap());
+        let _writer = fs::File::create(&path).unwrap();
+        let doors = || fs::read_dir(state.path().join("sockets")).unwrap().flatten().map(|door| door.file_name());
+        let children = || doors().filter_map(|name| name.to_str()?.parse().ok()).collect::<Vec<u32>>();
+        let children = wait_for("both gateways", || Some(children()).filter(|pids| pids.len() == 2)).unwrap();
+        process::signal(process::parent(children[0]).unwrap(), Signal::KILL).unwrap();
+        interrupted.join().unwrap();
+    });
+    fs::remove_file(path).unwrap();
+    second.write("config.json", config);
+    first.take("config.json");
+    let server = launch().start().unwrap();
+    assert!(server.status().unwrap().models.iter().all(|model| model.ready && model.loads == 1));
 }

@@ -228,7 +228,8 @@ fn connections_cannot_take_the_descriptors_that_a_recovery_needs() {
     let flood = |server: &Server| (0..250).map(|_| connect(&server.client, "")).collect::<Vec<_>>();
     let _idle = flood(&server);
     server.kill(&pids[1..]).unwrap();
-    assert_error(&server.client.get("/health").unwrap(), 503, "overloaded");
+    let reply = wait_for("a turn to be refused", || server.client.get("/health").ok()).unwrap();
+    assert_error(&reply, 503, "overloaded");
 
     process::signal(server.keeper_pid(), Signal::KILL).unwrap();
     let _more = flood(&server);

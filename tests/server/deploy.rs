@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::json;
 use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Launch, PATIENCE};
+use standfast_loadtest::{Launch, PATIENCE, wait_for};
 
 use crate::support::*;
 
@@ -25,10 +25,12 @@ fn the_containers_first_process_replaces_the_keeper_and_passes_signals_on() {
         recoveries(&server, round + 1);
     }
     process::signal(first_process, Signal::USR2).unwrap();
-    assert_eq!(recoveries(&server, 5)[..3], ["keeper died", "keeper stalled", "keeper upgraded"]);
+    assert_eq!(recoveries(&server, 5)[..3], ["keeper died", "keeper died", "keeper upgraded"]);
     assert!(anonymous(drain(events)) == expected);
 
     let pids = server.pids().unwrap();
+    process::signal(pids[0], Signal::KILL).unwrap();
+    wait_for("its end", || (!process::is_alive(pids[0])).then_some(())).unwrap();
     process::signal(first_process, Signal::TERM).unwrap();
     assert!(server.wait_for_exit().unwrap().success() && !pids.into_iter().any(process::is_alive));
 }

@@ -1,5 +1,7 @@
 //! Puts an earlier keeper's children back in their places, and has them repeat their reports.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use standfast_control::{Report, Role, Status};
 use standfast_ipc::{Handles, monotonic_now};
@@ -36,7 +38,7 @@ impl Supervisor<'_> {
         }
         self.gpus.iter_mut().for_each(|gpu| gpu.reconcile(&mut self.models));
         if let Some(history) = self.family.estate.find_value(HISTORY)? {
-            self.continue_history(history);
+            self.continue_history(history, alone_since);
         }
         let cause = match (upgrade::has_just_upgraded(), has_fenced_a_keeper) {
             (true, _) => "upgraded",
@@ -52,19 +54,20 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    fn continue_history(&mut self, history: Status) {
+    fn continue_history(&mut self, history: Status, alone_since: Duration) {
         (self.recoveries, self.recoveries_total) = (history.recoveries.into(), history.recoveries_total);
         self.gpus.iter_mut().zip(history.gpus).for_each(|(gpu, status)| gpu.faults = status.faults.into());
         // A model that could not be loaded is not tried again.
         for (model, status) in self.models.iter_mut().zip(history.models).filter(|(model, _)| model.memory.is_none()) {
             model.error = status.error;
         }
-        let executors = self.models.iter_mut().map(|model| (Some(model.settings.id()), &mut model.executors));
-        for (model, post) in executors.chain([(None, &mut self.gateway)]) {
+        for post in self.posts_mut() {
             let mut listed = history.processes.iter();
-            let was_active = listed.find(|process| process.role == post.role && process.model.as_deref() == model);
+            let was_active = listed.find(|process| process.role == post.role && process.model == post.model);
             if was_active.is_some_and(|process| post.workers().all(|worker| worker.pid() != process.pid)) {
-                post.note_death("ended while there was no keeper".into(), monotonic_now());
+                // A standby knows when it happened. Otherwise this is the earliest that it can have been.
+                let time = if post.members.is_empty() { alone_since } else { monotonic_now() };
+                post.note_death("ended while there was no keeper".into(), time);
             }
         }
     }

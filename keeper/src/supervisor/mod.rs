@@ -5,22 +5,20 @@ mod startup;
 mod status;
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
-use std::{io, thread};
 
 use anyhow::Result;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use standfast_control::{DeviceName, GatewayOrder, GatewaySettings, Recovery, Role, Status};
-use standfast_ipc::{Hall, Lease, SharedMemory, monotonic_now};
+use standfast_ipc::{Handles, Lease, SharedMemory, monotonic_now};
 use standfast_journal::CoreBoard;
 
 use crate::child::Event;
-use crate::estate::{Estate, LINEAGE};
+use crate::estate::LINEAGE;
 use crate::gpu::Gpu;
 use crate::model::Model;
 use crate::porter::Porter;
@@ -62,14 +60,13 @@ impl<'a> Supervisor<'a> {
         gateway_settings: GatewaySettings,
         listeners: [TcpListener; 2],
         (devices, gpus): (Vec<DeviceName>, Vec<Gpu>),
-        (mut estate, hall): (Estate, Arc<Hall>),
+        mut family: Family,
+        events: Receiver<Event>,
         reception: Arc<Reception>,
     ) -> Result<Self> {
-        let (sender, events) = mpsc::channel();
-        let (mut signals, signal_sender) = (Signals::new([SIGINT, SIGTERM])?, sender.clone());
-        thread::spawn(move || signals.forever().try_for_each(|_| signal_sender.send(Event::Signal)));
+        let estate = &mut family.estate;
         let models = settings.models.iter().zip(devices).enumerate();
-        let models = models.map(|(index, (model, device))| Model::new(index, model.clone(), device, &estate));
+        let models = models.map(|(index, (model, device))| Model::new(index, model.clone(), device, estate));
         Ok(Self {
             settings,
             porter: Porter::start(listeners, gateway_settings.connections.total)?,
@@ -77,9 +74,9 @@ impl<'a> Supervisor<'a> {
             models: models.collect::<io::Result<_>>()?,
             gateway_lease: estate.handle("gateway/lease", || Ok(Lease::create()?))?,
             board: estate.handle("all/cores", || Ok(CoreBoard::create(settings.models.len())?))?,
-            family: Family { estate, events: sender, hall, limits: settings.limits },
+            family,
             reception,
-            gateway: Post::new(Role::Gateway),
+            gateway: Post::new(Role::Gateway, None),
             gpus,
             events,
             signals: 0,
@@ -98,10 +95,7 @@ impl<'a> Supervisor<'a> {
             self.turn();
         }
         tracing::info!("finishing the replies in flight; interrupt again to stop at once");
-        // Should this keeper die now, the next one must not adopt processes that are on their way out.
-        if self.family.estate.set_value(LINEAGE, &()).is_ok() {
-            self.gateway.workers().for_each(|gateway| self.family.bequeath(gateway, LINEAGE));
-        }
+        self.set_keepsake(LINEAGE, Handles::default());
         self.porter.close();
         self.gateway.stop_hiring();
         self.gateway.workers().for_each(|gateway| gateway.order(&GatewayOrder::Drain, &[]));
@@ -111,13 +105,23 @@ impl<'a> Supervisor<'a> {
         }
     }
 
+    /// And tells the gateways.
+    fn set_keepsake(&mut self, name: &str, handles: Handles) {
+        self.family.estate.0.insert(name.into(), handles);
+        self.gateway.workers().for_each(|gateway| self.family.bequeath(gateway, name));
+    }
+
     fn gpu(&self, name: DeviceName) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| gpu.name == name)
     }
 
-    /// Each with its model's id.
-    fn posts(&self) -> impl Iterator<Item = (Option<&str>, &Post)> {
-        self.models.iter().map(|model| (Some(model.settings.id()), &model.executors)).chain([(None, &self.gateway)])
+    /// The gateway's comes last.
+    fn posts(&self) -> impl Iterator<Item = &Post> {
+        self.models.iter().map(|model| &model.executors).chain([&self.gateway])
+    }
+
+    fn posts_mut(&mut self) -> impl Iterator<Item = &mut Post> {
+        self.models.iter_mut().map(|model| &mut model.executors).chain([&mut self.gateway])
     }
 
     /// Handles one event, if one comes within a tick, and returns it for the caller to look at too.
@@ -132,6 +136,10 @@ impl<'a> Supervisor<'a> {
             [self.fill_posts(), pause.map(|pause| now + pause)].into_iter().flatten().fold(self.next_tick, Ord::min);
         self.started |= self.models.iter().all(|model| self.has_started(model))
             && (self.gateway.is_complete() || self.gateway.crash_loop().is_some());
+        // Start-up waits for the driver at times, which is no stall.
+        if self.started {
+            self.reception.pulse.beat();
+        }
         self.publish();
         let event = self.events.recv_timeout(wake_at.saturating_sub(monotonic_now())).ok()?;
         self.handle(&event, monotonic_now());
@@ -139,10 +147,6 @@ impl<'a> Supervisor<'a> {
     }
 
     fn watch(&mut self, now: Duration) {
-        // Start-up waits for the driver at times, which is no stall.
-        if self.started {
-            self.reception.pulse.beat();
-        }
         let timeout = self.settings.limits.hang_timeout;
         self.gateway.watch(now, timeout, 1, |tasks| self.porter.blame(tasks));
         self.models.iter_mut().for_each(|model| model.watch(now, timeout));
@@ -154,8 +158,7 @@ impl<'a> Supervisor<'a> {
         match *event {
             Event::Signal => self.signals += 1,
             Event::Report { pid, ref report, .. } => {
-                self.gateway.handle_report(pid, report, now);
-                self.models.iter_mut().for_each(|model| model.executors.handle_report(pid, report, now));
+                self.posts_mut().for_each(|post| post.handle_report(pid, report, now))
             }
             Event::Exited { pid } => {
                 self.gateway.handle_exit(pid, now, |tasks| self.porter.blame(tasks));
@@ -194,7 +197,7 @@ impl<'a> Supervisor<'a> {
             }
         }
         // A place that is due and still empty waits for an event, not for a time.
-        self.posts().filter_map(|(_, post)| post.vacancy()).filter(|&from| from > now).min()
+        self.posts().filter_map(Post::vacancy).filter(|&from| from > now).min()
     }
 
     /// For a new gateway, or an adopted one, which skips what it knows.
@@ -209,19 +212,23 @@ impl<'a> Supervisor<'a> {
 
     /// Becomes the binary that has been asked for, or replaces one more process from before that.
     fn upgrade(&mut self) {
+        let (porter, reception) = (Arc::clone(&self.porter), Arc::clone(&self.reception));
         let is_starting = |member: &Member| member.stage == Stage::Starting;
-        let settled = self.porter.hold_settled().filter(|_| !self.gateway.members.iter().any(is_starting));
-        let Some(_settled) = settled else { return };
-        let mut reception = self.reception.state();
-        let executors = self.models.iter_mut().map(|model| &mut model.executors);
-        if let Some(binary) = reception.upgrade.take() {
-            tracing::info!("upgrading to {}", binary.display());
-            // The next keeper might not find them, and then could not reap them.
-            executors.for_each(|post| post.members.retain(|member| !is_starting(member)));
-            let refusal = format!("cannot run {}: {}", binary.display(), upgrade::become_binary(&binary));
+        let settled = porter.hold_settled().filter(|_| !self.gateway.members.iter().any(is_starting));
+        let mut reception = reception.state();
+        let is_decided = settled.is_some() || self.gateway.active().is_none() && self.gateway.crash_loop().is_some();
+        if let Some(binary) = reception.upgrade.take_if(|_| is_decided) {
+            let refusal = if settled.is_some() {
+                tracing::info!("upgrading to {}", binary.display());
+                // The next keeper might not find them, and then could not reap them.
+                self.posts_mut().for_each(|post| post.members.retain(|member| !is_starting(member)));
+                format!("cannot run {}: {}", binary.display(), upgrade::become_binary(&binary))
+            } else {
+                "no gateway is there to hold the connections meanwhile; restart the server instead".into()
+            };
             tracing::error!("there is no upgrade: {refusal}");
             reception.refusal = Some(refusal);
-        } else if let Some(post) = executors.chain([&mut self.gateway]).find(|post| post.is_outdated()) {
+        } else if let Some(post) = self.posts_mut().find(|post| post.is_outdated()).filter(|_| settled.is_some()) {
             post.renew();
         }
     }
@@ -230,9 +237,8 @@ impl<'a> Supervisor<'a> {
 /// Children are killed as they are dropped. The clients of MPS must be ended through it before that.
 impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
-        self.gateway.stop_hiring();
+        self.posts_mut().for_each(Post::stop_hiring);
         self.gateway.members.clear();
-        self.models.iter_mut().for_each(|model| model.executors.stop_hiring());
         self.gpus.iter_mut().for_each(Gpu::close);
         let deadline = monotonic_now() + MPS_SHUTDOWN;
         while !self.gpus.iter().all(Gpu::is_closed) && monotonic_now() < deadline {

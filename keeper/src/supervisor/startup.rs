@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use standfast_control::{DeviceName, LoadOrder, Report};
+use standfast_ipc::Handles;
 
 use super::Supervisor;
 use crate::child::{Child, Event};
@@ -18,7 +19,7 @@ impl Supervisor<'_> {
             if self.models[index].memory.is_some() || self.models[index].error.is_some() {
                 continue;
             }
-            match self.load(index) {
+            match self.find_or_load(index) {
                 _ if self.signals > 0 => return Ok(false),
                 Ok(model) => loaded.push((index, model)),
                 Err(error) => self.give_up(index, &error)?,
@@ -47,6 +48,18 @@ impl Supervisor<'_> {
         Ok(false)
     }
 
+    /// The gateways keep it at once, so that a keeper's death during a later load does not undo this one.
+    fn find_or_load(&mut self, index: usize) -> Result<Loaded> {
+        let name = Loaded::keepsake_name(index);
+        let loaded = match self.family.estate.find(&name)?.filter(|handles| !handles.borrow().is_empty()) {
+            Some(handles) => Loaded::from_keepsake(handles)?,
+            None => self.load(index)?,
+        };
+        self.models[index].loads += 1;
+        self.set_keepsake(&name, loaded.keep()?);
+        Ok(loaded)
+    }
+
     fn load(&mut self, index: usize) -> Result<Loaded> {
         let (source, gpu) = (self.models[index].settings.source.clone(), self.gpu(self.models[index].device));
         tracing::info!("loading {source}");
@@ -63,10 +76,7 @@ impl Supervisor<'_> {
         while self.signals == 0 {
             match self.turn() {
                 Some(Event::Report { pid, report, mut handles }) if pid == loader.pid() => match report {
-                    Report::Loaded(facts) => {
-                        self.models[index].loads += 1;
-                        outcome = Some(Ok(Loaded::new(facts, &mut handles)?));
-                    }
+                    Report::Loaded(facts) => outcome = Some(Ok(Loaded::new(facts, &mut handles)?)),
                     Report::Failed(message) => outcome = Some(Err(anyhow!(message))),
                     _ => {}
                 },
@@ -102,6 +112,7 @@ impl Supervisor<'_> {
                 }
                 Err(error) => self.give_up(index, &error)?,
             }
+            self.set_keepsake(&Loaded::keepsake_name(index), Handles::default());
             budget.models -= 1;
         }
         Ok(())

@@ -7,6 +7,7 @@ use standfast_control::{GatewayOrder, Process, Recovery, Role, Status};
 
 use super::Supervisor;
 use crate::gpu::Gpu;
+use crate::post::Post;
 use crate::reception::Standing;
 
 /// The last status, from which the next keeper takes the record.
@@ -15,10 +16,7 @@ const RECOVERIES_KEPT: usize = 1000;
 
 impl Supervisor<'_> {
     pub(super) fn collect_recoveries(&mut self) {
-        let executors = self.models.iter_mut().map(|model| (Some(model.settings.id()), &mut model.executors));
-        let posts = executors.chain([(None, &mut self.gateway)]);
-        let complete =
-            posts.filter_map(|(model, post)| Some((post.role, model.map(String::from), post.poll_recovery()?)));
+        let complete = self.posts_mut().filter_map(|post| Some((post.role, post.model.clone(), post.poll_recovery()?)));
         for (role, model, (cause, pause)) in complete.collect::<Vec<_>>() {
             self.record(role, model, cause, pause);
         }
@@ -35,13 +33,13 @@ impl Supervisor<'_> {
     pub(super) fn publish(&mut self) {
         let mut status = Status {
             started: self.started,
-            upgrading: self.posts().any(|(_, post)| post.is_outdated()),
+            upgrading: self.posts().any(Post::is_outdated),
             processes: self.processes(),
             models: self.models.iter().map(|model| model.status(&self.settings.kernels)).collect(),
             gpus: self.gpus.iter().map(Gpu::status).collect(),
             recoveries: Vec::new(),
             recoveries_total: self.recoveries_total,
-            backoffs: self.posts().filter_map(|(model, post)| post.backoff(model)).collect(),
+            backoffs: self.posts().filter_map(Post::backoff).collect(),
         };
         if self.published.as_ref() == Some(&status) {
             return;

@@ -1,0 +1,38 @@
+//! The signals that the keeper heeds, from its first moment and across an upgrade.
+
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::{io, thread};
+
+use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR2};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::emulate_default_handler;
+use standfast_ipc::hold_signals;
+
+use crate::child::Event;
+use crate::reception::Reception;
+
+pub const HEEDED: [i32; 3] = [SIGINT, SIGTERM, SIGUSR2];
+
+/// They wait in the result until [`forward`]. That includes any that the keeper before an upgrade has held back.
+pub fn catch() -> io::Result<Signals> {
+    Signals::new(HEEDED).inspect(|_| hold_signals(&HEEDED, false))
+}
+
+pub fn forward(mut signals: Signals, events: Sender<Event>, reception: Arc<Reception>) {
+    thread::spawn(move || {
+        let mut stops = 0;
+        for signal in signals.forever() {
+            if signal == SIGUSR2 {
+                reception.request_upgrade(None);
+                continue;
+            }
+            stops += 1;
+            // Start-up may be waiting for the driver, or for an earlier server's drain.
+            if stops > 1 && reception.pulse.beats() == 0 {
+                let _ = emulate_default_handler(signal);
+            }
+            let _ = events.send(Event::Signal);
+        }
+    });
+}
