@@ -47,6 +47,7 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
     let Some((GatewayOrder::Start(settings), mut handles)) = tether.next_order()? else {
         bail!("the keeper sent no settings")
     };
+    standfast_ipc::make_room_for_connections();
     let gateway = Arc::new(Gateway::new(settings, pulse)?);
     gateway.new_keeper.announce(&mut handles)?;
     let lease = Lease::open(handles.take()?)?;

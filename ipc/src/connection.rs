@@ -2,12 +2,15 @@ use std::io;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
+use rustix::io::fcntl_dupfd_cloexec;
 use rustix::net::{SocketFlags, accept_with, sockopt};
+use rustix::process::{Resource, getrlimit};
 
 use crate::{Handles, SharedMemory};
 
 /// Only the bytes in use take memory.
 pub const TRANSCRIPT_BYTES: usize = 64 << 30;
+const DESCRIPTORS_USUAL: u64 = 16 << 10;
 
 /// A client's socket, with the memory in which its conversation is recorded. Whoever holds both can go on with it.
 pub struct Connection {
@@ -38,4 +41,11 @@ impl AsRawFd for Connection {
     fn as_raw_fd(&self) -> RawFd {
         self.socket.as_raw_fd()
     }
+}
+
+/// Grows the table of descriptors for the default number of connections. Call it while the process has one thread:
+/// later, each doubling waits for all of the machine's cores, which can take a tenth of a second.
+pub fn make_room_for_connections() {
+    let highest = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(DESCRIPTORS_USUAL) - 1;
+    let _ = fcntl_dupfd_cloexec(io::stderr(), highest as RawFd);
 }

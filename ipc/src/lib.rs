@@ -26,7 +26,7 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 pub use bell::Bell;
-pub use connection::{Connection, TRANSCRIPT_BYTES};
+pub use connection::{Connection, TRANSCRIPT_BYTES, make_room_for_connections};
 pub use hall::{Door, Hall};
 pub use heap::trim_heap;
 pub use last_words::{LastWords, exit_failing, thread_id};

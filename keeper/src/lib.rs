@@ -50,6 +50,7 @@ pub fn run(settings: Settings) -> Result<()> {
     // The usual soft limit of 1,024 descriptors is below the limit on connections. Children inherit this.
     let maximum = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
+    standfast_ipc::make_room_for_connections();
 
     let state_dir =
         StateDir::open(settings.state_dir.as_deref(), admin_port(&settings)?, settings.limits.hang_timeout)?;
