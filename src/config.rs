@@ -10,18 +10,19 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use standfast_control::{DeviceName, FORMAT, Limits, Tenant};
+use standfast_control::{DeviceName, FORMAT, Limits, ModelSettings, TENANTS_MAX, Tenant};
 use standfast_device::NUMERICS_VERSION;
 use standfast_device::cpu::Kernels;
 use standfast_journal::WRITER_THREADS_MAX;
-use standfast_keeper::{Lineage, ModelSettings, Settings};
+use standfast_keeper::{Lineage, Settings};
+use standfast_store::KeyDigest;
 
 pub const ADMIN_LISTEN: &str = "127.0.0.1:8001";
 
-/// A new gateway is sent three messages for each model, and all of them must fit in its link.
+/// It leaves some lanes for dedicated tenants, and for models that are being replaced.
 const MODELS_MAX: usize = 100;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Flags {
     /// A Hugging Face id (ID or ID@REVISION), a folder, or synthetic:NAME; may be repeated
     #[arg(long, value_name = "SOURCE")]
@@ -91,7 +92,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         model.kv_memory = flags.kv_memory.or(model.kv_memory);
     }
     let cores = || thread::available_parallelism().map_or(1, usize::from).min(WRITER_THREADS_MAX);
-    let settings = Settings {
+    let mut settings = Settings {
         listen: flags.listen.or(file.listen).unwrap_or("127.0.0.1:8000".into()),
         admin_listen: flags.admin_listen.or(file.admin_listen).unwrap_or(ADMIN_LISTEN.into()),
         state_dir: flags.state_dir.or(file.state_dir),
@@ -107,7 +108,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
     };
     ensure!(settings.threads <= WRITER_THREADS_MAX, "threads must be at most {WRITER_THREADS_MAX}");
     check_limits(&settings.limits)?;
-    check_tenants(&settings.tenants, &model_ids(&settings.models)?)?;
+    check_tenants(&mut settings.tenants, &model_ids(&settings.models)?)?;
     Ok(settings)
 }
 
@@ -140,8 +141,7 @@ fn model_ids(models: &[ModelSettings]) -> Result<HashSet<&str>> {
     ensure!(models.len() <= MODELS_MAX, "at most {MODELS_MAX} models can be served");
     let mut ids = HashSet::new();
     for model in models {
-        ensure!(!model.source.is_empty() && !model.id().is_empty(), "a model's source or name is empty");
-        ensure!(model.gpu_share.is_none_or(|share| (1..=100).contains(&share)), "gpu_share must be from 1 to 100");
+        model.flaw().map_or(Ok(()), |flaw| Err(anyhow!(flaw)))?;
         ensure!(ids.insert(model.id()), "two models are called `{}`; give one a `name` in the config file", model.id());
     }
     Ok(ids)
@@ -164,15 +164,24 @@ fn check_limits(limits: &Limits) -> Result<()> {
     Ok(())
 }
 
-fn check_tenants(tenants: &[Tenant], model_ids: &HashSet<&str>) -> Result<()> {
-    let (mut names, mut keys) = (HashSet::new(), HashSet::new());
-    for Tenant { name, keys: own_keys, models } in tenants {
-        ensure!((1..=256).contains(&name.len()), "a tenant's name must have from 1 to 256 bytes");
-        ensure!(names.insert(name), "two tenants are called `{name}`");
-        for key in own_keys {
+/// It also replaces the keys with their digests.
+fn check_tenants(tenants: &mut [Tenant], model_ids: &HashSet<&str>) -> Result<()> {
+    ensure!(tenants.len() <= TENANTS_MAX, "there can be at most {TENANTS_MAX} tenants");
+    let (mut names, mut digests) = (HashSet::new(), HashSet::new());
+    for tenant in tenants {
+        if let Some((field, rule)) = tenant.flaw() {
+            bail!("a tenant's {field} {rule}, in the tenant {:?}", tenant.name);
+        }
+        let Tenant { name, keys, models, .. } = tenant;
+        ensure!(names.insert(name.clone()), "two tenants are called `{name}`");
+        for key in keys {
             let fits_a_header = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
             ensure!(fits_a_header, "a key of tenant `{name}` is empty, or has a space or a character outside ASCII");
-            ensure!(keys.insert(key), "a key of tenant `{name}` is listed twice");
+            let digest = KeyDigest::of_entry(key);
+            let digest =
+                digest.with_context(|| format!("a digest of tenant `{name}` lacks its 64 hexadecimal digits"))?;
+            ensure!(digests.insert(digest), "a key of tenant `{name}` is listed twice");
+            *key = digest.to_string();
         }
         if let Some(model) = models.iter().flatten().find(|model| !model_ids.contains(model.as_str())) {
             bail!("tenant `{name}` lists the model `{model}`, which is not served");

@@ -1,20 +1,26 @@
 //! The `standfast` command: arguments, configuration, and the wiring of each process to its crate.
 
+mod admin;
 mod bench;
 mod chaos;
 mod child;
 mod config;
 mod doctor;
 mod gpu;
+mod key;
+mod logs;
+mod model;
 mod status;
 mod table;
+mod tenant;
 mod upgrade;
+mod usage;
 
-use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+
+use self::admin::Admin;
 
 /// An OpenAI-compatible inference server whose streams outlive its processes
 #[derive(Parser)]
@@ -29,7 +35,21 @@ enum Command {
     /// Serve models over HTTP
     Serve(config::Flags),
     /// Show a running server's processes, models and recoveries
-    Status(status::Flags),
+    Status(Admin),
+    /// Add, change, suspend and remove tenants
+    Tenant(Box<tenant::Flags>),
+    /// Issue and revoke tenants' keys
+    Key(key::Flags),
+    /// Show what has been used, by request, tenant, key, model or day
+    Usage(usage::Flags),
+    /// Show the changes that have been made to tenants, keys, models and the configuration
+    Audit(Admin),
+    /// Copy the tenants, keys, audit log and usage to a file, while the server runs or not
+    Backup(usage::BackupFlags),
+    /// Add and remove a running server's models
+    Model(model::Flags),
+    /// Have a running server read its configuration again, with no dropped stream
+    Reload(Admin),
     /// Measure any OpenAI-compatible server under load
     Bench(Box<bench::Flags>),
     /// Start a server, kill and freeze its processes under load, and check every byte
@@ -45,9 +65,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    let filter = EnvFilter::try_from_env("STANDFAST_LOG").unwrap_or_else(|_| "standfast=info".into());
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).log_internal_errors(false);
-    logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+    // A gateway logs each request, and no stream may wait for whoever reads that.
+    let _logs = logs::start(matches!(command, Command::Child { role: child::Role::Gateway }));
 
     let outcome = match command {
         Command::Serve(flags) if flags.check => {
@@ -55,10 +74,17 @@ fn main() -> ExitCode {
         }
         Command::Serve(flags) => {
             child::exit_on_panic();
-            config::settings(flags).and_then(standfast_keeper::run)
+            standfast_keeper::run(&|| config::settings(flags.clone()))
         }
         Command::Upgrade(flags) => upgrade::run(&flags),
-        Command::Status(flags) => status::print(&flags),
+        Command::Status(admin) => status::print(&admin),
+        Command::Tenant(flags) => tenant::run(*flags),
+        Command::Key(flags) => key::run(flags),
+        Command::Usage(flags) => usage::print(flags),
+        Command::Audit(admin) => usage::print_audit(&admin),
+        Command::Backup(flags) => usage::back_up(&flags),
+        Command::Model(flags) => model::run(flags),
+        Command::Reload(admin) => model::reload(&admin),
         Command::Bench(flags) => bench::run(&flags),
         Command::Chaos(flags) => chaos::run(&flags),
         Command::Doctor => doctor::print(),

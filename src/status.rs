@@ -1,45 +1,34 @@
-use std::path::PathBuf;
-use std::time::Duration;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use standfast_control::Status;
+use reqwest::Method;
+use standfast_control::{ModelStatus, Status};
 
-use crate::table::{self, table};
+use crate::admin::Admin;
+use crate::table::table;
 
 const RECOVERIES_SHOWN: usize = 10;
 
-#[derive(clap::Args)]
-pub struct Flags {
-    /// The server's admin address
-    #[arg(long, value_name = "ADDRESS", default_value = crate::config::ADMIN_LISTEN)]
-    admin_listen: String,
-    /// Where to find admin.token, which an address off loopback needs
-    #[arg(long, value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-    /// Print the server's JSON instead of tables
-    #[arg(long)]
-    json: bool,
+pub fn print(admin: &Admin) -> Result<()> {
+    let answer = admin.request(Method::GET, "/admin/status", Default::default())?;
+    let status = serde_json::from_value(answer.clone()).context("that is no standfast admin port (--admin-listen)")?;
+    admin.print(&answer, || tables(&status))
 }
 
-pub fn print(flags: &Flags) -> Result<()> {
-    let status = fetch(flags)?;
-    let text = if flags.json { serde_json::to_string_pretty(&status)? + "\n" } else { tables(&status) };
-    table::print(&text)
+/// Each may come with a state that goes before its own.
+pub fn models<'a>(lanes: impl Iterator<Item = (&'a ModelStatus, Option<&'a str>)>) -> String {
+    let rows = lanes.map(|(model, state)| {
+        let state = state.or(model.error.as_deref()).unwrap_or(if model.ready { "ready" } else { "starting" });
+        let [weights, kv] = [model.weight_bytes, model.kv_bytes].map(|bytes| ByteSize(bytes).to_string());
+        let weights = if model.tenant.is_some() { "shared".into() } else { weights };
+        let name = lane_name(Some(&model.id), &model.tenant);
+        [name, model.max_model_len.to_string(), weights, kv, model.loads.to_string(), state.into()]
+    });
+    table(["MODEL", "CONTEXT", "WEIGHTS", "KV MEMORY", "LOADS", "STATE"], rows)
 }
 
-fn fetch(flags: &Flags) -> Result<Status> {
-    let address = flags.admin_listen.trim_start_matches("http://").trim_end_matches('/');
-    let request = ureq::get(format!("http://{address}/admin/status"));
-    let mut request = request.config().proxy(None).timeout_global(Some(Duration::from_secs(10))).build();
-    if let Some(state_dir) = &flags.state_dir {
-        let token = standfast_models::read_text(&state_dir.join("admin.token"))?;
-        request = request.header("Authorization", format!("Bearer {}", token.trim()));
-    }
-    match request.call().and_then(|mut response| response.body_mut().read_json()) {
-        Err(ureq::Error::StatusCode(401)) => bail!("{address} wants its admin token; pass the server's --state-dir"),
-        outcome => outcome.with_context(|| format!("no standfast admin port answers at {address} (--admin-listen)")),
-    }
+fn lane_name(model: Option<&String>, tenant: &Option<String>) -> String {
+    let owner = tenant.as_ref().map(|tenant| format!(" for {tenant}")).unwrap_or_default();
+    model.map_or("-".into(), |model| format!("{model}{owner}"))
 }
 
 fn tables(status: &Status) -> String {
@@ -49,29 +38,39 @@ fn tables(status: &Status) -> String {
             process.role.to_string(),
             process.pid.to_string(),
             or_dash(&process.device.map(String::from)),
-            or_dash(&process.model),
+            lane_name(process.model.as_ref(), &process.tenant),
         ]
     });
-    let models = status.models.iter().map(|model| {
-        let state = model.error.clone().unwrap_or(if model.ready { "ready" } else { "starting" }.into());
-        let [weights, kv] = [model.weight_bytes, model.kv_bytes].map(|bytes| ByteSize(bytes).to_string());
-        [model.id.clone(), model.max_model_len.to_string(), weights, kv, model.loads.to_string(), state]
-    });
-    let mut tables = vec![
-        table(["ROLE", "PID", "DEVICE", "MODEL"], processes),
-        table(["MODEL", "CONTEXT", "WEIGHTS", "KV MEMORY", "LOADS", "STATE"], models),
+    let lists = [
+        (&status.models, None),
+        (&status.dedicated, None),
+        (&status.arriving, Some("arriving")),
+        (&status.leaving, Some("leaving")),
     ];
+    let lanes = lists.into_iter().flat_map(|(lanes, state)| lanes.iter().map(move |lane| (lane, state)));
+    let mut tables = vec![table(["ROLE", "PID", "DEVICE", "MODEL"], processes), models(lanes)];
     if let Some(latest) = status.recoveries.rchunks(RECOVERIES_SHOWN).next() {
         let recoveries = latest.iter().map(|recovery| {
             let pause = format!("{:.1} ms", recovery.pause_ms);
-            [recovery.role.to_string(), pause, recovery.cause.clone(), or_dash(&recovery.model)]
+            [
+                recovery.role.to_string(),
+                pause,
+                recovery.cause.clone(),
+                lane_name(recovery.model.as_ref(), &recovery.tenant),
+            ]
         });
         tables.push(table(["RECOVERED", "PAUSE", "CAUSE", "MODEL"], recoveries));
     }
     if !status.backoffs.is_empty() {
         let backoffs = status.backoffs.iter().map(|backoff| {
             let (crashes, delay) = (backoff.crashes.to_string(), format!("{} ms", backoff.delay_ms));
-            [backoff.role.to_string(), crashes, delay, backoff.cause.clone(), or_dash(&backoff.model)]
+            [
+                backoff.role.to_string(),
+                crashes,
+                delay,
+                backoff.cause.clone(),
+                lane_name(backoff.model.as_ref(), &backoff.tenant),
+            ]
         });
         tables.push(table(["BACKING OFF", "CRASHES", "DELAY", "CAUSE", "MODEL"], backoffs));
     }

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use serde_json::Value;
 
 pub fn table<const N: usize>(titles: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     align(&[titles.map(String::from)].into_iter().chain(rows).map(Vec::from).collect::<Vec<_>>())
@@ -18,6 +19,14 @@ pub fn align(rows: &[Vec<String>]) -> String {
         row.iter().zip(&widths).map(padded).collect::<Vec<_>>().join("  ").trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()
+}
+
+pub fn cell(value: &Value) -> String {
+    match value {
+        Value::Null => "-".into(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
 }
 
 /// Text from a server must not move the cursor, or turn the line around.

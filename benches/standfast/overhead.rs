@@ -19,7 +19,7 @@ pub fn run(server: &Server) -> Result<()> {
         let pids = processes.iter().filter(move |process| process.role == role);
         pids.flat_map(|process| process::cpu_seconds(process.pid)).flatten()
     };
-    let bookkeeping = || server.metric("standfast_bookkeeping_microseconds_total").map(|time_us| time_us / 1e6);
+    let bookkeeping = || server.metric("standfast_bookkeeping_seconds");
     for streams in [1, 8, 64] {
         let roles = [Role::Standby, Role::Keeper, Role::Gateway];
         let bookkeeping_before = bookkeeping()?;

@@ -15,6 +15,13 @@ pub enum DeviceName {
     Cuda(usize),
 }
 
+impl DeviceName {
+    /// Different for each real device.
+    pub fn number(self) -> u32 {
+        if let Self::Cuda(ordinal) = self { ordinal as u32 + 1 } else { 0 }
+    }
+}
+
 impl FromStr for DeviceName {
     type Err = String;
 

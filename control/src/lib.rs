@@ -6,14 +6,17 @@ mod blame;
 mod gpu;
 mod settings;
 mod status;
+mod tenant;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub use blame::{Blame, Task, Verdict};
 pub use gpu::{DeviceName, GpuInfo, GpuOrder, GpuUsage, WardenOrder};
 use serde::{Deserialize, Serialize};
-pub use settings::{BIASES_MAX, Limits, Tenant};
+pub use settings::{BIASES_MAX, LANES_MAX, Limits, ModelSettings};
 pub use status::{Backoff, Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
+pub use tenant::{CONSOLE_TENANT, DEFAULT_TENANT, OTHER_TENANTS, TENANTS_MAX, Tenant, WEIGHTS};
 
 /// Names the layout of all that outlives a process: these messages, the keepsakes, the journal, pulses, transcripts,
 /// weight images and KV pages. Raise it with any change that an older process would misread.
@@ -37,13 +40,14 @@ pub struct LoadOrder {
     pub limits: Limits,
 }
 
-/// An executor's order. Handles: journal, model, weights, KV, request bell, token bell, core board.
+/// An executor's order. Handles: journal, model, weights, KV, request bell, token bell, share board.
 ///
 /// Any later message asks it to exit after its step.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ExecuteOrder {
     pub hardware: Hardware,
-    /// This executor's place on the core board.
+    pub device: DeviceName,
+    /// This executor's place on the share board.
     pub seat: usize,
     pub limits: Limits,
 }
@@ -64,17 +68,50 @@ pub enum Hardware {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum GatewayOrder {
     /// The first from each keeper. Handles: the keeper's pulse, a link for [`Passing`], the gateways' lease, public
-    /// listener, admin listener.
+    /// listener, admin listener, meters.
     Start(GatewaySettings),
+    /// After a reload.
+    Configure(GatewaySettings),
     /// Handles: text, journal, request bell, token bell.
-    Serve {
-        model: String,
-        vocabulary: usize,
-        created_unix_s: u64,
-    },
+    Serve(Lane),
     Status(Status),
+    /// To a [`Report::Ask`], after the orders that carry it out.
+    Answer {
+        call: String,
+        refusal: Option<String>,
+    },
     /// Finish the replies in flight, then exit.
     Drain,
+}
+
+/// A model with a journal and executors: those that tenants share, or a dedicated tenant's own.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lane {
+    /// Never used again.
+    pub number: u64,
+    /// That of the lane which has loaded its weights and its text.
+    pub origin: u64,
+    pub model: String,
+    pub vocabulary: usize,
+    pub created_unix_s: u64,
+}
+
+/// What only the keeper can change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Change {
+    Reload,
+    AddModel(ModelSettings),
+    RemoveModel(String),
+    /// The store has news of the dedicated tenants.
+    Dedication,
+}
+
+/// Who has asked for a change.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Origin {
+    pub actor: String,
+    /// The same if a gateway's successor repeats the request, and otherwise unique.
+    pub call: String,
 }
 
 /// How the keeper and the active gateway both come to hold every connection. A gateway begins, when it has taken over.
@@ -103,10 +140,20 @@ impl Port {
 pub struct GatewaySettings {
     pub limits: Limits,
     pub tenants: Vec<Tenant>,
-    /// Whether a request without a tenant's key is served.
-    pub open: bool,
+    pub access: Access,
     pub admin_token: String,
+    pub state_dir: PathBuf,
+    /// Tells this server's life from earlier ones. It outlives a keeper.
+    pub instance: u64,
     pub connections: ConnectionLimits,
+}
+
+/// Whether a request without a tenant's key is served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Access {
+    Open,
+    OpenUntilFirstTenant,
+    KeysOnly,
 }
 
 /// How many connections may be open, within the limit on descriptors. Further clients wait to be accepted.
@@ -138,6 +185,8 @@ pub enum Report {
     },
     /// A gateway has a status in which start-up is over, or a warden's daemon takes clients.
     Serving,
+    /// From a gateway, for the admin API.
+    Ask(Change, Origin),
     /// From an executor or a warden: the GPU or the MPS server has failed. If `suspect`, memory may be damaged.
     Fault {
         error: String,

@@ -1,12 +1,17 @@
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde::de::Error;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::DeviceName;
 
 /// Entries in a request's `logit_bias`.
 pub const BIASES_MAX: usize = 16_384;
+
+/// Each model is a lane, and so is each dedicated tenant's use of one. A new gateway is sent three messages for each,
+/// and all of them must fit in its link.
+pub const LANES_MAX: usize = 128;
 
 /// The `[limits]` table of the configuration file.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -19,6 +24,7 @@ pub struct Limits {
     /// Prompt tokens in one step. A step that also continues streams takes a quarter of this.
     pub prompt_chunk: NonZeroU16,
     pub max_connections: NonZeroU16,
+    #[serde(serialize_with = "exact_size")]
     pub max_body_size: ByteSize,
     #[serde(with = "humantime_serde")]
     pub queue_timeout: Duration,
@@ -68,18 +74,43 @@ impl Default for Limits {
     }
 }
 
-/// A `[[tenants]]` entry of the configuration file.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// A `[[models]]` entry of the configuration file, and the body of `POST /admin/models`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Tenant {
-    pub name: String,
-    #[serde(deserialize_with = "secrets")]
-    pub keys: Vec<String>,
-    /// All of them, if absent.
-    pub models: Option<Vec<String>>,
+pub struct ModelSettings {
+    pub source: String,
+    pub name: Option<String>,
+    pub max_model_len: Option<NonZeroUsize>,
+    #[serde(serialize_with = "exact_size")]
+    pub kv_memory: Option<ByteSize>,
+    pub device: Option<DeviceName>,
+    /// The percentage of a GPU's multiprocessors that it may use, under MPS.
+    pub gpu_share: Option<u8>,
+    /// What each of its executors may allocate, under MPS.
+    #[serde(serialize_with = "exact_size")]
+    pub gpu_memory_limit: Option<ByteSize>,
 }
 
-/// The usual error would quote the value, and so put a key into a log.
-fn secrets<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    Vec::deserialize(input).map_err(|_| D::Error::custom("`keys` must be a list of strings"))
+impl ModelSettings {
+    /// What clients call it.
+    pub fn id(&self) -> &str {
+        self.name.as_ref().unwrap_or(&self.source)
+    }
+
+    pub fn flaw(&self) -> Option<&'static str> {
+        let rules = [
+            (!self.source.is_empty() && !self.id().is_empty(), "a model's source or name is empty"),
+            (self.source.len().max(self.id().len()) <= 4096, "a model's source or name has over 4096 bytes"),
+            (self.gpu_share.is_none_or(|share| (1..=100).contains(&share)), "gpu_share must be from 1 to 100"),
+        ];
+        rules.into_iter().find(|(holds, _)| !holds).map(|(_, rule)| rule)
+    }
+}
+
+/// A size's own form is rounded for people to read.
+pub(crate) fn exact_size<S: Serializer>(
+    size: &(impl Into<Option<ByteSize>> + Copy),
+    output: S,
+) -> Result<S::Ok, S::Error> {
+    (*size).into().map(|size| size.0).serialize(output)
 }

@@ -13,6 +13,11 @@ pub struct Status {
     pub upgrading: bool,
     pub processes: Vec<Process>,
     pub models: Vec<ModelStatus>,
+    /// Each dedicated tenant's own use of a model.
+    pub dedicated: Vec<ModelStatus>,
+    /// Those that are being added, and those that are removed but still have replies to finish.
+    pub arriving: Vec<ModelStatus>,
+    pub leaving: Vec<ModelStatus>,
     pub gpus: Vec<GpuStatus>,
     /// The latest ones, oldest first.
     pub recoveries: Vec<Recovery>,
@@ -20,11 +25,18 @@ pub struct Status {
     pub backoffs: Vec<Backoff>,
 }
 
+impl Status {
+    pub fn lanes(&self) -> impl Iterator<Item = &ModelStatus> {
+        [&self.models, &self.dedicated, &self.arriving, &self.leaving].into_iter().flatten()
+    }
+}
+
 /// Processes that keep dying by themselves, and are replaced ever more slowly.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backoff {
     pub role: Role,
     pub model: Option<String>,
+    pub tenant: Option<String>,
     /// In a row, with no progress between them.
     pub crashes: u32,
     /// Of the last one.
@@ -38,6 +50,8 @@ pub struct Process {
     pub role: Role,
     pub pid: u32,
     pub model: Option<String>,
+    /// If it is dedicated to one.
+    pub tenant: Option<String>,
     pub device: Option<DeviceName>,
     /// The pid of the MPS server that has confirmed it as a client.
     pub mps_server: Option<u32>,
@@ -61,6 +75,9 @@ impl fmt::Display for Role {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct ModelStatus {
     pub id: String,
+    pub tenant: Option<String>,
+    /// See [`crate::Lane`].
+    pub lane: u64,
     pub device: DeviceName,
     /// How often its checkpoint has been turned into weights.
     pub loads: u32,
@@ -78,6 +95,7 @@ pub struct ModelStatus {
 pub struct Recovery {
     pub role: Role,
     pub model: Option<String>,
+    pub tenant: Option<String>,
     pub cause: String,
     /// From the first notice of the death, or the last progress before a hang, until the successor could serve.
     pub pause_ms: f64,

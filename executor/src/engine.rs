@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Result;
-use standfast_control::{BIASES_MAX, Limits, Verdict};
+use standfast_control::{BIASES_MAX, Limits, Verdict, WEIGHTS};
 use standfast_device::{Batch, Chosen, Device, DeviceError, Output, PAGE_TOKENS, Pick, Span};
 use standfast_ipc::thread_time;
 use standfast_journal::{Damaged, End, Fenced, Journal, Place, Progress, Pulse, Writer};
@@ -16,6 +16,8 @@ pub struct Rules {
     pub vocabulary: usize,
     pub end_tokens: Vec<u32>,
     pub limits: Limits,
+    /// With this many in a step, each further row makes it slower.
+    pub saturating_rows: usize,
 }
 
 pub struct Engine<'a, F> {
@@ -46,7 +48,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
         announce: F,
     ) -> Result<Self> {
         let geometry = journal.geometry();
-        let (writer, scheduler) = (Writer::take_over(journal), Scheduler::new(geometry.pages, &rules.limits));
+        let (writer, scheduler) =
+            (Writer::take_over(journal), Scheduler::new(geometry.pages, &rules.limits, rules.saturating_rows));
         // The last executor may have died between a commit and its announcement.
         announce();
         let scheduled = vec![false; geometry.slots];
@@ -76,6 +79,11 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.writer.takeover
     }
 
+    /// Of the tenants that it is working for.
+    pub fn weight(&self) -> f64 {
+        self.scheduler.total_weight()
+    }
+
     /// Says whether there may be more to do.
     pub fn step(&mut self) -> Result<bool> {
         self.pulse.beat();
@@ -88,6 +96,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.heed_doubts()?;
         self.read_journal();
         let plan = self.scheduler.poll_plan();
+        self.scheduler.counters().for_each(|(place, served)| self.writer.note_served(place, served));
         // Pages change hands in the journal before anything is written to them. Otherwise a crash would leave their
         // old owner with another's keys and values.
         self.stage_pages(&plan);
@@ -186,6 +195,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             && progress.generated < request.max_tokens
             && request.max_tokens <= self.journal.geometry().context - prompt_len
             && request.logprobs.is_none_or(|top| top <= standfast_journal::TOP_LOGPROBS_MAX)
+            && WEIGHTS.contains(&request.weight)
             && request.logit_bias.len() <= BIASES_MAX
             && named_tokens.all(|&token| (token as usize) < self.rules.vocabulary);
         if !is_sound {
@@ -207,7 +217,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
     fn schedule(&mut self, sequence: Sequence, recorded: Progress) {
         let place = sequence.place;
         self.scheduled[place.slot] = true;
-        let kept = self.scheduler.add(sequence).progress();
+        let kept = self.scheduler.add(sequence, self.journal.served(place)).progress();
         if kept != recorded {
             self.writer.stage(place, kept);
         }

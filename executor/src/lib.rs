@@ -8,6 +8,7 @@ mod sequence;
 mod shift;
 #[cfg(test)]
 mod simulation;
+mod turns;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -19,10 +20,15 @@ use standfast_device::cpu::{Kernels, Parts};
 use standfast_device::cuda::{Cuda, CudaError, GpuMemory, Severity};
 use standfast_device::{Capacity, Device, DeviceError, Program};
 use standfast_ipc::{Bell, Handles, SealedBytes, SharedMemory, Tether, monotonic_now};
-use standfast_journal::{CoreBoard, Journal, Pulse};
+use standfast_journal::{Journal, Pulse, Seat, ShareBoard};
 
 use self::engine::{Engine, Rules};
 use self::shift::Shift;
+use self::turns::Turns;
+
+/// Below these, a step's time is mostly that of reading the weights.
+const SATURATING_ROWS_CPU: usize = 8;
+const SATURATING_ROWS_GPU: usize = 32;
 
 /// Returns only with an error. Otherwise the process ends by a signal, or when its [`Shift`] does.
 pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
@@ -65,10 +71,13 @@ fn serve(
     let Model::<Program> { program, end_tokens } = handles.take::<SharedMemory>()?.read_json()?;
     let memories = [handles.take()?, handles.take()?];
     let (request_bell, token_bell): (Bell, Bell) = (handles.take()?, handles.take()?);
-    let board = Arc::new(CoreBoard::open(handles.take()?, order.seat)?);
-    let rules = Rules { vocabulary: program.vocabulary(), end_tokens, limits: order.limits };
+    let seat = Seat { index: order.seat, device: order.device.number() };
+    let turns = Arc::new(Turns { board: ShareBoard::open(handles.take()?)?, seat });
+    let is_on_gpu = matches!(order.hardware, Hardware::Gpu { .. });
+    let saturating_rows = if is_on_gpu { SATURATING_ROWS_GPU } else { SATURATING_ROWS_CPU };
+    let rules = Rules { vocabulary: program.vocabulary(), end_tokens, limits: order.limits, saturating_rows };
     let context = journal.geometry().context;
-    let mut device = shift.work(|| open_device(order, program, memories, context, &board, pulse))?;
+    let mut device = shift.work(|| open_device(order, program, memories, context, &turns, pulse))?;
 
     tether.declare(&Report::Standby);
     journal.leases()[0].hold()?;
@@ -79,9 +88,15 @@ fn serve(
     tether.declare(&Report::Active { since, ready: monotonic_now(), takeover: engine.takeover() });
 
     loop {
-        board.set_busy(matches!(order.hardware, Hardware::Cpu { .. }));
-        while shift.work(|| engine.step())? {}
-        board.set_busy(false);
+        // Until the first step has shown whose work it is.
+        turns.set_weight(1.0);
+        while shift.work(|| engine.step())? {
+            turns.set_weight(engine.weight());
+            if is_on_gpu {
+                turns.wait_for_gpu();
+            }
+        }
+        turns.set_weight(0.0);
         request_bell.wait(BEAT_INTERVAL)?;
     }
 }
@@ -91,14 +106,14 @@ fn open_device(
     program: Program,
     [weights, kv]: [OwnedFd; 2],
     context: usize,
-    board: &Arc<CoreBoard>,
+    turns: &Arc<Turns>,
     pulse: &'static Pulse,
 ) -> Result<Box<dyn Device>> {
     match order.hardware {
         Hardware::Cpu { ref kernels, threads } => {
-            let (weights, board) = (Arc::new(SealedBytes::map(&weights.into())?), Arc::clone(board));
+            let (weights, turns) = (Arc::new(SealedBytes::map(&weights.into())?), Arc::clone(turns));
             warm_up(Arc::clone(&weights));
-            let (allowance, heartbeat) = (Box::new(move || board.share(threads)), Arc::new(|| pulse.beat()));
+            let (allowance, heartbeat) = (Box::new(move || turns.wait_for_threads(threads)), Arc::new(|| pulse.beat()));
             let parts = Parts { program, weights, kv: kv.into(), threads, allowance, heartbeat };
             Ok(kernels.parse::<Kernels>()?.open(parts)?)
         }

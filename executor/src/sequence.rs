@@ -16,6 +16,10 @@ pub struct Sequence {
     pub pages: Vec<u32>,
     /// An executor has crashed while working on it, so it runs alone until it has come further.
     pub is_suspect: bool,
+    /// The scheduler's number for its tenant.
+    pub account: usize,
+    /// The last plan in which it had work.
+    pub last_step: u64,
     /// For each token that a penalty may touch, how often it occurs in the reply.
     occurrences: BTreeMap<u32, u32>,
 }
@@ -25,8 +29,18 @@ impl Sequence {
         let repeats = if request.repetition_penalty == 1.0 { &[] } else { prompt };
         let occurrences = repeats.iter().map(|&token| (token, 0)).collect();
         let (tokens, prompt_len) = (prompt.to_vec(), prompt.len());
-        let mut sequence =
-            Self { place, request, tokens, prompt_len, cached: 0, pages: Vec::new(), is_suspect: false, occurrences };
+        let mut sequence = Self {
+            place,
+            request,
+            tokens,
+            prompt_len,
+            cached: 0,
+            pages: Vec::new(),
+            is_suspect: false,
+            account: 0,
+            last_step: 0,
+            occurrences,
+        };
         reply.iter().for_each(|&token| sequence.push(token));
         sequence
     }

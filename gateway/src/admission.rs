@@ -5,8 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use standfast_control::Tenant;
 use standfast_ipc::monotonic_now;
 use standfast_journal::Place;
+use standfast_store::Outcome;
 
 use crate::desk::Claim;
 use crate::error::ApiError;
@@ -17,7 +19,7 @@ use crate::state::{Gateway, Model};
 /// What the transcript keeps of it.
 #[derive(Serialize, Deserialize)]
 pub struct Admission {
-    pub model: String,
+    pub lane: u64,
     pub place: Place,
     pub id: String,
     pub tenant: String,
@@ -27,6 +29,8 @@ pub struct Admission {
     pub created_unix_s: u64,
     /// On the monotonic clock.
     pub arrival: Duration,
+    /// What was left of the tenant's limits.
+    pub headers: Vec<(String, String)>,
 }
 
 #[derive(Clone)]
@@ -41,11 +45,21 @@ pub struct Admitted {
 
 impl Admitted {
     /// Should the gateway die before this is recorded, the next one gives up the slot and admits the request afresh.
-    pub fn submit(gateway: &Gateway, Job { model, request, prompt, form }: Job) -> Result<Self, ApiError> {
-        let claim = model.desk.submit(&request, &prompt, gateway.limits.requests_max());
+    pub fn submit(gateway: &Gateway, tenant: &Tenant, job: Job) -> Result<Self, ApiError> {
+        let Job { model: encoded_for, request, prompt, demand, form } = job;
+        // Its lane may have been replaced while it was being encoded.
+        let model = gateway.model_for(tenant, Some(&encoded_for.id))?;
+        if model.origin != encoded_for.origin
+            || model.context() < encoded_for.context()
+            || model.desk.journal().is_shut()
+        {
+            return Err(ApiError::Overloaded("the model is being replaced"));
+        }
+        gateway.books.check(tenant, demand)?;
+        let claim = model.desk.submit(&request, &prompt, gateway.limits().requests_max());
         let claim = claim.ok_or(ApiError::Overloaded("this model's queue is full"))?;
         let admission = Admission {
-            model: model.id.clone(),
+            lane: model.lane,
             place: claim.place,
             id: request.id,
             tenant: request.tenant,
@@ -54,12 +68,18 @@ impl Admitted {
             form,
             created_unix_s: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             arrival: monotonic_now(),
+            headers: gateway.books.take(tenant, demand),
         };
         Ok(Self { admission: Arc::new(admission), model, claim: Some(Arc::new(claim)), cursor: None })
     }
 
+    /// Its reply can then only fail.
+    pub fn condemn(&mut self) {
+        self.claim.take().inspect(|claim| claim.settle(Outcome::Failed));
+    }
+
     pub fn inherit(gateway: &Gateway, admission: Admission, cursor: Option<Cursor>) -> io::Result<Self> {
-        let model = gateway.model(&admission.model).ok_or_else(|| io::Error::other("its model is not served"))?;
+        let model = gateway.model(admission.lane).ok_or_else(|| io::Error::other("its model is not served"))?;
         let claim = model.desk.inherit(admission.place).map(Arc::new);
         Ok(Self { admission: Arc::new(admission), model, claim, cursor })
     }

@@ -2,7 +2,6 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use bytesize::ByteSize;
@@ -10,11 +9,12 @@ use futures_util::{Stream, StreamExt};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Body, Frame, Incoming};
-use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderValue};
+use hyper::header::{CACHE_CONTROL, CONTENT_TYPE, HeaderName, HeaderValue};
 use serde::Serialize;
 use standfast_control::Limits;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::allowance::Allowance;
 use crate::conversation::Exchange;
 use crate::error::ApiError;
 
@@ -22,54 +22,68 @@ pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<ResponseBody>;
 pub type ResponseBody = UnsyncBoxBody<Bytes, Infallible>;
 
-/// All request bodies in memory together may take as much as this many of the largest, or as the floor.
+/// A tenant's request bodies in memory may take as much as this many of the largest, or as the floor.
 const LARGEST_BODIES_AT_ONCE: u64 = 8;
 const BODY_MEMORY_FLOOR: ByteSize = ByteSize::mib(64);
+/// All tenants' together may take this many times that.
+const TENANTS_AT_ONCE: usize = 4;
 /// So that large uploads cannot shut out ordinary requests. The limit on connections bounds these.
 const UNCOUNTED_BYTES: usize = 32 << 10;
 
 pub struct BodyReader {
     size_max: ByteSize,
-    timeout: Duration,
     /// One permit for each byte.
     memory: Arc<Semaphore>,
+    tenants: Allowance,
 }
 
 pub struct RequestBody {
     pub bytes: Vec<u8>,
-    memory: OwnedSemaphorePermit,
+    memory: Vec<OwnedSemaphorePermit>,
 }
 
 impl BodyReader {
     pub fn new(limits: &Limits) -> Self {
         let memory = BODY_MEMORY_FLOOR.max(limits.max_body_size * LARGEST_BODIES_AT_ONCE);
-        let memory = Arc::new(Semaphore::new(memory.0 as usize));
-        Self { size_max: limits.max_body_size, timeout: limits.client_timeout, memory }
+        let (memory, tenants) =
+            (Semaphore::new(TENANTS_AT_ONCE * memory.0 as usize), Allowance::new(memory.0 as usize));
+        Self { size_max: limits.max_body_size, memory: Arc::new(memory), tenants }
     }
 
-    pub async fn read(&self, body: Incoming, exchange: &Exchange) -> Result<RequestBody, ApiError> {
-        tokio::time::timeout(self.timeout, self.collect(body, exchange))
-            .await
-            .unwrap_or(Err(ApiError::BodyTimeout(self.timeout)))
+    pub async fn read(
+        &self,
+        body: Incoming,
+        exchange: &Exchange,
+        tenant: &str,
+        limits: Limits,
+    ) -> Result<RequestBody, ApiError> {
+        let collected = tokio::time::timeout(limits.client_timeout, self.collect(body, exchange, tenant)).await;
+        collected.unwrap_or(Err(ApiError::BodyTimeout(limits.client_timeout)))
     }
 
-    async fn collect(&self, mut body: Incoming, exchange: &Exchange) -> Result<RequestBody, ApiError> {
+    async fn collect(&self, mut body: Incoming, exchange: &Exchange, tenant: &str) -> Result<RequestBody, ApiError> {
         let check =
             |size: u64| if size <= self.size_max.0 { Ok(()) } else { Err(ApiError::BodyTooLarge(self.size_max)) };
-        let reserve = |bytes: usize| {
-            let permit = Arc::clone(&self.memory).try_acquire_many_owned(bytes as u32);
+        let reserve = |pool: Arc<Semaphore>, bytes: usize| {
+            let permit = pool.try_acquire_many_owned(bytes as u32);
             permit.map_err(|_| ApiError::Overloaded("too many large requests are arriving"))
         };
         check(body.size_hint().lower())?;
-        let mut collected = RequestBody { bytes: Vec::new(), memory: reserve(0)? };
+        let (mut collected, mut reserved) = (RequestBody { bytes: Vec::new(), memory: Vec::new() }, 0);
         while let Some(frame) = body.frame().await {
             let frame = frame.map_err(|error| ApiError::Malformed(format!("cannot read the request body: {error}")))?;
             let data = frame.into_data().unwrap_or_default();
             check((collected.bytes.len() + data.len()) as u64)?;
             collected.bytes.extend_from_slice(&data);
             exchange.note_body(collected.bytes.len());
-            let counted = collected.bytes.len().saturating_sub(UNCOUNTED_BYTES);
-            collected.memory.merge(reserve(counted - collected.memory.num_permits())?);
+            let more =
+                collected.bytes.len().saturating_sub(UNCOUNTED_BYTES + reserved).next_multiple_of(UNCOUNTED_BYTES);
+            if more > 0 {
+                collected
+                    .memory
+                    .extend([reserve(self.tenants.of(tenant), more)?, reserve(Arc::clone(&self.memory), more)?]);
+                reserved += more;
+            }
         }
         exchange.note_body_end();
         Ok(collected)
@@ -84,6 +98,14 @@ pub fn text(content_type: &'static str, text: String) -> Response {
     let mut response = Response::new(Full::from(text).boxed_unsync());
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
+}
+
+/// For names and values that the server has made.
+pub fn add_headers(response: &mut Response, headers: &[(impl AsRef<str>, impl AsRef<str>)]) {
+    for (name, value) in headers {
+        let header = HeaderName::try_from(name.as_ref()).ok().zip(HeaderValue::from_str(value.as_ref()).ok());
+        response.headers_mut().extend(header);
+    }
 }
 
 /// Each item is one or more whole server-sent events.

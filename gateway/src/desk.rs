@@ -6,21 +6,28 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use standfast_ipc::Bell;
-use standfast_journal::{End, Journal, Place, Progress, Request};
+use standfast_journal::{End, Journal, Place, Progress, Request, Tab};
+use standfast_store::Outcome;
 use tokio::io::Interest;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
+use crate::books::{Books, Charge};
+use crate::crowding::{Occupant, Room, find_room};
 use crate::readiness;
 
 /// How often to look without a ring, since damage to a slot rings no bell.
 const PATROL_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Desk {
+    model: String,
+    books: Arc<Books>,
     journal: Journal,
     request_bell: Bell,
     token_bell: Arc<Bell>,
     /// Derived from the journal at first use, which is after this gateway has taken over.
     slots: OnceLock<Mutex<Slots>>,
+    retired: CancellationToken,
 }
 
 /// Each slot is in exactly one of these.
@@ -28,11 +35,21 @@ pub struct Desk {
 struct Slots {
     /// The lowest goes first, which keeps the journal's memory small.
     free: BTreeSet<usize>,
-    open: BTreeMap<usize, (Place, watch::Sender<Option<Progress>>)>,
+    open: BTreeMap<usize, Open>,
     /// Left open by an earlier gateway. Their connections may be still to come.
-    unclaimed: BTreeSet<usize>,
+    unclaimed: BTreeMap<usize, Open>,
     /// Closed, but the executor has not let go yet.
     closing: Vec<usize>,
+}
+
+struct Open {
+    place: Place,
+    tenant: String,
+    weight: f64,
+    /// `None` once it is settled.
+    charge: Option<Charge>,
+    progress: watch::Sender<Option<Progress>>,
+    displaced: CancellationToken,
 }
 
 /// One request's slot. Dropping it, for whatever reason, stops the work on the request.
@@ -40,50 +57,76 @@ pub struct Claim {
     desk: Arc<Desk>,
     pub place: Place,
     pub progress: watch::Receiver<Option<Progress>>,
+    /// Another tenant has a better claim to its place in the queue.
+    pub displaced: CancellationToken,
 }
 
 impl Desk {
-    pub fn new(journal: Journal, request_bell: Bell, token_bell: Bell) -> Arc<Self> {
-        Arc::new(Self { journal, request_bell, token_bell: Arc::new(token_bell), slots: OnceLock::new() })
+    pub fn new(model: String, journal: Journal, [request_bell, token_bell]: [Bell; 2], books: Arc<Books>) -> Arc<Self> {
+        let (token_bell, slots, retired) = (Arc::new(token_bell), OnceLock::new(), CancellationToken::new());
+        Arc::new(Self { model, books, journal, request_bell, token_bell, slots, retired })
     }
 
     pub fn journal(&self) -> &Journal {
         &self.journal
     }
 
-    /// `None` if `open_max` requests are in already.
+    /// Takes up what an earlier gateway has left, unless that has been done.
+    pub fn open(self: &Arc<Self>) {
+        drop(self.slots());
+    }
+
+    /// Its lane has gone.
+    pub fn retire(&self) {
+        self.retired.cancel();
+    }
+
+    /// `None` if `open_max` requests are in already, and their tenants have as good a claim.
     pub fn submit(self: &Arc<Self>, request: &Request, prompt: &[u32], open_max: usize) -> Option<Claim> {
         let mut slots = self.slots();
-        if slots.open.len() + slots.unclaimed.len() >= open_max {
+        if slots.free.is_empty() || !slots.make_room(request, open_max) {
             return None;
         }
         let place = self.journal.submit(slots.free.pop_first()?, request, prompt);
         self.request_bell.ring();
-        Some(self.claim(&mut slots, place, None))
+        Some(self.claim(&mut slots, self.take_up(place, request)))
     }
 
     /// `None` unless an earlier gateway has left that request open.
     pub fn inherit(self: &Arc<Self>, place: Place) -> Option<Claim> {
         let mut slots = self.slots();
-        let is_there = slots.unclaimed.contains(&place.slot) && self.journal.place(place.slot) == place;
-        is_there.then(|| {
-            slots.unclaimed.remove(&place.slot);
-            self.claim(&mut slots, place, self.progress(place))
-        })
+        slots.unclaimed.get(&place.slot).filter(|open| open.place == place)?;
+        let open = slots.unclaimed.remove(&place.slot)?;
+        open.progress.send_replace(self.progress(place));
+        Some(self.claim(&mut slots, open))
     }
 
     /// Call it once all of the earlier gateway's connections have come.
     pub fn close_unclaimed(self: &Arc<Self>) {
         let mut slots = self.slots();
-        while let Some(slot) = slots.unclaimed.pop_first() {
+        while let Some((slot, mut open)) = slots.unclaimed.pop_first() {
+            self.settle(&mut open, Outcome::HungUp);
             self.close(&mut slots, slot);
         }
     }
 
-    fn claim(self: &Arc<Self>, slots: &mut Slots, place: Place, progress: Option<Progress>) -> Claim {
-        let (sender, progress) = watch::channel(progress);
-        slots.open.insert(place.slot, (place, sender));
-        Claim { desk: Arc::clone(self), place, progress }
+    fn take_up(&self, place: Place, request: &Request) -> Open {
+        let is_due = self.journal.tab(place) != Tab::Settled;
+        let charge = is_due.then(|| self.books.charge(request, self.journal.prompt_len(place.slot), &self.model));
+        let (tenant, weight) = (request.tenant.clone(), request.weight);
+        Open { place, tenant, weight, charge, progress: watch::Sender::new(None), displaced: CancellationToken::new() }
+    }
+
+    fn claim(self: &Arc<Self>, slots: &mut Slots, open: Open) -> Claim {
+        let (place, progress, displaced) = (open.place, open.progress.subscribe(), open.displaced.clone());
+        slots.open.insert(place.slot, open);
+        Claim { desk: Arc::clone(self), place, progress, displaced }
+    }
+
+    fn settle(&self, open: &mut Open, outcome: Outcome) {
+        if let Some(charge) = open.charge.take() {
+            self.books.settle(charge, outcome, &self.journal, open.place);
+        }
     }
 
     fn close(&self, slots: &mut Slots, slot: usize) {
@@ -108,10 +151,11 @@ impl Desk {
             tokio::select! {
                 rung = bell.readable() => rung?.clear_ready(),
                 _ = patrol.tick() => {}
+                () = self.retired.cancelled() => return Ok(()),
             }
             self.token_bell.forget_rings();
             let mut slots = self.slots();
-            for (place, sender) in slots.open.values() {
+            for Open { place, progress: sender, .. } in slots.open.values() {
                 let progress = self.progress(*place);
                 sender.send_if_modified(|seen| std::mem::replace(seen, progress) != progress);
             }
@@ -132,14 +176,23 @@ impl Desk {
         let derive = || {
             let (closing, unclaimed): (_, Vec<_>) =
                 (0..self.journal.geometry().slots).partition(|&slot| self.journal.is_closed(slot));
-            let mut slots = Slots { closing, unclaimed: BTreeSet::from_iter(unclaimed), ..Slots::default() };
+            let mut slots = Slots { closing, ..Slots::default() };
+            for place in unclaimed.into_iter().map(|slot| self.journal.place(slot)) {
+                match self.journal.request(place.slot) {
+                    Ok(request) => _ = slots.unclaimed.insert(place.slot, self.take_up(place, &request)),
+                    // Nobody could be billed for it.
+                    Err(_) => self.close(&mut slots, place.slot),
+                }
+            }
             self.reclaim(&mut slots);
             // The last gateway may have died between a write and its ring.
             self.request_bell.ring();
             let dispatch = Arc::clone(self).dispatch();
             tokio::spawn(async {
-                tracing::error!("cannot hear the executor: {:?}", dispatch.await);
-                standfast_ipc::exit_failing(1)
+                if let Err(error) = dispatch.await {
+                    tracing::error!("cannot hear the executor: {error}");
+                    standfast_ipc::exit_failing(1)
+                }
             });
             Mutex::new(slots)
         };
@@ -147,8 +200,44 @@ impl Desk {
     }
 }
 
+impl Slots {
+    fn make_room(&self, request: &Request, open_max: usize) -> bool {
+        if self.open.len() + self.unclaimed.len() < open_max {
+            return true;
+        }
+        let staying = self.open.values().chain(self.unclaimed.values()).filter(|open| !open.displaced.is_cancelled());
+        let staying: Vec<_> = staying.collect();
+        let occupants = staying.iter().map(|open| Occupant {
+            tenant: &open.tenant,
+            weight: open.weight,
+            order: open.place.ticket.number(),
+            has_started: open.progress.borrow().is_some() || self.unclaimed.contains_key(&open.place.slot),
+        });
+        match find_room(&occupants.collect::<Vec<_>>(), &request.tenant, request.weight) {
+            _ if staying.len() < open_max => {}
+            Room::None => return false,
+            Room::Spare => {}
+            Room::InsteadOf(index) => staying[index].displaced.cancel(),
+        }
+        true
+    }
+}
+
+impl Claim {
+    /// The reply has this many tokens so far, which a hang-up is billed for.
+    pub fn note_tokens(&self, tokens: usize) {
+        self.desk.journal.advance_tab(self.place, Tab::Running(tokens as u32));
+    }
+
+    /// Call it before the reply's end is recorded. Only the first call counts.
+    pub fn settle(&self, outcome: Outcome) {
+        self.desk.slots().open.get_mut(&self.place.slot).into_iter().for_each(|open| self.desk.settle(open, outcome));
+    }
+}
+
 impl Drop for Claim {
     fn drop(&mut self) {
+        self.settle(Outcome::HungUp);
         let mut slots = self.desk.slots();
         slots.open.remove(&self.place.slot);
         self.desk.close(&mut slots, self.place.slot);

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use standfast_control::{ENCODER_THREADS, Task};
-use tokio::sync::{Mutex, mpsc};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, mpsc};
 
+use crate::allowance::Allowance;
 use crate::error::ApiError;
 use crate::state::{Gateway, MAIN_LANE};
 
@@ -12,29 +13,34 @@ use crate::state::{Gateway, MAIN_LANE};
 pub struct Encoders {
     give: mpsc::UnboundedSender<usize>,
     take: Mutex<mpsc::UnboundedReceiver<usize>>,
+    /// A tenant's further work waits here, so that another's never waits behind much of it.
+    queue_places: Allowance,
 }
 
 /// It goes with the work, which a hang-up cannot stop.
 struct Turn {
     gateway: Arc<Gateway>,
     lane: usize,
+    _place: OwnedSemaphorePermit,
 }
 
 impl Encoders {
     pub fn new() -> Self {
         let (give, take) = mpsc::unbounded_channel();
         (MAIN_LANE + 1..).take(ENCODER_THREADS).for_each(|lane| _ = give.send(lane));
-        Self { give, take: Mutex::new(take) }
+        Self { give, take: Mutex::new(take), queue_places: Allowance::new(ENCODER_THREADS) }
     }
 }
 
 pub async fn run<T: Send + 'static>(
     gateway: Arc<Gateway>,
+    tenant: &str,
     task: Task,
     work: impl FnOnce() -> Result<T, ApiError> + Send + 'static,
 ) -> Result<T, ApiError> {
+    let _place = gateway.encoders.queue_places.of(tenant).acquire_owned().await.expect("nobody closes it");
     let lane = gateway.encoders.take.lock().await.recv().await.expect("the gateway has the sender");
-    let turn = Turn { gateway, lane };
+    let turn = Turn { gateway, lane, _place };
     let outcome = tokio::task::spawn_blocking(move || {
         let _at_work = turn.gateway.at_work(turn.lane, task);
         work()

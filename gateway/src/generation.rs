@@ -4,14 +4,16 @@
 //! it, and the usage depend on the tokens alone, and not on timing or on a crash.
 
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use standfast_ipc::monotonic_now;
 use standfast_journal::{End, Progress};
+use standfast_store::Outcome;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::admission::{Admission, Admitted};
+use crate::desk::Claim;
 use crate::error::ApiError;
 use crate::observe::Meter;
 use crate::request::Api;
@@ -23,6 +25,8 @@ pub struct Generation {
     gateway: Arc<Gateway>,
     model: Arc<Model>,
     admission: Arc<Admission>,
+    /// Weak, so that the slot is closed by the thread that serves.
+    claim: Weak<Claim>,
     /// `None` if the request has lost its slot.
     progress: Option<watch::Receiver<Option<Progress>>>,
     /// How far it had come under an earlier gateway, whose metrics have counted that.
@@ -56,7 +60,9 @@ impl Generation {
         let progress = claim.as_ref().map(|claim| claim.progress.clone());
         let arrival = Instant::now() - monotonic_now().saturating_sub(admission.arrival);
         Self {
+            meter: Meter::new(&model.id, gateway.tenant_labels.of(&admission.tenant), arrival),
             gateway,
+            claim: claim.as_ref().map(Arc::downgrade).unwrap_or_default(),
             model: Arc::clone(model),
             admission: Arc::clone(admission),
             inherited: progress.as_ref().and_then(|progress| *progress.borrow()),
@@ -67,15 +73,39 @@ impl Generation {
             drops_first_space: admission.form.api == Api::Chat && model.text.pads_first_word(),
             characters: Characters::new(),
             stops: StopFilter::new(admission.form.stops.clone()),
-            meter: Meter::new(&model.id, &admission.tenant, arrival),
         }
     }
 
     /// Returns once the executor has started on the job, so that a wait in vain can still get its HTTP status.
     pub async fn start(&mut self) -> Result<(), ApiError> {
-        let patience = self.gateway.limits.queue_timeout;
-        let started = timeout_at(self.arrival + patience, self.wait_until(|_| true)).await;
-        let progress = started.unwrap_or(Err(ApiError::QueueTimeout(patience)))?;
+        self.leave_queue().await.inspect_err(|_| self.settle(Outcome::Failed))
+    }
+
+    /// Must not be called again after an error, or after a piece with a `finish`. Either has been billed.
+    pub async fn next(&mut self) -> Result<Piece, ApiError> {
+        let piece = self.take_piece().await.inspect_err(|_| self.settle(Outcome::Failed))?;
+        self.claim.upgrade().inspect(|claim| claim.note_tokens(self.completion_tokens));
+        if piece.finish.is_some() {
+            self.settle(Outcome::Complete);
+        }
+        Ok(piece)
+    }
+
+    pub fn settle(&self, outcome: Outcome) {
+        self.claim.upgrade().inspect(|claim| claim.settle(outcome));
+    }
+
+    async fn leave_queue(&mut self) -> Result<(), ApiError> {
+        let patience = self.gateway.limits().queue_timeout;
+        let displaced = self.claim.upgrade().ok_or(ApiError::Failed)?.displaced.clone();
+        let progress = tokio::select! {
+            biased;
+            () = displaced.cancelled() => Err(ApiError::Overloaded("this model's queue is full, and this tenant has more than its share of it")),
+            started = timeout_at(self.arrival + patience, self.wait_until(|_| true)) => {
+                started.unwrap_or(Err(ApiError::QueueTimeout(patience)))
+            }
+        }?;
+        self.claim.upgrade().inspect(|claim| claim.note_tokens(0));
         if progress.generated == 0 && progress.end.is_some() {
             return Err(ApiError::Failed);
         }
@@ -85,8 +115,7 @@ impl Generation {
         Ok(())
     }
 
-    /// Must not be called again after an error, or after a piece with a `finish`.
-    pub async fn next(&mut self) -> Result<Piece, ApiError> {
+    async fn take_piece(&mut self) -> Result<Piece, ApiError> {
         let index = self.completion_tokens;
         let progress = self.wait_until(|progress| progress.generated > index || progress.end.is_some()).await?;
         if progress.generated <= index {
@@ -141,7 +170,7 @@ impl Generation {
 
     async fn wait_until(&mut self, enough: impl Fn(&Progress) -> bool) -> Result<Progress, ApiError> {
         let (progress, patience) =
-            (self.progress.as_mut().ok_or(ApiError::Failed)?, self.gateway.limits.request_timeout);
+            (self.progress.as_mut().ok_or(ApiError::Failed)?, self.gateway.limits().request_timeout);
         tokio::select! {
             biased;
             progress = progress.wait_for(|progress| progress.as_ref().is_some_and(&enough)) => {

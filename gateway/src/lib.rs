@@ -4,10 +4,13 @@
 
 mod admin;
 mod admission;
-mod auth;
+mod allowance;
 mod body;
+mod books;
 mod conversation;
+mod crowding;
 mod desk;
+mod directory;
 mod encoders;
 mod error;
 mod generation;
@@ -15,6 +18,7 @@ mod lobby;
 mod observe;
 mod orders;
 mod passage;
+mod petitions;
 mod ports;
 mod public;
 #[allow(unsafe_code)]
@@ -30,13 +34,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use anyhow::{Result, anyhow, bail};
-use standfast_control::{GatewayOrder, Report};
+use anyhow::{Context, Result, anyhow, bail};
+use standfast_control::{Change, GatewayOrder, Origin, Report};
 use standfast_ipc::{Lease, Tether, exit_failing, monotonic_now};
-use standfast_journal::Pulse;
+use standfast_journal::{Meters, Pulse};
 use tokio::runtime;
 
-use self::lobby::Lobby;
+use self::lobby::{Lobby, NewKeeper};
 use self::state::Gateway;
 
 /// Waits as a standby, then serves until the end of a drain.
@@ -48,16 +52,17 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
         bail!("the keeper sent no settings")
     };
     standfast_ipc::make_room_for_connections();
-    let gateway = Arc::new(Gateway::new(settings, pulse)?);
-    gateway.new_keeper.announce(&mut handles)?;
+    let new_keeper = NewKeeper::default();
+    new_keeper.announce(&mut handles)?;
     let lease = Lease::open(handles.take()?)?;
     let listeners: [TcpListener; 2] = [handles.take()?, handles.take()?];
+    let gateway = Arc::new(Gateway::new(settings, Meters::open(handles.take()?)?, new_keeper, tether, pulse)?);
     let lobby = Lobby::new(Arc::clone(&gateway), listeners[1].local_addr()?.ip().to_canonical().is_loopback());
     let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
 
-    let ((briefed, is_briefed), shared) = (mpsc::channel(), Arc::clone(tether));
+    let ((briefed, is_briefed), shared, obeying) = (mpsc::channel(), Arc::clone(tether), Arc::clone(&gateway));
     thread::Builder::new().name("orders".into()).spawn(move || {
-        let outcome = catch_unwind(AssertUnwindSafe(|| orders::obey(&shared, &gateway, briefed)));
+        let outcome = catch_unwind(AssertUnwindSafe(|| orders::obey(&shared, &obeying, briefed)));
         if let Err(error) = outcome.unwrap_or_else(|_| Err(anyhow!("it panicked over an order"))) {
             shared.report(&Report::Failed(format!("{error:#}")));
             exit_failing(1);
@@ -70,7 +75,12 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
     lease.hold()?;
     let since = monotonic_now();
     let declare = || tether.declare(&Report::Active { since, ready: monotonic_now(), takeover: 0 });
+    // The last gateway may have died between a change and telling the keeper.
+    if gateway.books.take_over().context("cannot read the store")? {
+        drop(gateway.petitions.ask(Change::Dedication, &Origin { actor: "gateway".into(), call: String::new() }));
+    }
     let served = runtime.block_on(lobby.run(listeners, declare));
     runtime.shutdown_background();
+    gateway.books.close();
     Ok(served?)
 }

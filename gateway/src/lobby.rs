@@ -89,6 +89,8 @@ impl Lobby {
         let ([public, admin], mut watched) = (listeners.map(Arc::new), None);
         let (mut drain_end, mut is_draining) = (pin!(end_of_drain(&gateway)), false);
         let mut on_inherited = Some(on_inherited);
+        // So that the limits count the earlier gateway's requests before any new one comes.
+        gateway.models.load().iter().for_each(|model| model.desk.open());
         self.meet(gateway.new_keeper.next().await)?;
         while !(is_draining && self.has_inherited && self.held.is_empty()) {
             // Only while they are needed, or each new connection would wake this process for nothing.
@@ -182,6 +184,12 @@ impl Lobby {
 
     fn beat(&mut self) {
         self.gateway.pulse.beat();
+        let status = self.gateway.status.load();
+        status
+            .leaving
+            .iter()
+            .filter_map(|lane| self.gateway.model(lane.lane))
+            .for_each(|model| model.desk.journal().shut());
         // Samples pile up until they are folded into their buckets, even if nobody ever asks for them.
         self.gateway.metrics.run_upkeep();
         if let Some(Keeper { pulse, seen_beats, silence, .. }) = &mut self.keeper {
@@ -194,7 +202,7 @@ impl Lobby {
 
 async fn end_of_drain(gateway: &Gateway) {
     gateway.draining.cancelled().await;
-    gateway.aborting.run_until_cancelled(sleep(gateway.limits.drain_timeout)).await;
+    gateway.aborting.run_until_cancelled(sleep(gateway.limits().drain_timeout)).await;
     gateway.aborting.cancel();
     sleep(FAREWELL).await;
 }

@@ -1,36 +1,117 @@
-//! Metrics. Every label comes from the configuration or from a fixed list, never from a request.
+//! Metrics. Every label comes from the operator or from a fixed list, never from a request.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
-use metrics::{Counter, Histogram, counter, gauge, histogram};
+use metrics::{
+    Counter, Gauge, Histogram, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
+};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
-use standfast_control::Role;
+use standfast_control::{OTHER_TENANTS, Role};
+use standfast_journal::{Counters, Journal};
 use tokio::time::Instant;
 
-use crate::body::Response;
+use crate::body::{self, Response};
 use crate::state::Gateway;
 
+pub const REQUEST_ID: &str = "x-request-id";
+const TENANT_LABELS_MAX: usize = 100;
 const BUCKETS_SECONDS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
+const DESCRIPTIONS: [(&str, &str); 22] = [
+    ("http_responses_total", "Responses on the public port."),
+    ("refusals_total", "Requests of known tenants that were answered with an error."),
+    ("requests_total", "Requests that have left the queue."),
+    ("prompt_tokens_total", "Prompt tokens of requests that have left the queue."),
+    ("completion_tokens_total", "Tokens of replies."),
+    ("steps_total", "Forward passes."),
+    ("step_tokens_total", "Tokens in forward passes, including any that were computed twice."),
+    ("preemptions_total", "Times that a request has given up its KV pages."),
+    ("model_loads_total", "Times that a checkpoint has been turned into weights."),
+    ("recoveries_total", "Processes that have been replaced."),
+    ("queue_wait_seconds", "From admission until an executor starts on the request."),
+    ("time_to_first_token_seconds", "From admission until the first token."),
+    ("token_gap_seconds", "Between two tokens of a reply."),
+    ("requests_open", "Requests that are queued, running or being sent."),
+    ("requests_running", "Requests that hold KV pages."),
+    ("requests_waiting", "Requests that wait for KV pages or a place."),
+    ("kv_pages", "KV pages in all."),
+    ("kv_pages_used", "KV pages that requests hold."),
+    ("model_ready", "Whether the model serves."),
+    ("bookkeeping_seconds", "The executors' processor time outside forward passes, so far."),
+    ("backoff_seconds", "The delay before a crashing process is replaced."),
+    ("ledger_backlog_bytes", "Bills that are still to be written to the ledger."),
+];
+
 pub fn install_recorder() -> Result<PrometheusHandle> {
-    Ok(PrometheusBuilder::new().set_buckets(&BUCKETS_SECONDS)?.install_recorder()?)
+    let handle = PrometheusBuilder::new().set_buckets(&BUCKETS_SECONDS)?.install_recorder()?;
+    for (name, description) in DESCRIPTIONS {
+        // Only the kind that is recorded is shown.
+        describe_counter!(format!("standfast_{name}"), description);
+        describe_gauge!(format!("standfast_{name}"), description);
+        describe_histogram!(format!("standfast_{name}"), description);
+    }
+    Ok(handle)
+}
+
+/// The first tenants to be seen get their own label, and the rest share one.
+#[derive(Default)]
+pub struct TenantLabels(Mutex<HashSet<String>>);
+
+impl TenantLabels {
+    pub fn of(&self, tenant: &str) -> String {
+        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let has_own = known.contains(tenant) || known.len() < TENANT_LABELS_MAX && known.insert(tenant.into());
+        label(if has_own { tenant } else { OTHER_TENANTS })
+    }
+}
+
+/// The exporter takes backslashes for escapes that are already there.
+fn label(text: &str) -> String {
+    text.replace('\\', r"\\")
 }
 
 /// Marks a response whose head an earlier gateway has sent, and counted.
 #[derive(Clone)]
 pub struct Continued;
 
-pub fn count_response(response: Response) -> Response {
+/// Marks an error. Its message is not logged, since it may quote the request.
+#[derive(Clone)]
+pub struct Refusal {
+    pub code: &'static str,
+    pub tenant: Option<String>,
+}
+
+impl Refusal {
+    pub fn attribute(&mut self, tenant: &str, labels: &TenantLabels) {
+        counter!("standfast_refusals_total", "tenant" => labels.of(tenant), "code" => self.code).increment(1);
+        self.tenant = Some(tenant.into());
+    }
+}
+
+/// Counts a response, gives it an id if it has none, and logs it if it is an error.
+pub fn note_response(mut response: Response) -> Response {
+    if !response.headers().contains_key(REQUEST_ID) {
+        body::add_headers(&mut response, &[(REQUEST_ID, format!("req-{:032x}", fastrand::u128(..)))]);
+    }
     if response.extensions().get::<Continued>().is_none() {
         counter!("standfast_http_responses_total", "status" => response.status().as_str().to_owned()).increment(1);
+    }
+    if let Some(Refusal { code, tenant }) =
+        response.extensions().get().filter(|refusal: &&Refusal| refusal.code != "starting")
+    {
+        let (id, status) = (response.headers()[REQUEST_ID].to_str().ok(), response.status().as_u16());
+        tracing::info!(id, tenant, status, code, "a request has got an error");
     }
     response
 }
 
 /// Measures one request.
 pub struct Meter {
+    open: Gauge,
     requests: Counter,
     prompt_tokens: Counter,
     completion_tokens: Counter,
@@ -42,14 +123,17 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub fn new(model: &str, tenant: &str, arrival: Instant) -> Self {
-        let labels = [("model", model.to_owned()), ("tenant", tenant.to_owned())];
+    pub fn new(model: &str, tenant_label: String, arrival: Instant) -> Self {
+        let labels = [("model", label(model)), ("tenant", tenant_label)];
+        let open = gauge!("standfast_requests_open", &labels);
+        open.increment(1);
         Self {
+            open,
             requests: counter!("standfast_requests_total", &labels),
             prompt_tokens: counter!("standfast_prompt_tokens_total", &labels),
             completion_tokens: counter!("standfast_completion_tokens_total", &labels),
             queue_wait: histogram!("standfast_queue_wait_seconds", &labels[..1]),
-            delay: histogram!("standfast_time_to_first_token_seconds", &labels[..1]),
+            delay: histogram!("standfast_time_to_first_token_seconds", &labels),
             gaps: Some(histogram!("standfast_token_gap_seconds", &labels[..1])),
             last: arrival,
         }
@@ -77,33 +161,51 @@ impl Meter {
     }
 }
 
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.open.decrement(1);
+    }
+}
+
 /// Prometheus text, with the keeper's and the executors' figures read afresh.
 pub fn render(gateway: &Gateway) -> String {
     let status = gateway.status.load();
     counter!("standfast_recoveries_total").absolute(status.recoveries_total);
+    gauge!("standfast_ledger_backlog_bytes").set(gateway.books.backlog_bytes() as f64);
     let posts = status.models.iter().map(|model| (Role::Executor, Some(&model.id))).chain([(Role::Gateway, None)]);
     for (role, model) in posts {
-        let labels = [("role", role.to_string()), ("model", model.cloned().unwrap_or_default())];
-        let backoff = status.backoffs.iter().find(|backoff| backoff.role == role && backoff.model.as_ref() == model);
-        gauge!("standfast_backoff_seconds", &labels).set(backoff.map_or(0.0, |backoff| backoff.delay_ms as f64 / 1e3));
+        let labels = [("role", role.to_string()), ("model", label(model.map_or("", String::as_str)))];
+        let backoffs = status.backoffs.iter().filter(|backoff| backoff.role == role && backoff.model.as_ref() == model);
+        let delay_ms = backoffs.map(|backoff| backoff.delay_ms).max().unwrap_or(0);
+        gauge!("standfast_backoff_seconds", &labels).set(delay_ms as f64 / 1e3);
     }
-    for model in &status.models {
-        let labels = [("model", model.id.clone())];
-        gauge!("standfast_model_ready", &labels).set(u8::from(model.ready));
-        counter!("standfast_model_loads_total", &labels).absolute(model.loads.into());
-    }
-    for model in gateway.models.load().iter() {
-        let (labels, journal) = ([("model", model.id.clone())], model.desk.journal());
-        let counters = journal.counters();
-        counter!("standfast_steps_total", &labels).absolute(counters.steps.load(Relaxed));
-        counter!("standfast_step_tokens_total", &labels).absolute(counters.rows.load(Relaxed));
-        counter!("standfast_preemptions_total", &labels).absolute(counters.preemptions.load(Relaxed));
-        let bookkeeping_ns = counters.bookkeeping_ns.load(Relaxed);
-        counter!("standfast_bookkeeping_microseconds_total", &labels).absolute(bookkeeping_ns / 1000);
-        gauge!("standfast_requests_running", &labels).set(counters.running.load(Relaxed) as f64);
-        gauge!("standfast_requests_waiting", &labels).set(counters.waiting.load(Relaxed) as f64);
-        gauge!("standfast_kv_pages_used", &labels).set(counters.pages_held.load(Relaxed) as f64);
-        gauge!("standfast_kv_pages", &labels).set(journal.geometry().pages as f64);
+    let (models, mut shown) =
+        (gateway.models.load(), gateway.shown_models.lock().unwrap_or_else(PoisonError::into_inner));
+    shown.extend(status.models.iter().map(|model| model.id.clone()));
+    let mut lanes = HashMap::<_, Vec<_>>::new();
+    models.iter().for_each(|model| lanes.entry(&model.id).or_default().push(model.desk.journal()));
+    // A model that has been removed falls to zero.
+    for id in shown.iter() {
+        let (labels, model) = ([("model", label(id))], status.models.iter().find(|model| &model.id == id));
+        gauge!("standfast_model_ready", &labels).set(u8::from(model.is_some_and(|model| model.ready)));
+        counter!("standfast_model_loads_total", &labels).absolute(model.map_or(0, |model| model.loads.into()));
+        show_lanes(&labels, lanes.get(id).map_or(&[], Vec::as_slice));
     }
     gateway.metrics.render()
+}
+
+/// The sums over one model's journals.
+fn show_lanes(labels: &[(&'static str, String); 1], journals: &[&Journal]) {
+    let sum = |field: fn(&Counters) -> &std::sync::atomic::AtomicU64| {
+        journals.iter().map(|journal| field(journal.counters()).load(Relaxed)).fold(0, u64::saturating_add)
+    };
+    counter!("standfast_steps_total", labels).absolute(sum(|counters| &counters.steps));
+    counter!("standfast_step_tokens_total", labels).absolute(sum(|counters| &counters.rows));
+    counter!("standfast_preemptions_total", labels).absolute(sum(|counters| &counters.preemptions));
+    gauge!("standfast_bookkeeping_seconds", labels).set(sum(|counters| &counters.bookkeeping_ns) as f64 / 1e9);
+    gauge!("standfast_requests_running", labels).set(sum(|counters| &counters.running) as f64);
+    gauge!("standfast_requests_waiting", labels).set(sum(|counters| &counters.waiting) as f64);
+    gauge!("standfast_kv_pages_used", labels).set(sum(|counters| &counters.pages_held) as f64);
+    gauge!("standfast_kv_pages", labels)
+        .set(journals.iter().map(|journal| journal.geometry().pages).sum::<usize>() as f64);
 }

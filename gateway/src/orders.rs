@@ -15,13 +15,16 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
     let (mut briefed, mut has_reported) = (Some(briefed), false);
     loop {
         match tether.hear()? {
-            Heard::Order(GatewayOrder::Start(_), mut handles) => {
+            Heard::Order(GatewayOrder::Start(settings), mut handles) => {
+                gateway.configure(settings);
                 has_reported = false;
                 gateway.new_keeper.announce(&mut handles)?;
             }
-            Heard::Order(GatewayOrder::Serve { model, vocabulary, created_unix_s }, handles) => {
-                if gateway.model(&model).is_none() {
-                    gateway.add_model(Model::open(model, vocabulary, created_unix_s, handles)?);
+            Heard::Order(GatewayOrder::Configure(settings), _) => gateway.configure(settings),
+            Heard::Order(GatewayOrder::Answer { call, refusal }, _) => gateway.petitions.answer(&call, refusal),
+            Heard::Order(GatewayOrder::Serve(lane), handles) => {
+                if gateway.model(lane.number).is_none() {
+                    gateway.add_model(Model::open(gateway, lane, handles)?);
                     gateway.pulse.beat();
                 }
             }
@@ -29,7 +32,7 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
                 let started = status.started;
                 // A new keeper's start-up is no news to the clients of a server that is serving.
                 if started || !gateway.status.load().started {
-                    gateway.status.store(Arc::new(status));
+                    gateway.set_status(status);
                 }
                 if started && !std::mem::replace(&mut has_reported, true) {
                     tether.report(&Report::Serving);
@@ -38,6 +41,7 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
             }
             Heard::Order(GatewayOrder::Drain, _) | Heard::Dismissed => gateway.draining.cancel(),
             Heard::KeeperGone => {
+                gateway.petitions.give_up();
                 let mut status = Status::clone(&gateway.status.load());
                 status.processes.retain(|process| process.role != Role::Keeper);
                 gateway.status.store(Arc::new(status));

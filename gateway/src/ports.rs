@@ -40,7 +40,7 @@ impl Ports {
         let shared = Arc::clone(&gateway);
         let routes = move |request| public::route(Arc::clone(&shared), request);
         // Outside the conversion of errors, so that refusals are counted too.
-        let public = ServiceBuilder::new().map_response(observe::count_response).service(answer_errors(routes));
+        let public = ServiceBuilder::new().map_response(observe::note_response).service(answer_errors(routes));
         let shared = Arc::clone(&gateway);
         let admin = answer_errors(move |request| admin::route(Arc::clone(&shared), admin_is_loopback, request));
         let limits = gateway.connection_limits;
@@ -56,7 +56,7 @@ impl Ports {
         if place.is_some() || has_begun {
             return Some(Seat {
                 service: service.clone(),
-                patience: self.gateway.limits.client_timeout,
+                patience: self.gateway.limits().client_timeout,
                 _place: place,
             });
         }
@@ -92,6 +92,6 @@ fn refuse(error: fn() -> ApiError) -> Service {
     Service::new(service_fn(move |_| async move {
         let mut response = error().into_response();
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        Ok(observe::count_response(response))
+        Ok(observe::note_response(response))
     }))
 }

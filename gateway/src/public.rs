@@ -2,14 +2,17 @@
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use serde_json::json;
 use standfast_control::{ModelStatus, Role};
 
 use crate::admission::Admitted;
-use crate::auth::Caller;
 use crate::body::{self, Request, Response};
+use crate::books::Demand;
 use crate::conversation::Exchange;
+use crate::directory::Caller;
 use crate::error::ApiError;
+use crate::observe::Refusal;
 use crate::ports::require_method;
 use crate::request::{Api, Job};
 use crate::state::Gateway;
@@ -21,20 +24,46 @@ const LARGE_BODY_BYTES: usize = 2 << 10;
 const HUGE_BODY_BYTES: usize = 64 << 10;
 
 pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, ApiError> {
-    let exchange = request.extensions().get::<Exchange>().expect("a conversation brings each request").clone();
+    let exchange = exchange_of(&request);
     if let Some(inherited) = exchange.admitted() {
         return reply::respond(gateway, inherited, exchange).await;
     }
     let get = require_method(&request, "GET");
-    let caller = gateway.keys.caller(request.headers());
     match request.uri().path() {
         "/health" => get.map(|()| body::json(&json!({"status": "ok"}))),
         "/ready" => get.and_then(|()| ready(&gateway, request.uri().query())),
-        "/v1/models" => get.and(caller).map(|caller| list_models(&gateway, &caller)),
-        "/v1/chat/completions" => complete(gateway, caller?, Api::Chat, request, exchange).await,
-        "/v1/completions" => complete(gateway, caller?, Api::Text, request, exchange).await,
-        _ => Err(ApiError::UnknownRoute),
+        _ => {
+            let caller = gateway.directory.caller(request.headers(), Timestamp::now());
+            openai(gateway, caller, request).await
+        }
     }
+}
+
+pub async fn openai(
+    gateway: Arc<Gateway>,
+    caller: Result<Caller, ApiError>,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let api = match request.uri().path() {
+        "/v1/models" => {
+            return require_method(&request, "GET").and(caller).map(|caller| list_models(&gateway, &caller));
+        }
+        "/v1/chat/completions" => Api::Chat,
+        "/v1/completions" => Api::Text,
+        _ => return Err(ApiError::UnknownRoute),
+    };
+    let caller = caller?;
+    let tenant = Arc::clone(&caller.tenant);
+    let mut response =
+        complete(Arc::clone(&gateway), caller, api, request).await.unwrap_or_else(ApiError::into_response);
+    if let Some(refusal) = response.extensions_mut().get_mut::<Refusal>() {
+        refusal.attribute(&tenant.name, &gateway.tenant_labels);
+    }
+    Ok(response)
+}
+
+pub fn exchange_of(request: &Request) -> Exchange {
+    request.extensions().get::<Exchange>().expect("a conversation brings each request").clone()
 }
 
 fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
@@ -42,8 +71,8 @@ fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
     let wanted = form_urlencoded::parse(query.unwrap_or_default().as_bytes()).find(|(name, _)| name == "model");
     // Without a keeper the status stands still, and nobody replaces an executor.
     let is_kept = status.processes.iter().any(|process| process.role == Role::Keeper);
-    let has_executor = |id: &str| gateway.model(id).is_some_and(|model| model.desk.journal().leases()[0].is_held());
-    let serves = |model: &ModelStatus| model.ready && (is_kept || has_executor(&model.id));
+    let has_executor = |lane| gateway.model(lane).is_some_and(|model| model.desk.journal().leases()[0].is_held());
+    let serves = |model: &ModelStatus| model.ready && (is_kept || has_executor(model.lane));
     let is_ready = match wanted {
         Some((_, id)) => serves(status.models.iter().find(|model| model.id == id).ok_or(ApiError::unknown_model(&id))?),
         None => status.models.iter().any(serves),
@@ -56,7 +85,7 @@ fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
 }
 
 fn list_models(gateway: &Gateway, caller: &Caller) -> Response {
-    let models = gateway.models_of(caller).into_iter().map(|model| {
+    let models = gateway.models_of(&caller.tenant).into_iter().map(|model| {
         json!({
             "id": model.id, "object": "model", "created": model.created_unix_s, "owned_by": "standfast",
             "max_model_len": model.context(),
@@ -65,15 +94,12 @@ fn list_models(gateway: &Gateway, caller: &Caller) -> Response {
     body::json(&json!({"object": "list", "data": models.collect::<Vec<_>>()}))
 }
 
-async fn complete(
-    gateway: Arc<Gateway>,
-    caller: Arc<Caller>,
-    api: Api,
-    request: Request,
-    exchange: Exchange,
-) -> Result<Response, ApiError> {
+async fn complete(gateway: Arc<Gateway>, caller: Caller, api: Api, request: Request) -> Result<Response, ApiError> {
+    let (exchange, tenant) = (exchange_of(&request), Arc::clone(&caller.tenant));
     require_method(&request, "POST")?;
-    let body = gateway.bodies.read(request.into_body(), &exchange).await?;
+    let body = gateway.bodies.read(request.into_body(), &exchange, &tenant.name, gateway.limits()).await?;
+    // A tenant that is at a limit costs no encoding.
+    gateway.books.check(&tenant, Demand::LEAST)?;
     let body_bytes = body.bytes.len();
     let prepare = {
         let gateway = Arc::clone(&gateway);
@@ -87,11 +113,11 @@ async fn complete(
             }
             job
         };
-        encoders::run(Arc::clone(&gateway), exchange.task(), prepare_and_tidy).await?
+        encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), prepare_and_tidy).await?
     } else {
         prepare()?
     };
-    let admitted = Admitted::submit(&gateway, job)?;
+    let admitted = Admitted::submit(&gateway, &tenant, job)?;
     exchange.admit(admitted.clone());
     reply::respond(gateway, admitted, exchange).await
 }

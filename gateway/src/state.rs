@@ -1,37 +1,45 @@
 //! What all connections share.
 
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use metrics_exporter_prometheus::PrometheusHandle;
-use standfast_control::{ConnectionLimits, GatewaySettings, Limits, Status, Task};
-use standfast_ipc::{Handles, SharedMemory, thread_id};
-use standfast_journal::{Journal, Pulse};
+use standfast_control::{ConnectionLimits, GatewaySettings, Lane, Limits, Status, Task, Tenant};
+use standfast_ipc::{Handles, SharedMemory, Tether, thread_id};
+use standfast_journal::{Journal, Meters, Pulse};
 use standfast_models::text::Text;
 use tokio_util::sync::CancellationToken;
 
-use crate::auth::{Caller, Keys};
 use crate::body::BodyReader;
+use crate::books::Books;
 use crate::desk::Desk;
+use crate::directory::Directory;
 use crate::encoders::Encoders;
 use crate::error::ApiError;
 use crate::lobby::NewKeeper;
-use crate::observe;
+use crate::observe::{self, TenantLabels};
+use crate::petitions::Petitions;
 
 /// The pulse's lane for the thread that serves. The encoders have those after it.
 pub const MAIN_LANE: usize = 0;
 
 pub struct Gateway {
-    pub limits: Limits,
+    pub settings: ArcSwap<GatewaySettings>,
     pub connection_limits: ConnectionLimits,
-    pub keys: Keys,
+    pub directory: Arc<Directory>,
+    pub books: Arc<Books>,
+    pub petitions: Petitions,
     pub bodies: BodyReader,
     pub encoders: Encoders,
     pub new_keeper: NewKeeper,
     pub models: ArcSwap<Vec<Arc<Model>>>,
     pub status: ArcSwap<Status>,
     pub metrics: PrometheusHandle,
+    pub tenant_labels: TenantLabels,
+    /// All that the metrics have ever named.
+    pub shown_models: Mutex<HashSet<String>>,
     pub pulse: &'static Pulse,
     /// No new requests are taken.
     pub draining: CancellationToken,
@@ -39,11 +47,15 @@ pub struct Gateway {
     pub aborting: CancellationToken,
 }
 
+/// One of a model's lanes.
 pub struct Model {
+    pub lane: u64,
+    /// The same for lanes that share their weights.
+    pub origin: u64,
     pub id: String,
     pub vocabulary: usize,
     pub created_unix_s: u64,
-    pub text: Text,
+    pub text: Arc<Text>,
     pub desk: Arc<Desk>,
 }
 
@@ -51,14 +63,27 @@ pub struct Model {
 pub struct AtWork(&'static Pulse, usize);
 
 impl Gateway {
-    pub fn new(settings: GatewaySettings, pulse: &'static Pulse) -> Result<Self> {
+    pub fn new(
+        settings: GatewaySettings,
+        meters: Meters,
+        new_keeper: NewKeeper,
+        tether: &Arc<Tether>,
+        pulse: &'static Pulse,
+    ) -> Result<Self> {
+        let directory = Arc::new(Directory::new(&settings));
+        let books =
+            Books::open(&settings.state_dir, meters, Arc::clone(&directory)).context("cannot open the store")?;
         Ok(Self {
-            limits: settings.limits,
             connection_limits: settings.connections,
-            keys: Keys::new(&settings),
+            directory,
+            books: Arc::new(books),
+            petitions: Petitions::new(Arc::clone(tether)),
             bodies: BodyReader::new(&settings.limits),
             encoders: Encoders::new(),
-            new_keeper: NewKeeper::default(),
+            new_keeper,
+            settings: ArcSwap::from_pointee(settings),
+            tenant_labels: TenantLabels::default(),
+            shown_models: Mutex::default(),
             models: ArcSwap::default(),
             status: ArcSwap::default(),
             metrics: observe::install_recorder()?,
@@ -68,14 +93,32 @@ impl Gateway {
         })
     }
 
+    pub fn limits(&self) -> Limits {
+        self.settings.load().limits
+    }
+
+    pub fn configure(&self, settings: GatewaySettings) {
+        self.directory.configure(&settings);
+        self.settings.store(Arc::new(settings));
+    }
+
+    /// It lets go of the lanes that have gone.
+    pub fn set_status(&self, status: Status) {
+        let (kept, gone): (Vec<_>, Vec<_>) =
+            self.models.load().iter().cloned().partition(|model| status.lanes().any(|lane| lane.lane == model.lane));
+        gone.iter().for_each(|model| model.desk.retire());
+        self.status.store(Arc::new(status));
+        self.models.store(Arc::new(kept));
+    }
+
     pub fn at_work(&self, lane: usize, task: Task) -> AtWork {
         thread_local!(static THREAD: u32 = thread_id());
         self.pulse.begin(lane, Task { thread: THREAD.with(|&thread| thread), ..task });
         AtWork(self.pulse, lane)
     }
 
-    pub fn model(&self, id: &str) -> Option<Arc<Model>> {
-        self.models.load().iter().find(|model| model.id == id).cloned()
+    pub fn model(&self, lane: u64) -> Option<Arc<Model>> {
+        self.models.load().iter().find(|model| model.lane == lane).cloned()
     }
 
     pub fn add_model(&self, model: Model) {
@@ -83,22 +126,31 @@ impl Gateway {
         self.models.rcu(|models| models.iter().chain([&model]).cloned().collect::<Vec<_>>());
     }
 
-    /// In the order of the configuration.
-    pub fn models_of(&self, caller: &Caller) -> Vec<Arc<Model>> {
-        let (status, models) = (self.status.load(), self.models.load());
-        let ids = status.models.iter().map(|model| &model.id).filter(|id| caller.may_use(id));
-        ids.filter_map(|id| models.iter().find(|model| &model.id == id).cloned()).collect()
+    /// In the order in which they came.
+    pub fn models_of(&self, tenant: &Tenant) -> Vec<Arc<Model>> {
+        let status = self.status.load();
+        status
+            .models
+            .iter()
+            .filter(|model| tenant.may_use(&model.id))
+            .filter_map(|model| self.model(model.lane))
+            .collect()
     }
 
-    /// A request need not name the caller's only model. Another tenant's model looks like no model at all.
-    pub fn model_for(&self, caller: &Caller, id: Option<&str>) -> Result<Arc<Model>, ApiError> {
+    /// A request need not name the tenant's only model. Another tenant's model looks like no model at all.
+    pub fn model_for(&self, tenant: &Tenant, id: Option<&str>) -> Result<Arc<Model>, ApiError> {
         let status = self.status.load();
-        let mut usable = status.models.iter().filter(|model| caller.may_use(&model.id));
-        let wanted = match id {
+        let mut usable = status.models.iter().filter(|model| tenant.may_use(&model.id));
+        let mut wanted = match id {
             Some(id) => usable.find(|model| model.id == id).ok_or_else(|| ApiError::unknown_model(id))?,
             None => usable.next().filter(|_| usable.next().is_none()).ok_or_else(|| ApiError::missing("model"))?,
         };
-        let model = self.model(&wanted.id).filter(|_| wanted.ready);
+        if tenant.dedicated && self.model(wanted.lane).is_some() {
+            let own =
+                status.dedicated.iter().find(|lane| lane.id == wanted.id && lane.tenant.as_ref() == Some(&tenant.name));
+            wanted = own.ok_or(ApiError::Starting)?;
+        }
+        let model = self.model(wanted.lane).filter(|_| wanted.ready);
         model.ok_or(if wanted.error.is_some() { ApiError::ModelFailed } else { ApiError::Starting })
     }
 }
@@ -113,10 +165,16 @@ impl Drop for AtWork {
 }
 
 impl Model {
-    pub fn open(id: String, vocabulary: usize, created_unix_s: u64, mut handles: Handles) -> Result<Self> {
-        let text = Text::new(&handles.take::<SharedMemory>()?.read_json()?)?;
-        let desk = Desk::new(Journal::open(handles.take()?)?, handles.take()?, handles.take()?);
-        Ok(Self { id, vocabulary, created_unix_s, text, desk })
+    pub fn open(gateway: &Gateway, lane: Lane, mut handles: Handles) -> Result<Self> {
+        let Lane { number, origin, model: id, vocabulary, created_unix_s } = lane;
+        let sealed_text: SharedMemory = handles.take()?;
+        let text = match gateway.models.load().iter().find(|model| model.origin == origin) {
+            Some(sibling) => Arc::clone(&sibling.text),
+            None => Arc::new(Text::new(&sealed_text.read_json()?)?),
+        };
+        let (journal, bells) = (Journal::open(handles.take()?)?, [handles.take()?, handles.take()?]);
+        let desk = Desk::new(id.clone(), journal, bells, Arc::clone(&gateway.books));
+        Ok(Self { lane: number, origin, id, vocabulary, created_unix_s, text, desk })
     }
 
     pub fn context(&self) -> usize {

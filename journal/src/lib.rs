@@ -7,10 +7,12 @@
 mod blame;
 mod board;
 mod layout;
+mod meters;
 mod pulse;
 #[allow(unsafe_code)]
 mod records;
 mod request;
+mod tally;
 #[cfg(test)]
 mod tests;
 mod trust;
@@ -21,12 +23,14 @@ use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-pub use board::CoreBoard;
+pub use board::{Seat, ShareBoard};
 pub use layout::{Geometry, REQUEST_BYTES_MAX, TOP_LOGPROBS_MAX, WRITER_THREADS_MAX};
+pub use meters::{Bucket, Meter, Meters};
 pub use pulse::Pulse;
 pub use records::Counters;
 pub use request::{End, Place, Progress, Request, Ticket};
 use standfast_ipc::{Lease, SharedBytes, SharedMemory};
+pub use tally::Tab;
 pub use writer::{Fenced, Writer};
 
 use self::layout::Layout;
@@ -34,6 +38,8 @@ use self::records::{Commit, Header, SlotRecord, seal};
 
 /// "stndfst" and the format's version.
 const FORMAT: u64 = u64::from_le_bytes(*b"stndfst1");
+/// A value that damage is unlikely to write.
+const SHUT: u64 = u64::from_le_bytes(*b"shutshut");
 
 /// A slot that has used more memory than this gives it back when it is freed.
 const SLOT_KEPT_BYTES: usize = 16 << 10;
@@ -120,6 +126,20 @@ impl Journal {
     /// Says that nobody wants more of this slot's request: it has been answered, or given up.
     pub fn close(&self, slot: usize) {
         self.set(&self.slot(slot).closed, self.ticket(slot).0);
+    }
+
+    /// Says that no request will be submitted any more.
+    pub fn shut(&self) {
+        self.set(&self.header().shut, SHUT);
+    }
+
+    pub fn is_shut(&self) -> bool {
+        self.header().shut.load(Acquire) == SHUT
+    }
+
+    /// Whether it is shut, and all of its replies are over.
+    pub fn is_finished(&self) -> bool {
+        self.is_shut() && (0..self.geometry().slots).all(|slot| self.is_closed(slot))
     }
 
     pub fn is_closed(&self, slot: usize) -> bool {

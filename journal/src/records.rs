@@ -18,6 +18,7 @@ pub struct Header {
     pub kv_doubts: AtomicU64,
     // Written by the gateway.
     pub last_ticket: AtomicU64,
+    pub shut: AtomicU64,
     // Written by the executor.
     pub commit: AtomicU64,
     pub takeovers: AtomicU64,
@@ -46,11 +47,14 @@ pub struct SlotRecord {
     pub request_len: AtomicU64,
     pub prompt_len: AtomicU64,
     pub request_seal: AtomicU64,
+    pub tab: AtomicU64,
     // Written by the keeper.
     pub blamed_ticket: AtomicU64,
     pub blame: AtomicU64,
     /// Written by the executor: the committed copy, and a spare for the step under way.
     pub progress: [ProgressRecord; 2],
+    /// Written by the executor: its tenant's counter, and a seal.
+    pub served: [AtomicU64; 2],
 }
 
 #[repr(C)]

@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 pub struct Request {
     pub id: String,
     pub tenant: String,
+    pub weight: f64,
+    /// For the bill: the id of the key, which is no secret.
+    pub key_id: String,
+    /// The reply's tokens that the limits have counted in advance.
+    pub reserved_tokens: u64,
     pub max_tokens: usize,
     pub ignore_eos: bool,
     pub seed: u64,
@@ -27,6 +32,9 @@ impl Default for Request {
         Self {
             id: String::new(),
             tenant: String::new(),
+            weight: 1.0,
+            key_id: String::new(),
+            reserved_tokens: 0,
             max_tokens: 1,
             ignore_eos: false,
             seed: 0,
@@ -50,6 +58,10 @@ pub struct Ticket(pub(crate) u64);
 impl Ticket {
     /// In a slot that has never been used.
     pub(crate) const NONE: Self = Self(0);
+
+    pub fn number(self) -> u64 {
+        self.0
+    }
 }
 
 /// One request in its slot.

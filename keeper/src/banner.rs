@@ -9,12 +9,12 @@ use serde_json::json;
 use standfast_control::DeviceName;
 
 use crate::Settings;
-use crate::model::Model;
+use crate::model::{Identity, Model, Tenure};
 use crate::supervisor::Supervisor;
 
-pub fn print(settings: &Settings, supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr, needs_key: bool) {
+pub fn print(supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr, needs_key: bool) {
     let (public, admin) = (url(public), url(admin));
-    let Settings { threads, kernels, .. } = settings;
+    let Settings { threads, kernels, .. } = &supervisor.settings;
     let mut text = format!("\nServing {public}/v1\n");
     if supervisor.models.iter().any(|model| model.device == DeviceName::Cpu) {
         let _ = writeln!(text, "  cpu: {kernels} kernels, {threads} threads");
@@ -28,12 +28,13 @@ pub fn print(settings: &Settings, supervisor: &Supervisor<'_>, public: SocketAdd
         let _ = writeln!(text, "  {}: {}, {sharing}", gpu.name, gpu.info.name);
     }
     let mut example = None;
-    for Model { settings, memory, device, .. } in &supervisor.models {
-        let Some(memory) = memory else { continue };
+    for Model { identity: Identity { settings, tenant, .. }, memory, device, tenure, .. } in &supervisor.models {
+        let Some(memory) = memory.as_ref().filter(|_| *tenure == Tenure::Serving) else { continue };
+        let owner = tenant.as_ref().map(|tenant| format!(" for {tenant:?}")).unwrap_or_default();
         let (facts, geometry) = (memory.loaded.facts, memory.journal.geometry());
         let _ = writeln!(
             text,
-            "  {} on {device}: context {} tokens, KV memory up to {} ({} tokens), weights {}",
+            "  {}{owner} on {device}: context {} tokens, KV memory up to {} ({} tokens), weights {}",
             settings.id(),
             geometry.context,
             ByteSize(memory.kv_bytes()),
@@ -43,12 +44,13 @@ pub fn print(settings: &Settings, supervisor: &Supervisor<'_>, public: SocketAdd
         let max_tokens = (geometry.context / 4).clamp(1, 64);
         example.get_or_insert_with(|| curl(&public, settings.id(), facts.has_chat_template, max_tokens, needs_key));
     }
-    let _ = write!(text, "Status at {admin}/admin/status\n\nTry it:\n{}\n\n", example.unwrap_or_default());
+    let example = example.unwrap_or_else(|| format!("curl '{public}/v1/models'"));
+    let _ = write!(text, "Console at {admin}/\nStatus at {admin}/admin/status\n\nTry it:\n{example}\n\n");
     // A closed standard output is no reason to stop serving.
     let _ = io::stdout().write_all(text.as_bytes());
 }
 
-fn url(mut address: SocketAddr) -> String {
+pub fn url(mut address: SocketAddr) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }

@@ -19,6 +19,7 @@ use crate::gpu::probe::Environment;
 /// All that the keeper waits for. A child's reports come before its exit.
 pub enum Event {
     Signal,
+    Reload,
     Report { pid: u32, report: Report, handles: Handles },
     Exited { pid: u32 },
 }

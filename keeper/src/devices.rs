@@ -1,47 +1,48 @@
-//! Decides which device each model gets, and opens the GPUs among them.
+//! Finds the devices that models ask for, and opens the GPUs among them.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use standfast_control::{DeviceName, GpuInfo};
 
-use crate::Settings;
 use crate::estate::Estate;
 use crate::gpu::Gpu;
 use crate::gpu::probe::{self, Survey};
 
-/// A device for each model, and the GPUs. An earlier keeper's choice stands, and spares a look at the driver.
-pub fn assign(settings: &Settings, mps_logs: &Path, estate: &mut Estate) -> Result<(Vec<DeviceName>, Vec<Gpu>)> {
-    let (devices, gpus) = estate.value("all/devices", || choose(settings))?;
-    let gpus = gpus.into_iter().map(|(name, info)| Gpu::open(name, info, !settings.no_mps, mps_logs, estate));
-    Ok((devices, gpus.collect::<Result<_>>()?))
+/// Followed by the GPU's name.
+const GPU: &str = "all/gpu ";
+
+/// Never `Auto`. An earlier keeper's choice stands, and spares a look at the driver.
+pub fn open(
+    wanted: DeviceName,
+    gpus: &mut Vec<Gpu>,
+    uses_mps: bool,
+    logs: &Path,
+    estate: &mut Estate,
+) -> Result<DeviceName> {
+    let survey = std::cell::LazyCell::new(probe::survey);
+    let device = match wanted {
+        DeviceName::Auto => estate.value("all/automatic device", || Ok(automatic(&survey)))?,
+        named => named,
+    };
+    if let DeviceName::Cuda(ordinal) = device
+        && gpus.iter().all(|gpu| gpu.name != device)
+    {
+        let info = find(&survey, ordinal).with_context(|| format!("cannot use {device}"))?;
+        gpus.push(Gpu::open(device, info.clone(), uses_mps, logs, estate)?);
+        estate.set_value(&format!("{GPU}{device}"), &(device, info))?;
+    }
+    Ok(device)
 }
 
-type Choice = (Vec<DeviceName>, Vec<(DeviceName, GpuInfo)>);
-
-/// Models that name no device are dealt out over the server's devices in turn.
-fn choose(settings: &Settings) -> Result<Choice> {
-    let mut turns = settings.devices.iter().copied().cycle();
-    let mut devices: Vec<_> =
-        settings.models.iter().map(|model| model.device.or_else(|| turns.next()).unwrap_or_default()).collect();
-    if devices.iter().all(|&device| device == DeviceName::Cpu) {
-        return Ok((devices, Vec::new()));
-    }
-    let survey = probe::survey();
-    if devices.contains(&DeviceName::Auto) {
-        let choice = automatic(&survey);
-        devices.iter_mut().filter(|device| **device == DeviceName::Auto).for_each(|device| *device = choice);
-    }
-    let mut gpus = Vec::new();
-    for &device in &devices {
-        if let DeviceName::Cuda(ordinal) = device
-            && gpus.iter().all(|&(name, _)| name != device)
-        {
-            let info = find(&survey, ordinal).with_context(|| format!("cannot use {device}"))?;
-            gpus.push((device, info));
-        }
-    }
-    Ok((devices, gpus))
+/// Those that an earlier keeper has opened.
+pub fn inherit(uses_mps: bool, logs: &Path, estate: &mut Estate) -> Result<Vec<Gpu>> {
+    let names: Vec<_> = estate.0.keys().filter(|name| name.starts_with(GPU)).cloned().collect();
+    let reopen = |name: &String| {
+        let (device, info) = estate.find_value(name)?.context("a GPU's record is empty")?;
+        Gpu::open(device, info, uses_mps, logs, estate)
+    };
+    names.iter().map(reopen).collect()
 }
 
 fn find(survey: &Result<Survey>, ordinal: usize) -> Result<GpuInfo> {

@@ -16,6 +16,7 @@ use standfast_ipc::{Handles, Keepsakes, SharedMemory};
 pub const LINEAGE: &str = "all/lineage";
 /// Followed by the flag and the address as typed.
 pub const LISTENER: &str = "gateway/listener ";
+pub const METERS: &str = "gateway/meters";
 
 #[derive(Default)]
 pub struct Estate(pub Keepsakes);
@@ -45,8 +46,10 @@ impl Estate {
         Ok(self.handle(name, || Ok(SharedMemory::from_json("keepsake", &make()?)?))?.read_json()?)
     }
 
+    /// One that has been emptied is not found.
     pub fn find(&self, name: &str) -> io::Result<Option<Handles>> {
-        self.0.get(name).map(|handles| Handles::duplicate(&handles.borrow())).transpose()
+        let handles = self.0.get(name).map(Handles::borrow).filter(|handles| !handles.is_empty());
+        handles.map(|handles| Handles::duplicate(&handles)).transpose()
     }
 
     pub fn find_value<T: DeserializeOwned>(&self, name: &str) -> io::Result<Option<T>> {

@@ -26,17 +26,22 @@ mod watchdog;
 mod worker;
 
 use std::net::{TcpListener, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, ensure};
 pub use doctor::{Verdict, examine};
 pub use gpu::warden::run_warden;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-pub use settings::{Lineage, ModelSettings, Settings};
-use standfast_control::GatewaySettings;
+pub use settings::{Lineage, Settings};
+use standfast_control::{Access, GatewaySettings};
+use standfast_ipc::SharedMemory;
+use standfast_journal::Meters;
+use standfast_store::Month;
+pub use state_dir::{ADMIN_URL_FILE, TOKEN_FILE, is_in_use, locate};
 pub use upgrade::request_upgrade;
 
-use self::estate::LISTENER;
+use self::estate::{LISTENER, METERS};
 use self::reception::Reception;
 use self::state_dir::StateDir;
 use self::supervisor::Supervisor;
@@ -45,7 +50,9 @@ use self::worker::Family;
 /// Serves until SIGINT or SIGTERM, then drains. No child and no shared memory outlives this call.
 ///
 /// Start-up and recovery are the same: what an earlier keeper's children hand over is used, and the rest is made.
-pub fn run(settings: Settings) -> Result<()> {
+/// `read_settings` is called again for each reload.
+pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
+    let settings = read_settings()?;
     let signals = signals::catch()?;
     // The usual soft limit of 1,024 descriptors is below the limit on connections. Children inherit this.
     let maximum = getrlimit(Resource::Nofile).maximum;
@@ -59,13 +66,16 @@ pub fn run(settings: Settings) -> Result<()> {
     let (sender, events) = mpsc::channel();
     signals::forward(signals, sender.clone(), Arc::clone(&reception));
 
-    let gateway = GatewaySettings {
+    let mut gateway = GatewaySettings {
         limits: settings.limits,
         tenants: settings.tenants.clone(),
-        open: is_open(&settings, &state_dir)?,
+        access: access(&settings, &state_dir)?,
+        state_dir: state_dir.path()?,
+        instance: 0,
         admin_token: state_dir.admin_token()?,
         connections: sizing::connections(maximum.unwrap_or(u64::MAX), settings.models.len(), &settings.limits)?,
     };
+    state_dir.remember(&settings.tenants)?;
     if gateway.connections.public < settings.limits.max_connections.get().into() {
         let most = gateway.connections.public;
         tracing::warn!("the limit on open files allows only {most} connections; raise it with `ulimit -n`");
@@ -80,14 +90,18 @@ pub fn run(settings: Settings) -> Result<()> {
         listener.with_context(|| format!("cannot listen on {address} ({flag})"))
     });
     let (public, admin) = (public?, admin?);
-    let (public_address, admin_address, needs_key) = (public.local_addr()?, admin.local_addr()?, !gateway.open);
+    let (public_address, admin_address) = (public.local_addr()?, admin.local_addr()?);
+    let needs_key = gateway.access == Access::KeysOnly;
+    state_dir.announce(&banner::url(admin_address));
 
-    let devices = devices::assign(&settings, &state_dir.mps_logs()?, &mut estate)?;
+    gateway.instance = estate.value("gateway/instance", || Ok(fastrand::u64(..)))?;
+    estate.handle(METERS, || new_meters(&state_dir))?;
     let family = Family { estate, events: sender, hall: Arc::clone(&state_dir.hall), limits: settings.limits };
-    let mut supervisor = Supervisor::new(&settings, gateway, [public, admin], devices, family, events, reception)?;
+    let mut supervisor =
+        Supervisor::new((settings, read_settings), &state_dir, gateway, [public, admin], family, events, reception)?;
     supervisor.adopt(survivors, state_dir.has_fenced_a_keeper)?;
     if supervisor.start()? {
-        banner::print(&settings, &supervisor, public_address, admin_address, needs_key);
+        banner::print(&supervisor, public_address, admin_address, needs_key);
         service::announce_ready();
     }
     // Also after a signal in start-up, since adopted processes have replies to finish.
@@ -108,17 +122,27 @@ fn open_port(listener: TcpListener) -> Result<TcpListener> {
     Ok(listener)
 }
 
-/// Whether requests need no key. Losing a config file must not open a server that had tenants.
-fn is_open(settings: &Settings, state_dir: &StateDir) -> Result<bool> {
-    if !settings.tenants.is_empty() {
-        state_dir.remember_tenants()?;
-        return Ok(settings.no_auth);
+/// The month's budgets go on from the ledger.
+fn new_meters(state_dir: &StateDir) -> Result<SharedMemory> {
+    let (meters, month) = (Meters::open(Meters::create()?)?, Month::of(jiff::Timestamp::now()));
+    for (tenant, tokens) in state_dir.store()?.month_tokens(month)? {
+        meters.of(&tenant).add_month_tokens(month.number(), tokens);
     }
-    const REMEDY: &str = "define tenants with keys in a --config file, or pass --no-auth to serve anyone";
+    Ok(meters.memory().as_fd().try_clone_to_owned()?.into())
+}
+
+/// Losing a config file must not open a server that had tenants.
+fn access(settings: &Settings, state_dir: &StateDir) -> Result<Access> {
+    let has_tenants = state_dir.store()?.has_had_tenants()? || !settings.tenants.is_empty();
+    if settings.no_auth || has_tenants {
+        return Ok(if settings.no_auth { Access::Open } else { Access::KeysOnly });
+    }
+    const REMEDY: &str =
+        "define tenants with `standfast tenant add` or in a --config file, or pass --no-auth to serve anyone";
     let addresses = settings.listen.to_socket_addrs();
     let mut addresses = addresses.with_context(|| format!("cannot listen on {} (--listen)", settings.listen))?;
     let is_loopback = addresses.all(|address| address.ip().to_canonical().is_loopback());
-    ensure!(settings.no_auth || is_loopback, "{} can be reached from other machines; {REMEDY}", settings.listen);
-    ensure!(settings.no_auth || !state_dir.has_had_tenants(), "{state_dir} has been used with tenants; {REMEDY}");
-    Ok(true)
+    ensure!(is_loopback, "{} can be reached from other machines; {REMEDY}", settings.listen);
+    ensure!(!state_dir.has_had_tenants(), "{state_dir} has been used with tenants; {REMEDY}");
+    Ok(Access::OpenUntilFirstTenant)
 }

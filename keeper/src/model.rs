@@ -1,30 +1,33 @@
-//! One model as the keeper holds it: the memory that outlives its executors.
+//! One lane of a model as the keeper holds it: the memory that outlives its executors.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use standfast_control::{
-    DeviceName, ExecuteOrder, GatewayOrder, GpuInfo, Hardware, ModelFacts, ModelStatus, Role, Task,
+    DeviceName, ExecuteOrder, GatewayOrder, GpuInfo, Hardware, LANES_MAX, Lane, ModelFacts, ModelSettings, ModelStatus,
+    Role, Task,
 };
-use standfast_ipc::{Bell, HUGE_PAGE_BYTES, Handles, SharedMemory};
+use standfast_ipc::{Bell, HUGE_PAGE_BYTES, Handles, SharedMemory, monotonic_now};
 use standfast_journal::{Geometry, Journal};
 
+use crate::Settings;
 use crate::estate::Estate;
 use crate::gpu::{Placement, probe};
 use crate::post::Post;
 use crate::worker::{Badge, Family, Worker};
-use crate::{ModelSettings, Settings};
 
 /// A GPU's step shows no progress until it is over, and may have to wait for other programs' turns.
 const GPU_LENIENCY: u32 = 10;
 
 pub struct Model {
     pub index: usize,
-    pub settings: ModelSettings,
-    /// Never `Auto`.
+    pub identity: Identity,
+    pub tenure: Tenure,
     pub device: DeviceName,
     pub loads: u32,
     pub error: Option<String>,
@@ -33,8 +36,33 @@ pub struct Model {
     pub executors: Post,
 }
 
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Identity {
+    pub settings: ModelSettings,
+    /// If it is dedicated to one.
+    pub tenant: Option<String>,
+    /// Never `Auto`.
+    device: DeviceName,
+    /// See [`Lane`].
+    pub number: u64,
+    pub origin: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Tenure {
+    /// It gets no requests yet.
+    Arriving,
+    Serving,
+    /// It gets no more.
+    Leaving,
+    /// Its index is free. Others keep theirs, by which their executors and keepsakes are known.
+    Vacant,
+}
+
 /// What a loader leaves behind.
 pub struct Loaded {
+    /// With the device that it is laid out for.
+    pub source: (String, DeviceName),
     pub facts: ModelFacts,
     weights: OwnedFd,
     program: SharedMemory,
@@ -54,6 +82,7 @@ pub struct Memory {
 /// What outlives a keeper besides the memory's handles.
 #[derive(Serialize, Deserialize)]
 struct Record {
+    identity: Identity,
     loads: u32,
     facts: ModelFacts,
     kv_size: u64,
@@ -64,25 +93,66 @@ pub fn keepsake_name(index: usize) -> String {
     format!("model/{index:03}")
 }
 
+impl Identity {
+    pub fn new(settings: ModelSettings, device: DeviceName) -> Self {
+        let number = fresh_number();
+        Self { settings, tenant: None, device, number, origin: number }
+    }
+
+    pub fn dedicated(&self, tenant: &str, settings: ModelSettings) -> Self {
+        Self { settings, tenant: Some(tenant.into()), number: fresh_number(), ..self.clone() }
+    }
+}
+
+/// Higher than any that an earlier keeper has given out.
+fn fresh_number() -> u64 {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_max(monotonic_now().as_micros() as u64, Relaxed);
+    LAST.fetch_add(1, Relaxed)
+}
+
 impl Model {
-    /// It has its memory already, if an earlier keeper has left that.
-    pub fn new(index: usize, settings: ModelSettings, device: DeviceName, estate: &Estate) -> io::Result<Self> {
-        let executors = Post::new(Role::Executor, Some(settings.id().into()));
-        let mut model = Self { index, settings, device, loads: 0, error: None, memory: None, executors };
-        if let Some(mut handles) = estate.find(&keepsake_name(index))? {
-            let Record { loads, facts, kv_size, created_unix_s } = handles.take::<SharedMemory>()?.read_json()?;
-            let (loaded, journal) = (Loaded::new(facts, &mut handles)?, Journal::open(handles.take()?)?);
-            let (kv, request_bell, token_bell) = ((handles.take()?, kv_size), handles.take()?, handles.take()?);
-            (model.loads, model.memory) =
-                (loads, Some(Memory { loaded, journal, kv, request_bell, token_bell, created_unix_s }));
-        }
-        Ok(model)
+    pub fn new(index: usize, identity: Identity, tenure: Tenure) -> Self {
+        let mut executors = Post::new(Role::Executor, Some(identity.settings.id().into()));
+        executors.tenant = identity.tenant.clone();
+        Self { index, device: identity.device, identity, tenure, loads: 0, error: None, memory: None, executors }
+    }
+
+    pub fn vacant(index: usize) -> Self {
+        let mut vacant = Self::new(index, Identity::default(), Tenure::Vacant);
+        vacant.executors.stop_hiring();
+        vacant
+    }
+
+    /// Those that an earlier keeper has left with their memory.
+    pub fn inherit_all(estate: &Estate) -> io::Result<Vec<Self>> {
+        let mut models = (0..LANES_MAX).map(|index| Self::inherit(index, estate)).collect::<io::Result<Vec<_>>>()?;
+        while models.pop_if(|model| model.tenure == Tenure::Vacant).is_some() {}
+        Ok(models)
+    }
+
+    fn inherit(index: usize, estate: &Estate) -> io::Result<Self> {
+        let Some(mut handles) = estate.find(&keepsake_name(index))? else { return Ok(Self::vacant(index)) };
+        let Record { identity, loads, facts, kv_size, created_unix_s } = handles.take::<SharedMemory>()?.read_json()?;
+        let loaded = Loaded::new((identity.settings.source.clone(), identity.device), facts, &mut handles)?;
+        let (journal, kv) = (Journal::open(handles.take()?)?, (handles.take()?, kv_size));
+        let (request_bell, token_bell) = (handles.take()?, handles.take()?);
+        let tenure = if journal.is_shut() { Tenure::Leaving } else { Tenure::Serving };
+        let memory = Some(Memory { loaded, journal, kv, request_bell, token_bell, created_unix_s });
+        Ok(Self { loads, memory, ..Self::new(index, identity, tenure) })
     }
 
     pub fn set_memory(&mut self, memory: Memory, estate: &mut Estate) -> io::Result<()> {
-        let Memory { loaded: Loaded { facts, weights, program, text }, journal, kv, request_bell, token_bell, .. } =
-            &memory;
-        let record = Record { loads: self.loads, facts: *facts, kv_size: kv.1, created_unix_s: memory.created_unix_s };
+        let Memory {
+            loaded: Loaded { facts, weights, program, text, .. }, journal, kv, request_bell, token_bell, ..
+        } = &memory;
+        let record = Record {
+            identity: self.identity.clone(),
+            loads: self.loads,
+            facts: *facts,
+            kv_size: kv.1,
+            created_unix_s: memory.created_unix_s,
+        };
         let record = SharedMemory::from_json("keepsake", &record)?;
         let loaded = [record.as_fd(), weights.as_fd(), program.as_fd(), text.as_fd()];
         let live = [journal.memory().as_fd(), kv.0.as_fd(), request_bell.as_fd(), token_bell.as_fd()];
@@ -95,9 +165,13 @@ impl Model {
         let Some(Memory { loaded, journal, request_bell, token_bell, created_unix_s, .. }) = &self.memory else {
             return;
         };
-        let (model, vocabulary) = (self.settings.id().into(), loaded.facts.vocabulary);
+        let Identity { ref settings, number, origin, .. } = self.identity;
+        let (model, vocabulary) = (settings.id().into(), loaded.facts.vocabulary);
         let handles = [loaded.text.as_fd(), journal.memory().as_fd(), request_bell.as_fd(), token_bell.as_fd()];
-        gateway.order(&GatewayOrder::Serve { model, vocabulary, created_unix_s: *created_unix_s }, &handles);
+        gateway.order(
+            &GatewayOrder::Serve(Lane { number, origin, model, vocabulary, created_unix_s: *created_unix_s }),
+            &handles,
+        );
     }
 
     pub fn watch(&mut self, now: Duration, timeout: Duration) {
@@ -121,7 +195,9 @@ impl Model {
             self.executors.crash_loop().filter(|_| !ready).map(|cause| format!("its executors keep failing: {cause}"));
         let memory = self.memory.as_ref();
         ModelStatus {
-            id: self.settings.id().into(),
+            id: self.identity.settings.id().into(),
+            tenant: self.identity.tenant.clone(),
+            lane: self.identity.number,
             device: self.device,
             loads: self.loads,
             ready,
@@ -149,16 +225,19 @@ impl Model {
         };
         // The driver reads these when it becomes a client of MPS.
         environment.extend(
-            self.settings.gpu_share.map(|share| ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", share.to_string().into())),
+            self.identity
+                .settings
+                .gpu_share
+                .map(|share| ("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", share.to_string().into())),
         );
-        let limit = self.settings.gpu_memory_limit.map(|limit| format!("0={}M", limit.0 >> 20).into());
+        let limit = self.identity.settings.gpu_memory_limit.map(|limit| format!("0={}M", limit.0 >> 20).into());
         environment.extend(limit.map(|limit| ("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT", limit)));
 
         let worker = family.start(Badge::Executor { model: self.index, domain, pipes }, &environment)?;
         let memories = [journal.memory().as_fd(), loaded.program.as_fd(), loaded.weights.as_fd(), kv.0.as_fd()];
         let signals = [request_bell.as_fd(), token_bell.as_fd(), board.as_fd()];
         worker.order(
-            &ExecuteOrder { hardware, seat: self.index, limits: server.limits },
+            &ExecuteOrder { hardware, device: self.device, seat: self.index, limits: server.limits },
             &[&memories[..], &signals].concat(),
         );
         Ok(worker)
@@ -176,16 +255,17 @@ impl Loaded {
     }
 
     pub fn keep(&self) -> io::Result<Handles> {
-        let facts = SharedMemory::from_json("keepsake", &self.facts)?;
+        let facts = SharedMemory::from_json("keepsake", &(&self.source, self.facts))?;
         Handles::duplicate(&[facts.as_fd(), self.weights.as_fd(), self.program.as_fd(), self.text.as_fd()])
     }
 
     pub fn from_keepsake(mut handles: Handles) -> io::Result<Self> {
-        Self::new(handles.take::<SharedMemory>()?.read_json()?, &mut handles)
+        let (source, facts) = handles.take::<SharedMemory>()?.read_json()?;
+        Self::new(source, facts, &mut handles)
     }
 
-    pub fn new(facts: ModelFacts, handles: &mut Handles) -> io::Result<Self> {
-        Ok(Self { facts, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
+    pub fn new(source: (String, DeviceName), facts: ModelFacts, handles: &mut Handles) -> io::Result<Self> {
+        Ok(Self { source, facts, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
     }
 }
 
@@ -207,6 +287,11 @@ impl Memory {
 
     pub fn kv_bytes(&self) -> u64 {
         self.journal.geometry().pages as u64 * self.loaded.facts.page_bytes
+    }
+
+    /// On the CPU, where memory is taken only as pages are first used.
+    pub fn untouched_kv_bytes(&self) -> u64 {
+        self.kv_bytes().saturating_sub(rustix::fs::fstat(&self.kv.0).map_or(0, |file| file.st_blocks as u64 * 512))
     }
 
     /// The executor may be waiting for just this.

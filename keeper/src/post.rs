@@ -23,6 +23,7 @@ const VACANCY_LENIENCY: u32 = 10;
 pub struct Post {
     pub role: Role,
     pub model: Option<String>,
+    pub tenant: Option<String>,
     pub wants_spare: bool,
     is_hiring: bool,
     pub members: Vec<Member>,
@@ -89,6 +90,7 @@ impl Post {
         Self {
             role,
             model,
+            tenant: None,
             wants_spare: true,
             is_hiring: true,
             members: Vec::new(),
@@ -263,8 +265,15 @@ impl Post {
 
     pub fn backoff(&self) -> Option<Backoff> {
         let (crashes, delay_ms) = (self.crashes.count, self.crashes.delay().as_millis() as u64);
-        let model = self.model.clone();
-        self.crash_loop().map(|cause| Backoff { role: self.role, model, crashes, cause: cause.into(), delay_ms })
+        let (model, tenant) = (self.model.clone(), self.tenant.clone());
+        self.crash_loop().map(|cause| Backoff {
+            role: self.role,
+            model,
+            tenant,
+            crashes,
+            cause: cause.into(),
+            delay_ms,
+        })
     }
 
     pub fn active(&self) -> Option<&Member> {

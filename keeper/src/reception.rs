@@ -38,13 +38,13 @@ pub enum Standing {
 pub struct Reception {
     /// It beats once start-up is over.
     pub pulse: &'static Pulse,
-    /// What a new binary must print for this server's command.
-    check_passed: String,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 pub struct State {
+    /// What a new binary must print for this server's command.
+    pub check_passed: String,
     /// A binary that has been checked, and that the keeper is to become.
     pub upgrade: Option<OsString>,
     /// Why it could not.
@@ -55,7 +55,10 @@ pub struct State {
 impl Reception {
     pub fn open(hall: &Hall, check_passed: String) -> Result<Arc<Self>> {
         let (reception, door) = (
-            Arc::new(Self { pulse: Pulse::create(0)?.into_own()?, check_passed, state: Mutex::default() }),
+            Arc::new(Self {
+                pulse: Pulse::create(0)?.into_own()?,
+                state: Mutex::new(State { check_passed, ..State::default() }),
+            }),
             hall.listen(DOOR)?,
         );
         let shared = Arc::clone(&reception);
@@ -76,7 +79,8 @@ impl Reception {
     }
 
     pub fn request_upgrade(&self, binary: Option<PathBuf>) -> Standing {
-        match upgrade::check(binary, &self.check_passed) {
+        let check_passed = self.state().check_passed.clone();
+        match upgrade::check(binary, &check_passed) {
             Ok(binary) => {
                 let mut state = self.state();
                 (state.upgrade, state.refusal) = (Some(binary), None);

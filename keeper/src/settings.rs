@@ -1,9 +1,7 @@
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use standfast_control::{DeviceName, Limits, Tenant};
+use standfast_control::{DeviceName, Limits, ModelSettings, Tenant};
 
 use crate::upgrade::CHECK_PASSED;
 
@@ -34,6 +32,29 @@ pub struct Lineage {
     pub command: String,
 }
 
+impl Settings {
+    /// The first key in which they differ, of those that a running server cannot change.
+    pub(crate) fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
+        let (limits, others) = (&self.limits, &other.limits);
+        let keys = [
+            ("listen", self.listen == other.listen),
+            ("admin_listen", self.admin_listen == other.admin_listen),
+            ("state_dir", self.state_dir == other.state_dir),
+            ("devices", self.devices == other.devices),
+            ("no_mps", self.no_mps == other.no_mps),
+            ("threads", self.threads == other.threads),
+            ("cpu_kernels", self.kernels == other.kernels),
+            ("limits.max_running", limits.max_running == others.max_running),
+            ("limits.max_queued", limits.max_queued == others.max_queued),
+            ("limits.prompt_chunk", limits.prompt_chunk == others.prompt_chunk),
+            ("limits.max_connections", limits.max_connections == others.max_connections),
+            ("limits.max_body_size", limits.max_body_size == others.max_body_size),
+            ("limits.keeper_grace", limits.keeper_grace == others.keeper_grace),
+        ];
+        keys.into_iter().find(|(_, is_same)| !is_same).map(|(key, _)| key)
+    }
+}
+
 impl Lineage {
     /// What `serve --check` prints. It is the same in every version.
     pub fn check_passed(&self) -> String {
@@ -50,27 +71,5 @@ impl Lineage {
                 (earlier.command != self.command).then_some("the command or the configuration has changed")
             }
         }
-    }
-}
-
-/// A `[[models]]` entry of the configuration file.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ModelSettings {
-    pub source: String,
-    pub name: Option<String>,
-    pub max_model_len: Option<NonZeroUsize>,
-    pub kv_memory: Option<ByteSize>,
-    pub device: Option<DeviceName>,
-    /// The percentage of a GPU's multiprocessors that it may use, under MPS.
-    pub gpu_share: Option<u8>,
-    /// What each of its executors may allocate, under MPS.
-    pub gpu_memory_limit: Option<ByteSize>,
-}
-
-impl ModelSettings {
-    /// What clients call it.
-    pub fn id(&self) -> &str {
-        self.name.as_ref().unwrap_or(&self.source)
     }
 }

@@ -1,10 +1,11 @@
 //! The signals that the keeper heeds, from its first moment and across an upgrade.
 
+use std::io::IsTerminal;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::{io, thread};
 
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR2};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::emulate_default_handler;
 use standfast_ipc::hold_signals;
@@ -12,7 +13,7 @@ use standfast_ipc::hold_signals;
 use crate::child::Event;
 use crate::reception::Reception;
 
-pub const HEEDED: [i32; 3] = [SIGINT, SIGTERM, SIGUSR2];
+pub const HEEDED: [i32; 4] = [SIGHUP, SIGINT, SIGTERM, SIGUSR2];
 
 /// They wait in the result until [`forward`]. That includes any that the keeper before an upgrade has held back.
 pub fn catch() -> io::Result<Signals> {
@@ -21,10 +22,17 @@ pub fn catch() -> io::Result<Signals> {
 
 pub fn forward(mut signals: Signals, events: Sender<Event>, reception: Arc<Reception>) {
     thread::spawn(move || {
-        let mut stops = 0;
+        let (mut stops, had_terminal) = (0, io::stderr().is_terminal());
         for signal in signals.forever() {
             if signal == SIGUSR2 {
                 reception.request_upgrade(None);
+                continue;
+            }
+            // A terminal that closes sends the same signal, and may send it twice.
+            if signal == SIGHUP && (io::stderr().is_terminal() || !had_terminal) {
+                let _ = events.send(Event::Reload);
+                continue;
+            } else if signal == SIGHUP && stops > 0 {
                 continue;
             }
             stops += 1;

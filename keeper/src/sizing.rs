@@ -2,10 +2,8 @@
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use standfast_control::{ConnectionLimits, Limits, ModelFacts};
+use standfast_control::{ConnectionLimits, Limits, ModelFacts, ModelSettings};
 use standfast_journal::Geometry;
-
-use crate::ModelSettings;
 
 /// The memory that is still to be given out, and how many models will share it.
 #[derive(Clone, Copy)]

@@ -7,12 +7,17 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
+use standfast_control::Tenant;
 use standfast_ipc::Hall;
+use standfast_store::{DATABASE_FILE, Store};
 
 use crate::reception::{Incumbent, challenge};
 
 pub const HALL: &str = "sockets";
-const TOKEN_FILE: &str = "admin.token";
+pub const TOKEN_FILE: &str = "admin.token";
+/// Where commands find the admin port.
+pub const ADMIN_URL_FILE: &str = "admin.url";
+const LOCK_FILE: &str = "lock";
 const TENANTS_MARKER: &str = "had-tenants";
 /// For the lock of a keeper that is ending.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
@@ -31,7 +36,7 @@ impl StateDir {
         let path = locate(chosen, admin_port)?;
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(path.join(HALL))?;
-            std::io::Result::Ok((File::create(path.join("lock"))?, Hall::open(&path.join(HALL))?))
+            std::io::Result::Ok((File::create(path.join(LOCK_FILE))?, Hall::open(&path.join(HALL))?))
         };
         let (lock, hall) = open().with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
         let in_use = || format!("another standfast is using {} (--state-dir)", path.display());
@@ -71,7 +76,28 @@ impl StateDir {
         Ok(std::path::absolute(self.path.join("mps"))?)
     }
 
-    pub fn remember_tenants(&self) -> Result<()> {
+    pub fn path(&self) -> Result<PathBuf> {
+        Ok(std::path::absolute(&self.path)?)
+    }
+
+    /// It is opened for each use, since a connection could not outlive an upgrade.
+    pub fn store(&self) -> Result<Store> {
+        Store::prepare(&self.path).with_context(|| format!("cannot use {}", self.path.join(DATABASE_FILE).display()))
+    }
+
+    /// A full disk must not stop a keeper. Commands then need `--admin-listen`.
+    pub fn announce(&self, admin_url: &str) {
+        let path = self.path.join(ADMIN_URL_FILE);
+        if fs::read_to_string(&path).ok().as_deref() != Some(admin_url) {
+            let _ = fs::write(path, admin_url);
+        }
+    }
+
+    /// That there have been some, if there are.
+    pub fn remember(&self, tenants: &[Tenant]) -> Result<()> {
+        if tenants.is_empty() || self.has_had_tenants() {
+            return Ok(());
+        }
         fs::write(self.path.join(TENANTS_MARKER), "").with_context(|| format!("cannot write to {self}"))
     }
 
@@ -84,6 +110,22 @@ impl fmt::Display for StateDir {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "the state directory {}", self.path.display())
     }
+}
+
+/// Whether a keeper, or a process that has outlived one, is using it.
+pub fn is_in_use(path: &Path) -> bool {
+    let is_locked = File::open(path.join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock_shared().is_err());
+    let has_sockets = || {
+        fs::read_dir(path.join(HALL))
+            .is_ok_and(|mut doors| doors.any(|door| door.is_ok_and(|door| is_listening(&door))))
+    };
+    is_locked || has_sockets()
+}
+
+/// A child's door is named after its pid. Calling there would pass for a new keeper.
+fn is_listening(door: &fs::DirEntry) -> bool {
+    fs::read_to_string(Path::new("/proc").join(door.file_name()).join("cmdline"))
+        .is_ok_and(|command| command.starts_with("standfast\0child"))
 }
 
 /// The default has the admin port in its name, so that servers on one machine keep apart by themselves. With port 0

@@ -68,7 +68,7 @@ pub fn check(binary: Option<PathBuf>, expected_output: &str) -> Result<OsString>
     // Nothing shows that a changed one would load, and by then the old processes would be gone.
     ensure!(
         output.stdout == expected_output.as_bytes(),
-        "the configuration file has changed; restart the server instead"
+        "the configuration file has changed; reload it first, or restart the server instead"
     );
     Ok(binary)
 }

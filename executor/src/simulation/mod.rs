@@ -1,5 +1,6 @@
 //! The real engine, scheduler and journal, under a keeper and a device that the tests control.
 
+mod fairness;
 mod hardware;
 mod stories;
 mod storm;
@@ -38,10 +39,13 @@ struct Sim<'a> {
 }
 
 fn memory(pages: usize) -> Memory {
-    let mut journal =
-        Journal::create(Geometry { slots: SLOTS, context: CONTEXT, pages, page_tokens: PAGE_TOKENS }).unwrap();
+    memory_with(SLOTS, pages)
+}
+
+fn memory_with(slots: usize, pages: usize) -> Memory {
+    let mut journal = Journal::create(Geometry { slots, context: CONTEXT, pages, page_tokens: PAGE_TOKENS }).unwrap();
     journal.observe_writes(after_write);
-    Memory { journal, pulse: Pulse::create(SLOTS).unwrap() }
+    Memory { journal, pulse: Pulse::create(slots).unwrap() }
 }
 
 impl<'a> Sim<'a> {
@@ -61,7 +65,12 @@ impl<'a> Sim<'a> {
         }
         let stepped = as_process(|| {
             let engine = self.engine.get_or_insert_with(|| {
-                let rules = Rules { vocabulary: VOCABULARY, end_tokens: vec![END_TOKEN], limits: self.limits };
+                let rules = Rules {
+                    vocabulary: VOCABULARY,
+                    end_tokens: vec![END_TOKEN],
+                    limits: self.limits,
+                    saturating_rows: 4,
+                };
                 let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
                 Engine::take_over(self.journal, self.pulse, device, rules, (|| ()) as fn()).unwrap()
             });
@@ -71,7 +80,7 @@ impl<'a> Sim<'a> {
             self.engine = None;
             self.deaths.push(death);
             self.unblamed.extend((death == Death::Crashed).then(|| self.pulse.tasks()));
-            (0..SLOTS).for_each(|lane| self.pulse.finish(lane));
+            (0..self.journal.geometry().slots).for_each(|lane| self.pulse.finish(lane));
         }
         if stepped.is_ok() || self.unblamed.len() > 1 {
             self.unblamed.drain(..).for_each(|tasks| _ = as_process(|| self.journal.blame(&tasks)));
@@ -109,7 +118,7 @@ impl<'a> Sim<'a> {
     /// No page is in two tables, and each holds what its request's progress says. A living executor counts the same.
     fn audit_pages(&self) {
         let mut held = HashSet::new();
-        for slot in 0..SLOTS {
+        for slot in 0..self.journal.geometry().slots {
             let progress = self.journal.progress(slot).unwrap_or_default();
             let [.., table, _] = self.journal.slot_extents(slot);
             let table = self.journal.memory().read(table).unwrap();

@@ -50,9 +50,10 @@ fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
             let position = rng.usize(..prompt.len());
             prompt[position] = POISON;
         }
-        let base = request(["a", "b"][rng.usize(..2)], rng.usize(1..=reply_max.min(CONTEXT - prompt.len())));
+        let (tenant, weight) = [("a", 1.0), ("b", 1.0), ("c", 3.0)][rng.usize(..3)];
+        let base = request(tenant, rng.usize(1..=reply_max.min(CONTEXT - prompt.len())));
         let (seed, ignore_eos, logprobs) = (rng.u64(..), rng.bool(), rng.bool().then_some(0));
-        let request = Request { seed, ignore_eos, logprobs, frequency_penalty: 0.5, ..base };
+        let request = Request { seed, weight, ignore_eos, logprobs, frequency_penalty: 0.5, ..base };
         Case { expected: undisturbed(&request, &prompt), request, prompt }
     };
     (0..12).map(case).collect()

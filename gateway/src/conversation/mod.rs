@@ -78,7 +78,7 @@ impl Conversation {
         if blame.verdict() == Verdict::Culprit {
             tracing::error!("a request keeps crashing gateways, and is given up");
             match &mut inherited {
-                Some((_, admitted)) => admitted.claim = None,
+                Some((_, admitted)) => admitted.condemn(),
                 None => seat.condemn(),
             }
         }

@@ -6,8 +6,8 @@ mod wire;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, future, stream};
-use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
+use standfast_store::Outcome;
 
 use self::logprobs::Logprobs;
 use self::wire::{Choice, Content, Envelope, Usage};
@@ -17,7 +17,7 @@ use crate::conversation::Exchange;
 use crate::encoders;
 use crate::error::ApiError;
 use crate::generation::{Finish, Generation};
-use crate::observe::Continued;
+use crate::observe::{Continued, REQUEST_ID};
 use crate::request::{Api, Form};
 use crate::state::{Gateway, Model};
 
@@ -57,9 +57,16 @@ struct Part {
 }
 
 pub async fn respond(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange) -> Result<Response, ApiError> {
+    let admission = Arc::clone(&admitted.admission);
+    let mut response = generate(gateway, admitted, exchange).await.unwrap_or_else(ApiError::into_response);
+    body::add_headers(&mut response, &admission.headers);
+    body::add_headers(&mut response, &[(REQUEST_ID, &admission.id)]);
+    Ok(response)
+}
+
+async fn generate(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange) -> Result<Response, ApiError> {
     let generation = Generation::new(Arc::clone(&gateway), &admitted);
     let Admitted { admission, model, cursor, .. } = admitted;
-    let id = HeaderValue::from_str(&admission.id).expect("an id is ASCII");
     let mut reply = Reply { admission, model, generation, prompt: None, text_offset: 0, cursor: Cursor::default() };
     if let Some(cursor) = cursor {
         reply.generation.skip(cursor.clear);
@@ -71,17 +78,16 @@ pub async fn respond(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchan
     reply.generation.start().await?;
     let Admission { place, prompt_tokens, form: Form { api, stream, return_token_ids, .. }, .. } = *reply.admission;
     if return_token_ids {
-        reply.prompt = Some(reply.model.desk.journal().tokens(place.slot, 0..prompt_tokens)?);
+        let prompt = reply.model.desk.journal().tokens(place.slot, 0..prompt_tokens);
+        reply.prompt = Some(prompt.inspect_err(|_| reply.generation.settle(Outcome::Failed))?);
     }
-    let mut response = if stream {
+    if stream {
         let opening = Part { is_first: true, ..Part::default() };
         let opening = (api == Api::Chat || return_token_ids).then(|| event(&reply.envelope(Some(opening))));
-        reply.streamed(opening.unwrap_or_default(), exchange)
+        Ok(reply.streamed(opening.unwrap_or_default(), exchange))
     } else {
-        reply.whole(gateway, &exchange).await?
-    };
-    response.headers_mut().insert("x-request-id", id);
-    Ok(response)
+        reply.whole(gateway, &exchange).await
+    }
 }
 
 impl Reply {
@@ -91,8 +97,9 @@ impl Reply {
             part.finish = self.take_token(&mut part).await?;
         }
         let is_large = part.logprobs.is_some() && part.tokens.len() > LARGE_REPLY_TOKENS;
+        let tenant = self.admission.tenant.clone();
         let encode = move || Ok(body::json(&Envelope { usage: self.usage(), ..self.envelope(Some(part)) }));
-        if is_large { encoders::run(gateway, exchange.task(), encode).await } else { encode() }
+        if is_large { encoders::run(gateway, &tenant, exchange.task(), encode).await } else { encode() }
     }
 
     fn streamed(self, opening: String, exchange: Exchange) -> Response {

@@ -11,10 +11,14 @@ use serde::{Deserialize, Serialize};
 use standfast_journal::Request;
 
 use self::fields::Fields;
-use crate::auth::Caller;
 use crate::body::RequestBody;
+use crate::books::Demand;
+use crate::directory::Caller;
 use crate::error::ApiError;
 use crate::state::{Gateway, Model};
+
+/// What the limits count in advance for a reply without `max_tokens`.
+const GUESSED_REPLY_TOKENS: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Api {
@@ -26,6 +30,7 @@ pub struct Job {
     pub model: Arc<Model>,
     pub request: Request,
     pub prompt: Vec<u32>,
+    pub demand: Demand,
     pub form: Form,
 }
 
@@ -42,7 +47,7 @@ pub struct Form {
 impl Job {
     pub fn prepare(gateway: &Gateway, caller: &Caller, api: Api, body: &RequestBody) -> Result<Self, ApiError> {
         let fields = Fields::of_body(&body.bytes)?;
-        let model = gateway.model_for(caller, fields.get::<String>("model")?.as_deref())?;
+        let model = gateway.model_for(&caller.tenant, fields.get::<String>("model")?.as_deref())?;
         refuse_unsupported(&fields)?;
         let stream = fields.flag("stream")?;
         let stream_options = fields.raw("stream_options").map(|options| Fields::nested("stream_options", options));
@@ -55,14 +60,23 @@ impl Job {
             Api::Text => ("cmpl", "prompt", text::logprobs(&fields)?, text::prompt(&fields, &model)?),
         };
         check_prompt(&prompt, prompt_param, &model)?;
+        let (asked, room) = (max_tokens(&fields, prompt.len(), model.context())?, model.context() - prompt.len());
+        let reserved_tokens = asked.unwrap_or(room.min(GUESSED_REPLY_TOKENS)) as u64;
+        let demand = Demand {
+            tokens: prompt.len() as u64 + reserved_tokens,
+            certain_tokens: (prompt.len() + asked.unwrap_or(1)) as u64,
+        };
         let request = Request {
             id: format!("{id_prefix}-{:032x}", fastrand::u128(..)),
-            tenant: caller.tenant.clone(),
-            max_tokens: max_tokens(&fields, prompt.len(), model.context())?,
+            tenant: caller.tenant.name.clone(),
+            weight: caller.tenant.weight,
+            key_id: caller.key_id.clone(),
+            reserved_tokens,
+            max_tokens: asked.unwrap_or(room),
             logprobs,
             ..sampling
         };
-        Ok(Self { model, request, prompt, form: Form { api, stops, stream, include_usage, return_token_ids } })
+        Ok(Self { model, request, prompt, demand, form: Form { api, stops, stream, include_usage, return_token_ids } })
     }
 }
 
@@ -111,11 +125,11 @@ fn outside_vocabulary(token: impl std::fmt::Display, vocabulary: usize) -> Strin
     format!("{token} is not a token id of this model, whose ids are from 0 to {}", vocabulary - 1)
 }
 
-fn max_tokens(fields: &Fields<'_>, prompt_len: usize, context: usize) -> Result<usize, ApiError> {
+fn max_tokens(fields: &Fields<'_>, prompt_len: usize, context: usize) -> Result<Option<usize>, ApiError> {
     let limit = |param| Ok::<_, ApiError>(fields.within(param, 1..=i64::MAX)?.map(|tokens| (param, tokens as usize)));
     match limit("max_completion_tokens")?.or(limit("max_tokens")?) {
-        None => Ok(context - prompt_len),
-        Some((_, tokens)) if tokens <= context - prompt_len => Ok(tokens),
+        None => Ok(None),
+        Some((_, tokens)) if tokens <= context - prompt_len => Ok(Some(tokens)),
         Some((param, tokens)) => {
             let demand = format!("the prompt has {prompt_len} and `{param}` asks for {tokens} more");
             Err(ApiError::ContextExceeded { param, context, demand })

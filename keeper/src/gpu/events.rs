@@ -33,7 +33,7 @@ impl Gpu {
         match event {
             Event::Report { report: Report::Standby, .. } => domain.order(&WardenOrder::Confirm { pid }),
             Event::Report { report: Report::Fault { error, .. }, .. } if domain.is_bare() => {
-                let culprit_model = Some(models[model].settings.id().into());
+                let culprit_model = Some(models[model].identity.settings.id().into());
                 self.record(Fault { error: error.clone(), culprit_pid: Some(pid), culprit_model });
             }
             Event::Report { report: Report::Fault { error, suspect }, .. } => {
@@ -84,7 +84,7 @@ impl Gpu {
                 let ours = living.chain(dead).find(|(pid, ..)| *pid != UNKNOWN_CLIENT && pids.contains(pid));
                 fault.culprit_pid = ours.as_ref().map(|&(pid, ..)| pid).or(pids.first().copied());
                 if let Some((_, model, tasks)) = ours {
-                    fault.culprit_model = Some(models[model].settings.id().into());
+                    fault.culprit_model = Some(models[model].identity.settings.id().into());
                     models[model].convict(fault.error.clone(), &tasks, now);
                 }
             }

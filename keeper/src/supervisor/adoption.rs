@@ -9,6 +9,7 @@ use standfast_ipc::{Handles, monotonic_now};
 use super::Supervisor;
 use super::status::HISTORY;
 use crate::child::Event;
+use crate::model::Tenure;
 use crate::survivors::Survivor;
 use crate::upgrade;
 use crate::worker::Badge;
@@ -26,6 +27,8 @@ impl Supervisor<'_> {
             }
             match worker.badge {
                 Badge::Gateway => self.gateway.hire(self.brief(&worker).map(|()| worker), now),
+                // Its lane has been removed, and dropping it ends it.
+                Badge::Executor { model, .. } if self.models.get(model).is_none_or(|lane| lane.memory.is_none()) => {}
                 Badge::Executor { model, .. } => self.models[model].executors.hire(Ok(worker), now),
                 Badge::Warden { gpu, .. } => {
                     self.gpus
@@ -45,7 +48,7 @@ impl Supervisor<'_> {
             (_, true) => "stalled",
             _ => "died",
         };
-        self.record(Role::Keeper, None, cause.into(), now.saturating_sub(alone_since));
+        self.record(Role::Keeper, (None, None), cause.into(), now.saturating_sub(alone_since));
 
         reports.sort_by_key(|(_, report)| if let Report::Active { since, .. } = *report { Some(since) } else { None });
         for (pid, report) in reports {
@@ -56,15 +59,26 @@ impl Supervisor<'_> {
 
     fn continue_history(&mut self, history: Status, alone_since: Duration) {
         (self.recoveries, self.recoveries_total) = (history.recoveries.into(), history.recoveries_total);
-        self.gpus.iter_mut().zip(history.gpus).for_each(|(gpu, status)| gpu.faults = status.faults.into());
-        // A model that could not be loaded is not tried again.
-        for (model, status) in self.models.iter_mut().zip(history.models).filter(|(model, _)| model.memory.is_none()) {
-            model.error = status.error;
+        for status in history.gpus {
+            self.gpus
+                .iter_mut()
+                .filter(|gpu| gpu.name == status.id)
+                .for_each(|gpu| gpu.faults = status.faults.clone().into());
         }
+        // A gateway may shut these at any moment.
+        for model in
+            self.models.iter_mut().filter(|model| history.leaving.iter().any(|lane| lane.lane == model.identity.number))
+        {
+            model.tenure = Tenure::Leaving;
+        }
+        self.failed_before = history.models.into_iter().filter(|model| model.weight_bytes == 0).collect();
+        let pids: Vec<_> = self.posts().flat_map(|post| post.workers()).map(|worker| worker.pid()).collect();
         for post in self.posts_mut() {
             let mut listed = history.processes.iter();
-            let was_active = listed.find(|process| process.role == post.role && process.model == post.model);
-            if was_active.is_some_and(|process| post.workers().all(|worker| worker.pid() != process.pid)) {
+            let was_active = listed.find(|process| {
+                (process.role, &process.model, &process.tenant) == (post.role, &post.model, &post.tenant)
+            });
+            if was_active.is_some_and(|process| !pids.contains(&process.pid)) {
                 // A standby knows when it happened. Otherwise this is the earliest that it can have been.
                 let time = if post.members.is_empty() { alone_since } else { monotonic_now() };
                 post.note_death("ended while there was no keeper".into(), time);

@@ -1,7 +1,9 @@
 //! The keeper's one loop: take an event, end whoever has stalled, replace whoever is missing, publish the status.
 
 mod adoption;
-mod startup;
+mod changes;
+mod loading;
+mod roster;
 mod status;
 
 use std::collections::VecDeque;
@@ -13,20 +15,23 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::Result;
-use standfast_control::{DeviceName, GatewayOrder, GatewaySettings, Recovery, Role, Status};
+use standfast_control::{
+    Change, DeviceName, GatewayOrder, GatewaySettings, LANES_MAX, ModelStatus, Origin, Recovery, Report, Role, Status,
+};
 use standfast_ipc::{Handles, Lease, SharedMemory, monotonic_now};
-use standfast_journal::CoreBoard;
+use standfast_journal::{Seat, ShareBoard};
 
 use crate::child::Event;
-use crate::estate::LINEAGE;
+use crate::estate::{LINEAGE, METERS};
 use crate::gpu::Gpu;
-use crate::model::Model;
+use crate::model::{Model, Tenure};
 use crate::porter::Porter;
 use crate::post::{Member, Post, Stage};
 use crate::reception::Reception;
+use crate::state_dir::StateDir;
 use crate::watchdog::TICK;
 use crate::worker::{Badge, Family, Worker};
-use crate::{Settings, upgrade};
+use crate::{Settings, devices, upgrade};
 
 /// After the drain timeout, the time that the gateway gets to tell its remaining clients.
 pub const FAREWELL: Duration = Duration::from_secs(3);
@@ -34,7 +39,9 @@ pub const FAREWELL: Duration = Duration::from_secs(3);
 pub const MPS_SHUTDOWN: Duration = Duration::from_secs(15);
 
 pub struct Supervisor<'a> {
-    settings: &'a Settings,
+    pub settings: Settings,
+    reread: &'a dyn Fn() -> Result<Settings>,
+    state_dir: &'a StateDir,
     gateway_settings: GatewaySettings,
     family: Family,
     porter: Arc<Porter>,
@@ -43,7 +50,12 @@ pub struct Supervisor<'a> {
     gateway_lease: SharedMemory,
     pub models: Vec<Model>,
     pub gpus: Vec<Gpu>,
-    board: SharedMemory,
+    board: ShareBoard,
+    /// The changes that have been asked for, and the last one's call and refusal.
+    petitions: VecDeque<(Change, Origin)>,
+    last_answer: Option<(String, Option<String>)>,
+    /// The models that an earlier keeper has not loaded. Those that it could not load are not tried again.
+    failed_before: Vec<ModelStatus>,
     events: Receiver<Event>,
     signals: u32,
     started: bool,
@@ -56,24 +68,28 @@ pub struct Supervisor<'a> {
 
 impl<'a> Supervisor<'a> {
     pub fn new(
-        settings: &'a Settings,
+        (settings, reread): (Settings, &'a dyn Fn() -> Result<Settings>),
+        state_dir: &'a StateDir,
         gateway_settings: GatewaySettings,
         listeners: [TcpListener; 2],
-        (devices, gpus): (Vec<DeviceName>, Vec<Gpu>),
         mut family: Family,
         events: Receiver<Event>,
         reception: Arc<Reception>,
     ) -> Result<Self> {
         let estate = &mut family.estate;
-        let models = settings.models.iter().zip(devices).enumerate();
-        let models = models.map(|(index, (model, device))| Model::new(index, model.clone(), device, estate));
+        let gpus = devices::inherit(!settings.no_mps, &state_dir.mps_logs()?, estate)?;
         Ok(Self {
             settings,
+            reread,
+            state_dir,
             porter: Porter::start(listeners, gateway_settings.connections.total)?,
             gateway_settings,
-            models: models.collect::<io::Result<_>>()?,
+            models: Model::inherit_all(estate)?,
             gateway_lease: estate.handle("gateway/lease", || Ok(Lease::create()?))?,
-            board: estate.handle("all/cores", || Ok(CoreBoard::create(settings.models.len())?))?,
+            board: ShareBoard::open(estate.handle("all/shares", || Ok(ShareBoard::create(LANES_MAX)?))?)?,
+            petitions: VecDeque::new(),
+            last_answer: None,
+            failed_before: Vec::new(),
             family,
             reception,
             gateway: Post::new(Role::Gateway, None),
@@ -92,6 +108,7 @@ impl<'a> Supervisor<'a> {
     pub fn serve(&mut self) {
         while self.signals == 0 {
             self.upgrade();
+            self.make_next_change();
             self.turn();
         }
         tracing::info!("finishing the replies in flight; interrupt again to stop at once");
@@ -151,12 +168,26 @@ impl<'a> Supervisor<'a> {
         self.gateway.watch(now, timeout, 1, |tasks| self.porter.blame(tasks));
         self.models.iter_mut().for_each(|model| model.watch(now, timeout));
         self.gpus.iter_mut().for_each(|gpu| gpu.watch(now, timeout));
+        // A dead executor's share of the device goes to the others.
+        for model in self.models.iter().filter(|model| model.executors.active().is_none()) {
+            self.board.set_weight(Seat { index: model.index, device: model.device.number() }, 0.0);
+        }
+        self.see_off();
     }
 
     fn handle(&mut self, event: &Event, now: Duration) {
         self.gpus.iter_mut().for_each(|gpu| gpu.handle(event, &mut self.models, now));
         match *event {
             Event::Signal => self.signals += 1,
+            Event::Reload => {
+                let origin = Origin { actor: "SIGHUP".into(), call: format!("signal-{:x}", fastrand::u64(..)) };
+                self.petitions.push_back((Change::Reload, origin));
+            }
+            Event::Report { pid, report: Report::Ask(ref change, ref origin), .. } => {
+                // An executor has no say.
+                let is_gateways = self.gateway.workers().any(|gateway| gateway.pid() == pid);
+                self.petitions.extend(is_gateways.then(|| (change.clone(), origin.clone())));
+            }
             Event::Report { pid, ref report, .. } => {
                 self.posts_mut().for_each(|post| post.handle_report(pid, report, now))
             }
@@ -169,9 +200,12 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Whether waiting longer for the model would be pointless.
-    fn has_started(&self, Model { error, executors, device, .. }: &Model) -> bool {
+    fn has_started(&self, Model { error, executors, device, tenure, .. }: &Model) -> bool {
         let is_staffed = executors.is_complete() && self.gpu(*device).is_none_or(|gpu| gpu.has_confirmed(executors));
-        is_staffed || error.is_some() || executors.crash_loop().is_some()
+        matches!(tenure, Tenure::Leaving | Tenure::Vacant)
+            || is_staffed
+            || error.is_some()
+            || executors.crash_loop().is_some()
     }
 
     /// Returns when to try again, if some place has to stay empty for now.
@@ -192,7 +226,7 @@ impl<'a> Supervisor<'a> {
                     .gpu(model.device)
                     .map_or(Some(Default::default()), |gpu| gpu.place(executors, gpu.home(&self.models)))
             {
-                let started = model.start_executor(self.settings, &self.board, placement, &self.family);
+                let started = model.start_executor(&self.settings, self.board.memory(), placement, &self.family);
                 self.models[index].executors.hire(started, now);
             }
         }
@@ -205,6 +239,7 @@ impl<'a> Supervisor<'a> {
         let (passage, [public, admin]) = (self.porter.invite()?, &self.porter.listeners);
         let pulse = self.reception.pulse.memory();
         let handles = [pulse.as_fd(), passage.as_fd(), self.gateway_lease.as_fd(), public.as_fd(), admin.as_fd()];
+        let handles = [&handles[..], &self.family.estate.0[METERS].borrow()].concat();
         gateway.order(&GatewayOrder::Start(self.gateway_settings.clone()), &handles);
         self.models.iter().for_each(|model| model.introduce(gateway));
         Ok(())

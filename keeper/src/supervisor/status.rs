@@ -7,6 +7,7 @@ use standfast_control::{GatewayOrder, Process, Recovery, Role, Status};
 
 use super::Supervisor;
 use crate::gpu::Gpu;
+use crate::model::Tenure;
 use crate::post::Post;
 use crate::reception::Standing;
 
@@ -16,26 +17,46 @@ const RECOVERIES_KEPT: usize = 1000;
 
 impl Supervisor<'_> {
     pub(super) fn collect_recoveries(&mut self) {
-        let complete = self.posts_mut().filter_map(|post| Some((post.role, post.model.clone(), post.poll_recovery()?)));
+        let complete = self
+            .posts_mut()
+            .filter_map(|post| Some((post.role, (post.model.clone(), post.tenant.clone()), post.poll_recovery()?)));
         for (role, model, (cause, pause)) in complete.collect::<Vec<_>>() {
             self.record(role, model, cause, pause);
         }
     }
 
-    pub(super) fn record(&mut self, role: Role, model: Option<String>, cause: String, pause: Duration) {
+    pub(super) fn record(
+        &mut self,
+        role: Role,
+        (model, tenant): (Option<String>, Option<String>),
+        cause: String,
+        pause: Duration,
+    ) {
         let pause_ms = pause.as_micros() as f64 / 1000.0;
-        tracing::info!(model, pause_ms, "a new {role} has taken over");
-        self.recoveries.push_back(Recovery { role, model, cause, pause_ms });
+        tracing::info!(model, tenant, pause_ms, "a new {role} has taken over");
+        self.recoveries.push_back(Recovery { role, model, tenant, cause, pause_ms });
         self.recoveries.drain(..self.recoveries.len().saturating_sub(RECOVERIES_KEPT));
         self.recoveries_total += 1;
     }
 
     pub(super) fn publish(&mut self) {
+        let lanes = |tenure, is_wanted: fn(&Option<String>) -> bool| {
+            let mut lanes: Vec<_> = self
+                .models
+                .iter()
+                .filter(|model| model.tenure == tenure && is_wanted(&model.identity.tenant))
+                .collect();
+            lanes.sort_by_key(|model| model.identity.number);
+            lanes.iter().map(|model| model.status(&self.settings.kernels)).collect()
+        };
         let mut status = Status {
             started: self.started,
             upgrading: self.posts().any(Post::is_outdated),
             processes: self.processes(),
-            models: self.models.iter().map(|model| model.status(&self.settings.kernels)).collect(),
+            models: lanes(Tenure::Serving, Option::is_none),
+            dedicated: lanes(Tenure::Serving, Option::is_some),
+            arriving: lanes(Tenure::Arriving, |_| true),
+            leaving: lanes(Tenure::Leaving, |_| true),
             gpus: self.gpus.iter().map(Gpu::status).collect(),
             recoveries: Vec::new(),
             recoveries_total: self.recoveries_total,
@@ -66,12 +87,13 @@ impl Supervisor<'_> {
 
     /// The spare gateway comes last, so that the first standby is an executor's.
     fn processes(&self) -> Vec<Process> {
-        let plain = |role, pid| Process { role, pid, model: None, device: None, mps_server: None };
+        let plain = |role, pid| Process { role, pid, model: None, tenant: None, device: None, mps_server: None };
         let mut processes = vec![plain(Role::Keeper, process::id())];
         processes.extend(self.gateway.processes().map(|(role, member)| plain(role, member.worker.pid())));
         for model in &self.models {
             processes.extend(model.executors.processes().map(|(role, member)| Process {
-                model: Some(model.settings.id().into()),
+                model: model.executors.model.clone(),
+                tenant: model.executors.tenant.clone(),
                 device: Some(model.device),
                 mps_server: member.mps_server,
                 ..plain(role, member.worker.pid())

@@ -1,24 +1,31 @@
 //! Decides what the next step computes, and who holds which KV pages. It does no I/O and reads no clock.
 
-use std::collections::BTreeSet;
+mod planner;
+mod shares;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use standfast_control::Limits;
 use standfast_device::PAGE_TOKENS;
+use standfast_journal::Place;
 
+use self::planner::Planner;
+use self::shares::Shares;
 use crate::sequence::Sequence;
 
-/// While streams are running, prompts get this fraction of a chunk, so that the gaps between tokens stay short.
-const CHUNK_DIVISOR_BESIDE_DECODES: usize = 4;
-
 pub struct Scheduler {
-    /// In order of arrival, which is the order of priority.
+    /// In order of arrival, which is the order of priority within a tenant.
     sequences: Vec<Sequence>,
+    shares: Shares,
+    steps: u64,
     /// The lowest page goes first, so that the pool touches no more memory than it has ever needed at once.
     free_pages: BTreeSet<u32>,
     /// In no table, but an earlier executor may still write them.
     withheld_pages: Vec<u32>,
     running_max: usize,
     prompt_chunk: usize,
+    /// With this many in a step, each further row makes it slower.
+    saturating_rows: usize,
 }
 
 /// One step. Sequences are named by their index in [`Scheduler::sequences`].
@@ -38,10 +45,19 @@ pub struct Work {
 }
 
 impl Scheduler {
-    pub fn new(pages: usize, limits: &Limits) -> Self {
+    pub fn new(pages: usize, limits: &Limits, saturating_rows: usize) -> Self {
         let (running_max, prompt_chunk) = limits.batch_shape();
         let free_pages = (0..pages as u32).collect();
-        Self { sequences: Vec::new(), free_pages, withheld_pages: Vec::new(), running_max, prompt_chunk }
+        Self {
+            sequences: Vec::new(),
+            free_pages,
+            shares: Shares::default(),
+            steps: 0,
+            withheld_pages: Vec::new(),
+            running_max,
+            prompt_chunk,
+            saturating_rows,
+        }
     }
 
     pub fn sequences(&self) -> &[Sequence] {
@@ -60,8 +76,22 @@ impl Scheduler {
         self.sequences.iter().filter(|sequence| sequence.is_running()).count()
     }
 
-    /// Adds a new or a recovered sequence. It keeps the pages that it brings only if all of them are free.
-    pub fn add(&mut self, mut sequence: Sequence) -> &Sequence {
+    /// Of the tenants that have requests.
+    pub fn total_weight(&self) -> f64 {
+        self.shares.total_weight()
+    }
+
+    /// Each tenant's counter, with its youngest request, which is likely to outlast the others.
+    pub fn counters(&self) -> impl Iterator<Item = (Place, f64)> {
+        let youngest: BTreeMap<_, _> =
+            self.sequences.iter().map(|sequence| (sequence.account, sequence.place)).collect();
+        youngest.into_iter().map(|(account, place)| (place, self.shares[account].served))
+    }
+
+    /// Adds a new sequence, or a recovered one with what its tenant has been `served`. It keeps the pages that it
+    /// brings only if all of them are free.
+    pub fn add(&mut self, mut sequence: Sequence, served: Option<f64>) -> &Sequence {
+        sequence.account = self.shares.join(&sequence.request.tenant, sequence.request.weight, served);
         let claimed = sequence.pages.iter().take_while(|page| self.free_pages.remove(page)).count();
         if claimed < sequence.pages.len() {
             self.free_pages.extend(&sequence.pages[..claimed]);
@@ -73,7 +103,9 @@ impl Scheduler {
 
     pub fn remove(&mut self, slot: usize) {
         if let Some(index) = self.sequences.iter().position(|sequence| sequence.place.slot == slot) {
-            self.free_pages.extend(self.sequences.remove(index).pages);
+            let sequence = self.sequences.remove(index);
+            self.free_pages.extend(sequence.pages);
+            self.shares.leave(sequence.account);
         }
     }
 
@@ -102,75 +134,30 @@ impl Scheduler {
 
     /// Takes every sequence's pages away. The plan has no work.
     pub fn preempt_all(&mut self) -> Plan {
-        Plan { preempted: (0..self.running()).map(|_| self.preempt_youngest()).collect(), work: Vec::new() }
+        let preempted: Vec<_> = (0..self.sequences.len()).filter(|&index| self.sequences[index].is_running()).collect();
+        preempted.iter().for_each(|&index| self.preempt(index));
+        Plan { preempted, work: Vec::new() }
     }
 
     /// Plans one forward pass: for the oldest suspect that can run, or else for all who are not suspected.
     pub fn poll_plan(&mut self) -> Plan {
+        self.steps += 1;
+        self.shares.lift();
         for suspect in 0..self.sequences.len() {
             if self.sequences[suspect].is_suspect {
-                let plan = self.plan_for(|index, _| index == suspect);
+                let plan = Planner::plan(self, |index, _| index == suspect);
                 if !plan.work.is_empty() || !plan.preempted.is_empty() {
                     return plan;
                 }
             }
         }
-        self.plan_for(|_, sequence| !sequence.is_suspect)
-    }
-
-    /// Decodes go first, so that a long prompt cannot stall live streams.
-    fn plan_for(&mut self, takes_part: impl Fn(usize, &Sequence) -> bool) -> Plan {
-        let mut plan = Plan::default();
-        self.plan_decodes(&mut plan, &takes_part);
-        let divisor = if plan.work.is_empty() { 1 } else { CHUNK_DIVISOR_BESIDE_DECODES };
-        self.plan_prompts(&mut plan, &takes_part, self.prompt_chunk.div_ceil(divisor));
-        plan
-    }
-
-    fn plan_decodes(&mut self, plan: &mut Plan, takes_part: impl Fn(usize, &Sequence) -> bool) {
-        for index in 0..self.sequences.len() {
-            let is_decoding =
-                |sequence: &Sequence| takes_part(index, sequence) && sequence.is_running() && sequence.uncached() == 1;
-            while is_decoding(&self.sequences[index]) && self.pages_missing(index) > self.free_pages.len() {
-                plan.preempted.push(self.preempt_youngest());
-            }
-            if is_decoding(&self.sequences[index]) {
-                plan.work.push(self.assign(index, 1));
-            }
-        }
-    }
-
-    fn plan_prompts(&mut self, plan: &mut Plan, takes_part: impl Fn(usize, &Sequence) -> bool, mut budget: usize) {
-        let mut running = self.running();
-        // Admitting now would rewrite a page table that the journal still shows as in use.
-        let mut admitting = plan.preempted.is_empty();
-        for index in 0..self.sequences.len() {
-            let sequence = &self.sequences[index];
-            if !takes_part(index, sequence) {
-                // It keeps its place in the queue.
-                admitting &= sequence.is_running();
-                continue;
-            }
-            if budget == 0 || sequence.is_running() && sequence.uncached() == 1 {
-                continue;
-            }
-            if !sequence.is_running() {
-                // A page stays free for each running sequence, or the newcomer would soon be preempted again.
-                admitting &= running < self.running_max && self.pages_missing(index) + running <= self.free_pages.len();
-                if !admitting {
-                    continue;
-                }
-                running += 1;
-            }
-            let tokens = sequence.uncached().min(budget);
-            budget -= tokens;
-            plan.work.push(self.assign(index, tokens));
-        }
+        Planner::plan(self, |_, sequence| !sequence.is_suspect)
     }
 
     /// A sequence gets the pages for its whole prompt at once, so prompts cannot starve each other halfway.
     fn assign(&mut self, index: usize, tokens: usize) -> Work {
         let pages_before = self.sequences[index].pages.len();
+        self.sequences[index].last_step = self.steps;
         for _ in 0..self.pages_missing(index) {
             let page = self.free_pages.pop_first().expect("the caller has counted the free pages");
             self.sequences[index].pages.push(page);
@@ -183,11 +170,8 @@ impl Scheduler {
         sequence.tokens.len().div_ceil(PAGE_TOKENS) - sequence.pages.len()
     }
 
-    /// The pool holds a whole context, so the oldest sequence gets to its end, once no pages are withheld.
-    fn preempt_youngest(&mut self) -> usize {
-        let index = self.sequences.iter().rposition(Sequence::is_running).expect("the caller is running");
+    fn preempt(&mut self, index: usize) {
         self.free_pages.extend(self.sequences[index].pages.drain(..));
         self.sequences[index].cached = 0;
-        index
     }
 }

@@ -1,0 +1,236 @@
+//! Plans one step. The tenant that has been served least gets the next piece of it, again and again.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+
+use super::shares::{PROMPT_TOKEN_COST, REPLY_TOKEN_COST};
+use super::{Plan, Scheduler};
+use crate::sequence::Sequence;
+
+/// Beside streams or other tenants, prompts get this fraction of a chunk, so that nobody waits long for the next step.
+const SHARED_CHUNK_DIVISOR: usize = 4;
+
+pub struct Planner<'a> {
+    scheduler: &'a mut Scheduler,
+    plan: Plan,
+    /// By account.
+    queues: BTreeMap<usize, Queue>,
+    total_weight: f64,
+    running: usize,
+    prompt_budget: usize,
+    /// While a request waits for pages, only a tenant that would hold no more than this for its weight may pass it.
+    pages_bar: f64,
+}
+
+/// One tenant's sequences, as indices.
+#[derive(Default)]
+struct Queue {
+    /// Those that have waited longest come first.
+    decodes: VecDeque<usize>,
+    /// Running or not, in order of arrival.
+    prompts: VecDeque<usize>,
+    /// All that hold pages, in order of arrival.
+    running: Vec<usize>,
+    pages: usize,
+    takes_part: bool,
+    /// One of its requests stays in the queue, and so do those behind it.
+    is_blocked: bool,
+    has_work: bool,
+}
+
+impl<'a> Planner<'a> {
+    pub fn plan(scheduler: &'a mut Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> Plan {
+        let queues = queues(&scheduler.sequences, takes_part);
+        let is_shared = queues.len() > 1 || queues.values().any(|queue| !queue.decodes.is_empty());
+        let planner = Self {
+            plan: Plan::default(),
+            queues,
+            total_weight: scheduler.shares.total_weight(),
+            running: scheduler.running(),
+            prompt_budget: scheduler.prompt_chunk.div_ceil(if is_shared { SHARED_CHUNK_DIVISOR } else { 1 }),
+            pages_bar: f64::INFINITY,
+            scheduler,
+        };
+        planner.run()
+    }
+
+    fn run(mut self) -> Plan {
+        let pace = self.pace();
+        let takers = self.queues.iter().filter(|(_, queue)| queue.takes_part);
+        let mut turns: BinaryHeap<_> = takers.map(|(&account, _)| self.turn(account)).collect();
+        while let Some(Reverse((.., account))) = turns.pop()
+            && self.plan.work.len() < self.scheduler.running_max
+        {
+            let served = self.scheduler.shares[account].served;
+            let is_ahead = pace.is_some_and(|(setter, reach)| setter != account && served >= reach);
+            // Everyone gets one piece of a step, so that no lone stream stands still.
+            if !(is_ahead && self.queues[&account].has_work) && self.serve(account) {
+                turns.push(self.turn(account));
+            }
+        }
+        for (&account, queue) in self.queues.iter().filter(|(_, queue)| queue.takes_part) {
+            self.scheduler.shares[account].is_backlogged =
+                queue.is_blocked || !queue.decodes.is_empty() || !queue.prompts.is_empty();
+        }
+        self.plan.work.sort_by_key(|work| (work.tokens > 1, work.sequence));
+        self.plan
+    }
+
+    /// The bits of a number that is not negative sort as it does. In a tie, the quieter tenant goes first.
+    fn turn(&self, account: usize) -> Reverse<(u64, usize, usize)> {
+        let share = &self.scheduler.shares[account];
+        Reverse((share.served.to_bits(), share.sequences, account))
+    }
+
+    /// Of the tenants that could keep the device busy alone: the one whose counter would end lowest, and where.
+    /// Further rows take time from that one, so nobody gets them who is ahead of it.
+    fn pace(&self) -> Option<(usize, f64)> {
+        let reach = |(&account, queue): (&usize, &Queue)| {
+            let prompts = queue.prompts.iter().map(|&index| &self.scheduler.sequences[index]);
+            let prompt_tokens: usize = prompts.filter(|prompt| prompt.is_running()).map(Sequence::uncached).sum();
+            let (decodes, prompt_tokens) = (queue.decodes.len(), prompt_tokens.min(self.prompt_budget));
+            let cost = decodes as f64 * REPLY_TOKEN_COST + prompt_tokens as f64 * PROMPT_TOKEN_COST;
+            let share = &self.scheduler.shares[account];
+            let saturates = decodes + prompt_tokens >= self.scheduler.saturating_rows;
+            saturates.then_some((account, share.served + cost / share.weight))
+        };
+        self.queues.iter().filter_map(reach).min_by(|left, right| left.1.total_cmp(&right.1))
+    }
+
+    /// Says whether the tenant may have more to do. Its decodes go first, so that its prompts cannot stall them.
+    fn serve(&mut self, account: usize) -> bool {
+        if let Some(index) = self.queue(account).decodes.pop_front() {
+            self.decode(account, index);
+            return true;
+        }
+        let Some(&index) = self.queues[&account].prompts.front().filter(|_| self.prompt_budget > 0) else {
+            return false;
+        };
+        let uncached = self.scheduler.sequences[index].uncached();
+        if self.scheduler.sequences[index].is_running() || self.admit(account, index) {
+            let tokens = uncached.min(self.prompt_budget);
+            self.prompt_budget -= tokens;
+            self.assign(account, index, tokens, PROMPT_TOKEN_COST);
+            if tokens < uncached {
+                return false;
+            }
+        } else {
+            self.queue(account).is_blocked = true;
+        }
+        self.queue(account).prompts.pop_front();
+        true
+    }
+
+    fn decode(&mut self, account: usize, index: usize) {
+        while self.scheduler.sequences[index].is_running() {
+            if self.scheduler.pages_missing(index) <= self.scheduler.free_pages.len() {
+                return self.assign(account, index, 1, REPLY_TOKEN_COST);
+            }
+            // No tenant loses its last sequence while another has two. So the oldest gets to its end, since the
+            // pool holds a whole context.
+            let crowded = self.queues.iter().filter(|(_, queue)| queue.running.len() > 1);
+            let richest = crowded.max_by_key(|&(&account, queue)| self.holding(account, queue.pages).to_bits());
+            let youngest = || self.scheduler.sequences.iter().rposition(Sequence::is_running);
+            let victim = richest.and_then(|(_, queue)| queue.running.last().copied()).or_else(youngest);
+            self.preempt(victim.expect("the caller is running"));
+        }
+    }
+
+    /// A tenant below its share of the places is let in even if all are taken. The rows of a step stay limited.
+    fn admit(&mut self, account: usize, index: usize) -> bool {
+        let (queue, places) = (&self.queues[&account], self.scheduler.running_max);
+        let share = places as f64 * self.scheduler.shares[account].weight / self.total_weight;
+        let (missing, held) = (self.scheduler.pages_missing(index), self.holding(account, queue.pages));
+        let would_hold = self.holding(account, queue.pages + missing);
+        let has_place = self.running < places || (queue.running.len() as f64) < share;
+        if queue.is_blocked || !has_place || would_hold > self.pages_bar {
+            return false;
+        }
+        // A page stays free for each running sequence, or the newcomer would soon be preempted again.
+        let shortfall = (missing + self.running).saturating_sub(self.scheduler.free_pages.len());
+        let Some(victims) = self.victims(shortfall, would_hold) else {
+            self.pages_bar = self.pages_bar.min(held);
+            return false;
+        };
+        victims.into_iter().for_each(|victim| self.preempt(victim));
+        let running = &mut self.queue(account).running;
+        running.insert(running.partition_point(|&other| other < index), index);
+        self.running += 1;
+        true
+    }
+
+    /// Sequences that make up the shortfall, and whose tenants still hold `least` without them. So nobody can take
+    /// the pages back.
+    fn victims(&self, mut shortfall: usize, least: f64) -> Option<Vec<usize>> {
+        let mut candidates = Vec::new();
+        for (&account, queue) in self.queues.iter().filter(|_| shortfall > 0) {
+            let mut pages = queue.pages;
+            for &index in queue.running.iter().rev() {
+                let before = self.holding(account, pages);
+                pages -= self.scheduler.sequences[index].pages.len();
+                if self.holding(account, pages) < least {
+                    break;
+                }
+                candidates.push((before.to_bits(), index));
+            }
+        }
+        candidates.sort_unstable();
+        let mut victims = Vec::new();
+        while shortfall > 0 {
+            let (_, index) = candidates.pop()?;
+            shortfall = shortfall.saturating_sub(self.scheduler.sequences[index].pages.len() + 1);
+            victims.push(index);
+        }
+        Some(victims)
+    }
+
+    fn assign(&mut self, account: usize, index: usize, tokens: usize, token_cost: f64) {
+        let (missing, share) = (self.scheduler.pages_missing(index), &mut self.scheduler.shares[account]);
+        share.served += tokens as f64 * token_cost / share.weight;
+        self.plan.work.push(self.scheduler.assign(index, tokens));
+        self.queue(account).pages += missing;
+        self.queue(account).has_work = true;
+    }
+
+    fn preempt(&mut self, index: usize) {
+        let Sequence { account, ref pages, .. } = self.scheduler.sequences[index];
+        let (pages, queue) = (pages.len(), self.queue(account));
+        queue.running.retain(|&other| other != index);
+        queue.pages -= pages;
+        self.running -= 1;
+        self.scheduler.preempt(index);
+        self.plan.work.retain(|work| work.sequence != index);
+        self.plan.preempted.push(index);
+        // Admitting it again now would rewrite a page table that the journal still shows as in use.
+        self.pages_bar = 0.0;
+    }
+
+    fn holding(&self, account: usize, pages: usize) -> f64 {
+        pages as f64 / self.scheduler.shares[account].weight
+    }
+
+    fn queue(&mut self, account: usize) -> &mut Queue {
+        self.queues.get_mut(&account).expect("every sequence's account has one")
+    }
+}
+
+fn queues(sequences: &[Sequence], takes_part: impl Fn(usize, &Sequence) -> bool) -> BTreeMap<usize, Queue> {
+    let mut queues = BTreeMap::<_, Queue>::new();
+    for (index, sequence) in sequences.iter().enumerate() {
+        let queue = queues.entry(sequence.account).or_default();
+        queue.running.extend(sequence.is_running().then_some(index));
+        queue.pages += sequence.pages.len();
+        match (takes_part(index, sequence), sequence.is_running()) {
+            // It keeps its place in the queue.
+            (false, is_running) => queue.is_blocked |= !is_running,
+            (true, false) if queue.is_blocked => {}
+            (true, true) if sequence.uncached() == 1 => queue.decodes.push_back(index),
+            (true, _) => queue.prompts.push_back(index),
+        }
+    }
+    for queue in queues.values_mut() {
+        queue.decodes.make_contiguous().sort_by_key(|&index| sequences[index].last_step);
+        (queue.takes_part, queue.is_blocked) = (!queue.decodes.is_empty() || !queue.prompts.is_empty(), false);
+    }
+    queues
+}

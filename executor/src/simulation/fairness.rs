@@ -1,0 +1,77 @@
+//! Tenants that want more than there is.
+
+use super::storm::for_each_seed;
+use super::*;
+
+const MANY_SLOTS: usize = 48;
+
+/// Keeps `streams` requests of each tenant open, and gives the reply tokens that each has got.
+fn contend(sim: &mut Sim<'_>, tenants: &[(f64, usize)], steps: usize, mut rng: fastrand::Rng) -> Vec<usize> {
+    let owners = tenants.iter().enumerate().flat_map(|(tenant, &(_, streams))| vec![tenant; streams]);
+    let (owners, mut tokens) = (owners.collect::<Vec<_>>(), vec![0; tenants.len()]);
+    for step in 0..steps {
+        for (slot, &tenant) in owners.iter().enumerate().filter(|&(slot, _)| !sim.journal.is_live(slot)) {
+            tokens[tenant] += sim.reply(slot).map_or(0, |(reply, _)| reply.len());
+            let request = Request { weight: tenants[tenant].0, ..request(&tenant.to_string(), rng.usize(20..60)) };
+            sim.journal.submit(slot, &request, &vec![1; rng.usize(1..20)]);
+        }
+        sim.engine.take_if(|_| step % 7 == 0);
+        sim.step();
+    }
+    tokens
+}
+
+#[test]
+fn saturating_tenants_get_tokens_by_weight_whatever_binds_and_however_often_executors_die() {
+    for_each_seed(24, |seed| {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        // The places, the pages, or only the time of a step.
+        let (max_running, pages) = [(1, 200), (2, 200), (12, 200), (48, 9), (48, 20), (48, 200)][seed as usize % 6];
+        let memory = memory_with(MANY_SLOTS, pages);
+        let mut sim = Sim::new(&memory, max_running, 64);
+        let tenants = [(3.0, rng.usize(12..24)), (1.0, rng.usize(12..24))];
+        let tokens = contend(&mut sim, &tenants, 12_000 / usize::from(max_running.min(4)), rng);
+        let ratio = tokens[0] as f64 / tokens[1] as f64;
+        assert!((2.7..3.3).contains(&ratio), "{tokens:?} with {max_running} places and {pages} pages");
+    });
+}
+
+#[test]
+fn nothing_is_held_back_for_a_tenant_that_wants_little() {
+    let memory = memory_with(MANY_SLOTS, 200);
+    let mut sim = Sim::new(&memory, 48, 200);
+    memory.journal.submit(0, &Request { weight: 100.0, ..request("heavy but quiet", 50) }, &[1]);
+    (1..40).for_each(|slot| _ = memory.journal.submit(slot, &request("light", 50), &[1]));
+    sim.run_until_idle();
+    assert_eq!(sim.batches(), vec![vec![1; 40]; 50]);
+}
+
+#[test]
+fn a_newcomer_has_its_first_token_in_the_next_step_when_a_flood_holds_every_place_or_page() {
+    for (max_running, pages, flood_prompt) in [(4, 200, 5), (48, 12, 5), (48, 30, 100), (48, 200, 100)] {
+        for steps_before in 1..30 {
+            let memory @ Memory { journal, .. } = &memory_with(MANY_SLOTS, pages);
+            let mut sim = Sim::new(memory, max_running, 64);
+            (1..MANY_SLOTS).for_each(|slot| _ = journal.submit(slot, &request("flood", 60), &vec![1; flood_prompt]));
+            (0..steps_before).for_each(|_| _ = sim.step());
+            journal.submit(0, &request("quiet", 5), &[2; 10]);
+            for tokens in 1..=5 {
+                sim.step();
+                sim.audit_pages();
+                assert_eq!(journal.progress(0).map(|progress| progress.generated), Some(tokens));
+            }
+            sim.run_until_idle();
+            assert_eq!(sim.reply(7), Some(undisturbed(&request("flood", 60), &vec![1; flood_prompt])));
+        }
+    }
+}
+
+#[test]
+fn a_quiet_past_earns_no_claim_on_the_future() {
+    let memory @ Memory { journal, .. } = &memory_with(MANY_SLOTS, 200);
+    let mut sim = Sim::new(memory, 8, 64);
+    contend(&mut sim, &[(1.0, 20), (1.0, 1)], 2000, fastrand::Rng::with_seed(1));
+    let tokens = contend(&mut sim, &[(1.0, 20), (1.0, 20)], 1000, fastrand::Rng::with_seed(2));
+    assert!((0.9..1.1).contains(&(tokens[0] as f64 / tokens[1] as f64)), "{tokens:?}");
+    assert_eq!(journal.counters().preemptions.load(Relaxed), 0);
+}

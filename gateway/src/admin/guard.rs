@@ -1,0 +1,39 @@
+//! Keeps other sites' pages from using the admin port through an operator's browser.
+
+use std::net::IpAddr;
+
+use hyper::Method;
+use hyper::header::{HOST, ORIGIN};
+use hyper::http::uri::Authority;
+
+use crate::body::Request;
+use crate::error::ApiError;
+
+/// Off loopback any name may be the right one, and the token is needed instead.
+pub fn check(request: &Request, is_loopback: bool) -> Result<(), ApiError> {
+    let header = |name: &str| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
+    let host = header(HOST.as_str());
+    if is_loopback && !host.is_none_or(names_this_machine) {
+        return Err(ApiError::Forbidden("the admin port answers only to `localhost` and loopback addresses"));
+    }
+    let is_own = |origin: &str| {
+        origin.split_once("://").zip(host).is_some_and(|((_, site), host)| site.eq_ignore_ascii_case(host))
+    };
+    // The site that has the link cannot read the page that it leads to.
+    let follows_a_link =
+        request.method() == Method::GET && request.uri().path() == "/" && header("sec-fetch-dest") == Some("document");
+    let is_same_site = header("sec-fetch-site").is_none_or(|site| ["same-origin", "none"].contains(&site));
+    if header(ORIGIN.as_str()).is_none_or(is_own) && (is_same_site || follows_a_link) {
+        Ok(())
+    } else {
+        Err(ApiError::Forbidden("the admin port takes no requests from other sites"))
+    }
+}
+
+/// Any other name may be an attacker's, which DNS has pointed here.
+fn names_this_machine(host: &str) -> bool {
+    host.parse::<Authority>().is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
+    })
+}

@@ -1,0 +1,98 @@
+//! The admin port's routes.
+
+mod errand;
+mod guard;
+
+use std::sync::Arc;
+
+use hyper::Method;
+use serde_json::{Map, Value, json};
+use standfast_control::{CONSOLE_TENANT, Change, Origin};
+use standfast_store::{Call, Caller, Store};
+
+use self::errand::Errand;
+use crate::body::{self, Request, Response};
+use crate::conversation::Exchange;
+use crate::error::ApiError;
+use crate::ports::require_method;
+use crate::state::Gateway;
+use crate::{directory, observe, public, reply};
+
+/// It is parsed on the thread that serves.
+const BODY_BYTES_MAX: usize = 64 << 10;
+
+pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -> Result<Response, ApiError> {
+    let exchange = public::exchange_of(&request);
+    if let Some(inherited) = exchange.admitted() {
+        return reply::respond(gateway, inherited, exchange).await;
+    }
+    guard::check(&request, is_loopback)?;
+    let is_admin = gateway.directory.is_admin(request.headers());
+    let page = match request.uri().path() {
+        _ if !is_loopback && !is_admin => return Err(ApiError::Unauthorized),
+        "/admin/status" => body::json(&**gateway.status.load()),
+        "/metrics" => body::text("text/plain; version=0.0.4; charset=utf-8", observe::render(&gateway)),
+        _ if !is_admin => return Err(ApiError::Unauthorized),
+        path if path.starts_with("/v1/") => {
+            return public::openai(gateway, Ok(directory::Caller::console()), request).await;
+        }
+        _ => return administer(gateway, request, exchange).await,
+    };
+    require_method(&request, "GET").map(|()| page)
+}
+
+async fn administer(gateway: Arc<Gateway>, request: Request, exchange: Exchange) -> Result<Response, ApiError> {
+    let (head, body) = request.into_parts();
+    let fields = fields(&gateway.bodies.read(body, &exchange, CONSOLE_TENANT, gateway.limits()).await?.bytes)?;
+    let method = if head.method == Method::HEAD { Method::GET } else { head.method };
+    // A successor that has to repeat the request stands at the same bookmark of the same connection.
+    let (task, instance) = (exchange.task(), gateway.settings.load().instance);
+    let origin = Origin { actor: "admin API".into(), call: format!("{instance:x}-{}-{}", task.subject, task.reached) };
+    match Errand::parse(&method, &head.uri, fields)? {
+        Errand::Store(call) => consult(gateway, call, origin).await,
+        Errand::Keeper(change) => {
+            gateway.petitions.ask(change, &origin).await?;
+            Ok(body::json(&json!({"models": gateway.status.load().models})))
+        }
+        Errand::Models => Ok(body::json(&json!({"models": gateway.status.load().models}))),
+    }
+}
+
+fn fields(body: &[u8]) -> Result<Map<String, Value>, ApiError> {
+    match body.trim_ascii() {
+        [] => Ok(Map::new()),
+        json if json.len() > BODY_BYTES_MAX => Err(ApiError::BodyTooLarge(bytesize::ByteSize(BODY_BYTES_MAX as u64))),
+        json => serde_json::from_slice(json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json))
+            .map_err(|error| ApiError::Malformed(format!("the body is not a JSON object: {error}"))),
+    }
+}
+
+/// A change is in force before it is answered, and a hang-up does not leave it half done.
+async fn consult(gateway: Arc<Gateway>, call: Call, origin: Origin) -> Result<Response, ApiError> {
+    let subject = match &call {
+        Call::PutTenant(name, _) | Call::PatchTenant(name, _) | Call::DeleteTenant(name) => Some(name.clone()),
+        _ => None,
+    };
+    let (shared, name) = (Arc::clone(&gateway), subject.clone());
+    let work = move || {
+        let is_dedicated =
+            || name.as_ref().and_then(|name| shared.directory.tenant(name)).is_some_and(|tenant| tenant.dedicated);
+        let (settings, was_dedicated) = (shared.settings.load_full(), is_dedicated());
+        let mut store = Store::open(&settings.state_dir)?;
+        let answer = store.answer(call, &Caller { origin: &origin, configured: &settings.tenants })?;
+        shared.directory.catch_up(&store)?;
+        let staffing = (was_dedicated || is_dedicated()).then(|| shared.petitions.ask(Change::Dedication, &origin));
+        Ok::<_, ApiError>((body::json(&answer), staffing))
+    };
+    let (response, staffing) = tokio::task::spawn_blocking(work).await.unwrap_or(Err(ApiError::Failed))?;
+    if let Some(staffing) = staffing {
+        staffing.await?;
+        let status = gateway.status.load();
+        if let Some(error) =
+            status.dedicated.iter().filter(|lane| lane.tenant == subject).find_map(|lane| lane.error.as_ref())
+        {
+            return Err(ApiError::Refused(format!("the tenant is stored, but lacks an executor of its own: {error}")));
+        }
+    }
+    Ok(response)
+}

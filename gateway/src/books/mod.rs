@@ -1,0 +1,164 @@
+//! What tenants have used: their limits, and each request's bill.
+//!
+//! A bill is written before the end of its reply is, and before its slot is closed. A successor that cannot tell
+//! whether it was written writes it again, and the ledger keeps the first.
+
+mod clerk;
+mod quota;
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use jiff::Timestamp;
+pub use quota::{Demand, Limit};
+use standfast_control::Tenant;
+use standfast_ipc::monotonic_now;
+use standfast_journal::{Journal, Meters, Place, Request, Tab};
+use standfast_store::{Bill, Month, Outcome, Spool, Store};
+
+use self::clerk::Clerk;
+use self::quota::Quota;
+use crate::directory::Directory;
+use crate::error::ApiError;
+
+pub struct Books {
+    directory: Arc<Directory>,
+    meters: Meters,
+    spool: Spool,
+    clerk: Clerk,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    spool_end: u64,
+    /// By tenant. It is derived from the journals.
+    in_flight: HashMap<String, InFlight>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct InFlight {
+    requests: u32,
+    /// Their prompts, and what is reserved for their replies.
+    tokens: u64,
+}
+
+/// A request that counts against its tenant's limits until it is settled.
+pub struct Charge {
+    id: String,
+    tenant: String,
+    key: String,
+    model: String,
+    prompt_tokens: u32,
+    counted_tokens: u64,
+}
+
+impl Books {
+    /// For a standby, which so has little to read when it takes over.
+    pub fn open(state_dir: &Path, meters: Meters, directory: Arc<Directory>) -> standfast_store::Result<Self> {
+        let store = Store::open(state_dir)?;
+        directory.catch_up(&store)?;
+        Ok(Self {
+            directory,
+            meters,
+            spool: Spool::open(state_dir)?,
+            clerk: Clerk::new(store)?,
+            state: Mutex::default(),
+        })
+    }
+
+    /// Says whether any tenant has changed since it was opened.
+    pub fn take_over(&self) -> standfast_store::Result<bool> {
+        let store = self.clerk.store();
+        let imported = store.imported()?;
+        self.state().spool_end = self.spool.end(imported)?;
+        self.clerk.begin_at(imported);
+        self.clerk.ring();
+        self.directory.catch_up(&store)
+    }
+
+    pub fn close(&self) {
+        self.clerk.finish();
+    }
+
+    pub fn backlog_bytes(&self) -> u64 {
+        self.state().spool_end.saturating_sub(self.clerk.imported())
+    }
+
+    pub fn check(&self, tenant: &Tenant, demand: Demand) -> Result<(), ApiError> {
+        // The other half is for the requests in flight.
+        if self.backlog_bytes() > self.spool.size() / 2 || self.clerk.has_loose_bills() {
+            return Err(ApiError::Overloaded("the server cannot record usage at present"));
+        }
+        self.quota(tenant).check(demand)
+    }
+
+    /// For a request that has been admitted. Returns the headers that say what is left.
+    pub fn take(&self, tenant: &Tenant, demand: Demand) -> Vec<(String, String)> {
+        let quota = self.quota(tenant);
+        quota.take(demand);
+        quota.headers()
+    }
+
+    /// For a new request, or one that an earlier gateway has left unsettled.
+    pub fn charge(&self, request: &Request, prompt_tokens: usize, model: &str) -> Charge {
+        let (counted_tokens, mut state) = (prompt_tokens as u64 + request.reserved_tokens, self.state());
+        let in_flight = state.in_flight.entry(request.tenant.clone()).or_default();
+        (in_flight.requests, in_flight.tokens) = (in_flight.requests + 1, in_flight.tokens + counted_tokens);
+        let (id, tenant, key) = (request.id.clone(), request.tenant.clone(), request.key_id.clone());
+        Charge { id, tenant, key, model: model.into(), prompt_tokens: prompt_tokens as u32, counted_tokens }
+    }
+
+    /// A request that has never left the queue gets no bill, and one that has failed gets a bill for nothing.
+    pub fn settle(&self, charge: Charge, outcome: Outcome, journal: &Journal, place: Place) {
+        let Charge { id, tenant, key, model, prompt_tokens, counted_tokens } = charge;
+        let used = if let Tab::Running(tokens) = journal.tab(place) { Some((prompt_tokens, tokens)) } else { None };
+        let (prompt_tokens, completion_tokens) = used.filter(|_| outcome != Outcome::Failed).unwrap_or_default();
+        let time = Timestamp::now();
+        let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens: 0, completion_tokens };
+        if used.is_some() {
+            self.write(&bill);
+        }
+        journal.advance_tab(place, Tab::Settled);
+        self.release(&bill, counted_tokens, used.map_or(0, |(prompt, reply)| u64::from(prompt + reply)));
+        let Bill { id, tenant, key, model, .. } = bill;
+        tracing::info!(id, tenant, key, model, %outcome, prompt_tokens, completion_tokens, "a request has ended");
+    }
+
+    fn write(&self, bill: &Bill) {
+        if let Err(error) = self.spool.append(bill, self.clerk.imported(), &mut self.state().spool_end) {
+            tracing::error!(bill.id, "cannot spool a bill, so it waits in memory: {error}");
+            self.clerk.hand_over(bill.clone());
+        }
+        self.clerk.ring();
+    }
+
+    /// Puts what a request has really used in the place of what it was counted for.
+    fn release(&self, bill: &Bill, counted_tokens: u64, used_tokens: u64) {
+        let meter = self.meters.of(&bill.tenant);
+        meter.add_month_tokens(Month::of(bill.time).number(), bill.tokens());
+        if let Some(limit) = self.directory.tenant(&bill.tenant).and_then(|tenant| tenant.tokens_per_minute) {
+            match used_tokens.checked_sub(counted_tokens) {
+                Some(more) => meter.tokens.take(more, limit.get(), monotonic_now()),
+                None => meter.tokens.put_back(counted_tokens - used_tokens, limit.get(), monotonic_now()),
+            }
+        }
+        let mut state = self.state();
+        match state.in_flight.get_mut(&bill.tenant) {
+            Some(InFlight { requests: requests @ 2.., tokens }) => {
+                (*requests, *tokens) = (*requests - 1, *tokens - counted_tokens)
+            }
+            _ => _ = state.in_flight.remove(&bill.tenant),
+        }
+    }
+
+    fn quota<'a>(&'a self, tenant: &'a Tenant) -> Quota<'a> {
+        let in_flight = self.state().in_flight.get(&tenant.name).copied().unwrap_or_default();
+        Quota { tenant, meter: self.meters.of(&tenant.name), in_flight, now: monotonic_now(), date: Timestamp::now() }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,148 @@
+//! Whether a tenant's limits have room for a request. It reads no clock.
+
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use standfast_control::Tenant;
+use standfast_journal::{Bucket, Meter};
+use standfast_store::Month;
+
+use super::InFlight;
+use crate::error::ApiError;
+
+const MINUTE: Duration = Duration::from_mins(1);
+/// When room depends on other requests' ending.
+const SHORTLY: Duration = Duration::from_secs(1);
+
+pub struct Quota<'a> {
+    pub tenant: &'a Tenant,
+    pub meter: Meter<'a>,
+    pub in_flight: InFlight,
+    /// On the monotonic clock.
+    pub now: Duration,
+    pub date: Timestamp,
+}
+
+/// What a request counts for until its end.
+#[derive(Clone, Copy)]
+pub struct Demand {
+    pub tokens: u64,
+    /// Without `max_tokens`, a part of them is a guess, which must not get it refused for good.
+    pub certain_tokens: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Limit {
+    #[error("the limit of {0} requests a minute is reached")]
+    Requests(u64),
+    #[error("the limit of {0} tokens a minute is reached")]
+    Tokens(u64),
+    #[error("this request's prompt and `max_tokens` come to {0} tokens, and the limit is {1} a minute; ask for fewer")]
+    TokensAtOnce(u64, u64),
+    #[error("the limit of {0} requests at once is reached")]
+    Concurrency(u32),
+    #[error("the month's budget of {0} tokens has no room for this request")]
+    Budget(u64),
+}
+
+impl Demand {
+    pub const LEAST: Self = Self { tokens: 1, certain_tokens: 1 };
+}
+
+impl Quota<'_> {
+    /// Of several limits, it names the one that lasts longest.
+    pub fn check(&self, demand: Demand) -> Result<(), ApiError> {
+        let refusals =
+            [self.check_concurrency(), self.check_requests(), self.check_tokens(demand), self.check_budget(demand)];
+        let longest = refusals.into_iter().flatten().max_by_key(|&(_, wait)| wait);
+        longest.map_or(Ok(()), |(limit, wait)| Err(ApiError::Limited { limit, wait, headers: self.headers() }))
+    }
+
+    pub fn take(&self, demand: Demand) {
+        self.tenant.requests_per_minute.inspect(|limit| self.meter.requests.take(1, limit.get(), self.now));
+        self.tenant.tokens_per_minute.inspect(|limit| self.meter.tokens.take(demand.tokens, limit.get(), self.now));
+    }
+
+    /// As OpenAI sends them, for the limits that the tenant has.
+    pub fn headers(&self) -> Vec<(String, String)> {
+        let describe = |unit: &str, bucket: &Bucket<'_>, limit: Option<NonZeroU64>| {
+            let (limit, reset) = (limit?.get(), bucket.until_full(self.now));
+            let values = [limit.to_string(), bucket.remaining(limit, self.now).to_string(), spell(reset)];
+            Some(
+                ["limit", "remaining", "reset"]
+                    .map(|name| format!("x-ratelimit-{name}-{unit}"))
+                    .into_iter()
+                    .zip(values),
+            )
+        };
+        let requests = describe("requests", &self.meter.requests, self.tenant.requests_per_minute);
+        let tokens = describe("tokens", &self.meter.tokens, self.tenant.tokens_per_minute);
+        requests.into_iter().chain(tokens).flatten().collect()
+    }
+
+    fn check_concurrency(&self) -> Option<(Limit, Duration)> {
+        let limit = self.tenant.max_concurrent?.get();
+        (self.in_flight.requests >= limit).then_some((Limit::Concurrency(limit), SHORTLY))
+    }
+
+    fn check_requests(&self) -> Option<(Limit, Duration)> {
+        let limit = self.tenant.requests_per_minute?.get();
+        let wait = self.meter.requests.until_holding(1, limit, self.now);
+        (!wait.is_zero()).then_some((Limit::Requests(limit), wait))
+    }
+
+    fn check_tokens(&self, demand: Demand) -> Option<(Limit, Duration)> {
+        let limit = self.tenant.tokens_per_minute?.get();
+        if demand.certain_tokens > limit {
+            return Some((Limit::TokensAtOnce(demand.certain_tokens, limit), MINUTE));
+        }
+        let wait = self.meter.tokens.until_holding(demand.certain_tokens, limit, self.now);
+        (!wait.is_zero()).then_some((Limit::Tokens(limit), wait))
+    }
+
+    fn check_budget(&self, demand: Demand) -> Option<(Limit, Duration)> {
+        let (limit, month) = (self.tenant.tokens_per_month?.get(), Month::of(self.date));
+        let needed = self.meter.month_tokens(month.number()) + demand.certain_tokens;
+        let wait = if needed > limit { month.end().duration_since(self.date).unsigned_abs() } else { SHORTLY };
+        (needed + self.in_flight.tokens > limit).then_some((Limit::Budget(limit), wait))
+    }
+}
+
+/// Such as `20ms`, `1.5s` or `6m0s`.
+fn spell(time: Duration) -> String {
+    let milliseconds = time.as_nanos().div_ceil(1_000_000);
+    match (milliseconds / 60_000, (milliseconds % 60_000) as f64 / 1000.0) {
+        _ if (1..1000).contains(&milliseconds) => format!("{milliseconds}ms"),
+        (0, seconds) => format!("{seconds}s"),
+        (minutes, seconds) => format!("{minutes}m{seconds}s"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use standfast_journal::Meters;
+
+    use super::*;
+
+    #[test]
+    fn a_budget_counts_requests_in_flight_and_begins_anew_each_month() {
+        let meters = Meters::open(Meters::create().unwrap()).unwrap();
+        let tenant = Tenant { tokens_per_month: NonZeroU64::new(100), ..Tenant::named("a") };
+        let (eve, morning) = ("2030-02-28T23:00:00Z", "2030-03-01T00:00:00Z");
+        meters.of("a").add_month_tokens(Month::of(eve.parse().unwrap()).number(), 70);
+        let wait_s = |date: &str, reserved, tokens| {
+            let (in_flight, date) = (InFlight { requests: 1, tokens: reserved }, date.parse().unwrap());
+            let quota = Quota { tenant: &tenant, meter: meters.of("a"), in_flight, now: Duration::ZERO, date };
+            quota.check_budget(Demand { tokens, certain_tokens: tokens }).map(|(_, wait)| wait.as_secs())
+        };
+        assert_eq!([wait_s(eve, 0, 30), wait_s(eve, 1, 30), wait_s(eve, 0, 31)], [None, Some(1), Some(3600)]);
+        assert_eq!(wait_s(morning, 0, 100), None);
+    }
+
+    #[test]
+    fn times_are_spelled_as_openai_spells_them() {
+        let spelled = [0, 20, 1000, 8640, 360_000].map(|milliseconds| spell(Duration::from_millis(milliseconds)));
+        assert_eq!(spelled, ["0s", "20ms", "1s", "8.64s", "6m0s"]);
+    }
+}

@@ -1,0 +1,164 @@
+//! Loading the models and giving them memory, while the loop keeps the gateway answering.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use standfast_control::{DeviceName, LoadOrder, ModelFacts, ModelSettings, Report};
+use standfast_ipc::Handles;
+
+use super::Supervisor;
+use crate::child::{Child, Event};
+use crate::gpu::probe;
+use crate::memory;
+use crate::model::{Loaded, Memory, Model, Tenure, keepsake_name};
+use crate::sizing::{self, Budget};
+
+/// A dedicated tenant's KV memory holds this many full contexts, unless it says otherwise.
+const DEDICATED_CONTEXTS: usize = 4;
+
+impl Supervisor<'_> {
+    /// Those of `indices` that need it. `dedications` counts the dedicated tenants of a model.
+    pub(super) fn load_models(&mut self, indices: &[usize], dedications: impl Fn(&str) -> usize) -> Result<()> {
+        let mut loaded = Vec::new();
+        let outcome = indices.iter().try_for_each(|&index| {
+            if self.models[index].memory.is_some() || self.models[index].error.is_some() {
+                return Ok(());
+            }
+            match self.find_or_load(index) {
+                _ if self.signals > 0 => bail!("the server is shutting down"),
+                Ok(model) => loaded.push((index, model)),
+                Err(error) => self.give_up(index, &error)?,
+            }
+            Ok(())
+        });
+        let names: Vec<_> = loaded.iter().map(|&(index, _)| Loaded::keepsake_name(index)).collect();
+        let outcome = outcome.and_then(|()| self.give_memory(loaded, dedications));
+        names.iter().for_each(|name| self.set_keepsake(name, Handles::default()));
+        outcome
+    }
+
+    /// Gives a dedicated tenant's lane its own journal and KV pages, over the weights of `base`.
+    pub(super) fn share_weights(&mut self, base: usize, index: usize) -> Result<()> {
+        let base = self.models[base].memory.as_ref().expect("only a loaded model is shared");
+        let (loaded, context) = (Loaded::from_keepsake(base.loaded.keep()?)?, base.journal.geometry().context);
+        let Model { identity, device, .. } = &self.models[index];
+        let settings = ModelSettings { max_model_len: context.try_into().ok(), ..identity.settings.clone() };
+        let memory = self.budget(*device, &[loaded.facts], 0).and_then(|budget| {
+            let mut geometry = sizing::geometry(&settings, &loaded.facts, &self.settings.limits, budget)?;
+            if settings.kv_memory.is_none() {
+                geometry.pages = geometry.pages.min(DEDICATED_CONTEXTS * context.div_ceil(geometry.page_tokens));
+            }
+            Memory::create(loaded, geometry, self.gpu(*device).map(|gpu| &gpu.info))
+        });
+        self.install(index, memory)
+    }
+
+    /// The gateways keep it at once, so that a keeper's death during a later load does not undo this one.
+    fn find_or_load(&mut self, index: usize) -> Result<Loaded> {
+        let name = Loaded::keepsake_name(index);
+        let kept = self.family.estate.find(&name)?.map(Loaded::from_keepsake).transpose()?;
+        let Model { identity, device, .. } = &self.models[index];
+        let loaded = match kept.filter(|kept| kept.source == (identity.settings.source.clone(), *device)) {
+            Some(loaded) => loaded,
+            None => self.load(index)?,
+        };
+        self.models[index].loads += 1;
+        self.set_keepsake(&name, loaded.keep()?);
+        Ok(loaded)
+    }
+
+    fn load(&mut self, index: usize) -> Result<Loaded> {
+        let (source, gpu) = (self.models[index].identity.settings.source.clone(), self.gpu(self.models[index].device));
+        tracing::info!("loading {source}");
+        let environment = gpu.map(|gpu| probe::bare_environment(&gpu.info)).unwrap_or_default();
+        let order = LoadOrder {
+            source: source.clone(),
+            on_gpu: gpu.is_some(),
+            memory_available_bytes: memory::available_bytes()?,
+            limits: self.settings.limits,
+        };
+        let loader = Child::spawn("loader", &environment, &self.family.events).context("cannot start a loader")?;
+        loader.send(&order, &[]);
+        let mut outcome = None;
+        while self.signals == 0 {
+            match self.turn() {
+                Some(Event::Report { pid, report, mut handles }) if pid == loader.pid() => match report {
+                    Report::Loaded(facts) => {
+                        outcome =
+                            Some(Ok(Loaded::new((source.clone(), self.models[index].device), facts, &mut handles)?))
+                    }
+                    Report::Failed(message) => outcome = Some(Err(anyhow!(message))),
+                    _ => {}
+                },
+                Some(Event::Exited { pid }) if pid == loader.pid() => {
+                    let cause = loader.reap().map(|death| death.cause).unwrap_or_default();
+                    return outcome.unwrap_or_else(|| Err(anyhow!("its loader died: {cause}")));
+                }
+                _ => {}
+            }
+        }
+        bail!("interrupted")
+    }
+
+    /// After all weights are in, so that the KV pools divide what is really left. Chosen sizes go first.
+    fn give_memory(&mut self, mut loaded: Vec<(usize, Loaded)>, dedications: impl Fn(&str) -> usize) -> Result<()> {
+        loaded.sort_by_key(|(index, _)| self.models[*index].identity.settings.kv_memory.is_none());
+        while let Some(device) = loaded.first().map(|(index, _)| self.models[*index].device) {
+            let on_device: Vec<_> = loaded.extract_if(.., |(index, _)| self.models[*index].device == device).collect();
+            let lanes = |(index, loaded): &(usize, Loaded)| {
+                vec![loaded.facts; 1 + dedications(self.models[*index].identity.settings.id())]
+            };
+            let facts: Vec<_> = on_device.iter().flat_map(lanes).collect();
+            let mut budget = self.budget(device, &facts, facts.len() - on_device.len())?;
+            for (index, loaded) in on_device {
+                let geometry = sizing::geometry(
+                    &self.models[index].identity.settings,
+                    &loaded.facts,
+                    &self.settings.limits,
+                    budget,
+                );
+                let memory = geometry
+                    .and_then(|geometry| Memory::create(loaded, geometry, self.gpu(device).map(|gpu| &gpu.info)));
+                (budget.bytes, budget.models) =
+                    (budget.bytes - memory.as_ref().map_or(0, Memory::kv_bytes), budget.models - 1);
+                self.install(index, memory)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For `lanes`, of which the `dedicated` ones can live on the spare memory of a CPU.
+    fn budget(&self, device: DeviceName, lanes: &[ModelFacts], dedicated: usize) -> Result<Budget> {
+        if let Some(gpu) = self.gpu(device) {
+            return Ok(Budget::on_gpu(probe::measure(&gpu.info)?.free_bytes, lanes.iter()));
+        }
+        let memories =
+            self.models.iter().filter(|model| model.device == device).filter_map(|model| model.memory.as_ref());
+        let promised = memories.map(Memory::untouched_kv_bytes).sum();
+        Ok(Budget::on_cpu(memory::available_bytes()?.saturating_sub(promised), lanes.len() - dedicated))
+    }
+
+    fn install(&mut self, index: usize, memory: Result<Memory>) -> Result<()> {
+        match memory {
+            Ok(memory) => self.models[index].set_memory(memory, &mut self.family.estate)?,
+            Err(error) => return self.give_up(index, &error),
+        }
+        for gateway in self.gateway.workers() {
+            self.family.bequeath(gateway, &keepsake_name(index));
+            self.models[index].introduce(gateway);
+        }
+        Ok(())
+    }
+
+    /// At start-up the other models go on, so it is an error only for the last one. It never is for a dedicated lane.
+    fn give_up(&mut self, index: usize, error: &anyhow::Error) -> Result<()> {
+        let Model { identity, device, tenure, error: recorded, .. } = &mut self.models[index];
+        let place = if *device == DeviceName::Cpu { String::new() } else { format!(" on {device}") };
+        let owner = identity.tenant.as_ref().map(|tenant| format!(" for {tenant:?} alone")).unwrap_or_default();
+        let message =
+            recorded.insert(format!("cannot serve {}{place}{owner}: {error:#}", identity.settings.source)).clone();
+        let (is_dedicated, is_arriving) = (identity.tenant.is_some(), *tenure == Tenure::Arriving);
+        let has_others = self.models.iter().any(|model| model.tenure == Tenure::Serving && model.error.is_none());
+        ensure!(is_dedicated || has_others && !is_arriving, message);
+        tracing::error!("{message}");
+        Ok(())
+    }
+}

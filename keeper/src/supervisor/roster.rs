@@ -1,0 +1,188 @@
+//! Which lanes there should be, and the way from the present ones to those. Start-up is the first such change.
+
+use anyhow::{Context, Result, bail, ensure};
+use standfast_control::{DeviceName, LANES_MAX, ModelSettings, Tenant};
+use standfast_ipc::Handles;
+
+use super::Supervisor;
+use crate::model::{Identity, Model, Tenure, keepsake_name};
+use crate::{Settings, devices};
+
+/// The ids of the command's own models that have been removed, until a reload.
+pub const WITHDRAWN: &str = "gateway/withdrawn";
+const DEDICATED_GPU_SHARE: u8 = 50;
+
+pub struct Roster {
+    pub models: Vec<ModelSettings>,
+    dedicated: Vec<Tenant>,
+    /// A model that is to be loaded again if it has failed.
+    pub retry: Option<String>,
+}
+
+impl Supervisor<'_> {
+    /// Returns once the models are served. `false` if a signal came first.
+    pub fn start(&mut self) -> Result<bool> {
+        let roster = self.roster(&self.settings, &self.withdrawn()?)?;
+        let wanted = self.bring_in(&roster, Tenure::Serving);
+        if self.signals > 0 {
+            return Ok(false);
+        }
+        self.keep_only(&wanted?);
+        while self.signals == 0 {
+            self.turn();
+            if self.gateway.active().is_some_and(|gateway| gateway.is_serving) {
+                let cause = self.models.iter().find_map(|model| model.executors.crash_loop()).unwrap_or_default();
+                ensure!(
+                    roster.models.is_empty() || self.models.iter().any(|model| model.executors.is_covered()),
+                    "no executor could start: {cause}"
+                );
+                return Ok(true);
+            }
+            if let Some(cause) = self.gateway.crash_loop().filter(|_| self.gateway.active().is_none()) {
+                bail!("the gateway could not start: {cause}");
+            }
+        }
+        Ok(false)
+    }
+
+    pub(super) fn withdrawn(&self) -> Result<Vec<String>> {
+        Ok(self.family.estate.find_value(WITHDRAWN)?.unwrap_or_default())
+    }
+
+    /// Where the configuration and the store both have a name, the configuration counts.
+    pub(super) fn roster(&self, settings: &Settings, withdrawn: &[String]) -> Result<Roster> {
+        let store = self.state_dir.store()?;
+        let mut models = settings.models.clone();
+        models.retain(|model| !withdrawn.iter().any(|id| id == model.id()));
+        let mut added = store.added_models()?;
+        added.retain(|added| models.iter().all(|model| model.id() != added.id()));
+        let mut dedicated = store.dedicated_tenants()?;
+        dedicated.retain(|stored| settings.tenants.iter().all(|tenant| tenant.name != stored.name));
+        dedicated.extend(settings.tenants.iter().filter(|tenant| tenant.dedicated).cloned());
+        Ok(Roster { models: [models, added].concat(), dedicated, retry: None })
+    }
+
+    /// The present lanes serve until all new models do, and `commit` has succeeded. Otherwise nothing changes.
+    pub(super) fn adopt_roster(&mut self, roster: &Roster, commit: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let outcome = self.bring_in(roster, Tenure::Arriving).and_then(|wanted| {
+            self.await_arrivals()?;
+            commit(self).map(|()| self.keep_only(&wanted))
+        });
+        for model in self.models.iter_mut().filter(|model| model.tenure == Tenure::Arriving) {
+            model.tenure = if outcome.is_ok() { Tenure::Serving } else { Tenure::Leaving };
+        }
+        outcome
+    }
+
+    /// Call it every tick. A lane that is leaving goes once its replies are over, and then its executors.
+    pub(super) fn see_off(&mut self) {
+        for index in 0..self.models.len() {
+            let Model { tenure: Tenure::Leaving, memory, executors, .. } = &mut self.models[index] else { continue };
+            if memory.as_ref().is_some_and(|memory| !memory.journal.is_finished()) {
+                continue;
+            }
+            executors.stop_hiring();
+            executors
+                .members
+                .iter_mut()
+                .filter(|member| member.excuse.is_none())
+                .for_each(|member| member.retire("removed"));
+            if executors.members.is_empty() {
+                self.models[index] = Model::vacant(index);
+                self.set_keepsake(&keepsake_name(index), Handles::default());
+            }
+        }
+    }
+
+    /// Gives memory to the lanes that are missing, and returns the indices of all that are wanted.
+    fn bring_in(&mut self, roster: &Roster, tenure: Tenure) -> Result<Vec<usize>> {
+        let mut shared = Vec::new();
+        for settings in &roster.models {
+            let retries = roster.retry.as_deref() == Some(settings.id());
+            let is_it = |model: &Model| model.identity.tenant.is_none() && !(retries && model.error.is_some());
+            shared.push(match self.find_lane(settings, is_it) {
+                Some(index) => index,
+                None => {
+                    let device = self.choose_device(settings)?;
+                    let index = self.add_lane(Identity::new(settings.clone(), device), tenure)?;
+                    let mut earlier = self.failed_before.extract_if(.., |failed| failed.id == settings.id());
+                    self.models[index].error = earlier.next().and_then(|failed| failed.error);
+                    index
+                }
+            });
+        }
+        let users = |id: &str| roster.dedicated.iter().filter(|tenant| tenant.may_use(id)).collect::<Vec<_>>();
+        self.load_models(&shared, |id| users(id).len())?;
+
+        let mut wanted = shared.clone();
+        for base in shared {
+            let Model { identity, memory: Some(_), .. } = &self.models[base] else { continue };
+            let identity = identity.clone();
+            for Tenant { name, kv_memory, gpu_share, .. } in users(identity.settings.id()) {
+                let gpu_share = gpu_share.or(Some(DEDICATED_GPU_SHARE));
+                let settings = ModelSettings { kv_memory: *kv_memory, gpu_share, ..identity.settings.clone() };
+                let is_it = |Model { identity: own, error, .. }: &Model| {
+                    own.tenant.as_ref() == Some(name) && own.origin == identity.origin && error.is_none()
+                };
+                wanted.push(match self.find_lane(&settings, is_it) {
+                    Some(index) => index,
+                    None => {
+                        let index = self.add_lane(identity.dedicated(name, settings), tenure)?;
+                        self.share_weights(base, index).map(|()| index)?
+                    }
+                });
+            }
+        }
+        Ok(wanted)
+    }
+
+    fn find_lane(&self, settings: &ModelSettings, is_it: impl Fn(&Model) -> bool) -> Option<usize> {
+        let fits = |model: &Model| model.tenure == Tenure::Serving && model.identity.settings == *settings;
+        self.models.iter().position(|model| fits(model) && is_it(model))
+    }
+
+    fn add_lane(&mut self, identity: Identity, tenure: Tenure) -> Result<usize> {
+        let index = self.models.iter().position(|model| model.tenure == Tenure::Vacant).unwrap_or(self.models.len());
+        ensure!(index < LANES_MAX, "models and dedicated tenants' uses of them come to more than {LANES_MAX}");
+        self.models.extend((index == self.models.len()).then(|| Model::vacant(index)));
+        self.models[index] = Model::new(index, identity, tenure);
+        Ok(index)
+    }
+
+    /// Models that name no device are dealt out over the server's devices in turn.
+    fn choose_device(&mut self, settings: &ModelSettings) -> Result<DeviceName> {
+        let present = self.models.iter().filter(|model| matches!(model.tenure, Tenure::Serving | Tenure::Arriving));
+        let dealt = present.filter(|model| model.identity.tenant.is_none() && model.identity.settings.device.is_none());
+        let wanted = settings.device.or_else(|| self.settings.devices.iter().copied().cycle().nth(dealt.count()));
+        let mps_logs = self.state_dir.mps_logs()?;
+        devices::open(
+            wanted.unwrap_or_default(),
+            &mut self.gpus,
+            !self.settings.no_mps,
+            &mps_logs,
+            &mut self.family.estate,
+        )
+    }
+
+    /// A dedicated tenant's lane that fails is no reason to refuse the others.
+    fn await_arrivals(&mut self) -> Result<()> {
+        let is_arriving = |model: &&Model| model.tenure == Tenure::Arriving;
+        while !self.models.iter().filter(is_arriving).all(|model| self.has_started(model)) {
+            ensure!(self.signals == 0, "the server is shutting down");
+            self.turn();
+        }
+        let mut shared = self.models.iter().filter(is_arriving).filter(|model| model.identity.tenant.is_none());
+        shared.try_for_each(|model| {
+            let error = model.status("").error.map(anyhow::Error::msg);
+            error.map_or(Ok(()), Err).with_context(|| format!("cannot serve {}", model.identity.settings.source))
+        })
+    }
+
+    fn keep_only(&mut self, wanted: &[usize]) {
+        for model in
+            self.models.iter_mut().filter(|model| model.tenure == Tenure::Serving && !wanted.contains(&model.index))
+        {
+            model.tenure = Tenure::Leaving;
+        }
+    }
+}

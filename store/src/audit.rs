@@ -1,0 +1,58 @@
+use jiff::Timestamp;
+use rusqlite::{Transaction, TransactionBehavior};
+use serde_json::{Value, json};
+use standfast_control::Origin;
+
+use crate::{Result, Store, spell};
+
+const PAGE_ENTRIES: usize = 1000;
+
+/// A change that is under way.
+pub(crate) struct Revision<'a> {
+    pub transaction: &'a Transaction<'a>,
+    pub number: i64,
+    pub time: String,
+    /// A gateway has made this very change, and died before it could answer.
+    pub is_repeated: bool,
+}
+
+impl Store {
+    /// For a change that is stored elsewhere.
+    pub fn note(&mut self, origin: &Origin, action: &str, subject: &str) -> Result<()> {
+        self.change(origin, action, subject, |_| Ok(None))
+    }
+
+    /// A change and its entry are stored together or not at all. `apply` gives the entry's detail.
+    pub(crate) fn change(
+        &mut self,
+        origin: &Origin,
+        action: &str,
+        subject: &str,
+        apply: impl FnOnce(&Revision<'_>) -> Result<Option<String>>,
+    ) -> Result<()> {
+        let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let is_repeated = transaction.execute("DELETE FROM audit WHERE call = ?", [&origin.call])? > 0;
+        let time = spell(Timestamp::now());
+        transaction.execute(
+            "INSERT INTO audit (time, actor, action, subject, call) VALUES (?, ?, ?, ?, ?)",
+            (&time, &origin.actor, action, subject, &origin.call),
+        )?;
+        let number = transaction.last_insert_rowid();
+        let detail = apply(&Revision { transaction: &transaction, number, time, is_repeated })?;
+        transaction.execute("UPDATE audit SET detail = ? WHERE number = ?", (detail, number))?;
+        Ok(transaction.commit()?)
+    }
+
+    pub(crate) fn audit(&self, after: i64) -> Result<Value> {
+        let entries = self.objects(
+            "SELECT number, time, actor, action, subject, detail FROM audit WHERE number > ? ORDER BY number LIMIT ?",
+            (after, PAGE_ENTRIES as i64),
+        )?;
+        Ok(json!({"next": next_page(&entries, PAGE_ENTRIES), "entries": entries}))
+    }
+}
+
+/// What to pass as `after` for the rest, unless this is the last page.
+pub(crate) fn next_page(rows: &[Value], page_rows: usize) -> Option<Value> {
+    rows.last().filter(|_| rows.len() == page_rows).map(|row| row["number"].clone())
+}

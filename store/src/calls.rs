@@ -1,0 +1,54 @@
+//! What an operator can ask of the store: through a server's admin API, or directly while none runs.
+
+use serde_json::{Map, Value};
+use standfast_control::{Origin, Tenant};
+
+use crate::{Result, Store, UsageQuery};
+
+#[derive(Clone)]
+pub enum Call {
+    Tenants,
+    Tenant(String),
+    /// Fields that are left out get their defaults.
+    PutTenant(String, Map<String, Value>),
+    /// They stay as they are.
+    PatchTenant(String, Map<String, Value>),
+    DeleteTenant(String),
+    /// Of one tenant, or of all.
+    Keys(Option<String>),
+    IssueKey(String, Map<String, Value>),
+    RevokeKey(String),
+    Usage(UsageQuery),
+    Audit {
+        after: i64,
+    },
+}
+
+pub struct Caller<'a> {
+    pub origin: &'a Origin,
+    /// The configuration file's, which no call can change.
+    pub configured: &'a [Tenant],
+}
+
+impl Store {
+    pub fn answer(&mut self, call: Call, caller: &Caller<'_>) -> Result<Value> {
+        match call {
+            Call::Tenants => self.list_tenants(caller),
+            Call::Tenant(name) => self.show_tenant(&name, caller),
+            Call::PutTenant(name, fields) => self.write_tenant(&name, fields, false, caller),
+            Call::PatchTenant(name, fields) => self.write_tenant(&name, fields, true, caller),
+            Call::DeleteTenant(name) => self.delete_tenant(&name, caller),
+            Call::Keys(tenant) => self.list_keys(tenant.as_deref(), caller),
+            Call::IssueKey(tenant, fields) => self.issue_key(&tenant, fields, caller),
+            Call::RevokeKey(id) => self.revoke_key(&id, caller),
+            Call::Usage(query) => self.usage(&query),
+            Call::Audit { after } => self.audit(after),
+        }
+    }
+}
+
+impl Caller<'_> {
+    pub(crate) fn configured(&self, name: &str) -> Option<&Tenant> {
+        self.configured.iter().find(|tenant| tenant.name == name)
+    }
+}

@@ -1,0 +1,103 @@
+use std::os::unix::fs::FileExt;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+use standfast_control::Origin;
+
+use super::*;
+
+fn store() -> (tempfile::TempDir, Store) {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("usage.spool"), vec![0; 256 << 10]).unwrap();
+    let store = Store::prepare(folder.path()).unwrap();
+    (folder, store)
+}
+
+fn bill(id: usize, tenant: &str, time: &str) -> Bill {
+    let (id, time, tenant, key, model) = (id.to_string(), time.parse().unwrap(), tenant.into(), "k".into(), "m".into());
+    Bill {
+        id,
+        time,
+        tenant,
+        key,
+        model,
+        outcome: Outcome::Complete,
+        prompt_tokens: 3,
+        cached_tokens: 0,
+        completion_tokens: 4,
+    }
+}
+
+fn answer(store: &mut Store, id: &str, call: Call) -> Result<Value> {
+    store.answer(call, &Caller { origin: &Origin { actor: "test".into(), call: id.into() }, configured: &[] })
+}
+
+const NOON: &str = "2030-01-31T12:00:00Z";
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+    /// Each step is a bill's size, and what happens to its writer.
+    #[test]
+    fn every_bill_is_counted_once_over_laps_deaths_and_repeats(steps in prop::collection::vec((0..9000usize, 0..12), 200..400)) {
+        let (folder, mut store) = store();
+        let (spool, file) = (Spool::open(folder.path()).unwrap(), folder.path().join("usage.spool"));
+        let (file, mut end) = (File::options().write(true).open(file).unwrap(), 0);
+        for (id, &(size, fate)) in steps.iter().enumerate() {
+            let (bill, start) = (Bill { model: "m".repeat(size), ..bill(id, "a", NOON) }, end);
+            while spool.append(&bill, store.imported().unwrap(), &mut end).is_err() {
+                store.import().unwrap();
+            }
+            if fate == 0 {
+                // It died before the last byte.
+                file.write_all_at(b"?", (end - 1) % spool.size()).unwrap();
+                prop_assert_eq!(store.import().unwrap(), start);
+            }
+            if fate <= 1 {
+                end = spool.end(store.import().unwrap()).unwrap();
+                spool.append(&bill, store.imported().unwrap(), &mut end).unwrap();
+            }
+        }
+        prop_assert!(end > 2 * spool.size());
+        let usage = store.usage(&UsageQuery::default()).unwrap();
+        prop_assert_eq!(&usage["tenants"]["a"]["requests"], steps.len());
+        prop_assert_eq!(&usage["tenants"]["a"]["completion_tokens"], 4 * steps.len());
+    }
+}
+
+#[test]
+fn days_and_months_end_at_midnight_in_utc() {
+    let (_folder, mut store) = store();
+    let times = ["2029-12-31T23:59:59.9999Z", "2030-01-01T00:00:00Z", "2030-01-01T18:00:00-07:00"];
+    store.record(&[0, 1, 2].map(|id| bill(id, "a", times[id]))).unwrap();
+    let day = "2030-01-01".parse().ok();
+    let requests = store.usage(&UsageQuery { by: Grouping::Request, since: day, until: day, ..UsageQuery::default() });
+    assert_eq!(
+        requests.unwrap()["requests"].as_array().unwrap().iter().map(|row| &row["id"]).collect::<Vec<_>>(),
+        ["1"]
+    );
+    let days = store.usage(&UsageQuery { by: Grouping::Day, ..UsageQuery::default() }).unwrap();
+    assert_eq!(
+        days["days"].as_object().unwrap().keys().collect::<Vec<_>>(),
+        ["2029-12-31", "2030-01-01", "2030-01-02"]
+    );
+
+    let [december, january] = [times[0], NOON].map(|time| Month::of(time.parse().unwrap()));
+    assert_eq!((december.end().to_string(), december.number() + 1), (times[1].into(), january.number()));
+    assert_eq!(store.month_tokens(january).unwrap()["a"], 14);
+}
+
+#[test]
+fn a_call_that_is_repeated_has_its_effect_once() {
+    let (_folder, mut store) = store();
+    answer(&mut store, "1", Call::PutTenant("a".into(), Map::new())).unwrap();
+    let issued = [0, 1].map(|_| answer(&mut store, "2", Call::IssueKey("a".into(), Map::new())).unwrap());
+    let keys = store.news(0).unwrap().keys;
+    assert!(keys.len() == 1 && keys[0].digest == KeyDigest::of(issued[1]["key"].as_str().unwrap()));
+    (0..2).for_each(|_| _ = answer(&mut store, "3", Call::DeleteTenant("a".into())).unwrap());
+    assert!(matches!(answer(&mut store, "4", Call::DeleteTenant("a".into())), Err(Error::Missing(_))));
+    let audit = store.audit(0).unwrap();
+    let actions: Vec<_> = audit["entries"].as_array().unwrap().iter().map(|entry| &entry["action"]).collect();
+    assert_eq!(actions, [&json!("set tenant"), &json!("issue key"), &json!("delete tenant")]);
+}
