@@ -4,6 +4,7 @@ mod footprint;
 mod overhead;
 mod pause;
 mod speed;
+mod tenants;
 
 use std::slice;
 use std::time::{Duration, Instant};
@@ -51,20 +52,30 @@ enum Benchmark {
     Overhead,
     /// Memory after load, and processor time when idle
     Footprint,
+    /// A quiet tenant's first token, beside another's 150 long requests
+    Flood,
+    /// The tokens of two saturating tenants with the weights 3 and 1
+    Shares,
+    /// Requests a second with 10 tenants and with 10,000; use it with synthetic:tiny
+    Admission,
 }
 
 fn main() -> Result<()> {
     let Arguments { benchmark, model, threads, device, .. } = Arguments::parse();
-    let mut server = Launch::new(env!("CARGO_BIN_EXE_standfast"))?
+    let start = || Launch::new(env!("CARGO_BIN_EXE_standfast"))?
         .end_at_interrupt()?
         .args(["--model", &model, "--threads", &threads, "--device", &device])
-        .start()?;
+        .start();
+    let mut server = start()?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
         Benchmark::Speed { peer } => speed::run(&server.client.url, &peer),
         Benchmark::Pause { fault, times } => pause::run(&mut server, fault, times),
         Benchmark::Overhead => overhead::run(&server),
         Benchmark::Footprint => footprint::run(&server),
+        Benchmark::Flood => tenants::flood(&server),
+        Benchmark::Shares => tenants::shares(&server),
+        Benchmark::Admission => tenants::admission([server, start()?]),
     }
 }
 
@@ -77,6 +88,10 @@ struct Chats {
 impl Chats {
     fn new(url: &str) -> Result<Self> {
         Ok(Self { endpoint: Endpoint::new(url)?, runtime: driver::runtime()? })
+    }
+
+    fn with_key(url: &str, key: &str) -> Result<Self> {
+        Ok(Self { endpoint: Endpoint::new(url)?.with_key(key)?, runtime: driver::runtime()? })
     }
 
     fn one(&self, prompt: &str, tokens: u32, on_event: impl FnMut(Event)) -> Result<Timeline> {

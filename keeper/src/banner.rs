@@ -45,7 +45,7 @@ pub fn print(supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr,
         example.get_or_insert_with(|| curl(&public, settings.id(), facts.has_chat_template, max_tokens, needs_key));
     }
     let example = example.unwrap_or_else(|| format!("curl '{public}/v1/models'"));
-    let _ = write!(text, "Console at {admin}/\nStatus at {admin}/admin/status\n\nTry it:\n{example}\n\n");
+    let _ = write!(text, "Status at {admin}/admin/status\nConsole at {admin}/\n\nTry it:\n{example}\n\n");
     // A closed standard output is no reason to stop serving.
     let _ = io::stdout().write_all(text.as_bytes());
 }

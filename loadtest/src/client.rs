@@ -2,7 +2,7 @@ use std::io::{BufRead, BufReader, Lines};
 
 use anyhow::{Result, bail};
 use serde_json::Value;
-use ureq::http::{HeaderMap, Response};
+use ureq::http::{HeaderMap, Request, Response};
 use ureq::{Agent, Body, BodyReader};
 
 use crate::PATIENCE;
@@ -11,7 +11,7 @@ use crate::PATIENCE;
 #[derive(Clone)]
 pub struct Client {
     pub url: String,
-    key: String,
+    pub key: String,
     agent: Agent,
 }
 
@@ -49,7 +49,11 @@ impl Client {
     }
 
     pub fn post_bytes(&self, path: &str, body: &[u8]) -> Result<Reply> {
-        Reply::read(self.send(path, body)?)
+        Reply::read(self.send("POST", path, body)?)
+    }
+
+    pub fn call(&self, method: &str, path: &str, body: &str) -> Result<Reply> {
+        Reply::read(self.send(method, path, body.as_bytes())?)
     }
 
     /// Sends `body` with `stream` set, asking for the usage too.
@@ -57,16 +61,17 @@ impl Client {
         let mut body = body.clone();
         body["stream"] = true.into();
         body["stream_options"]["include_usage"] = true.into();
-        let response = self.send(path, body.to_string().as_bytes())?;
+        let response = self.send("POST", path, body.to_string().as_bytes())?;
         if response.status() != 200 {
             bail!("the stream was refused: {:?}", Reply::read(response)?);
         }
         Ok(Events(BufReader::new(response.into_body().into_reader()).lines()))
     }
 
-    fn send(&self, path: &str, body: &[u8]) -> Result<Response<Body>> {
-        let request = self.agent.post(format!("{}{path}", self.url)).content_type("application/json");
-        Ok(request.header("Authorization", format!("Bearer {}", self.key)).send(body)?)
+    fn send(&self, method: &str, path: &str, body: &[u8]) -> Result<Response<Body>> {
+        let request = Request::builder().method(method).uri(format!("{}{path}", self.url));
+        let request = request.header("Content-Type", "application/json");
+        Ok(self.agent.run(request.header("Authorization", format!("Bearer {}", self.key)).body(body)?)?)
     }
 }
 

@@ -195,6 +195,15 @@ impl Server {
         Ok(serde_json::from_value(self.admin.get("/admin/status")?.json)?)
     }
 
+    /// Returns its key. The name must be fit for a path.
+    pub fn add_tenant(&self, name: &str, terms: &serde_json::Value) -> Result<String> {
+        let operator = self.admin.with_key(&fs::read_to_string(self.state_dir().join("admin.token"))?);
+        let added = operator.call("PUT", &format!("/admin/tenants/{name}"), &terms.to_string())?;
+        ensure!(added.status == 200, added.text);
+        let issued = operator.call("POST", &format!("/admin/tenants/{name}/keys"), "")?;
+        issued.json["key"].as_str().map(String::from).context(issued.text)
+    }
+
     pub fn pids(&self) -> Result<Vec<u32>> {
         Ok(self.status()?.processes.iter().map(|process| process.pid).collect())
     }

@@ -1,9 +1,12 @@
 //! The real binary, with real processes and sockets.
 
+mod accounts;
 mod adoption;
 mod api;
 mod bench;
 mod bench_mock;
+mod billing;
+mod changes;
 mod chaos;
 mod checkpoints;
 mod connections;
@@ -15,6 +18,9 @@ mod gpu_support;
 mod hub;
 mod lifecycle;
 mod limits;
+mod monitoring;
+mod operator;
+mod quotas;
 mod recovery;
 mod reference;
 mod refusals;

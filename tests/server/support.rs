@@ -43,6 +43,15 @@ pub fn endless() -> Value {
     json!({"prompt": "on and on", "ignore_eos": true})
 }
 
+/// Two tokens of prompt, and three of reply.
+pub fn short() -> Value {
+    json!({"prompt": [1, 2], "max_tokens": 3, "ignore_eos": true})
+}
+
+pub fn model_ids(client: &Client) -> Vec<Value> {
+    client.get("/v1/models").unwrap().json["data"].as_array().unwrap().iter().map(|model| model["id"].clone()).collect()
+}
+
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
 }
@@ -156,7 +165,7 @@ pub fn ask(client: &Client, body: &Value) -> Answer {
 pub fn assert_error(reply: &Reply, status: u16, code: &str) {
     assert_eq!((reply.status, reply.json["error"]["code"].as_str()), (status, Some(code)), "{}", reply.text);
     assert!(reply.json["error"]["message"].is_string() && reply.json["error"]["type"].is_string());
-    assert_eq!(reply.headers.contains_key("retry-after"), status == 503);
+    assert_eq!(reply.headers.contains_key("retry-after"), [429, 503].contains(&status));
 }
 
 #[track_caller]
@@ -176,7 +185,8 @@ pub fn connect(client: &Client, bytes: &str) -> TcpStream {
 
 pub fn send_unread(client: &Client, body: &Value) -> TcpStream {
     let (path, body) = (route(body), body.to_string());
-    connect(client, &format!("POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
+    let head = format!("POST {path} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {}", client.key);
+    connect(client, &format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()))
 }
 
 pub fn status_line(socket: &mut TcpStream) -> String {

@@ -2,8 +2,8 @@
 
 use std::thread;
 
-use serde_json::{Value, json};
-use standfast_loadtest::{Client, Launch};
+use serde_json::json;
+use standfast_loadtest::Launch;
 
 use crate::support::*;
 
@@ -15,10 +15,6 @@ fn two_of_each() -> Launch {
         fixture("tiny-llama").display()
     );
     launch().config(config).unwrap()
-}
-
-fn model_ids(client: &Client) -> Vec<Value> {
-    client.get("/v1/models").unwrap().json["data"].as_array().unwrap().iter().map(|model| model["id"].clone()).collect()
 }
 
 #[test]

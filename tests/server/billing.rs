@@ -1,0 +1,194 @@
+//! The ledger.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, thread};
+
+use serde_json::{Value, json};
+use standfast_control::Role;
+use standfast_loadtest::process::{self, Signal};
+use standfast_loadtest::{Client, Launch, Server, wait_for};
+
+use crate::operator::*;
+use crate::support::*;
+
+/// Prompt and completion tokens, by request id.
+type Told = BTreeMap<String, (u64, u64)>;
+
+fn tokens(id: &Value, usage: &Value) -> (String, (u64, u64)) {
+    let [prompt, completion] = ["prompt_tokens", "completion_tokens"].map(|field| usage[field].as_u64().unwrap());
+    (id.as_str().unwrap().into(), (prompt, completion))
+}
+
+fn told(reply: &Value) -> (String, (u64, u64)) {
+    tokens(&reply["id"], &reply["usage"])
+}
+
+fn told_by_stream(events: &[String]) -> (String, (u64, u64)) {
+    told(&serde_json::from_str(&events[events.len() - 2]).unwrap())
+}
+
+#[track_caller]
+fn assert_ledger(operator: &Client, told: &Told) {
+    let (mut ledger, mut after) = (Vec::new(), json!(0));
+    while !after.is_null() {
+        let mut page = operator.get(&format!("/admin/usage?by=request&after={after}")).unwrap().json;
+        ledger.extend(page["requests"].as_array().unwrap().iter().map(|row| tokens(&row["id"], row)));
+        after = page["next"].take();
+    }
+    ledger.sort();
+    assert_eq!(ledger, Vec::from_iter(told.clone()));
+    let sums = &operator.get("/admin/usage").unwrap().json["tenants"]["a"];
+    let (prompts, completions): (Vec<_>, Vec<_>) = told.values().copied().unzip();
+    assert_eq!(
+        [&sums["requests"], &sums["prompt_tokens"], &sums["completion_tokens"]],
+        [told.len() as u64, prompts.iter().sum(), completions.iter().sum()]
+    );
+}
+
+/// As a power cut would, but for the page cache.
+fn kill_all_and_restart(server: &mut Server) {
+    let doors = fs::read_dir(server.state_dir().join("sockets")).unwrap();
+    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
+    server.wait_for_exit().unwrap();
+    let pids: Vec<u32> = doors.filter_map(|door| door.unwrap().file_name().to_str()?.parse().ok()).collect();
+    for signal in [Signal::STOP, Signal::KILL] {
+        pids.iter().for_each(|&pid| _ = process::signal(pid, signal));
+    }
+    wait_for("their end", || pids.iter().all(|&pid| !process::is_alive(pid)).then_some(())).unwrap();
+    server.run_again().unwrap();
+}
+
+#[test]
+fn with_a_kill_in_every_request_and_a_full_restart_the_ledger_is_what_clients_were_told() {
+    let mut server = serve_slowly("");
+    let (key, mut all) = (issue_key(&server, "a", json!({})), Told::new());
+    for round in 0..12 {
+        let role = [Role::Gateway, Role::Executor, Role::Gateway, Role::Keeper][round % 4];
+        let body = json!({"prompt": "x".repeat(round + 1), "max_tokens": 400 + round, "ignore_eos": true});
+        let victim = if role == Role::Keeper { server.keeper_pid() } else { server.with_standby(role).unwrap().0 };
+        let mut events = stream(&server.client.with_key(&key), &body);
+        events.nth(round).unwrap().unwrap();
+        process::signal(victim, Signal::KILL).unwrap();
+        all.extend([told_by_stream(&drain(events))]);
+        if role == Role::Keeper {
+            server.wait_for_exit().unwrap();
+            server.run_again().unwrap();
+        }
+    }
+    all.extend([told(&post(&server.client.with_key(&key), &short()))]);
+    kill_all_and_restart(&mut server);
+    assert_eq!(server.status().unwrap().recoveries_total, 0);
+    assert_ledger(&operator(&server), &all);
+}
+
+#[test]
+fn gateways_that_die_at_any_moment_of_short_requests_bill_each_once() {
+    let server = serve(TINY);
+    let (client, is_over) = (add_tenant(&server, "a", json!({})), AtomicBool::new(false));
+    let send = |sender: usize| {
+        let body = json!({"prompt": "abc", "max_tokens": 9, "logit_bias": {"97": 100, "98": 100}, "stop": "aa"});
+        let one = || if sender < 2 { told(&post(&client, &body)) } else { told_by_stream(&drain(stream(&client, &body))) };
+        std::iter::from_fn(|| (!is_over.load(Relaxed)).then(one)).collect::<Told>()
+    };
+    let all: Told = thread::scope(|scope| {
+        let senders = [0, 1, 2, 3].map(|sender| scope.spawn(move || send(sender)));
+        (0..40).for_each(|_| replace(&server, Role::Gateway));
+        is_over.store(true, Relaxed);
+        senders.into_iter().flat_map(|sender| sender.join().unwrap()).collect()
+    });
+    assert_ledger(&operator(&server), &all);
+}
+
+#[test]
+fn a_hang_up_pays_for_what_was_made_and_a_failure_or_a_refusal_for_nothing() {
+    let server = serve_slowly("max_running = 1\nqueue_timeout = '200ms'\nrequest_timeout = '2s'");
+    let client = add_tenant(&server, "a", json!({}));
+    let timed_out = stream(&client, &endless());
+    assert_error(&client.post(TEXT, &short()).unwrap(), 503, "queue_timeout");
+    assert_error(&client.post(TEXT, &json!({})).unwrap(), 400, "invalid_value");
+    assert_ends_in_error(&drain(timed_out), "request_timeout");
+    stream(&client, &with(&endless(), json!({"return_token_ids": true}))).nth(10).unwrap().unwrap();
+    wait_for_metric(&server, "standfast_requests_running", 0.0);
+
+    let rows = command_json(&server, &["usage", "--by", "request"])["requests"].take();
+    let [failed, hung_up] = &rows.as_array().unwrap()[..] else { panic!("{rows}") };
+    assert_eq!((&failed["outcome"], tokens(&failed["id"], failed).1), (&json!("failed"), (0, 0)));
+    let (prompt, completion) = tokens(&hung_up["id"], hung_up).1;
+    assert!(hung_up["outcome"] == "hung_up" && prompt >= 9 && completion >= 10, "{hung_up}");
+}
+
+#[test]
+fn usage_is_given_in_each_form_with_names_as_text_and_a_backup_holds_all() {
+    let mut server = serve(TINY);
+    let names = ["=1+1;=2", "a/b,\"c\"", "x'); DROP TABLE days;--"];
+    for (requests, name) in (1..).zip(names) {
+        command(&server, &["tenant", "add", name]);
+        let client = server.client.with_key(command(&server, &["key", "issue", name]).trim());
+        (0..requests).for_each(|_| _ = post(&client, &short()));
+    }
+    let csv = command(&server, &["usage", "--csv"]);
+    let rows: Vec<_> = csv.lines().skip(1).collect();
+    assert_eq!(rows, [r#""'=1+1;=2",1,0,2,0,3"#, r#""a/b,""c""",2,0,4,0,6"#, r#""x'); DROP TABLE days;--",3,0,6,0,9"#]);
+    for (by, lines) in [("request", 2), ("tenant", 1), ("key", 1), ("model", 1), ("day", 1)] {
+        assert_eq!(command(&server, &["usage", "--by", by, "--tenant", names[1]]).lines().count(), 1 + lines);
+    }
+    assert_eq!(command_json(&server, &["usage", "--by", "model"])["models"][TINY]["requests"], 6);
+    assert_eq!(command_json(&server, &["usage", "--until", "2001-01-01"])["tenants"], json!({}));
+
+    let restored = tempfile::tempdir().unwrap();
+    let file = restored.path().join("standfast.db");
+    command(&server, &["backup", file.to_str().unwrap()]);
+    assert!(fails(&server, &["backup", file.to_str().unwrap()]).contains("exists"));
+    assert_eq!(run(restored.path(), &["usage", "--csv"]).unwrap(), csv);
+    stop(&mut server);
+    assert_eq!(command(&server, &["usage", "--csv"]), csv);
+}
+
+#[test]
+fn a_full_disk_stops_no_stream_and_loses_no_usage_even_through_a_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let disk = folder.path().join("disk");
+    fs::create_dir(&disk).unwrap();
+    let mut holder = Command::new("unshare");
+    holder.args(["-Urm", "sh", "-c", "mount -t tmpfs -o size=2m none \"$0\" && echo && cat"]).arg(&disk);
+    let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    if BufReader::new(holder.stdout.take().unwrap()).lines().next().is_none() {
+        assert!(!holder.wait().unwrap().success() && std::env::var_os("CI").is_none());
+        return eprintln!("skipped: this system allows no user namespace in which to mount a small disk");
+    }
+    let seen_from_here = std::path::PathBuf::from(format!("/proc/{}/root{}", holder.id(), disk.display()));
+    fs::write(seen_from_here.join("admin.token"), "token").unwrap();
+    let enter = format!("exec nsenter -t {} -Um --preserve-credentials {BINARY} serve \"$@\"", holder.id());
+    fs::write(folder.path().join("serve"), enter).unwrap();
+    let launch = Launch::new("sh").unwrap().in_folder(folder.path()).args(["--model", TINY, "--state-dir"]);
+    let mut server = launch.args([&disk]).start().unwrap();
+    let operator = server.admin.with_key("token");
+    operator.call("PUT", "/admin/tenants/a", "").unwrap();
+    let key = operator.call("POST", "/admin/tenants/a/keys", "").unwrap().json["key"].take();
+    let client = server.client.with_key(key.as_str().unwrap());
+
+    let running = stream(&client, &with(&endless(), json!({"max_tokens": 3000})));
+    fs::write(seen_from_here.join("filler"), vec![0; 4 << 20]).unwrap_err();
+    assert_error(&operator.call("PUT", "/admin/tenants/b", "").unwrap(), 503, "store_unavailable");
+    let mut all = Told::from([told(&post(&client, &short()))]);
+    replace(&server, Role::Gateway);
+    server.with_standby(Role::Gateway).unwrap();
+    // Until half of the spool is taken.
+    let replies = std::iter::repeat_with(|| client.post(TEXT, &short()).unwrap());
+    all.extend(replies.take_while(|reply| reply.status == 200).take(5000).map(|reply| told(&reply.json)));
+    assert!(all.len() > 100 && client.post(TEXT, &short()).unwrap().text.contains("cannot record usage"));
+    all.extend([told_by_stream(&drain(running))]);
+    assert_eq!(operator.get("/admin/usage").unwrap().json["pending"], all.len());
+
+    stop(&mut server);
+    fs::remove_file(seen_from_here.join("filler")).unwrap();
+    server.run_again().unwrap();
+    all.extend([told(&post(&server.client.with_key(key.as_str().unwrap()), &short()))]);
+    assert_ledger(&server.admin.with_key("token"), &all);
+    stop(&mut server);
+    holder.wait().unwrap();
+}

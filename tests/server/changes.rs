@@ -1,0 +1,134 @@
+//! Reloads, models that come and go, and dedicated tenants.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use standfast_control::Role;
+use standfast_loadtest::process::{self, Signal};
+use standfast_loadtest::{Server, wait_for};
+
+use crate::operator::*;
+use crate::support::*;
+
+fn long() -> Value {
+    json!({"prompt": "on", "max_tokens": 1500, "ignore_eos": true, "seed": 1})
+}
+
+fn for_model(model: &str, body: &Value) -> Value {
+    with(body, json!({"model": model}))
+}
+
+/// The number of memories of a kind that the server's processes hold between them.
+fn memories(server: &Server, kind: &str) -> usize {
+    let handles = server.pids().unwrap().into_iter().flat_map(|pid| process::handles(pid).unwrap_or_default());
+    let of_kind = handles.filter(|(name, _)| name.contains(&format!("standfast-{kind}")));
+    let inodes = of_kind.filter_map(|(_, path)| Some(std::os::unix::fs::MetadataExt::ino(&fs::metadata(path).ok()?)));
+    inodes.collect::<std::collections::HashSet<_>>().len()
+}
+
+#[track_caller]
+fn wait_for_lanes(server: &Server, lanes: usize) {
+    let is_settled = || server.pids().unwrap().len() == 3 + 2 * lanes && memories(server, "journal") == lanes;
+    wait_for("the lanes to settle", || is_settled().then_some(())).unwrap();
+}
+
+#[test]
+fn models_come_and_go_under_a_stream_and_stay_so_through_a_keepers_death() {
+    let mut server = serve_slowly("");
+    let expected = anonymous(drain(stream(&server.client, &long())));
+    let events = stream(&server.client, &long());
+    command(&server, &["model", "add", fixture("tiny-llama").to_str().unwrap(), "--name", "org/second"]);
+    post(&server.client, &for_model("org/second", &short()));
+    command(&server, &["model", "remove", TINY]);
+    assert_error(&server.client.post(TEXT, &for_model(TINY, &short())).unwrap(), 404, "model_not_found");
+    replace(&server, Role::Gateway);
+    restart_keeper(&mut server);
+    assert_eq!(anonymous(drain(events)), expected);
+    wait_for_lanes(&server, 1);
+    assert_eq!((model_ids(&server.client), memories(&server, "weights")), (vec![json!("org/second")], 1));
+
+    assert!(fails(&server, &["model", "add", "/no/such/folder"]).contains("/no/such/folder"));
+    assert!(fails(&server, &["model", "add", TINY, "--kv-memory", "1KiB"]).contains("kv_memory"));
+    assert!(fails(&server, &["model", "add", TINY, "--name", "org/second"]).contains("there already"));
+    assert!(fails(&server, &["model", "remove", TINY]).contains("there is no model"));
+    wait_for_lanes(&server, 1);
+    assert_eq!(memories(&server, "weights"), 1);
+
+    restart(&mut server);
+    assert_eq!(model_ids(&server.client), [TINY, "org/second"]);
+    [TINY, "org/second"].iter().for_each(|id| _ = command(&server, &["model", "remove", id]));
+    wait_for_lanes(&server, 0);
+    restart_keeper(&mut server);
+    command(&server, &["model", "add", TINY]);
+    assert_eq!(anonymous(drain(stream(&server.client, &long()))), expected);
+}
+
+#[test]
+fn a_reload_changes_keys_and_models_under_a_stream_and_a_bad_file_changes_nothing() {
+    let config = |model: &str, key: &str| {
+        format!("cpu_kernels = 'portable'\n[[models]]\nsource = '{TINY}'\n{model}\n[[tenants]]\nname = 'a'\nkeys = ['{key}']")
+    };
+    let mut server = launch().config(config("", "old")).unwrap().start().unwrap();
+    let [old, new] = ["old", "new"].map(|key| server.client.with_key(key));
+    let expected = anonymous(drain(stream(&old, &long())));
+    let events = stream(&old, &long());
+    for (bad, cause) in [
+        (config("name = ", "new"), "line 4"),
+        (config("[[models]]\nsource = '/no/such/folder'", "new"), "/no/such/folder"),
+        (config("max_model_len = 9999999", "new"), "max_model_len"),
+        (config("[limits]\nmax_running = 3", "new"), "`limits.max_running` cannot change"),
+    ] {
+        fs::write(server.config_path(), bad).unwrap();
+        assert!(fails(&server, &["reload"]).contains(cause), "{cause}");
+        assert_eq!([&old, &new].map(|client| client.post(TEXT, &short()).unwrap().status), [200, 401]);
+    }
+    fs::write(server.config_path(), config("max_model_len = 100", "new")).unwrap();
+    command(&server, &["reload"]);
+    assert_eq!([&old, &new].map(|client| client.post(TEXT, &short()).unwrap().status), [401, 200]);
+    assert_eq!(new.get("/v1/models").unwrap().json["data"][0]["max_model_len"], 100);
+    assert_eq!(anonymous(drain(events)), expected);
+    wait_for_lanes(&server, 1);
+
+    let executor = server.pid(Role::Executor).unwrap();
+    fs::write(server.config_path(), config("max_model_len = 100", "old")).unwrap();
+    process::signal(server.keeper_pid(), Signal::HUP).unwrap();
+    wait_for("the reload", || (old.post(TEXT, &short()).unwrap().status == 200).then_some(())).unwrap();
+    restart_keeper(&mut server);
+    assert_eq!(server.pid(Role::Executor).unwrap(), executor);
+    assert_eq!(command(&server, &["audit"]).matches("reload").count(), 2);
+}
+
+#[test]
+fn a_dedicated_tenant_has_its_own_executor_and_pages_over_the_same_weights() {
+    let mut server = serve_slowly(PATIENT);
+    let (shared, own) = (add_tenant(&server, "a", json!({})), issue_key(&server, "b", json!({"dedicated": true})));
+    let expected = anonymous(drain(stream(&shared, &long())));
+    assert_eq!(["weights", "kv", "journal"].map(|kind| memories(&server, kind)), [1, 2, 2]);
+    let executor_for = |server: &Server, tenant: Option<&str>| {
+        let mut processes = server.status().unwrap().processes.into_iter();
+        processes.find(|process| process.role == Role::Executor && process.tenant.as_deref() == tenant).unwrap().pid
+    };
+
+    process::signal(executor_for(&server, None), Signal::STOP).unwrap();
+    let events = stream(&server.client.with_key(&own), &long());
+    server.kill(&[executor_for(&server, Some("b"))]).unwrap();
+    assert_eq!(anonymous(drain(events)), expected);
+    process::signal(executor_for(&server, None), Signal::CONT).unwrap();
+    let pid = executor_for(&server, Some("b"));
+    restart_keeper(&mut server);
+    assert_eq!((executor_for(&server, Some("b")), server.status().unwrap().models[0].loads), (pid, 1));
+
+    restart(&mut server);
+    let (own, pid) = (server.client.with_key(&own), executor_for(&server, Some("b")));
+    let events = stream(&own, &long());
+    command(&server, &["tenant", "set", "b", "--dedicated=false"]);
+    post(&own, &short());
+    assert_eq!(anonymous(drain(events)), expected);
+    wait_for_lanes(&server, 1);
+    assert!(!process::is_alive(pid));
+
+    assert!(fails(&server, &["tenant", "set", "b", "--dedicated", "--kv-memory", "1KiB"]).contains("kv_memory"));
+    assert_error(&own.post(TEXT, &short()).unwrap(), 503, "model_unavailable");
+    command(&server, &["tenant", "set", "b", "--kv-memory", "none"]);
+    post(&own, &short());
+}

@@ -1,0 +1,106 @@
+//! Tenants' limits, and their shares of a server that is full.
+
+use std::io::Read;
+
+use serde_json::json;
+use standfast_control::Role;
+use standfast_loadtest::process::{self, Signal};
+use standfast_loadtest::{Reply, wait_for};
+
+use crate::operator::*;
+use crate::support::*;
+
+fn header(reply: &Reply, name: &str) -> u64 {
+    reply.headers[name].to_str().unwrap().parse().unwrap()
+}
+
+#[test]
+fn each_limit_gives_a_429_that_says_when_to_return_and_no_death_resets_one() {
+    let mut server = serve_slowly("");
+    let terms = [json!({"requests_per_minute": 1}), json!({"tokens_per_minute": 20}), json!({"tokens_per_month": 50})];
+    let keys = [0, 1, 2].map(|tenant| issue_key(&server, &tenant.to_string(), terms[tenant].clone()));
+    let (single, free) = (issue_key(&server, "single", json!({"max_concurrent": 1})), issue_key(&server, "free", json!({})));
+    let twenty = json!({"prompt": [1, 2, 3, 4, 5], "max_tokens": 15, "ignore_eos": true});
+    let first = [0, 1, 2, 2].map(|tenant| server.client.with_key(&keys[tenant]).post(TEXT, &twenty).unwrap());
+    assert!(first.iter().all(|reply| reply.status == 200));
+    assert_eq!(["limit", "remaining"].map(|name| header(&first[0], &format!("x-ratelimit-{name}-requests"))), [1, 0]);
+    assert_eq!(["limit", "remaining"].map(|name| header(&first[1], &format!("x-ratelimit-{name}-tokens"))), [20, 0]);
+    let running = stream(&server.client.with_key(&single), &endless());
+
+    for death in [None, Some(Role::Gateway), Some(Role::Executor), Some(Role::Keeper), Some(Role::Gateway)] {
+        match death {
+            Some(Role::Keeper) => restart_keeper(&mut server),
+            role => role.into_iter().for_each(|role| replace(&server, role)),
+        }
+        let rate = "rate_limit_exceeded";
+        for (key, code) in keys.iter().chain([&single]).zip([rate, rate, "insufficient_quota", rate]) {
+            let reply = server.client.with_key(key).post(TEXT, &twenty).unwrap();
+            assert_error(&reply, 429, code);
+            assert!(header(&reply, "retry-after") >= 1 && reply.headers.contains_key("x-request-id"));
+        }
+        post(&server.client.with_key(&free), &twenty);
+    }
+    drop(running);
+    let single = server.client.with_key(&single);
+    wait_for("the hang-up", || (single.post(TEXT, &twenty).unwrap().status == 200).then_some(())).unwrap();
+    (0..20).for_each(|_| _ = ask(&single, &short()));
+
+    restart(&mut server);
+    let budgeted = server.client.with_key(&keys[2]);
+    assert_error(&budgeted.post(TEXT, &twenty).unwrap(), 429, "insufficient_quota");
+    post(&budgeted, &with(&twenty, json!({"max_tokens": 5})));
+}
+
+#[test]
+fn tokens_are_counted_in_advance_and_what_is_not_used_is_given_back() {
+    let server = serve_slowly(PATIENT);
+    let client = add_tenant(&server, "a", json!({"tokens_per_minute": 1000}));
+    let asking = |tokens: u32| with(&endless(), json!({"prompt": [1], "max_tokens": tokens}));
+    let reply = client.post(TEXT, &asking(1000)).unwrap();
+    assert!(reply.status == 429 && reply.text.contains("1001 tokens") && reply.headers["x-should-retry"] == "false");
+    let stops_at_once = with(&asking(900), json!({"logit_bias": {"97": 100}, "stop": "a"}));
+    (0..5).for_each(|_| assert_eq!(post(&client, &stops_at_once)["usage"]["total_tokens"], 2));
+
+    process::signal(server.pid(Role::Executor).unwrap(), Signal::STOP).unwrap();
+    let _first = send_unread(&client, &asking(900));
+    wait_for_metric(&server, "standfast_requests_open", 1.0);
+    assert_error(&client.post(TEXT, &asking(900)).unwrap(), 429, "rate_limit_exceeded");
+}
+
+#[test]
+fn a_flood_that_fills_the_queue_and_every_place_gives_way_to_a_quiet_tenant() {
+    let server = serve_slowly("max_running = 2\nmax_queued = 6");
+    let [flood, quiet] = ["flood", "quiet"].map(|name| add_tenant(&server, name, json!({})));
+    let mut sockets = Vec::new();
+    for open in 1..=8 {
+        sockets.push(send_unread(&flood, &endless()));
+        wait_for_metric(&server, "standfast_requests_open", open.into());
+    }
+    assert_error(&flood.post(TEXT, &endless()).unwrap(), 503, "overloaded");
+
+    post(&quiet, &short());
+    let mut youngest = sockets.pop().unwrap();
+    assert_eq!(status_line(&mut youngest), "HTTP/1.1 503");
+    for socket in &mut sockets {
+        socket.set_nonblocking(true).unwrap();
+        assert!(socket.read(&mut [0]).is_err(), "only one is turned away");
+    }
+    assert_eq!(server.metric("standfast_preemptions_total").unwrap(), 0.0);
+}
+
+#[test]
+fn two_saturating_tenants_get_tokens_by_weight() {
+    let server = serve_slowly("");
+    let tenants = [("heavy", 3), ("light", 1)].map(|(name, weight)| add_tenant(&server, name, json!({"weight": weight})));
+    let _streams: Vec<_> = (0..24).map(|stream| send_unread(&tenants[stream % 2], &endless())).collect();
+    wait_for_metric(&server, "standfast_requests_running", 24.0);
+    let tokens = || {
+        let series = |name| format!(r#"standfast_completion_tokens_total{{model="{TINY}",tenant="{name}"}}"#);
+        let text = server.admin.get("/metrics").unwrap().text;
+        ["heavy", "light"].map(|name| text.lines().find_map(|line| line.strip_prefix(&series(name))?.trim().parse().ok()).unwrap_or(0.0))
+    };
+    let after = |least: f64| wait_for("tokens", || Some(tokens()).filter(|tokens: &[f64; 2]| tokens[1] >= least)).unwrap();
+    let start = after(tokens()[1] + 200.0);
+    let end = after(start[1] + 1000.0);
+    assert!((2.7..3.3).contains(&((end[0] - start[0]) / (end[1] - start[1]))), "{start:?} {end:?}");
+}
