@@ -44,6 +44,12 @@ pub struct Flags {
     /// The address of status and metrics [default: 127.0.0.1:8001]
     #[arg(long, value_name = "ADDRESS")]
     admin_listen: Option<String>,
+    /// Serve HTTPS with this certificate chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM [default: the file of --tls-cert]
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
     /// Where the admin token is kept, and a new keeper finds the processes [default: ~/.local/state/standfast/ADMIN_PORT]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
@@ -69,6 +75,8 @@ pub struct Flags {
 struct File {
     listen: Option<String>,
     admin_listen: Option<String>,
+    tls_cert: Option<PathBuf>,
+    tls_key: Option<PathBuf>,
     state_dir: Option<PathBuf>,
     devices: Vec<DeviceName>,
     no_mps: bool,
@@ -94,6 +102,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
     let settings = Settings {
         listen: flags.listen.or(file.listen).unwrap_or("127.0.0.1:8000".into()),
         admin_listen: flags.admin_listen.or(file.admin_listen).unwrap_or(ADMIN_LISTEN.into()),
+        tls: crate::tls::read(flags.tls_cert.or(file.tls_cert), flags.tls_key.or(file.tls_key))?,
         state_dir: flags.state_dir.or(file.state_dir),
         devices: if flags.device.is_empty() { file.devices } else { flags.device },
         no_mps: flags.no_mps || file.no_mps,

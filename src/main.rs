@@ -8,6 +8,7 @@ mod doctor;
 mod gpu;
 mod status;
 mod table;
+mod tls;
 mod upgrade;
 
 use std::io::{self, IsTerminal};

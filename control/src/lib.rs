@@ -6,6 +6,7 @@ mod blame;
 mod gpu;
 mod settings;
 mod status;
+mod tls;
 
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ pub use gpu::{DeviceName, GpuInfo, GpuOrder, GpuUsage, WardenOrder};
 use serde::{Deserialize, Serialize};
 pub use settings::{BIASES_MAX, Limits, Tenant};
 pub use status::{Backoff, Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
+pub use tls::TlsSettings;
 
 /// Names the layout of all that outlives a process: these messages, the keepsakes, the journal, pulses, transcripts,
 /// weight images and KV pages. Raise it with any change that an older process would misread.
@@ -107,6 +109,7 @@ pub struct GatewaySettings {
     pub open: bool,
     pub admin_token: String,
     pub connections: ConnectionLimits,
+    pub tls: Option<TlsSettings>,
 }
 
 /// How many connections may be open, within the limit on descriptors. Further clients wait to be accepted.

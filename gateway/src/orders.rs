@@ -15,7 +15,8 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
     let (mut briefed, mut has_reported) = (Some(briefed), false);
     loop {
         match tether.hear()? {
-            Heard::Order(GatewayOrder::Start(_), mut handles) => {
+            Heard::Order(GatewayOrder::Start(settings), mut handles) => {
+                gateway.certificate.replace(settings.tls.as_ref())?;
                 has_reported = false;
                 gateway.new_keeper.announce(&mut handles)?;
             }

@@ -23,6 +23,7 @@ type Service = BoxCloneSyncService<Request, Response, Infallible>;
 
 pub struct Ports {
     pub gateway: Arc<Gateway>,
+    pub admin_is_loopback: bool,
     /// Each port's service, and its places.
     ports: [(Service, Arc<Semaphore>); 2],
     refusals: Arc<Semaphore>,
@@ -46,7 +47,12 @@ impl Ports {
         let limits = gateway.connection_limits;
         let places = |count| Arc::new(Semaphore::new(count));
         let public = (Service::new(public), places(limits.public));
-        Self { gateway, ports: [public, (admin, places(limits.admin))], refusals: places(limits.refused) }
+        Self {
+            gateway,
+            admin_is_loopback,
+            ports: [public, (admin, places(limits.admin))],
+            refusals: places(limits.refused),
+        }
     }
 
     /// A conversation that an earlier gateway has begun is never turned away.

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::auth::{Caller, Keys};
 use crate::body::BodyReader;
+use crate::conversation::Certificate;
 use crate::desk::Desk;
 use crate::encoders::Encoders;
 use crate::error::ApiError;
@@ -26,6 +27,7 @@ pub struct Gateway {
     pub limits: Limits,
     pub connection_limits: ConnectionLimits,
     pub keys: Keys,
+    pub certificate: Certificate,
     pub bodies: BodyReader,
     pub encoders: Encoders,
     pub new_keeper: NewKeeper,
@@ -56,6 +58,7 @@ impl Gateway {
             limits: settings.limits,
             connection_limits: settings.connections,
             keys: Keys::new(&settings),
+            certificate: Certificate::new(settings.tls.as_ref())?,
             bodies: BodyReader::new(&settings.limits),
             encoders: Encoders::new(),
             new_keeper: NewKeeper::default(),

@@ -13,7 +13,8 @@ use crate::model::Model;
 use crate::supervisor::Supervisor;
 
 pub fn print(settings: &Settings, supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr, needs_key: bool) {
-    let (public, admin) = (url(public), url(admin));
+    let has_tls = settings.tls.is_some();
+    let (public, admin) = (url(public, has_tls), url(admin, has_tls && !admin.ip().to_canonical().is_loopback()));
     let Settings { threads, kernels, .. } = settings;
     let mut text = format!("\nServing {public}/v1\n");
     if supervisor.models.iter().any(|model| model.device == DeviceName::Cpu) {
@@ -48,11 +49,11 @@ pub fn print(settings: &Settings, supervisor: &Supervisor<'_>, public: SocketAdd
     let _ = io::stdout().write_all(text.as_bytes());
 }
 
-fn url(mut address: SocketAddr) -> String {
+fn url(mut address: SocketAddr, has_tls: bool) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
-    format!("http://{address}")
+    format!("{}://{address}", if has_tls { "https" } else { "http" })
 }
 
 fn curl(url: &str, model: &str, chats: bool, max_tokens: usize, needs_key: bool) -> String {

@@ -65,6 +65,7 @@ pub fn run(settings: Settings) -> Result<()> {
         open: is_open(&settings, &state_dir)?,
         admin_token: state_dir.admin_token()?,
         connections: sizing::connections(maximum.unwrap_or(u64::MAX), settings.models.len(), &settings.limits)?,
+        tls: settings.tls.clone(),
     };
     if gateway.connections.public < settings.limits.max_connections.get().into() {
         let most = gateway.connections.public;

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Serialize};
-use standfast_control::{DeviceName, Limits, Tenant};
+use standfast_control::{DeviceName, Limits, Tenant, TlsSettings};
 
 use crate::upgrade::CHECK_PASSED;
 
@@ -11,6 +11,7 @@ use crate::upgrade::CHECK_PASSED;
 pub struct Settings {
     pub listen: String,
     pub admin_listen: String,
+    pub tls: Option<TlsSettings>,
     pub state_dir: Option<PathBuf>,
     pub devices: Vec<DeviceName>,
     pub no_mps: bool,

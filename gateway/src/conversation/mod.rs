@@ -5,6 +5,7 @@
 //! is in the journal already, and leaves out of the output what its predecessor has recorded.
 
 mod exchange;
+mod tls;
 mod transcript;
 mod wire;
 
@@ -25,6 +26,7 @@ use hyper::service::{HttpService, service_fn};
 use hyper_util::rt::TokioTimer;
 use standfast_control::{Blame, Port, Task, Verdict};
 use standfast_ipc::Connection;
+pub use tls::Certificate;
 use tower::ServiceExt;
 
 use self::exchange::State;
@@ -58,7 +60,8 @@ impl Conversation {
     /// Takes up a connection where it stands, and with it its journal slot.
     pub fn open(ports: &Ports, connection: Arc<Connection>, port: Port, blame: Blame) -> io::Result<Self> {
         let (gateway, id) = (Arc::clone(&ports.gateway), connection.id);
-        let wire = Wire::resume(Arc::clone(&connection))?;
+        let tls_config = gateway.certificate.config().filter(|_| port == Port::Public || !ports.admin_is_loopback);
+        let wire = Wire::resume(Arc::clone(&connection), tls_config)?;
         let (number, stage) = (wire.bookmark().number, wire.bookmark().stage);
         let blame = blame.standing(0, number);
         if blame.crashes > CRASHES_MAX {
@@ -103,6 +106,7 @@ impl Conversation {
         let exchange = Exchange::new(input, admitted);
         let mut http = pin!(self.serve(&exchange));
         let mut draining = pin!(self.gateway.draining.clone().cancelled_owned().fuse());
+        let mut is_announced = false;
         loop {
             let is_over = poll_fn(|context| {
                 loop {
@@ -116,13 +120,20 @@ impl Conversation {
                         return Poll::Ready(self.record_output(stage, &mut state).map(|()| true));
                     } else if self.record_progress(&mut state)? {
                         return Poll::Ready(Ok(false));
+                    } else if self.wire.has_ended() {
+                        return Poll::Ready(self.wire.record(Stage::Closing, Vec::new(), Some(0)).map(|()| true));
                     }
-                    // A request that came before the drain is still answered.
-                    let is_due = state.wants_input && self.gateway.draining.is_cancelled() && self.wire.has_input()?;
+                    // A request that came before the drain is still answered, and so is one whose handshake did.
+                    let is_late = state.wants_input && self.gateway.draining.is_cancelled();
+                    is_announced |= is_late && self.wire.is_in_handshake();
+                    let is_due = is_late && (is_announced || self.wire.has_input()?);
                     if !is_due && draining.as_mut().poll(context).is_ready() {
                         http.as_mut().graceful_shutdown();
-                    } else if state.wants_input {
+                    } else if state.wants_input || state.input.is_empty() && self.wire.hides_hang_ups() {
                         (state.input, state.wants_input) = (ready!(self.wire.poll_read(context))?.into(), false);
+                        if self.wire.has_output() {
+                            return Poll::Ready(Ok(false));
+                        }
                     } else {
                         return self.wire.poll_hang_up(context);
                     }
@@ -142,18 +153,18 @@ impl Conversation {
         Exchange,
         impl HttpService<Incoming, ResBody = ResponseBody, Error = Infallible, Future: Send> + use<>,
     > {
-        let (service, shared) = (self.seat.service.clone(), exchange.clone());
+        let (service, shared, is_last) = (self.seat.service.clone(), exchange.clone(), self.wire.is_worn());
         let answer = move |mut request: Request| {
             let exchange = shared.clone();
             exchange.note_head(&request);
             request.extensions_mut().insert(exchange.clone());
-            let close_if_unread = move |mut response: Response| {
-                if !exchange.state().has_whole_request() {
+            let close_if_due = move |mut response: Response| {
+                if is_last || !exchange.state().has_whole_request() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
                 response
             };
-            service.clone().oneshot(request).map_ok(close_if_unread)
+            service.clone().oneshot(request).map_ok(close_if_due)
         };
         let mut builder = http1::Builder::new();
         // With `half_close`, hyper does not look for the client's end while it answers. The wire does.

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use standfast_ipc::{SharedMemory, TRANSCRIPT_BYTES};
 
+use super::tls::Session;
 use crate::reply::Cursor;
 
 // The input begins at zero. Each of these regions holds one record.
@@ -20,7 +21,7 @@ const RECORD_HEAD_BYTES: usize = 3 * size_of::<u64>();
 pub const KEPT_BYTES: usize = 16 << 10;
 
 /// Where a conversation stands. A successor goes on from the last one that was written whole.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Bookmark {
     /// Counts the bookmarks.
     pub number: u64,
@@ -30,6 +31,17 @@ pub struct Bookmark {
     /// The socket's positions, once it has caught up with the transcript.
     pub read: u64,
     pub written: u64,
+    /// With TLS, the input is plaintext, and the output ciphertext.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tls: Option<Tls>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Tls {
+    pub session: Session,
+    /// What has been read of a handshake, or of a TLS record. It is kept raw, with its length, before the output.
+    #[serde(skip)]
+    pub held: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,12 +65,23 @@ impl Transcript<'_> {
     /// With the output that was recorded with it.
     pub fn last_bookmark(&self) -> io::Result<(Bookmark, Vec<u8>)> {
         let whole = [self.read::<Bookmark>(BOOKMARKS[0])?, self.read(BOOKMARKS[1])?];
-        Ok(whole.into_iter().flatten().max_by_key(|(bookmark, _)| bookmark.number).unwrap_or_default())
+        let last = whole.into_iter().flatten().max_by_key(|(bookmark, _)| bookmark.number);
+        let (mut bookmark, mut bytes) = last.unwrap_or_default();
+        if let Some(tls) = &mut bookmark.tls {
+            let (length, rest) = bytes.split_first_chunk().ok_or_else(damaged)?;
+            let (held, output) = rest.split_at_checked(usize::from_le_bytes(*length)).ok_or_else(damaged)?;
+            (tls.held, bytes) = (held.into(), output.into());
+        }
+        Ok((bookmark, bytes))
     }
 
     /// It overwrites the last bookmark but one, so a death in the middle leaves the last in force.
     pub fn write_bookmark(&self, bookmark: &Bookmark, output: &[u8]) -> io::Result<()> {
-        self.write(BOOKMARKS[bookmark.number as usize % 2], bookmark, output)
+        let offset = BOOKMARKS[bookmark.number as usize % 2];
+        match &bookmark.tls {
+            None => self.write(offset, bookmark, &[output]),
+            Some(Tls { held, .. }) => self.write(offset, bookmark, &[&held.len().to_le_bytes(), held, output]),
+        }
     }
 
     pub fn release_bookmark_before(&self, bookmark: &Bookmark) -> io::Result<()> {
@@ -81,12 +104,13 @@ impl Transcript<'_> {
         self.0.write(offset, bytes)
     }
 
-    fn write(&self, offset: usize, value: &impl Serialize, bytes: &[u8]) -> io::Result<()> {
+    fn write(&self, offset: usize, value: &impl Serialize, bytes: &[&[u8]]) -> io::Result<()> {
         let json = serde_json::to_vec(value)?;
-        let [json_len, bytes_len] = [json.len(), bytes.len()].map(|length| (length as u64).to_le_bytes());
-        let (parts, mut checksum) = ([&json_len, &bytes_len, &json[..], bytes], crc32fast::Hasher::new());
-        parts.iter().for_each(|part| checksum.update(part));
-        self.0.write_parts(offset, &[&[&u64::from(checksum.finalize()).to_le_bytes()[..]], &parts[..]].concat())
+        let lengths = [json.len(), bytes.iter().map(|part| part.len()).sum()];
+        let [json_len, bytes_len] = lengths.map(|length| (length as u64).to_le_bytes());
+        let (parts, mut checksum) = ([&json_len, &bytes_len, &json[..]], crc32fast::Hasher::new());
+        parts.iter().chain(bytes).for_each(|part| checksum.update(part));
+        self.0.write_parts(offset, &[&[&u64::from(checksum.finalize()).to_le_bytes()[..]], &parts[..], bytes].concat())
     }
 
     /// `None` unless a whole record is there.
@@ -122,10 +146,11 @@ mod tests {
         (1..=3).for_each(|number| Transcript(&whole).write_bookmark(&bookmark(number), b"the newest").unwrap());
         (1..=2).for_each(|number| Transcript(&torn).write_bookmark(&bookmark(number), b"older").unwrap());
         let length = RECORD_HEAD_BYTES + serde_json::to_vec(&bookmark(3)).unwrap().len() + 10;
+        let last = || Transcript(&torn).last_bookmark().map(|(last, output)| (last.number, last.written, output));
         for (offset, byte) in (BOOKMARKS[1]..).zip(whole.read(BOOKMARKS[1]..BOOKMARKS[1] + length).unwrap()) {
-            assert_eq!(Transcript(&torn).last_bookmark().unwrap(), (bookmark(2), b"older".into()));
+            assert_eq!(last().unwrap(), (2, 20, b"older".into()));
             torn.write(offset, &[byte]).unwrap();
         }
-        assert_eq!(Transcript(&torn).last_bookmark().unwrap(), (bookmark(3), b"the newest".into()));
+        assert_eq!(last().unwrap(), (3, 30, b"the newest".into()));
     }
 }

@@ -1,5 +1,8 @@
 //! A socket whose every byte is recorded first: input is peeked, recorded, then consumed, and output is recorded,
 //! then written. The kernel's own counts tell a successor how far its predecessor came with the second half.
+//!
+//! With TLS, a bookmark holds the ciphertext together with the count of the records that it has used. So whatever may
+//! have been sent is sent again as it was, and a nonce never seals two records that both leave the process.
 
 use std::io::{self, Read, Write};
 use std::mem::{self, MaybeUninit};
@@ -9,11 +12,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustix::net::{RecvFlags, recv};
+use rustls::ServerConfig;
 use standfast_ipc::{Connection, tcp_positions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::transcript::{Bookmark, KEPT_BYTES, Stage, Transcript, damaged};
+use super::tls::Session;
+use super::transcript::{Bookmark, KEPT_BYTES, Stage, Tls, Transcript, damaged};
 use crate::readiness::{BOTH_WAYS, watch};
 
 const READ_BYTES_MAX: usize = 64 << 10;
@@ -24,12 +29,17 @@ pub struct Wire {
     /// The last bookmark's.
     output: Vec<u8>,
     flushed_bytes: usize,
+    /// A handshake keeps the certificate with which it began.
+    tls_config: Option<Arc<ServerConfig>>,
 }
 
 impl Wire {
-    /// A new connection is one whose transcript is empty.
-    pub fn resume(connection: Arc<Connection>) -> io::Result<Self> {
-        let (bookmark, output) = Transcript(&connection.transcript).last_bookmark()?;
+    /// A new connection is one whose transcript is empty. It speaks TLS if there is a `tls_config`.
+    pub fn resume(connection: Arc<Connection>, tls_config: Option<Arc<ServerConfig>>) -> io::Result<Self> {
+        let (mut bookmark, output) = Transcript(&connection.transcript).last_bookmark()?;
+        if bookmark.number == 0 && tls_config.is_some() {
+            bookmark.tls = Some(Tls { session: Session::new(), held: Vec::new() });
+        }
         let (read, written) = tcp_positions(connection.socket.as_fd())?;
         let unwritten = if bookmark.stage == Stage::Closing {
             // Then input is discarded unrecorded, and the shutdown counts as written.
@@ -40,7 +50,7 @@ impl Wire {
             bookmark.written.checked_sub(written).ok_or_else(damaged)?
         };
         let flushed_bytes = output.len().checked_sub(unwritten as usize).ok_or_else(damaged)?;
-        Ok(Self { connection: watch(connection, BOTH_WAYS)?, bookmark, output, flushed_bytes })
+        Ok(Self { connection: watch(connection, BOTH_WAYS)?, bookmark, output, flushed_bytes, tls_config })
     }
 
     pub fn bookmark(&self) -> &Bookmark {
@@ -57,14 +67,44 @@ impl Wire {
     }
 
     /// The end of the input is an error. All output must have been flushed.
+    ///
+    /// With TLS it may give nothing, and may leave a handshake's output to be flushed.
     pub fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<io::Result<Vec<u8>>> {
         let mut input = ready!(self.poll_peek(context, &mut [MaybeUninit::uninit(); READ_BYTES_MAX]))?;
-        self.record_input(&input)?;
-        Poll::Ready((&self.connection.get_ref().socket).read_exact(&mut input).map(|()| input))
+        let plaintext = self.record_input(&input)?;
+        (&self.connection.get_ref().socket).read_exact(&mut input)?;
+        Poll::Ready(Ok(plaintext.unwrap_or(input)))
     }
 
     pub fn has_input(&self) -> io::Result<bool> {
-        Ok(rustix::io::ioctl_fionread(&self.connection.get_ref().socket)? > 0)
+        let holds_some = self.bookmark.tls.as_ref().is_some_and(|tls| !tls.held.is_empty());
+        Ok(holds_some || rustix::io::ioctl_fionread(&self.connection.get_ref().socket)? > 0)
+    }
+
+    pub fn is_in_handshake(&self) -> bool {
+        self.bookmark
+            .tls
+            .as_ref()
+            .is_some_and(|tls| matches!(tls.session, Session::Handshake(_)) && !tls.held.is_empty())
+    }
+
+    pub fn has_output(&self) -> bool {
+        !self.output.is_empty()
+    }
+
+    /// A TLS client's goodbye looks like a further request until it is read.
+    pub fn hides_hang_ups(&self) -> bool {
+        self.bookmark.tls.is_some()
+    }
+
+    /// Whether such a goodbye, or a bad record, has been read. [`Stage::Closing`] answers it.
+    pub fn has_ended(&self) -> bool {
+        self.bookmark.tls.as_ref().is_some_and(|tls| tls.session.has_ended())
+    }
+
+    /// Whether the next request must be the last.
+    pub fn is_worn(&self) -> bool {
+        self.bookmark.tls.as_ref().is_some_and(|tls| tls.session.is_worn())
     }
 
     /// Ready only with an error. A client that has sent a further request counts as present.
@@ -84,6 +124,10 @@ impl Wire {
             Some(_) => done_with..input.end,
         };
         self.bookmark.stage = stage;
+        let output = match &mut self.bookmark.tls {
+            Some(tls) => tls.session.seal(&output, stage == Stage::Closing)?,
+            None => output,
+        };
         self.commit(output)?;
         if done_with > KEPT_BYTES { self.transcript().0.release(0..done_with) } else { Ok(()) }
     }
@@ -122,11 +166,18 @@ impl Wire {
         }
     }
 
-    fn record_input(&mut self, input: &[u8]) -> io::Result<()> {
+    /// Gives the plaintext, unless that is `received` itself.
+    fn record_input(&mut self, received: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        let decipher = |Tls { session, held }: &mut Tls| {
+            held.extend_from_slice(received);
+            session.receive(held, self.tls_config.as_ref())
+        };
+        let (plaintext, answer) = self.bookmark.tls.as_mut().map(decipher).unzip();
+        let input = plaintext.as_deref().unwrap_or(received);
         self.transcript().write_input(self.bookmark.input.end, input)?;
         self.bookmark.input.end += input.len();
-        self.bookmark.read += input.len() as u64;
-        self.commit(Vec::new())
+        self.bookmark.read += received.len() as u64;
+        self.commit(answer.unwrap_or_default()).map(|()| plaintext)
     }
 
     fn commit(&mut self, output: Vec<u8>) -> io::Result<()> {
@@ -155,13 +206,13 @@ mod tests {
         for (consumed, client_has_closed) in (0..=5).flat_map(|consumed| [(consumed, false), (consumed, true)]) {
             let (mut client, connection) = connect();
             client.write_all(b"hello world").unwrap();
-            let mut wire = Wire::resume(Arc::clone(&connection)).unwrap();
+            let mut wire = Wire::resume(Arc::clone(&connection), None).unwrap();
             poll_fn(|context| wire.poll_peek(context, &mut [MaybeUninit::uninit()])).await.unwrap();
             wire.record_input(b"hello").unwrap();
             (&connection.socket).read_exact(&mut vec![0; consumed]).unwrap();
             drop((wire, client_has_closed.then(|| client.shutdown(Shutdown::Write))));
 
-            let mut wire = Wire::resume(connection).unwrap();
+            let mut wire = Wire::resume(connection, None).unwrap();
             assert_eq!(poll_fn(|context| wire.poll_read(context)).await.unwrap(), b" world");
             assert_eq!(wire.recorded_input().unwrap(), b"hello world");
         }
@@ -171,7 +222,7 @@ mod tests {
     async fn a_successor_writes_exactly_what_is_missing() {
         for (written, stage) in (0..=6).flat_map(|written| [(written, Stage::Asking), (written, Stage::Closing)]) {
             let (client, connection) = connect();
-            let mut wire = Wire::resume(Arc::clone(&connection)).unwrap();
+            let mut wire = Wire::resume(Arc::clone(&connection), None).unwrap();
             wire.record(Stage::Admitted, b"hello".into(), None).unwrap();
             wire.flush().await.unwrap();
             wire.record(stage, b" world".into(), None).unwrap();
@@ -179,7 +230,7 @@ mod tests {
             drop(wire);
 
             for _ in 0..2 {
-                Wire::resume(Arc::clone(&connection)).unwrap().flush().await.unwrap();
+                Wire::resume(Arc::clone(&connection), None).unwrap().flush().await.unwrap();
             }
             drop(connection);
             assert_eq!(io::read_to_string(client).unwrap(), "hello world");
@@ -190,6 +241,6 @@ mod tests {
     async fn a_transcript_that_disagrees_with_its_socket_is_not_resumed() {
         let (_client, connection) = connect();
         (&connection.socket).write_all(b"unrecorded").unwrap();
-        assert_eq!(Wire::resume(connection).err().unwrap().kind(), io::ErrorKind::InvalidData);
+        assert_eq!(Wire::resume(connection, None).err().unwrap().kind(), io::ErrorKind::InvalidData);
     }
 }
