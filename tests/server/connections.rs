@@ -13,14 +13,14 @@ use standfast_loadtest::{Server, wait_for};
 use crate::checkpoints::Folder;
 use crate::support::*;
 
-fn request(version: &str, headers: &str, body: &Value) -> String {
+pub fn request(version: &str, headers: &str, body: &Value) -> String {
     let (path, body) = (route(body), body.to_string());
     format!("POST {path} HTTP/{version}\r\nHost: test\r\n{headers}Content-Length: {}\r\n\r\n{body}", body.len())
 }
 
 /// All that comes until the server closes, framing included. Ids and times are blanked, but must not change
 /// within a reply.
-fn raw_replies(socket: TcpStream) -> String {
+pub fn raw_replies(socket: impl Read) -> String {
     let blank = |reply: &str| {
         [("cmpl-", 32), ("\"created\":", 10), ("date: ", 29)].iter().fold(
             reply.to_owned(),
@@ -43,7 +43,7 @@ fn spinning_server() -> Server {
     serve(&folder)
 }
 
-fn kill_gateway(server: &Server) {
+pub fn kill_gateway(server: &Server) {
     server.kill(&[server.with_standby(Role::Gateway).unwrap().0]).unwrap();
 }
 

@@ -21,3 +21,5 @@ mod refusals;
 mod startup;
 mod support;
 mod tenants;
+mod tls;
+mod tls_support;
