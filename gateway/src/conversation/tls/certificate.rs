@@ -33,6 +33,8 @@ impl Certificate {
 }
 
 fn configure(settings: &TlsSettings) -> Result<ServerConfig> {
+    // The first use gathers entropy for about 30 ms. A standby can spare those, and a successor's streams cannot.
+    aws_lc_rs::rand::fill(&mut [0]).map_err(|_| anyhow!("there are no random numbers for TLS"))?;
     let provider = tape::provider();
     let key = PrivateKeyDer::try_from(settings.key.clone()).map_err(|error| anyhow!(error))?;
     let mut certified =
