@@ -3,10 +3,10 @@
 use std::io::{Read, Write, read_to_string};
 use std::thread;
 
-use rustls::ALL_VERSIONS;
 use rustls::crypto::CryptoProvider;
-use rustls::crypto::aws_lc_rs::{ALL_CIPHER_SUITES, DEFAULT_KX_GROUPS, default_provider};
+use rustls::crypto::aws_lc_rs::{ALL_CIPHER_SUITES, DEFAULT_KX_GROUPS, default_provider, kx_group};
 use rustls::version::{TLS12, TLS13};
+use rustls::{ALL_VERSIONS, HandshakeKind};
 use serde_json::{Value, json};
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Client, Server};
@@ -77,6 +77,21 @@ fn every_cipher_and_key_exchange_outlives_gateways() {
             assert_eq!(raw_replies(caller.saying(LAST_HEALTH).sent()).matches(" 200 OK").count(), 2);
         }
     }
+}
+
+#[test]
+fn a_handshake_with_a_second_hello_outlives_a_gateway_after_each() {
+    let certificates = Certificates::new(P256);
+    let server = certificates.serve("");
+    // The client sends a share for the first, and the server prefers the second.
+    let crypto = CryptoProvider { kx_groups: vec![kx_group::X25519, kx_group::SECP384R1], ..default_provider() };
+    let mut caller = Caller::new(&server, &certificates.client_with(&TLS13, crypto), "");
+    for _ in 0..2 {
+        caller.greet();
+        kill_gateway(&server);
+    }
+    assert_eq!(caller.tls.handshake_kind(), Some(HandshakeKind::FullWithHelloRetryRequest));
+    assert_served(caller);
 }
 
 #[test]
