@@ -13,6 +13,7 @@ mod model;
 mod status;
 mod table;
 mod tenant;
+mod tls;
 mod upgrade;
 mod usage;
 

@@ -7,6 +7,7 @@ mod gpu;
 mod settings;
 mod status;
 mod tenant;
+mod tls;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use settings::{BIASES_MAX, LANES_MAX, Limits, ModelSettings};
 pub use status::{Backoff, Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
 pub use tenant::{CONSOLE_TENANT, DEFAULT_TENANT, OTHER_TENANTS, TENANTS_MAX, Tenant, WEIGHTS};
+pub use tls::TlsSettings;
 
 /// Names the layout of all that outlives a process: these messages, the keepsakes, the journal, pulses, transcripts,
 /// weight images and KV pages. Raise it with any change that an older process would misread.
@@ -146,6 +148,7 @@ pub struct GatewaySettings {
     /// Tells this server's life from earlier ones. It outlives a keeper.
     pub instance: u64,
     pub connections: ConnectionLimits,
+    pub tls: Option<TlsSettings>,
 }
 
 /// Whether a request without a tenant's key is served.

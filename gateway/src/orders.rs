@@ -16,11 +16,11 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
     loop {
         match tether.hear()? {
             Heard::Order(GatewayOrder::Start(settings), mut handles) => {
-                gateway.configure(settings);
+                gateway.configure(settings)?;
                 has_reported = false;
                 gateway.new_keeper.announce(&mut handles)?;
             }
-            Heard::Order(GatewayOrder::Configure(settings), _) => gateway.configure(settings),
+            Heard::Order(GatewayOrder::Configure(settings), _) => gateway.configure(settings)?,
             Heard::Order(GatewayOrder::Answer { call, refusal }, _) => gateway.petitions.answer(&call, refusal),
             Heard::Order(GatewayOrder::Serve(lane), handles) => {
                 if gateway.model(lane.number).is_none() {

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::body::BodyReader;
 use crate::books::Books;
+use crate::conversation::Certificate;
 use crate::desk::Desk;
 use crate::directory::Directory;
 use crate::encoders::Encoders;
@@ -31,6 +32,7 @@ pub struct Gateway {
     pub directory: Arc<Directory>,
     pub books: Arc<Books>,
     pub petitions: Petitions,
+    pub certificate: Certificate,
     pub bodies: BodyReader,
     pub encoders: Encoders,
     pub new_keeper: NewKeeper,
@@ -78,6 +80,7 @@ impl Gateway {
             directory,
             books: Arc::new(books),
             petitions: Petitions::new(Arc::clone(tether)),
+            certificate: Certificate::new(settings.tls.as_ref())?,
             bodies: BodyReader::new(&settings.limits),
             encoders: Encoders::new(),
             new_keeper,
@@ -97,9 +100,11 @@ impl Gateway {
         self.settings.load().limits
     }
 
-    pub fn configure(&self, settings: GatewaySettings) {
+    pub fn configure(&self, settings: GatewaySettings) -> Result<()> {
+        self.certificate.replace(settings.tls.as_ref())?;
         self.directory.configure(&settings);
         self.settings.store(Arc::new(settings));
+        Ok(())
     }
 
     /// It lets go of the lanes that have gone.

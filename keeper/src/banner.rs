@@ -13,8 +13,8 @@ use crate::model::{Identity, Model, Tenure};
 use crate::supervisor::Supervisor;
 
 pub fn print(supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr, needs_key: bool) {
-    let (public, admin) = (url(public), url(admin));
-    let Settings { threads, kernels, .. } = &supervisor.settings;
+    let settings @ Settings { threads, kernels, tls, .. } = &supervisor.settings;
+    let (public, admin) = (url(public, tls.is_some()), admin_url(admin, settings));
     let mut text = format!("\nServing {public}/v1\n");
     if supervisor.models.iter().any(|model| model.device == DeviceName::Cpu) {
         let _ = writeln!(text, "  cpu: {kernels} kernels, {threads} threads");
@@ -50,11 +50,15 @@ pub fn print(supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr,
     let _ = io::stdout().write_all(text.as_bytes());
 }
 
-pub fn url(mut address: SocketAddr) -> String {
+pub fn admin_url(address: SocketAddr, settings: &Settings) -> String {
+    url(address, settings.tls.is_some() && !address.ip().to_canonical().is_loopback())
+}
+
+fn url(mut address: SocketAddr, has_tls: bool) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
-    format!("http://{address}")
+    format!("{}://{address}", if has_tls { "https" } else { "http" })
 }
 
 fn curl(url: &str, model: &str, chats: bool, max_tokens: usize, needs_key: bool) -> String {

@@ -74,6 +74,7 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
         instance: 0,
         admin_token: state_dir.admin_token()?,
         connections: sizing::connections(maximum.unwrap_or(u64::MAX), settings.models.len(), &settings.limits)?,
+        tls: settings.tls.clone(),
     };
     state_dir.remember(&settings.tenants)?;
     if gateway.connections.public < settings.limits.max_connections.get().into() {
@@ -92,7 +93,7 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
     let (public, admin) = (public?, admin?);
     let (public_address, admin_address) = (public.local_addr()?, admin.local_addr()?);
     let needs_key = gateway.access == Access::KeysOnly;
-    state_dir.announce(&banner::url(admin_address));
+    state_dir.announce(&banner::admin_url(admin_address, &settings));
 
     gateway.instance = estate.value("gateway/instance", || Ok(fastrand::u64(..)))?;
     estate.handle(METERS, || new_meters(&state_dir))?;

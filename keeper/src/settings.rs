@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use standfast_control::{DeviceName, Limits, ModelSettings, Tenant};
+use standfast_control::{DeviceName, Limits, ModelSettings, Tenant, TlsSettings};
 
 use crate::upgrade::CHECK_PASSED;
 
@@ -9,6 +9,7 @@ use crate::upgrade::CHECK_PASSED;
 pub struct Settings {
     pub listen: String,
     pub admin_listen: String,
+    pub tls: Option<TlsSettings>,
     pub state_dir: Option<PathBuf>,
     pub devices: Vec<DeviceName>,
     pub no_mps: bool,
@@ -40,6 +41,7 @@ impl Settings {
             ("listen", self.listen == other.listen),
             ("admin_listen", self.admin_listen == other.admin_listen),
             ("state_dir", self.state_dir == other.state_dir),
+            ("tls_cert", self.tls.is_some() == other.tls.is_some()),
             ("devices", self.devices == other.devices),
             ("no_mps", self.no_mps == other.no_mps),
             ("threads", self.threads == other.threads),

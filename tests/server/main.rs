@@ -27,3 +27,5 @@ mod refusals;
 mod startup;
 mod support;
 mod tenants;
+mod tls;
+mod tls_support;

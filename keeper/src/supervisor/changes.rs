@@ -47,7 +47,7 @@ impl Supervisor<'_> {
             // So that the next keeper, which reads the new file, adopts these processes.
             keeper.keep_value(LINEAGE, &settings.lineage)?;
             keeper.reception.state().check_passed = settings.lineage.check_passed();
-            keeper.gateway_settings = GatewaySettings { limits, tenants, access, ..keeper.gateway_settings.clone() };
+            keeper.gateway_settings = GatewaySettings { limits, tenants, access, tls: settings.tls.clone(), ..keeper.gateway_settings.clone() };
             let order = GatewayOrder::Configure(keeper.gateway_settings.clone());
             keeper.gateway.workers().for_each(|gateway| gateway.order(&order, &[]));
             keeper.settings = settings;
