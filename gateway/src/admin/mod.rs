@@ -1,5 +1,6 @@
 //! The admin port's routes.
 
+mod console;
 mod errand;
 mod guard;
 
@@ -28,6 +29,9 @@ pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -
     }
     guard::check(&request, is_loopback)?;
     let is_admin = gateway.directory.is_admin(request.headers());
+    if let Some(asset) = console::asset(request.uri().path()).filter(|_| is_loopback || is_admin) {
+        return require_method(&request, "GET").map(|()| asset.response());
+    }
     let page = match request.uri().path() {
         _ if !is_loopback && !is_admin => return Err(ApiError::Unauthorized),
         "/admin/status" => body::json(&**gateway.status.load()),

@@ -1,0 +1,148 @@
+// Shows /admin/status: models, processes, recoveries and back-offs.
+
+import { cell, element, fillTable, find, gauge, isolated, muted, numberCell, proseCell, setText } from "./dom.js";
+import { bytes, clock, duration, whole } from "./format.js";
+
+/** @import { Load } from "./metrics.js" */
+/** @import { Mark } from "./plots.js" */
+/** @typedef {{role: string, model: string | null, tenant: string | null}} Post */
+/**
+ * @typedef {object} Lane A model, or one dedicated tenant's use of it.
+ * @property {string} id
+ * @property {string | null} tenant
+ * @property {string} device
+ * @property {boolean} ready
+ * @property {string | null} error
+ * @property {number} loads
+ * @property {number} weight_bytes
+ * @property {number} kv_bytes
+ */
+/**
+ * @typedef {object} Status
+ * @property {boolean} started
+ * @property {boolean} upgrading
+ * @property {(Post & {pid: number, device: string | null})[]} processes
+ * @property {Lane[]} models
+ * @property {Lane[]} dedicated
+ * @property {Lane[]} arriving
+ * @property {Lane[]} leaving
+ * @property {(Post & {cause: string, pause_ms: number})[]} recoveries
+ * @property {number} recoveries_total
+ * @property {(Post & {cause: string, crashes: number, delay_ms: number})[]} backoffs
+ */
+
+/** Recoveries come without times, so each gets the time at which the page first sees it. */
+export class Sightings {
+  /** By the recovery's place among all of them. @type {Map<number, Mark>} */
+  marks = new Map();
+  /** @type {number | null} */
+  #total = null;
+
+  /**
+   * @param {number} time
+   * @param {Status} status
+   */
+  record(time, { recoveries, recoveries_total: total }) {
+    const known = this.#total ?? total;
+    const oldest = total - recoveries.length;
+    for (const place of this.marks.keys()) {
+      // A total that has fallen is that of a server which has been started afresh.
+      if (place < oldest || total < known) this.marks.delete(place);
+    }
+    recoveries.forEach(({ role }, index) => {
+      if (oldest + index >= known) this.marks.set(oldest + index, { time, role });
+    });
+    this.#total = total;
+  }
+}
+
+/**
+ * @param {Status} status
+ * @returns {[text: string, tone: string]}
+ */
+export function condition(status) {
+  if (!status.started) return ["Starting", "warning"];
+  if (!status.models.some(({ ready }) => ready)) return ["No model serves", "bad"];
+  const isWhole = !status.backoffs.length && [...status.models, ...status.dedicated].every(({ ready }) => ready);
+  if (!isWhole) return ["Degraded", "warning"];
+  return [status.upgrading ? "Upgrading" : "Serving", "good"];
+}
+
+/**
+ * @param {Status} status
+ * @param {Map<string, Load>} loads
+ * @param {Sightings} sightings
+ */
+export function showStatus(status, loads, sightings) {
+  const models = status.models.flatMap((model) => {
+    const dedicated = status.dedicated.filter(({ id }) => id === model.id);
+    // The metrics count a model together with its dedicated executors.
+    const kvBytes = dedicated.reduce((sum, lane) => sum + lane.kv_bytes, model.kv_bytes);
+    return [laneRow({ ...model, kv_bytes: kvBytes }, loads.get(model.id)), ...dedicated.map((lane) => laneRow(lane))];
+  });
+  const arriving = status.arriving.map((lane) => laneRow(lane, undefined, "being added"));
+  const leaving = status.leaving.map((lane) => laneRow(lane, undefined, "being removed"));
+  fillTable("#models", [...models, ...arriving, ...leaving], "No model is served.");
+
+  const processes = status.processes.map(({ role, pid, model, tenant, device }) => [
+    cell(role),
+    numberCell(String(pid)),
+    proseCell(...laneName(model, tenant)),
+    cell(device ?? muted("–")),
+  ]);
+  fillTable("#processes", processes);
+
+  const oldest = status.recoveries_total - status.recoveries.length;
+  const recoveries = status.recoveries.map(({ role, model, tenant, cause, pause_ms }, index) => {
+    const mark = sightings.marks.get(oldest + index);
+    return [
+      cell(mark ? clock(mark.time) : muted("earlier")),
+      cell(role),
+      numberCell(duration(pause_ms / 1000)),
+      proseCell(cause, model === null ? "" : element("div", "muted", ...laneName(model, tenant))),
+    ];
+  });
+  fillTable("#recoveries", recoveries.reverse(), "No process has had to be replaced.");
+  const total = status.recoveries_total;
+  setText(find("#recoveries-total", HTMLElement), total ? `${whole(total)} in all` : "");
+
+  const backoffs = status.backoffs.map(({ role, model, tenant, cause, crashes, delay_ms }) => [
+    cell(role),
+    proseCell(...laneName(model, tenant)),
+    proseCell(cause),
+    numberCell(whole(crashes)),
+    numberCell(duration(delay_ms / 1000)),
+  ]);
+  fillTable("#backoffs", backoffs);
+  find("#backoffs-card", HTMLElement).hidden = !backoffs.length;
+}
+
+/**
+ * @param {Lane} lane
+ * @param {Load} [load]
+ * @param {string} [passage] that it is on its way in or out
+ */
+function laneRow(lane, load, passage) {
+  const state = lane.error ?? passage ?? (lane.ready ? "ready" : "starting");
+  const tone = lane.error ? "bad" : state === "ready" ? "good" : "warning";
+  const kvUse = load?.pages ? [...gauge(load.pagesUsed / load.pages, "KV use"), muted(" of ")] : [];
+  return [
+    proseCell(...laneName(lane.id, lane.tenant)),
+    (lane.error ? proseCell : cell)(element("span", `state ${tone}`, state)),
+    cell(lane.device),
+    numberCell(load ? whole(load.running) : muted("–")),
+    numberCell(load ? whole(load.waiting) : muted("–")),
+    cell(...kvUse, muted(bytes(lane.kv_bytes))),
+    numberCell(lane.tenant === null ? bytes(lane.weight_bytes) : muted("shared")),
+    numberCell(whole(lane.loads)),
+  ];
+}
+
+/**
+ * @param {string | null} model
+ * @param {string | null} tenant
+ */
+function laneName(model, tenant) {
+  if (model === null) return [muted("–")];
+  return tenant === null ? [isolated(model)] : [isolated(model), muted(" for "), isolated(tenant)];
+}
