@@ -5,6 +5,7 @@ mod bench;
 mod chaos;
 mod child;
 mod config;
+mod console;
 mod doctor;
 mod gpu;
 mod key;
@@ -36,6 +37,8 @@ enum Command {
     Serve(config::Flags),
     /// Show a running server's processes, models and recoveries
     Status(Admin),
+    /// Print a link that opens a running server's console with the admin token
+    Console(Admin),
     /// Add, change, suspend and remove tenants
     Tenant(Box<tenant::Flags>),
     /// Issue and revoke tenants' keys
@@ -78,6 +81,7 @@ fn main() -> ExitCode {
         }
         Command::Upgrade(flags) => upgrade::run(&flags),
         Command::Status(admin) => status::print(&admin),
+        Command::Console(admin) => console::print_link(&admin),
         Command::Tenant(flags) => tenant::run(*flags),
         Command::Key(flags) => key::run(flags),
         Command::Usage(flags) => usage::print(flags),
