@@ -51,6 +51,22 @@ def test_kills_appear_without_a_token(server, page):
     expect(recoveries).to_have_text([re.compile("^earliergateway"), re.compile("^earlierexecutor")])
 
 
+def test_crashes_and_their_causes_are_shown_until_they_end(server, page):
+    status = server.admin("GET", "status")
+    status["models"][0] |= {"ready": False, "error": MARKUP}
+    post = {"role": "executor", "model": "synthetic:tiny", "tenant": None}
+    status["backoffs"] = [post | {"cause": MARKUP, "crashes": 4, "delay_ms": 1600}]
+    page.route("**/admin/status", lambda route: route.fulfill(json=status))
+    page.goto(server.url)
+    expect(page.get_by_role("status")).to_have_text("No model serves")
+    cells = page.locator("#backoffs").get_by_role("cell")
+    expect(cells).to_have_text(["executor", "synthetic:tiny", MARKUP, "4", "1.6 s"])
+    expect(page.locator("#models .state")).to_have_text(MARKUP)
+
+    page.unroute("**/admin/status")
+    expect(page.locator("#backoffs")).to_be_hidden()
+
+
 def test_the_token_leaves_the_address_and_stays_with_the_tab(server, page):
     message, token_field = page.get_by_label("Message"), page.get_by_label("Admin token")
     page.goto(server.link())
@@ -78,11 +94,12 @@ def test_tenants_show_their_use_and_their_names_stay_text(server, page):
     server.spend(server.add_tenant(MARKUP, dedicated=True, tokens_per_month=200, max_concurrent=3), 50)
     server.spend(server.add_tenant("__proto__", tokens_per_month=1000), 70)
     server.add_tenant("constructor")
+    server.add_tenant("\N{RIGHT-TO-LEFT OVERRIDE}nimda")
     page.set_viewport_size({"width": 400, "height": 800})
     page.goto(server.link())
 
     rows = page.locator("#tenants tr")
-    expect(rows.locator("bdi")).to_have_text(["__proto__", MARKUP, "constructor"])
+    expect(rows.locator("bdi")).to_have_text(["__proto__", MARKUP, "constructor", r"\u{202e}nimda"])
     expect(rows.nth(1).locator("td")).to_have_text([f"{MARKUP}dedicated", "3 at once", "1", "50", "50", "25% of 200"])
     expect(rows.nth(2).locator("td")).to_have_text(["constructor", "none", "0", "0", "0", "none"])
     page.get_by_label("Order of tenants").select_option("budget")

@@ -34,8 +34,15 @@ export const numberCell = (...content) => element("td", "number", ...content);
 export const proseCell = (...content) => element("td", "prose", ...content);
 /** @param {string} text */
 export const muted = (text) => element("span", "muted", text);
-/** Keeps a name's right-to-left marks from turning its neighbours around. @param {string} name */
-export const isolated = (name) => element("bdi", "", name);
+
+/**
+ * Spells out marks that change the direction of writing, with which one name could pass for another.
+ * @param {string} name
+ */
+export function isolated(name) {
+  const spelled = name.replace(/\p{Bidi_Control}/gu, (mark) => `\\u{${mark.charCodeAt(0).toString(16)}}`);
+  return element("bdi", "", spelled);
+}
 
 /**
  * A bar and its percentage.
@@ -66,8 +73,11 @@ export function setText(target, text) {
  */
 export function fillTable(selector, rows, whenEmpty = "") {
   const body = find(selector, HTMLTableSectionElement);
+  const headings = [...(body.closest("table")?.rows[0].cells ?? [])].map(({ textContent }) => textContent.trim());
   const placeholder = cell(muted(whenEmpty));
-  placeholder.colSpan = body.closest("table")?.rows[0].cells.length ?? 1;
+  placeholder.colSpan = headings.length;
+  // On a narrow screen each cell shows its own heading.
+  rows.forEach((cells) => cells.forEach(({ dataset }, column) => (dataset.heading = headings[column])));
   const wanted = (rows.length ? rows : [[placeholder]]).map((cells) => element("tr", "", ...cells));
   wanted.forEach((row, index) => {
     const shown = body.rows.item(index);

@@ -7,7 +7,12 @@
 const SAMPLE = /^standfast_(\w+)\{(.*)\} (\S+)$/s;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
 /** @type {Record<string, keyof Load | undefined>} */
-const GAUGES = { requests_running: "running", requests_waiting: "waiting", kv_pages: "pages", kv_pages_used: "pagesUsed" };
+const GAUGES = {
+  requests_running: "running",
+  requests_waiting: "waiting",
+  kv_pages: "pages",
+  kv_pages_used: "pagesUsed",
+};
 
 /** @param {string} text */
 export function parseMetrics(text) {

@@ -8,15 +8,21 @@ import { KEPT_MS } from "./history.js";
 /** @typedef {{time: number, role: string}} Mark */
 /** @typedef {{name: string, tone: string, value: (point: Point) => number | null}} Curve */
 /** @typedef {{ticks: number[], position: (value: number) => number}} Scale Positions go from 0 to 1. */
-/** @typedef {{id: string, curves: Curve[], scale: (values: number[]) => Scale, format: (value: number) => string}} Plot */
+/**
+ * @typedef {object} Plot
+ * @property {string} id
+ * @property {Curve[]} curves
+ * @property {(values: number[]) => Scale} scale
+ * @property {(value: number) => string} format
+ */
 
 const MINUTE_MS = 60_000;
 const MARGIN = { left: 52, right: 4, top: 8, bottom: 20 };
 
 /** @type {Plot[]} */
 const PLOTS = [
-  { id: "first-token", curves: percentiles("firstToken"), scale: logarithmic, format: duration },
-  { id: "token-gap", curves: percentiles("gap"), scale: logarithmic, format: duration },
+  { id: "first-token", curves: percentiles("firstToken"), scale: logarithmic, format: estimate },
+  { id: "token-gap", curves: percentiles("gap"), scale: logarithmic, format: estimate },
   {
     id: "throughput",
     curves: [{ name: "generated", tone: "typical", value: (point) => point.tokensPerSecond }],
@@ -100,6 +106,11 @@ function percentiles(latency) {
     { name: "p50", tone: "typical", value: (point) => point[latency].p50 },
     { name: "p99", tone: "tail", value: (point) => point[latency].p99 },
   ];
+}
+
+/** The buckets are too wide for a third digit. @param {number} seconds */
+function estimate(seconds) {
+  return duration(Number(seconds.toPrecision(2)));
 }
 
 /**

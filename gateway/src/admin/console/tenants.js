@@ -17,7 +17,15 @@ import { counted, reason, rough, whole } from "./format.js";
  * @property {boolean} dedicated
  */
 /** @typedef {{requests: number, prompt_tokens: number, completion_tokens: number}} Usage */
-/** @typedef {{name: string, terms?: Terms, requestsToday: number, today: number, month: number, budget: number}} Account */
+/**
+ * @typedef {object} Account
+ * @property {string} name
+ * @property {Terms} [terms]
+ * @property {number} requestsToday
+ * @property {number} today Tokens, as is `month`.
+ * @property {number} month
+ * @property {number} budget The share that is used, or -1 without one, which sorts last.
+ */
 
 const ROWS_MAX = 20;
 const PATIENCE_MS = 30_000;
