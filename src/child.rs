@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::{panic, process, thread};
@@ -6,13 +7,24 @@ use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use standfast_control::Report;
-use standfast_ipc::{Link, Tether, exit_failing};
+use standfast_ipc::{Handles, Link, Tether, exit_failing};
 use standfast_journal::Pulse;
+use standfast_sandbox::Profile;
 
 const EXIT_PANICKED: u8 = 101;
 
+#[derive(clap::Args)]
+pub struct Flags {
+    role: Role,
+    #[arg(long)]
+    sandbox: Option<Profile>,
+    #[arg(long = "secret")]
+    secrets: Vec<PathBuf>,
+}
+
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Role {
+enum Role {
+    Fetcher,
     Loader,
     Gateway,
     Executor,
@@ -21,53 +33,66 @@ pub enum Role {
 }
 
 /// A child's error goes to the keeper, which tells the user once.
-pub fn run(role: Role) -> ExitCode {
+pub fn run(flags: &Flags) -> ExitCode {
     // It would otherwise be listed as `exe`, after the path that started it.
     let _ = rustix::thread::set_name(c"standfast");
     let link = Link::from_stdin().expect("standard input is open");
-    match role {
-        Role::Loader => do_errand(link, |link, order| standfast_models::load(link, &order)),
+    match flags.role {
+        Role::Fetcher => do_errand(link, flags, |_, source: String, mut handles| {
+            standfast_models::fetch(&handles.take()?, &source, &flags.secrets)
+        }),
+        Role::Loader => {
+            do_errand(link, flags, |link, order, mut handles| standfast_models::load(link, &order, handles.take()?));
+        }
         // It stays until the keeper lets go, which may first ask MPS about it.
-        Role::Gpu => do_errand(link, |link, order| {
+        Role::Gpu => do_errand(link, flags, |link, order, _| {
             crate::gpu::obey(link, order)?;
             loop {
                 thread::park();
             }
         }),
-        Role::Gateway => work(link, |tether, pulse| {
+        Role::Gateway => work(link, flags, |tether, pulse| {
             leave_stopping_to_keeper()?;
             standfast_gateway::run(tether, pulse)
         }),
-        Role::Warden => work(link, |tether, _| {
+        Role::Warden => work(link, flags, |tether, _| {
             leave_stopping_to_keeper()?;
             standfast_keeper::run_warden(tether)
         }),
         Role::Executor => {
             exit_on_panic();
-            work(link, standfast_executor::run);
+            work(link, flags, standfast_executor::run);
         }
     }
     ExitCode::SUCCESS
 }
 
 /// For a child that ends with its keeper.
-fn do_errand<T: DeserializeOwned>(link: Link, errand: fn(&Link, T) -> Result<()>) {
+fn do_errand<T: DeserializeOwned>(link: Link, flags: &Flags, errand: impl FnOnce(&Link, T, Handles) -> Result<()>) {
     let link = Arc::new(link);
-    if let Err(error) = only_order(&link).and_then(|order| errand(&link, order)) {
+    let order = confine(flags).and_then(|()| only_order(&link));
+    if let Err(error) = order.and_then(|(order, handles)| errand(&link, order, handles)) {
         fail(&error, |report| link.send(report, &[]).is_ok());
     }
 }
 
 /// For a child that outlives its keeper.
-fn work(link: Link, job: fn(&Arc<Tether>, &'static Pulse) -> Result<()>) {
+fn work(link: Link, flags: &Flags, job: fn(&Arc<Tether>, &'static Pulse) -> Result<()>) {
     let begun = Tether::begin(link)
         .and_then(|(tether, mut handles)| Ok((Arc::new(tether), Pulse::open(handles.take()?)?.into_own()?)));
     let (tether, pulse) = begun.unwrap_or_else(|error| fail(&error.into(), |_| false));
-    match panic::catch_unwind(panic::AssertUnwindSafe(|| job(&tether, pulse))) {
+    // By now its door is made, and it has let go of the hall.
+    let job = || confine(flags).and_then(|()| job(&tether, pulse));
+    match panic::catch_unwind(panic::AssertUnwindSafe(job)) {
         Ok(Ok(())) => {}
         Ok(Err(error)) => fail(&error, |report| tether.report(report)),
         Err(_) => exit_failing(EXIT_PANICKED),
     }
+}
+
+fn confine(flags: &Flags) -> Result<()> {
+    let confined = flags.sandbox.map_or(Ok(()), |profile| standfast_sandbox::confine(profile, &flags.secrets));
+    confined.context("cannot enter the sandbox, which --no-sandbox would do without")
 }
 
 fn fail(error: &anyhow::Error, report: impl Fn(&Report) -> bool) -> ! {
@@ -78,8 +103,8 @@ fn fail(error: &anyhow::Error, report: impl Fn(&Report) -> bool) -> ! {
 }
 
 /// The next thing that it can hear is the keeper's end, and then it exits too.
-fn only_order<T: DeserializeOwned>(link: &Arc<Link>) -> Result<T> {
-    let (order, _) = link.receive()?.context("the keeper sent no order")?;
+fn only_order<T: DeserializeOwned>(link: &Arc<Link>) -> Result<(T, Handles)> {
+    let order = link.receive()?.context("the keeper sent no order")?;
     let link = Arc::clone(link);
     thread::spawn(move || {
         let _ = link.receive::<()>();

@@ -59,6 +59,9 @@ pub struct Flags {
     /// Serve requests that carry no valid key
     #[arg(long)]
     no_auth: bool,
+    /// Run executors and loaders without seccomp and Landlock, and with the whole environment
+    #[arg(long)]
+    no_sandbox: bool,
     /// Check the flags and the configuration file, and exit
     #[arg(long)]
     pub check: bool,
@@ -72,6 +75,7 @@ struct File {
     state_dir: Option<PathBuf>,
     devices: Vec<DeviceName>,
     no_mps: bool,
+    no_sandbox: bool,
     threads: Option<NonZeroUsize>,
     cpu_kernels: Option<String>,
     no_auth: bool,
@@ -97,6 +101,8 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         state_dir: flags.state_dir.or(file.state_dir),
         devices: if flags.device.is_empty() { file.devices } else { flags.device },
         no_mps: flags.no_mps || file.no_mps,
+        no_sandbox: flags.no_sandbox || file.no_sandbox,
+        secret_files: flags.config.into_iter().collect(),
         threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
         lineage: lineage(&text, &kernels),
         kernels,

@@ -36,11 +36,11 @@ enum Command {
     Chaos(chaos::Flags),
     /// Have a running server take over a new binary, with no dropped stream
     Upgrade(upgrade::Flags),
-    /// Check the driver, the GPUs, their memory and MPS
+    /// Check the sandbox, the driver, the GPUs, their memory and MPS
     Doctor,
     /// Started by the keeper, with a link to it as standard input
     #[command(hide = true)]
-    Child { role: child::Role },
+    Child(child::Flags),
 }
 
 fn main() -> ExitCode {
@@ -62,7 +62,7 @@ fn main() -> ExitCode {
         Command::Bench(flags) => bench::run(&flags),
         Command::Chaos(flags) => chaos::run(&flags),
         Command::Doctor => doctor::print(),
-        Command::Child { role } => return child::run(role),
+        Command::Child(flags) => return child::run(&flags),
     };
     if let Err(error) = outcome {
         eprintln!("error: {error:#}");

@@ -41,12 +41,21 @@ pub struct Death {
     pub own_making: bool,
 }
 
+/// For [`Child::start`]. It holds the child's end of the link afterwards, so do not keep it.
+pub fn command(role: &str) -> Command {
+    // This path still works after the binary has been replaced or deleted.
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("standfast").args(["child", role]);
+    command
+}
+
 impl Child {
     pub fn spawn(role: &str, environment: &Environment, events: &Sender<Event>) -> io::Result<Self> {
+        Self::start(command(role).envs(environment.iter().cloned()), events)
+    }
+
+    pub fn start(command: &mut Command, events: &Sender<Event>) -> io::Result<Self> {
         let (link, their_end) = Link::pair()?;
-        // This path still works after the binary has been replaced or deleted.
-        let mut command = Command::new("/proc/self/exe");
-        command.arg0("standfast").args(["child", role]).envs(environment.iter().cloned());
         // A group of its own keeps a terminal's Ctrl-C away, so that the keeper can drain it.
         let mut process = command.stdin(their_end).stdout(Stdio::null()).process_group(0).spawn()?;
         let peer = Peer::open(process.id(), link).inspect_err(|_| _ = process.kill().and_then(|()| process.wait()))?;

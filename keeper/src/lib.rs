@@ -4,6 +4,7 @@
 
 mod banner;
 mod child;
+mod confinement;
 mod crashes;
 mod devices;
 mod doctor;
@@ -36,6 +37,7 @@ pub use settings::{Lineage, ModelSettings, Settings};
 use standfast_control::GatewaySettings;
 pub use upgrade::request_upgrade;
 
+use self::confinement::Confinement;
 use self::estate::LISTENER;
 use self::reception::Reception;
 use self::state_dir::StateDir;
@@ -83,7 +85,9 @@ pub fn run(settings: Settings) -> Result<()> {
     let (public_address, admin_address, needs_key) = (public.local_addr()?, admin.local_addr()?, !gateway.open);
 
     let devices = devices::assign(&settings, &state_dir.mps_logs()?, &mut estate)?;
-    let family = Family { estate, events: sender, hall: Arc::clone(&state_dir.hall), limits: settings.limits };
+    let confinement = Confinement::new(&settings, &state_dir.path, !devices.1.is_empty());
+    let family =
+        Family { estate, events: sender, hall: Arc::clone(&state_dir.hall), limits: settings.limits, confinement };
     let mut supervisor = Supervisor::new(&settings, gateway, [public, admin], devices, family, events, reception)?;
     supervisor.adopt(survivors, state_dir.has_fenced_a_keeper)?;
     if supervisor.start()? {

@@ -14,6 +14,9 @@ pub struct Settings {
     pub state_dir: Option<PathBuf>,
     pub devices: Vec<DeviceName>,
     pub no_mps: bool,
+    pub no_sandbox: bool,
+    /// What the sandbox must hide, besides the state directory.
+    pub secret_files: Vec<PathBuf>,
     pub threads: usize,
     pub kernels: String,
     pub no_auth: bool,

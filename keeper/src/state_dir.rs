@@ -19,7 +19,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a server keeps on disk. One keeper at a time may use it.
 pub struct StateDir {
-    path: PathBuf,
+    pub path: PathBuf,
     pub hall: Arc<Hall>,
     pub has_fenced_a_keeper: bool,
     _lock: File,

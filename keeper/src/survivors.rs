@@ -14,6 +14,7 @@ use crate::child::Peer;
 use crate::estate::{Estate, LINEAGE, LISTENER};
 use crate::supervisor::{FAREWELL, MPS_SHUTDOWN};
 use crate::watchdog::{TICK, Watchdog};
+use crate::worker::hold_to_label;
 
 /// A child answers at once, unless it is still starting.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -41,8 +42,9 @@ pub fn gather(
         let peer = Peer::at_door(hall, &name)
             .with_context(|| format!("process {name} of an earlier server is still running"))?;
         if let Some(peer) = peer
-            && let Some(survivor) = hear(peer, limits.hang_timeout)?
+            && let Some(mut survivor) = hear(peer, limits.hang_timeout)?
         {
+            hold_to_label(hall, &name, &mut survivor.own)?;
             survivors.push(survivor);
         } else {
             hall.remove(&name);
@@ -60,6 +62,8 @@ pub fn gather(
         dismiss(&others, MPS_SHUTDOWN);
     }
     let mut estate = Estate::default();
+    // The last copy of a keepsake wins, and a gateway's is more to be trusted than an executor's.
+    survivors.sort_by_key(Survivor::is_gateway);
     for survivor in &mut survivors {
         estate.0.extend(survivor.own.0.extract_if(.., |name, _| !name.starts_with("own/")));
     }

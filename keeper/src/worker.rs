@@ -15,6 +15,7 @@ use standfast_ipc::{Hall, SharedMemory, Tug, monotonic_now};
 use standfast_journal::Pulse;
 
 use crate::child::{Child, Death, Event, Peer};
+use crate::confinement::Confinement;
 use crate::estate::Estate;
 use crate::gpu::probe::Environment;
 use crate::watchdog::{Stall, Watchdog};
@@ -28,6 +29,7 @@ pub struct Family {
     pub events: Sender<Event>,
     pub hall: Arc<Hall>,
     pub limits: Limits,
+    pub confinement: Confinement,
 }
 
 /// A worker's place, for the next keeper to find. `pipes` names an MPS daemon.
@@ -56,7 +58,11 @@ impl Family {
             Badge::Warden { .. } => ("warden", 0),
         };
         let (pulse, sealed_badge) = (Pulse::create(lanes)?, SharedMemory::from_json("keepsake", &badge)?);
-        let child = Child::spawn(role, environment, &self.events)?;
+        let child = match badge {
+            Badge::Executor { .. } => self.confinement.spawn(role, environment, &self.events)?,
+            _ => Child::spawn(role, environment, &self.events)?,
+        };
+        self.hall.label(&child.pid().to_string(), &serde_json::to_string(&badge)?)?;
         child.send(&Tug::<()>::Begin { grace: self.limits.keeper_grace }, &[self.hall.as_fd(), pulse.memory().as_fd()]);
         let worker = self.enlist(child, badge, pulse);
         worker.keep(BADGE, &[sealed_badge.as_fd()]);
@@ -79,11 +85,7 @@ impl Family {
 
     /// Those of its keepsakes whose names begin with `prefix`.
     pub fn bequeath(&self, worker: &Worker, prefix: &str) {
-        let is_its = |name: &str| match worker.badge {
-            Badge::Gateway => true,
-            Badge::Executor { model, .. } if name == crate::model::keepsake_name(model) => true,
-            _ => name.starts_with("all/"),
-        };
+        let is_its = |name: &str| worker.badge.keeps(name);
         for (name, handles) in self.estate.0.iter().filter(|(name, _)| name.starts_with(prefix) && is_its(name)) {
             worker.keep(name, &handles.borrow());
         }
@@ -93,6 +95,27 @@ impl Family {
         let (watchdog, hall) = (Watchdog::new(monotonic_now()), Arc::clone(&self.hall));
         Worker { child, badge, pulse, is_outdated: false, watchdog, hall }
     }
+}
+
+impl Badge {
+    fn keeps(&self, name: &str) -> bool {
+        match *self {
+            Self::Gateway => true,
+            Self::Executor { model, .. } if name == crate::model::keepsake_name(model) => true,
+            _ => name.starts_with("all/"),
+        }
+    }
+}
+
+/// Leaves of what a survivor has handed back only what the label on its door allows. An executor that had been broken
+/// into could otherwise pass for a gateway, and be sent the keys.
+pub fn hold_to_label(hall: &Hall, door: &str, own: &mut Estate) -> io::Result<()> {
+    // A label of another version comes with another lineage, so nobody is adopted.
+    let Some(badge) = hall.label_of(door).and_then(|label| serde_json::from_str::<Badge>(&label).ok()) else {
+        return Ok(());
+    };
+    own.0.retain(|name, _| name.starts_with("own/") || badge.keeps(name));
+    own.set_value(BADGE, &badge)
 }
 
 impl Worker {
@@ -133,5 +156,26 @@ impl Worker {
 impl Drop for Worker {
     fn drop(&mut self) {
         self.hall.remove(&self.pid().to_string());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::estate::LINEAGE;
+    use crate::model::keepsake_name;
+
+    #[test]
+    fn an_executor_cannot_pass_for_a_gateway_or_hand_back_what_it_was_not_given() {
+        let folder = tempfile::tempdir().unwrap();
+        let (hall, mut own) = (Hall::open(folder.path()).unwrap(), Estate::default());
+        let label = serde_json::to_string(&Badge::Executor { model: 1, domain: 0, pipes: None }).unwrap();
+        hall.label("7", &label).unwrap();
+        for name in [BADGE, LINEAGE, "gateway/forged", &keepsake_name(0), &keepsake_name(1)] {
+            own.set_value(name, &Badge::Gateway).unwrap();
+        }
+        hold_to_label(&hall, "7", &mut own).unwrap();
+        assert!(matches!(own.find_value(BADGE).unwrap(), Some(Badge::Executor { model: 1, .. })));
+        assert!(own.0.keys().eq([LINEAGE, &keepsake_name(1), BADGE]));
     }
 }

@@ -4,9 +4,8 @@
 //! a file that changes under it gives an error instead of a signal.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -16,7 +15,7 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use standfast_device::{Format, Target};
 
-use crate::files::Files;
+use crate::files::{Files, OpenFile};
 use crate::image::Tensors;
 use crate::llama;
 
@@ -34,15 +33,10 @@ pub struct Checkpoint {
 }
 
 struct Tensor {
-    shard: Arc<Shard>,
+    shard: Arc<OpenFile>,
     offset: u64,
     dtype: Dtype,
     shape: Vec<usize>,
-}
-
-struct Shard {
-    file: File,
-    path: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -52,13 +46,13 @@ struct Index {
 
 impl Checkpoint {
     pub fn open(files: &Files, target: Target) -> Result<Self> {
-        let (entry, paths) = match files.find(SINGLE_FILE)? {
-            Some(path) => (SINGLE_FILE, vec![path]),
-            None => (INDEX_FILE, shard_paths(files)?),
+        let (entry, shards) = match files.ask(SINGLE_FILE)? {
+            Ok(file) => (SINGLE_FILE, vec![file]),
+            Err(lack) => (INDEX_FILE, shards(files, &lack)?),
         };
         let mut tensors = HashMap::new();
-        for path in paths {
-            tensors.extend(read_header(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        for shard in shards.into_iter().map(Arc::new) {
+            tensors.extend(read_header(&shard).with_context(|| format!("cannot read {}", shard.path.display()))?);
         }
         // F32 becomes BF16, which has its range. F16 has more digits than BF16, so it stays where it can.
         let all_f16 = tensors.values().all(|tensor| tensor.shape.len() != 2 || tensor.dtype == Dtype::F16);
@@ -66,10 +60,9 @@ impl Checkpoint {
     }
 }
 
-fn shard_paths(files: &Files) -> Result<Vec<PathBuf>> {
+fn shards(files: &Files, lack_of_single_file: &str) -> Result<Vec<OpenFile>> {
     let index = files.find_json::<Index>(INDEX_FILE)?;
-    let index =
-        index.with_context(|| format!("{}; only safetensors weights are supported", files.lacks(SINGLE_FILE)))?;
+    let index = index.with_context(|| format!("{lack_of_single_file}; only safetensors weights are supported"))?;
     let find = |name: &String| {
         ensure!(Path::new(name).file_name() == Some(name.as_ref()), "{INDEX_FILE} names {name}, outside its folder");
         files.require(name)
@@ -77,8 +70,8 @@ fn shard_paths(files: &Files) -> Result<Vec<PathBuf>> {
     index.weight_map.values().collect::<BTreeSet<_>>().into_iter().map(find).collect()
 }
 
-fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
-    let file = File::open(path)?;
+fn read_header(shard: &Arc<OpenFile>) -> Result<Vec<(String, Tensor)>> {
+    let file = &shard.file;
     let file_bytes = file.metadata()?.len();
     let require = |bytes: u64| {
         ensure!(file_bytes >= bytes, "the file is truncated: it has {file_bytes} bytes, but needs at least {bytes}");
@@ -97,10 +90,9 @@ fn read_header(path: &Path) -> Result<Vec<(String, Tensor)>> {
     let metadata: Metadata = serde_json::from_slice(&header).context("its header is damaged")?;
     require(data_start.saturating_add(metadata.data_len() as u64))?;
 
-    let shard = Arc::new(Shard { file, path: path.into() });
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
         let offset = data_start + info.data_offsets.0 as u64;
-        (name, Tensor { shard: Arc::clone(&shard), offset, dtype: info.dtype, shape: info.shape.clone() })
+        (name, Tensor { shard: Arc::clone(shard), offset, dtype: info.dtype, shape: info.shape.clone() })
     });
     Ok(tensors.collect())
 }

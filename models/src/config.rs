@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::files::{Files, parse_json, read_text};
+use crate::files::{Files, parse_json};
 use crate::rope::Rope;
 
 #[derive(Debug, Deserialize)]
@@ -65,8 +65,8 @@ enum Tokens {
 
 impl Config {
     pub fn read(files: &Files) -> Result<Self> {
-        let path = files.require("config.json")?;
-        let text = read_text(&path)?;
+        let file = files.require("config.json")?;
+        let (text, path) = (file.read_text()?, file.path);
         // First, because another family's file would otherwise be blamed for a missing field.
         parse_json::<Family>(&text, &path)?.check()?;
         let mut config: Self = parse_json(&text, &path)?;

@@ -1,57 +1,63 @@
-use std::fs;
+use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
+use standfast_ipc::Link;
 
-use crate::hub::Repository;
+use crate::fetcher::Answer;
 
 /// The largest tokenizers in use take about 35 MB.
 const TEXT_FILE_MAX: ByteSize = ByteSize::mib(128);
 
-/// Where a model's files are.
-pub enum Files {
-    Folder(PathBuf),
-    Hub(Repository),
+/// A model's files. A loader can open none itself, so they come over a link from its fetcher.
+pub struct Files(pub Link);
+
+pub struct OpenFile {
+    pub file: File,
+    /// For messages.
+    pub path: PathBuf,
 }
 
 impl Files {
-    pub fn locate(source: &str) -> Result<Self> {
-        let path = Path::new(source);
-        if path.is_dir() {
-            return Ok(Self::Folder(path.into()));
-        }
-        ensure!(!path.is_file(), "it is a file; name a folder that holds config.json and safetensors weights");
-        match Repository::named(source)? {
-            Some(repository) => Ok(Self::Hub(repository)),
-            None => bail!("it is neither a folder, a Hugging Face id such as OWNER/NAME, nor synthetic:NAME"),
-        }
-    }
-
-    /// A local path for the file, which is downloaded if need be. `None` if the model has no such file.
-    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
-        match self {
-            // A broken link counts as present, so that reading it reports the damage.
-            Self::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.symlink_metadata().is_ok())),
-            Self::Hub(repository) => repository.fetch(name),
+    /// The file is downloaded if need be. The inner error says that the model has no such file.
+    pub fn ask(&self, name: &str) -> Result<Result<OpenFile, String>> {
+        const GONE: &str = "the process that fetches its files has died";
+        self.0.send(&name, &[]).context(GONE)?;
+        match self.0.receive()?.context(GONE)? {
+            (Answer::Found(path), mut handles) => Ok(Ok(OpenFile { file: handles.take()?, path: path.into() })),
+            (Answer::Absent(message), _) => Ok(Err(message)),
+            (Answer::Failed(message), _) => bail!(message),
         }
     }
 
-    pub fn require(&self, name: &str) -> Result<PathBuf> {
-        self.find(name)?.with_context(|| self.lacks(name))
+    pub fn find(&self, name: &str) -> Result<Option<OpenFile>> {
+        Ok(self.ask(name)?.ok())
     }
 
-    pub fn lacks(&self, name: &str) -> String {
-        match self {
-            Self::Folder(folder) => format!("{} has no {name}", folder.display()),
-            Self::Hub(repository) => repository.lacks(name),
-        }
+    pub fn require(&self, name: &str) -> Result<OpenFile> {
+        self.ask(name)?.map_err(|message| anyhow!(message))
     }
 
     pub fn find_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        self.find(name)?.map(|path| parse_json(&read_text(&path)?, &path)).transpose()
+        self.find(name)?.map(|file| parse_json(&file.read_text()?, &file.path)).transpose()
+    }
+}
+
+impl OpenFile {
+    /// Reads UTF-8, or the encoding that a byte-order mark names.
+    pub fn read_text(&self) -> Result<String> {
+        let (mut bytes, path) = (Vec::new(), self.path.display());
+        (&self.file)
+            .take(TEXT_FILE_MAX.0 + 1)
+            .read_to_end(&mut bytes)
+            .with_context(|| format!("cannot read {path}"))?;
+        ensure!(bytes.len() as u64 <= TEXT_FILE_MAX.0, "{path} is larger than {TEXT_FILE_MAX}");
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        ensure!(!malformed && !text.contains('\0'), "{path} is not UTF-8 text");
+        Ok(text.into_owned())
     }
 }
 
@@ -65,12 +71,6 @@ pub fn parse_json<T: DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
 
 /// Reads UTF-8, or the encoding that a byte-order mark names.
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)
-        .and_then(|file| file.take(TEXT_FILE_MAX.0 + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {}", path.display()))?;
-    ensure!(bytes.len() as u64 <= TEXT_FILE_MAX.0, "{} is larger than {TEXT_FILE_MAX}", path.display());
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!malformed && !text.contains('\0'), "{} is not UTF-8 text", path.display());
-    Ok(text.into_owned())
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    OpenFile { file, path: path.into() }.read_text()
 }

@@ -1,9 +1,10 @@
 //! From a checkpoint to what the other processes need: a weight image, a program, and the model's text.
 //!
-//! Only the loader calls [`load`]. The gateway uses [`text`], which reads no file.
+//! Only the loader calls [`load`], and only its fetcher [`fetch`]. The gateway uses [`text`], which reads no file.
 
 mod checkpoint;
 mod config;
+mod fetcher;
 mod files;
 mod hub;
 mod image;
@@ -16,6 +17,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+pub use fetcher::fetch;
 pub use files::read_text;
 use standfast_control::{BIASES_MAX, LoadOrder, Model, ModelFacts, Report};
 use standfast_device::cuda::{self, Allocator};
@@ -29,7 +31,7 @@ use self::image::Tensors;
 use self::text::{Text, TextSources};
 
 /// The loader process: answers its order with sealed memory.
-pub fn load(link: &Link, order: &LoadOrder) -> Result<()> {
+pub fn load(link: &Link, order: &LoadOrder, fetcher: Link) -> Result<()> {
     let gpu = order.on_gpu.then(Allocator::open).transpose()?;
     let (facts, handles) = match order.source.strip_prefix("synthetic:") {
         Some(name) => {
@@ -38,7 +40,7 @@ pub fn load(link: &Link, order: &LoadOrder) -> Result<()> {
             convert(&config, &text, &synthetic::RandomTensors, order, gpu)?
         }
         None => {
-            let files = Files::locate(&order.source)?;
+            let files = Files(fetcher);
             let config = Config::read(&files)?;
             // Before the weights are downloaded.
             check_fit(&config, order, gpu.as_ref())?;

@@ -132,7 +132,9 @@ def sanitizer(setup: Setup, findings: Findings) -> None:
     for tool in ["memcheck", "racecheck"]:
         with tempfile.NamedTemporaryFile("r") as log:
             wrapper = [program, "--tool", tool, "--target-processes", "all", "--log-file", log.name]
-            with serve(setup, findings, {"a": FIXTURES["tiny-llama-odd"]}, ["--no-mps"], wrapper) as server:
+            # The tool runs inside each process, with threads, files and variables of its own.
+            flags = ["--no-mps", "--no-sandbox"]
+            with serve(setup, findings, {"a": FIXTURES["tiny-llama-odd"]}, flags, wrapper) as server:
                 for stream in [Stream(server, sampled(index, 1 + 70 * index, 3)) for index in range(3)]:
                     stream.finish()
             lines = log.read().splitlines()

@@ -1,6 +1,7 @@
 //! Asks short-lived children about GPUs, because the keeper itself must never load the driver.
 
 use std::ffi::OsString;
+use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::mpsc;
 use std::time::Duration;
@@ -70,8 +71,15 @@ pub fn allocate(gpu: &GpuInfo, bytes: u64) -> Result<(OwnedFd, u64)> {
 
 /// The child keeps its context until it is dropped.
 pub fn ask(order: &GpuOrder, environment: &Environment) -> Result<(Report, Handles, Child)> {
+    ask_child(order, |events| Child::spawn("gpu", environment, events))
+}
+
+pub fn ask_child(
+    order: &GpuOrder,
+    start: impl FnOnce(&mpsc::Sender<Event>) -> io::Result<Child>,
+) -> Result<(Report, Handles, Child)> {
     let (events, inbox) = mpsc::channel();
-    let child = Child::spawn("gpu", environment, &events)?;
+    let child = start(&events)?;
     child.send(order, &[]);
     match inbox.recv_timeout(PATIENCE).context("the NVIDIA driver does not answer; see whether nvidia-smi does")? {
         Event::Report { report: Report::Failed(message), .. } => bail!(message),

@@ -5,7 +5,7 @@ use standfast_control::{DeviceName, LoadOrder, Report};
 use standfast_ipc::Handles;
 
 use super::Supervisor;
-use crate::child::{Child, Event};
+use crate::child::Event;
 use crate::gpu::probe;
 use crate::memory;
 use crate::model::{Loaded, Memory, keepsake_name};
@@ -70,8 +70,8 @@ impl Supervisor<'_> {
             memory_available_bytes: memory::available_bytes()?,
             limits: self.settings.limits,
         };
-        let loader = Child::spawn("loader", &environment, &self.family.events).context("cannot start a loader")?;
-        loader.send(&order, &[]);
+        let started = self.family.confinement.start_load(&order, &environment, &self.family.events);
+        let (loader, _fetcher) = started.context("cannot start a loader")?;
         let mut outcome = None;
         while self.signals == 0 {
             match self.turn() {

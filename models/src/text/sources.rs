@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::files::{Files, read_text};
+use crate::files::Files;
 
 /// All that [`super::Text`] is built from. The loader seals it, so that no gateway needs the checkpoint.
 #[derive(Serialize, Deserialize)]
@@ -18,13 +18,13 @@ pub struct TextSources {
 
 impl TextSources {
     pub(crate) fn read(files: &Files) -> Result<Self> {
-        let tokenizer = read_text(&files.require("tokenizer.json")?)?;
+        let tokenizer = files.require("tokenizer.json")?.read_text()?;
         let mut settings: Map<String, Value> = files.find_json("special_tokens_map.json")?.unwrap_or_default();
         let config: Map<String, Value> = files.find_json("tokenizer_config.json")?.unwrap_or_default();
         settings.extend(config.into_iter().filter(|(_, value)| !value.is_null()));
 
         let chat_template = match files.find("chat_template.jinja")? {
-            Some(path) => Some(read_text(&path)?),
+            Some(file) => Some(file.read_text()?),
             None => settings.get("chat_template").and_then(default_template).map(String::from),
         };
         let named_tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));

@@ -1,0 +1,81 @@
+//! How the keeper starts the children that confine themselves: loaders and executors.
+
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::mpsc::{self, Sender};
+use std::{env, io, thread};
+
+use standfast_control::LoadOrder;
+use standfast_ipc::Link;
+use standfast_sandbox::{DRIVER_PATHS, Profile, Support};
+
+use crate::Settings;
+use crate::child::{self, Child, Event};
+use crate::gpu::probe::{Environment, PIPES};
+
+/// All that they get of the keeper's environment. Nobody could list the names that credentials go by.
+const VARIABLES: [&str; 6] = ["GLIBC_TUNABLES", "HOME", "NO_COLOR", "RUST_BACKTRACE", "STANDFAST_LOG", DRIVER_PATHS];
+const VARIABLE_PREFIXES: [&str; 5] = ["CUDA_", "LD_", "MALLOC_", "RAYON_", "SOFT_GPU_"];
+
+#[derive(Default)]
+pub struct Confinement {
+    is_off: bool,
+    /// Canonical.
+    secrets: Vec<PathBuf>,
+}
+
+impl Confinement {
+    /// Says in the log what is not enforced.
+    pub fn new(settings: &Settings, state_dir: &Path, uses_gpu: bool) -> Self {
+        if settings.no_sandbox {
+            tracing::warn!("executors and loaders run without a sandbox, as --no-sandbox asks");
+        } else if let Some(gap) = Support::probe().gap(if uses_gpu { Profile::Gpu } else { Profile::Cpu }) {
+            tracing::warn!("{gap}");
+        }
+        let secrets = settings.secret_files.iter().map(PathBuf::as_path).chain([state_dir]);
+        // One that has no such path, such as a pipe, cannot be reached by a path either.
+        Self { is_off: settings.no_sandbox, secrets: secrets.filter_map(|path| path.canonicalize().ok()).collect() }
+    }
+
+    pub fn spawn(&self, role: &str, environment: &Environment, events: &Sender<Event>) -> io::Result<Child> {
+        let mut command = self.command(role);
+        if !self.is_off {
+            // Every process that is to use a GPU is told where MPS is, if only that it is nowhere.
+            let profile = if environment.iter().any(|&(name, _)| name == PIPES) { Profile::Gpu } else { Profile::Cpu };
+            // The cgroup's files, which say how many cores there are to use, will be shut to it.
+            let cores = thread::available_parallelism().map_or(1, usize::from).to_string();
+            command.args(["--sandbox", profile.name()]).env_clear().env("RAYON_NUM_THREADS", cores);
+            command.envs(env::vars_os().filter(|(name, _)| is_harmless(name)));
+        }
+        Child::start(command.envs(environment.iter().cloned()), events)
+    }
+
+    /// Returns the loader, and the fetcher that opens its files. Only the loader is heard from.
+    pub fn start_load(
+        &self,
+        order: &LoadOrder,
+        environment: &Environment,
+        events: &Sender<Event>,
+    ) -> io::Result<(Child, Child)> {
+        let loader = self.spawn("loader", environment, events)?;
+        let fetcher = Child::start(&mut self.command("fetcher"), &mpsc::channel().0)?;
+        let (loaders_end, fetchers_end) = Link::pair()?;
+        loader.send(order, &[loaders_end.as_fd()]);
+        fetcher.send(&order.source, &[fetchers_end.as_fd()]);
+        Ok((loader, fetcher))
+    }
+
+    fn command(&self, role: &str) -> Command {
+        let mut command = child::command(role);
+        command.args(self.secrets.iter().flat_map(|path| ["--secret".as_ref(), path.as_os_str()]));
+        command
+    }
+}
+
+fn is_harmless(variable: &OsString) -> bool {
+    let is_listed =
+        |name| VARIABLES.contains(&name) || VARIABLE_PREFIXES.iter().any(|&prefix| name.starts_with(prefix));
+    variable.to_str().is_some_and(is_listed)
+}
