@@ -18,6 +18,7 @@ mod limits;
 mod recovery;
 mod reference;
 mod refusals;
+mod sandbox;
 mod startup;
 mod support;
 mod tenants;
