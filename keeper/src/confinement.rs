@@ -34,7 +34,7 @@ impl Confinement {
         } else if let Some(gap) = Support::probe().gap(if uses_gpu { Profile::Gpu } else { Profile::Cpu }) {
             tracing::warn!("{gap}");
         }
-        let secrets = settings.secret_files.iter().map(PathBuf::as_path).chain([state_dir]);
+        let secrets = settings.secret_files.iter().cloned().chain([state_dir.into()]).chain(hub_tokens());
         // One that has no such path, such as a pipe, cannot be reached by a path either.
         Self { is_off: settings.no_sandbox, secrets: secrets.filter_map(|path| path.canonicalize().ok()).collect() }
     }
@@ -72,6 +72,14 @@ impl Confinement {
         command.args(self.secrets.iter().flat_map(|path| ["--secret".as_ref(), path.as_os_str()]));
         command
     }
+}
+
+/// Where Hugging Face's clients keep them.
+fn hub_tokens() -> impl Iterator<Item = PathBuf> {
+    let path = |variable| env::var_os(variable).map(PathBuf::from);
+    let cache = path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let home = path("HF_HOME").or_else(|| Some(cache?.join("huggingface")));
+    home.into_iter().flat_map(|home| [home.join("token"), home.join("stored_tokens")]).chain(path("HF_TOKEN_PATH"))
 }
 
 fn is_harmless(variable: &OsString) -> bool {

@@ -83,8 +83,8 @@ impl Source {
         let Some(path) = path else { return Ok(None) };
         let context = || format!("cannot read {}", path.display());
         let target = path.canonicalize().with_context(context)?;
-        // Not all that is below the state directory, where a model or the hub's cache may well be kept.
-        let is_secret = |secret: &PathBuf| target == *secret || target.parent() == Some(secret);
+        // Not all that is in the state directory, where a model or the hub's cache may well be kept.
+        let is_secret = |secret: &PathBuf| target == *secret || path.is_symlink() && target.parent() == Some(secret);
         ensure!(
             !target.starts_with("/proc") && !secrets.iter().any(is_secret),
             "{} leads to {}, which is the server's own",

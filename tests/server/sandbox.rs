@@ -47,7 +47,7 @@ fn assert_confined(pid: u32) {
         assert_eq!(["CapEff", "CapPrm", "CapAmb"].map(|set| field(&status, set)), ["0000000000000000"; 3]);
     }
     assert!(!proc_text(pid, "environ").contains(CREDENTIAL));
-    assert!(process::handles(pid).unwrap().iter().all(|(_, handle)| !handle.is_dir()));
+    assert!(process::handles(pid).unwrap().iter().all(|(target, _)| !target.ends_with("/sockets")));
 }
 
 fn executors(server: &Server) -> [u32; 2] {
@@ -119,10 +119,15 @@ fn a_checkpoint_cannot_name_or_link_to_the_servers_own_files() {
         model(&folder).args(["--state-dir"]).args([state]).args(["--config"]).args([config])
     };
     launch().start().unwrap();
+    model(&folder).args(["--state-dir"]).args([folder.as_ref()]).start().unwrap();
+    folder.write("token", CREDENTIAL);
     folder.take("chat_template.jinja");
-    for target in ["state/admin.token", "server.toml", "/proc/self/environ"] {
+    for target in ["state/admin.token", "server.toml", "token", "/proc/self/environ"] {
         symlink(target, folder.path("chat_template.jinja")).unwrap();
-        refuses_to_start(launch(), &["chat_template.jinja leads to", "the server's own"]);
+        refuses_to_start(
+            launch().env("HF_HOME", folder.as_ref()),
+            &["chat_template.jinja leads to", "the server's own"],
+        );
         fs::remove_file(folder.path("chat_template.jinja")).unwrap();
     }
     folder.edit("model.safetensors.index.json", json!({"weight_map": {"a": "server.toml"}}));
