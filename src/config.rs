@@ -66,6 +66,9 @@ pub struct Flags {
     /// Serve requests that carry no valid key
     #[arg(long)]
     no_auth: bool,
+    /// Run executors and loaders without seccomp and Landlock, and with the whole environment
+    #[arg(long)]
+    no_sandbox: bool,
     /// Check the flags and the configuration file, and exit
     #[arg(long)]
     pub check: bool,
@@ -81,6 +84,7 @@ struct File {
     state_dir: Option<PathBuf>,
     devices: Vec<DeviceName>,
     no_mps: bool,
+    no_sandbox: bool,
     threads: Option<NonZeroUsize>,
     cpu_kernels: Option<String>,
     no_auth: bool,
@@ -100,13 +104,16 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         model.kv_memory = flags.kv_memory.or(model.kv_memory);
     }
     let cores = || thread::available_parallelism().map_or(1, usize::from).min(WRITER_THREADS_MAX);
+    let (tls_cert, tls_key) = (flags.tls_cert.or(file.tls_cert), flags.tls_key.or(file.tls_key));
     let mut settings = Settings {
         listen: flags.listen.or(file.listen).unwrap_or("127.0.0.1:8000".into()),
         admin_listen: flags.admin_listen.or(file.admin_listen).unwrap_or(ADMIN_LISTEN.into()),
-        tls: crate::tls::read(flags.tls_cert.or(file.tls_cert), flags.tls_key.or(file.tls_key))?,
+        tls: crate::tls::read(tls_cert.clone(), tls_key.clone())?,
         state_dir: flags.state_dir.or(file.state_dir),
         devices: if flags.device.is_empty() { file.devices } else { flags.device },
         no_mps: flags.no_mps || file.no_mps,
+        no_sandbox: flags.no_sandbox || file.no_sandbox,
+        secret_files: [flags.config, tls_key.or(tls_cert)].into_iter().flatten().collect(),
         threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
         lineage: lineage(&text, &kernels),
         kernels,

@@ -62,10 +62,12 @@ enum Benchmark {
 
 fn main() -> Result<()> {
     let Arguments { benchmark, model, threads, device, .. } = Arguments::parse();
-    let start = || Launch::new(env!("CARGO_BIN_EXE_standfast"))?
-        .end_at_interrupt()?
-        .args(["--model", &model, "--threads", &threads, "--device", &device])
-        .start();
+    let start = || {
+        Launch::new(env!("CARGO_BIN_EXE_standfast"))?
+            .end_at_interrupt()?
+            .args(["--model", &model, "--threads", &threads, "--device", &device])
+            .start()
+    };
     let mut server = start()?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {

@@ -58,16 +58,25 @@ pub fn flood(server: &Server) -> Result<()> {
 
 /// A tenant with all of the streams to itself shows what keeping the shares costs.
 pub fn shares(server: &Server) -> Result<()> {
-    let [heavy, light] = [("heavy", 3), ("light", 1)].map(|(name, weight)| server.add_tenant(name, &json!({"weight": weight})));
+    let [heavy, light] =
+        [("heavy", 3), ("light", 1)].map(|(name, weight)| server.add_tenant(name, &json!({"weight": weight})));
     let (keys, model) = ([heavy?, light?], server.status()?.models.remove(0).id);
-    let tokens = |name| server.metric(&format!(r#"standfast_completion_tokens_total{{model="{model}",tenant="{name}"}}"#));
+    let tokens =
+        |name| server.metric(&format!(r#"standfast_completion_tokens_total{{model="{model}",tenant="{name}"}}"#));
     for streams in [[8, 8], [0, 16], [48, 48], [0, 96]] {
-        let _loads = [Load::start(server, &keys[0], streams[0], (4, 100))?, Load::start(server, &keys[1], streams[1], (4, 100))?];
+        let _loads = [
+            Load::start(server, &keys[0], streams[0], (4, 100))?,
+            Load::start(server, &keys[1], streams[1], (4, 100))?,
+        ];
         thread::sleep(WARM_UP);
         let before = [tokens("heavy")?, tokens("light")?];
         thread::sleep(WINDOW);
         let [heavy, light] = [tokens("heavy")? - before[0], tokens("light")? - before[1]];
-        println!("streams {streams:?}: ratio {:.2}, {:.0} tokens/s", heavy / light, (heavy + light) / WINDOW.as_secs_f64());
+        println!(
+            "streams {streams:?}: ratio {:.2}, {:.0} tokens/s",
+            heavy / light,
+            (heavy + light) / WINDOW.as_secs_f64()
+        );
     }
     Ok(())
 }

@@ -92,9 +92,9 @@ impl Refusal {
     }
 }
 
-/// Counts a response, gives it an id if it has none, and logs it if it is an error.
+/// Counts a response. An error is also logged, under an id of its own unless its request has got one.
 pub fn note_response(mut response: Response) -> Response {
-    if !response.headers().contains_key(REQUEST_ID) {
+    if response.extensions().get::<Refusal>().is_some() && !response.headers().contains_key(REQUEST_ID) {
         body::add_headers(&mut response, &[(REQUEST_ID, format!("req-{:032x}", fastrand::u128(..)))]);
     }
     if response.extensions().get::<Continued>().is_none() {

@@ -4,6 +4,7 @@
 
 mod banner;
 mod child;
+mod confinement;
 mod crashes;
 mod devices;
 mod doctor;
@@ -41,6 +42,7 @@ use standfast_store::Month;
 pub use state_dir::{ADMIN_URL_FILE, TOKEN_FILE, is_in_use, locate};
 pub use upgrade::request_upgrade;
 
+use self::confinement::Confinement;
 use self::estate::{LISTENER, METERS};
 use self::reception::Reception;
 use self::state_dir::StateDir;
@@ -70,7 +72,7 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
         limits: settings.limits,
         tenants: settings.tenants.clone(),
         access: access(&settings, &state_dir)?,
-        state_dir: state_dir.path()?,
+        state_dir: std::path::absolute(&state_dir.path)?,
         instance: 0,
         admin_token: state_dir.admin_token()?,
         connections: sizing::connections(maximum.unwrap_or(u64::MAX), settings.models.len(), &settings.limits)?,
@@ -97,7 +99,9 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
 
     gateway.instance = estate.value("gateway/instance", || Ok(fastrand::u64(..)))?;
     estate.handle(METERS, || new_meters(&state_dir))?;
-    let family = Family { estate, events: sender, hall: Arc::clone(&state_dir.hall), limits: settings.limits };
+    let confinement = Confinement::new(&settings, &state_dir.path);
+    let family =
+        Family { estate, events: sender, hall: Arc::clone(&state_dir.hall), limits: settings.limits, confinement };
     let mut supervisor =
         Supervisor::new((settings, read_settings), &state_dir, gateway, [public, admin], family, events, reception)?;
     supervisor.adopt(survivors, state_dir.has_fenced_a_keeper)?;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -41,6 +41,7 @@ struct Held {
     connection: Connection,
     port: Port,
     blame: Blame,
+    since: Instant,
 }
 
 struct Active {
@@ -122,6 +123,22 @@ impl Porter {
     }
 }
 
+impl Held {
+    fn new(connection: Connection, port: Port) -> Self {
+        Self { connection, port, blame: Blame::default(), since: Instant::now() }
+    }
+
+    /// Streams go to a new gateway first, however many idle connections there are. Those that have sent nothing yet
+    /// go in order of arrival, so that the same ones get a seat as before.
+    fn precedence(&self) -> (Reverse<Option<SystemTime>>, Instant) {
+        let transcript = &self.connection.transcript;
+        (
+            Reverse(transcript.modified().ok().filter(|_| transcript.allocated().is_ok_and(|bytes| bytes > 0))),
+            self.since,
+        )
+    }
+}
+
 impl State {
     /// While no gateway can take them, clients wait in the listener's queue, which no death can harm.
     fn is_accepting(&self) -> bool {
@@ -138,7 +155,7 @@ impl State {
             accepted => {
                 let connection = accepted?;
                 self.active.iter_mut().for_each(|active| active.outbox.push_back(Some(connection.id)));
-                self.held.insert(connection.id, Held { connection, port, blame: Blame::default() });
+                self.held.insert(connection.id, Held::new(connection, port));
                 // At once, since until then this process alone has it.
                 self.send()
             }
@@ -151,9 +168,8 @@ impl State {
         // After that look, so that a gateway's last words are heard before its successor's first.
         self.hear_active();
         for link in successors.into_iter().filter(|link| !link.is_broken().unwrap_or(true)) {
-            // Streams first, however many idle connections there are.
             let mut ids: Vec<_> = self.held.keys().copied().collect();
-            ids.sort_by_cached_key(|id| Reverse(self.held[id].connection.transcript.modified().ok()));
+            ids.sort_by_cached_key(|id| self.held[id].precedence());
             let outbox = ids.into_iter().map(Some).chain([None]).collect();
             self.active = Some(Active { link, outbox, has_passed_all: false });
             self.hear_active();
@@ -174,7 +190,7 @@ impl State {
 
     fn hold(&mut self, id: u64, port: Port, handles: Handles) {
         match Connection::from_handles(id, handles) {
-            Ok(connection) => _ = self.held.entry(id).or_insert(Held { connection, port, blame: Blame::default() }),
+            Ok(connection) => _ = self.held.entry(id).or_insert(Held::new(connection, port)),
             Err(_) => tracing::warn!("for lack of descriptors, a connection would not outlive the gateway"),
         }
     }
@@ -185,7 +201,7 @@ impl State {
             let sent = match next.map(|id| self.held.get(&id)) {
                 None => link.send(&Passing::Complete, &[]),
                 Some(None) => Ok(()),
-                Some(Some(&Held { ref connection, port, blame })) => {
+                Some(Some(&Held { ref connection, port, blame, .. })) => {
                     link.send(&Passing::Connection { id: connection.id, port, blame }, &connection.handles())
                 }
             };

@@ -13,6 +13,9 @@ pub struct Settings {
     pub state_dir: Option<PathBuf>,
     pub devices: Vec<DeviceName>,
     pub no_mps: bool,
+    pub no_sandbox: bool,
+    /// What the sandbox must hide, besides the state directory.
+    pub secret_files: Vec<PathBuf>,
     pub threads: usize,
     pub kernels: String,
     pub no_auth: bool,
@@ -44,6 +47,7 @@ impl Settings {
             ("tls_cert", self.tls.is_some() == other.tls.is_some()),
             ("devices", self.devices == other.devices),
             ("no_mps", self.no_mps == other.no_mps),
+            ("no_sandbox", self.no_sandbox == other.no_sandbox),
             ("threads", self.threads == other.threads),
             ("cpu_kernels", self.kernels == other.kernels),
             ("limits.max_running", limits.max_running == others.max_running),

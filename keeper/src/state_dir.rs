@@ -24,7 +24,7 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What a server keeps on disk. One keeper at a time may use it.
 pub struct StateDir {
-    path: PathBuf,
+    pub path: PathBuf,
     pub hall: Arc<Hall>,
     pub has_fenced_a_keeper: bool,
     _lock: File,
@@ -74,10 +74,6 @@ impl StateDir {
 
     pub fn mps_logs(&self) -> Result<PathBuf> {
         Ok(std::path::absolute(self.path.join("mps"))?)
-    }
-
-    pub fn path(&self) -> Result<PathBuf> {
-        Ok(std::path::absolute(&self.path)?)
     }
 
     /// It is opened for each use, since a connection could not outlive an upgrade.

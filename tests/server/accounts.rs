@@ -134,7 +134,9 @@ fn bad_admin_input_names_its_cause_and_changes_nothing() {
 fn the_admin_port_wants_its_token_and_refuses_other_sites_and_hosts() {
     let server = serve(TINY);
     let tenant = server.admin.with_key(&issue_key(&server, "a", json!({})));
-    for request in ["GET /admin/tenants", "GET /admin/usage", "PUT /admin/tenants/b", "POST /admin/reload", "GET /v1/models"] {
+    for request in
+        ["GET /admin/tenants", "GET /admin/usage", "PUT /admin/tenants/b", "POST /admin/reload", "GET /v1/models"]
+    {
         let (method, path) = request.split_once(' ').unwrap();
         assert_error(&tenant.call(method, path, "").unwrap(), 401, "invalid_api_key");
     }

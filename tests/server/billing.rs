@@ -91,7 +91,8 @@ fn gateways_that_die_at_any_moment_of_short_requests_bill_each_once() {
     let (client, is_over) = (add_tenant(&server, "a", json!({})), AtomicBool::new(false));
     let send = |sender: usize| {
         let body = json!({"prompt": "abc", "max_tokens": 9, "logit_bias": {"97": 100, "98": 100}, "stop": "aa"});
-        let one = || if sender < 2 { told(&post(&client, &body)) } else { told_by_stream(&drain(stream(&client, &body))) };
+        let one =
+            || if sender < 2 { told(&post(&client, &body)) } else { told_by_stream(&drain(stream(&client, &body))) };
         std::iter::from_fn(|| (!is_over.load(Relaxed)).then(one)).collect::<Told>()
     };
     let all: Told = thread::scope(|scope| {
@@ -162,7 +163,7 @@ fn a_full_disk_stops_no_stream_and_loses_no_usage_even_through_a_restart() {
     }
     let seen_from_here = std::path::PathBuf::from(format!("/proc/{}/root{}", holder.id(), disk.display()));
     fs::write(seen_from_here.join("admin.token"), "token").unwrap();
-    let enter = format!("exec nsenter -t {} -Um --preserve-credentials {BINARY} serve \"$@\"", holder.id());
+    let enter = format!("exec nsenter -t {} -U -m --preserve-credentials {BINARY} serve \"$@\"", holder.id());
     fs::write(folder.path().join("serve"), enter).unwrap();
     let launch = Launch::new("sh").unwrap().in_folder(folder.path()).args(["--model", TINY, "--state-dir"]);
     let mut server = launch.args([&disk]).start().unwrap();

@@ -66,7 +66,9 @@ fn models_come_and_go_under_a_stream_and_stay_so_through_a_keepers_death() {
 #[test]
 fn a_reload_changes_keys_and_models_under_a_stream_and_a_bad_file_changes_nothing() {
     let config = |model: &str, key: &str| {
-        format!("cpu_kernels = 'portable'\n[[models]]\nsource = '{TINY}'\n{model}\n[[tenants]]\nname = 'a'\nkeys = ['{key}']")
+        format!(
+            "cpu_kernels = 'portable'\n[[models]]\nsource = '{TINY}'\n{model}\n[[tenants]]\nname = 'a'\nkeys = ['{key}']"
+        )
     };
     let mut server = launch().config(config("", "old")).unwrap().start().unwrap();
     let [old, new] = ["old", "new"].map(|key| server.client.with_key(key));

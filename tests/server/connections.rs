@@ -22,7 +22,7 @@ pub fn request(version: &str, headers: &str, body: &Value) -> String {
 /// within a reply.
 pub fn raw_replies(socket: impl Read) -> String {
     let blank = |reply: &str| {
-        [("cmpl-", 32), ("\"created\":", 10), ("date: ", 29)].iter().fold(
+        [("cmpl-", 32), ("req-", 32), ("\"created\":", 10), ("date: ", 29)].iter().fold(
             reply.to_owned(),
             |reply, &(label, length)| {
                 reply

@@ -24,6 +24,7 @@ mod quotas;
 mod recovery;
 mod reference;
 mod refusals;
+mod sandbox;
 mod startup;
 mod support;
 mod tenants;

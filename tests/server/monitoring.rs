@@ -55,14 +55,16 @@ fn prometheus_scrapes_clean_metrics_with_names_intact_and_labels_bounded() {
         reply.json["data"]["result"].as_array().filter(|series| !series.is_empty()).cloned()
     });
     let series = series.unwrap();
-    let tokens_of = |name| series.iter().find(|series| series["metric"]["tenant"] == name).map(|series| &series["value"][1]);
+    let tokens_of =
+        |name| series.iter().find(|series| series["metric"]["tenant"] == name).map(|series| &series["value"][1]);
     assert!(names.iter().all(|&name| tokens_of(name) == Some(&json!("3"))), "{series:?}");
     assert_eq!((series.len(), tokens_of("(other)")), (101, Some(&json!("45"))));
 }
 
 #[test]
 fn the_log_has_a_line_with_each_requests_id_and_neither_prompts_nor_keys() {
-    let server = model(TINY).env("STANDFAST_LOG_FORMAT", "json").env("STANDFAST_LOG", "standfast=trace").start().unwrap();
+    let server =
+        model(TINY).env("STANDFAST_LOG_FORMAT", "json").env("STANDFAST_LOG", "standfast=trace").start().unwrap();
     let name = r#"a","level":"ERROR"#;
     command(&server, &["tenant", "add", name]);
     let key = command(&server, &["key", "issue", name]);

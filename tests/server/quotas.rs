@@ -19,7 +19,8 @@ fn each_limit_gives_a_429_that_says_when_to_return_and_no_death_resets_one() {
     let mut server = serve_slowly("");
     let terms = [json!({"requests_per_minute": 1}), json!({"tokens_per_minute": 20}), json!({"tokens_per_month": 50})];
     let keys = [0, 1, 2].map(|tenant| issue_key(&server, &tenant.to_string(), terms[tenant].clone()));
-    let (single, free) = (issue_key(&server, "single", json!({"max_concurrent": 1})), issue_key(&server, "free", json!({})));
+    let (single, free) =
+        (issue_key(&server, "single", json!({"max_concurrent": 1})), issue_key(&server, "free", json!({})));
     let twenty = json!({"prompt": [1, 2, 3, 4, 5], "max_tokens": 15, "ignore_eos": true});
     let first = [0, 1, 2, 2].map(|tenant| server.client.with_key(&keys[tenant]).post(TEXT, &twenty).unwrap());
     assert!(first.iter().all(|reply| reply.status == 200));
@@ -43,7 +44,7 @@ fn each_limit_gives_a_429_that_says_when_to_return_and_no_death_resets_one() {
     drop(running);
     let single = server.client.with_key(&single);
     wait_for("the hang-up", || (single.post(TEXT, &twenty).unwrap().status == 200).then_some(())).unwrap();
-    (0..20).for_each(|_| _ = ask(&single, &short()));
+    (0..20).for_each(|_| _ = post(&single, &short()));
 
     restart(&mut server);
     let budgeted = server.client.with_key(&keys[2]);
@@ -91,15 +92,19 @@ fn a_flood_that_fills_the_queue_and_every_place_gives_way_to_a_quiet_tenant() {
 #[test]
 fn two_saturating_tenants_get_tokens_by_weight() {
     let server = serve_slowly("");
-    let tenants = [("heavy", 3), ("light", 1)].map(|(name, weight)| add_tenant(&server, name, json!({"weight": weight})));
+    let tenants =
+        [("heavy", 3), ("light", 1)].map(|(name, weight)| add_tenant(&server, name, json!({"weight": weight})));
     let _streams: Vec<_> = (0..24).map(|stream| send_unread(&tenants[stream % 2], &endless())).collect();
-    wait_for_metric(&server, "standfast_requests_running", 24.0);
+    wait_for_metric(&server, "standfast_requests_open", 24.0);
     let tokens = || {
         let series = |name| format!(r#"standfast_completion_tokens_total{{model="{TINY}",tenant="{name}"}}"#);
         let text = server.admin.get("/metrics").unwrap().text;
-        ["heavy", "light"].map(|name| text.lines().find_map(|line| line.strip_prefix(&series(name))?.trim().parse().ok()).unwrap_or(0.0))
+        ["heavy", "light"].map(|name| {
+            text.lines().find_map(|line| line.strip_prefix(&series(name))?.trim().parse().ok()).unwrap_or(0.0)
+        })
     };
-    let after = |least: f64| wait_for("tokens", || Some(tokens()).filter(|tokens: &[f64; 2]| tokens[1] >= least)).unwrap();
+    let after =
+        |least: f64| wait_for("tokens", || Some(tokens()).filter(|tokens: &[f64; 2]| tokens[1] >= least)).unwrap();
     let start = after(tokens()[1] + 200.0);
     let end = after(start[1] + 1000.0);
     assert!((2.7..3.3).contains(&((end[0] - start[0]) / (end[1] - start[1]))), "{start:?} {end:?}");

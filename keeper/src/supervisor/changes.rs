@@ -5,6 +5,7 @@ use standfast_control::{Change, GatewayOrder, GatewaySettings, ModelSettings, Or
 
 use super::Supervisor;
 use super::roster::WITHDRAWN;
+use crate::confinement::Confinement;
 use crate::estate::LINEAGE;
 use crate::model::Tenure;
 
@@ -47,9 +48,16 @@ impl Supervisor<'_> {
             // So that the next keeper, which reads the new file, adopts these processes.
             keeper.keep_value(LINEAGE, &settings.lineage)?;
             keeper.reception.state().check_passed = settings.lineage.check_passed();
-            keeper.gateway_settings = GatewaySettings { limits, tenants, access, tls: settings.tls.clone(), ..keeper.gateway_settings.clone() };
+            keeper.gateway_settings = GatewaySettings {
+                limits,
+                tenants,
+                access,
+                tls: settings.tls.clone(),
+                ..keeper.gateway_settings.clone()
+            };
             let order = GatewayOrder::Configure(keeper.gateway_settings.clone());
             keeper.gateway.workers().for_each(|gateway| gateway.order(&order, &[]));
+            keeper.family.confinement = Confinement::new(&settings, &keeper.state_dir.path);
             keeper.settings = settings;
             tracing::info!("the configuration is reloaded");
             Ok(())

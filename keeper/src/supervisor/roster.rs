@@ -28,6 +28,7 @@ impl Supervisor<'_> {
             return Ok(false);
         }
         self.keep_only(&wanted?);
+        self.family.confinement.mention_gaps(!self.gpus.is_empty());
         while self.signals == 0 {
             self.turn();
             if self.gateway.active().is_some_and(|gateway| gateway.is_serving) {
