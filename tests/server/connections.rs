@@ -11,6 +11,7 @@ use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Server, wait_for};
 
 use crate::checkpoints::Folder;
+use crate::operator::replace;
 use crate::support::*;
 
 pub fn request(version: &str, headers: &str, body: &Value) -> String {
@@ -44,7 +45,7 @@ fn spinning_server() -> Server {
 }
 
 pub fn kill_gateway(server: &Server) {
-    server.kill(&[server.with_standby(Role::Gateway).unwrap().0]).unwrap();
+    replace(server, Role::Gateway);
 }
 
 #[test]

@@ -110,7 +110,9 @@ impl<'a> Planner<'a> {
         if self.scheduler.sequences[index].is_running() || self.admit(account, index) {
             let tokens = uncached.min(self.prompt_budget);
             self.prompt_budget -= tokens;
-            self.assign(account, index, tokens, PROMPT_TOKEN_COST);
+            // Computing its pages again is no service to a preempted request.
+            let is_new = self.scheduler.sequences[index].generated() == 0;
+            self.assign(account, index, tokens, if is_new { PROMPT_TOKEN_COST } else { 0.0 });
             if tokens < uncached {
                 return false;
             }
@@ -148,7 +150,7 @@ impl<'a> Planner<'a> {
         }
         // A page stays free for each running sequence, or the newcomer would soon be preempted again.
         let shortfall = (missing + self.running).saturating_sub(self.scheduler.free_pages.len());
-        let Some(victims) = self.victims(shortfall, would_hold) else {
+        let Some(victims) = self.victims(account, shortfall, would_hold) else {
             self.pages_bar = self.pages_bar.min(held);
             return false;
         };
@@ -160,10 +162,12 @@ impl<'a> Planner<'a> {
     }
 
     /// Sequences that make up the shortfall, and whose tenants still hold `least` without them. So nobody can take
-    /// the pages back.
-    fn victims(&self, mut shortfall: usize, least: f64) -> Option<Vec<usize>> {
+    /// the pages back. A tenant that has some running takes none from one that has been served less.
+    fn victims(&self, taker: usize, mut shortfall: usize, least: f64) -> Option<Vec<usize>> {
         let mut candidates = Vec::new();
-        for (&account, queue) in self.queues.iter().filter(|_| shortfall > 0) {
+        let served = |account: usize| self.scheduler.shares[account].served;
+        let must_yield = |account| self.queues[&taker].running.is_empty() || served(account) >= served(taker);
+        for (&account, queue) in self.queues.iter().filter(|&(&account, _)| shortfall > 0 && must_yield(account)) {
             let mut pages = queue.pages;
             for &index in queue.running.iter().rev() {
                 let before = self.holding(account, pages);
