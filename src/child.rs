@@ -32,6 +32,12 @@ enum Role {
     Warden,
 }
 
+impl Flags {
+    pub fn is_gateway(&self) -> bool {
+        matches!(self.role, Role::Gateway)
+    }
+}
+
 /// A child's error goes to the keeper, which tells the user once.
 pub fn run(flags: &Flags) -> ExitCode {
     // It would otherwise be listed as `exe`, after the path that started it.

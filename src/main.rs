@@ -70,7 +70,7 @@ enum Command {
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
     // A gateway logs each request, and no stream may wait for whoever reads that.
-    let _logs = logs::start(matches!(command, Command::Child { role: child::Role::Gateway }));
+    let _logs = logs::start(matches!(&command, Command::Child(flags) if flags.is_gateway()));
 
     let outcome = match command {
         Command::Serve(flags) if flags.check => {
