@@ -1,6 +1,7 @@
 //! How commands reach a server's admin port, or its store while it is not running.
 
 use std::fs::{self, DirBuilder};
+use std::net::TcpStream;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -12,7 +13,7 @@ use reqwest::{Method, StatusCode, Url};
 use serde_json::{Map, Value, json};
 use standfast_control::Origin;
 use standfast_keeper::{ADMIN_URL_FILE, TOKEN_FILE};
-use standfast_store::{Call, Caller, DATABASE_FILE, Store};
+use standfast_store::{Call, Caller, DATABASE_FILE, Error, Store};
 
 use crate::config::ADMIN_LISTEN;
 use crate::table;
@@ -67,11 +68,7 @@ impl Admin {
     /// A first tenant is needed before a server can listen off loopback, and a bill after it has stopped.
     pub fn call(&self, call: Call) -> Result<Value> {
         let (folder, (method, path, body)) = (self.state_dir()?, route(call.clone()));
-        if self.admin_listen.is_some() && self.state_dir.is_none() || standfast_keeper::is_in_use(&folder) {
-            return self.request(method, &path, body);
-        }
-        // A server may be there with another state directory, and then this one would be the wrong one.
-        if self.state_dir.is_none() && self.request(Method::GET, "/admin/status", Map::new()).is_ok() {
+        if standfast_keeper::is_in_use(&folder) || self.is_elsewhere()? {
             return self.request(method, &path, body);
         }
         if matches!(call, Call::PutTenant(..)) {
@@ -83,7 +80,11 @@ impl Admin {
             Store::prepare(&folder).with_context(|| folder.display().to_string())?;
         }
         let origin = Origin { actor: "command line".into(), call: format!("command-{:x}", fastrand::u128(..)) };
-        let answer = self.store()?.answer(call, &Caller { origin: &origin, configured: &[] })?;
+        let answer = self.store()?.answer(call, &Caller { origin: &origin, configured: &[] });
+        let answer = answer.map_err(|error| match error {
+            Error::Missing(_) => anyhow!("{error}; those of a configuration file are known only while the server runs"),
+            _ => error.into(),
+        })?;
         if method != Method::GET {
             eprintln!("No server is running, so this is for the next one in {}.", folder.display());
         }
@@ -92,6 +93,10 @@ impl Admin {
 
     pub fn store(&self) -> Result<Store> {
         let folder = self.state_dir()?;
+        ensure!(
+            !self.is_elsewhere()?,
+            "this reads the store itself; run it on the server's machine, with its --state-dir"
+        );
         ensure!(
             folder.join(DATABASE_FILE).exists(),
             "no server has used the state directory {} (--state-dir)",
@@ -119,7 +124,18 @@ impl Admin {
         Ok(std::env::var("STANDFAST_ADMIN_TOKEN").or_else(|_| stored())?.trim().into())
     }
 
-    fn state_dir(&self) -> Result<PathBuf> {
+    /// Whether the server is on another machine, or has chosen another state directory than the default.
+    fn is_elsewhere(&self) -> Result<bool> {
+        if self.state_dir.is_some() || standfast_keeper::is_in_use(&self.state_dir()?) {
+            return Ok(false);
+        }
+        let url = parse_address(self.admin_listen.as_deref().unwrap_or(ADMIN_LISTEN))?;
+        let addresses =
+            url.socket_addrs(|| None).with_context(|| format!("cannot find {} (--admin-listen)", url.authority()))?;
+        Ok(addresses.iter().any(|address| !address.ip().is_loopback() || TcpStream::connect(address).is_ok()))
+    }
+
+    pub fn state_dir(&self) -> Result<PathBuf> {
         let url = parse_address(self.admin_listen.as_deref().unwrap_or(ADMIN_LISTEN))?;
         standfast_keeper::locate(self.state_dir.as_deref(), url.port_or_known_default().unwrap_or_default())
     }
@@ -146,7 +162,11 @@ fn route(call: Call) -> (Method, String, Map<String, Value>) {
         Call::Keys(None) => (Method::GET, "/admin/keys".into(), none),
         Call::Keys(Some(name)) => (Method::GET, tenant(&name) + "/keys", none),
         Call::IssueKey(name, fields) => (Method::POST, tenant(&name) + "/keys", fields),
-        Call::RevokeKey(id) => (Method::DELETE, format!("/admin/keys/{}", segment(&id)), none),
+        Call::RevokeKey(owner, id) => (
+            Method::DELETE,
+            format!("{}/keys/{}", owner.map_or("/admin".into(), |name| tenant(&name)), segment(&id)),
+            none,
+        ),
         Call::Audit { after } => (Method::GET, format!("/admin/audit?after={after}"), none),
         Call::Usage(query) => {
             let given = fields(&query).into_iter().filter(|(_, value)| !value.is_null());

@@ -115,7 +115,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         no_sandbox: flags.no_sandbox || file.no_sandbox,
         secret_files: [flags.config, tls_key.or(tls_cert)].into_iter().flatten().collect(),
         threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
-        lineage: lineage(&text, &kernels),
+        lineage: Lineage::default(),
         kernels,
         no_auth: flags.no_auth || file.no_auth,
         limits: file.limits,
@@ -125,17 +125,16 @@ pub fn settings(flags: Flags) -> Result<Settings> {
     ensure!(settings.threads <= WRITER_THREADS_MAX, "threads must be at most {WRITER_THREADS_MAX}");
     check_limits(&settings.limits)?;
     check_tenants(&mut settings.tenants, &model_ids(&settings.models)?)?;
-    Ok(settings)
+    Ok(Settings { lineage: lineage(&settings, &text), ..settings })
 }
 
-/// The command counts as it was typed, which no version reads differently.
-fn lineage(config: &str, kernels: &str) -> Lineage {
-    let command = env::args_os()
-        .skip(1)
-        .filter(|argument| argument != "--check")
-        .fold(Sha256::new(), |digest, argument| digest.chain_update(argument.as_encoded_bytes()).chain_update([0]));
-    let command = command.chain_update(config).finalize().iter().map(|byte| format!("{byte:02x}")).collect();
-    Lineage { format: FORMAT.into(), numerics: format!("{kernels} {NUMERICS_VERSION}"), command }
+fn lineage(settings: &Settings, config: &str) -> Lineage {
+    let arguments = env::args_os().skip(1).filter(|argument| argument != "--check");
+    let parts = arguments.chain(settings.fixed().map(|(_, value)| value.into()));
+    let command =
+        parts.fold(Sha256::new(), |digest, part| digest.chain_update(part.as_encoded_bytes()).chain_update([0]));
+    let [command, config] = [command.finalize(), Sha256::digest(config)].map(hex::encode);
+    Lineage { format: FORMAT.into(), numerics: format!("{} {NUMERICS_VERSION}", settings.kernels), command, config }
 }
 
 fn parse(text: &str, path: &Path) -> Result<File> {

@@ -48,7 +48,7 @@ pub fn run(Flags { action, admin }: Flags) -> Result<()> {
     let answer = admin.call(match action {
         Action::Issue { tenant, order } => Call::IssueKey(tenant, admin::fields(&order)),
         Action::List { tenant } => Call::Keys(tenant),
-        Action::Revoke { id } => Call::RevokeKey(id),
+        Action::Revoke { id } => Call::RevokeKey(None, id),
     })?;
     admin.print(&answer, || match answer["key"].as_str() {
         // Alone on standard output, for a script to take.

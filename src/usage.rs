@@ -75,7 +75,10 @@ pub fn print_audit(admin: &Admin) -> Result<()> {
 
 pub fn back_up(BackupFlags { file, admin }: &BackupFlags) -> Result<()> {
     admin.store()?.back_up(file).with_context(|| format!("cannot back up to {}", file.display()))?;
-    admin.print(&json!({"file": file.to_string_lossy()}), || format!("The store is copied to {}.\n", file.display()))
+    let source = admin.state_dir()?;
+    admin.print(&json!({"file": file.to_string_lossy()}), || {
+        format!("The store in {} is copied to {}.\n", source.display(), file.display())
+    })
 }
 
 fn all_pages(admin: &Admin, list: &str, call: impl Fn(Option<i64>) -> Call) -> Result<Value> {

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use blame::{Blame, Task, Verdict};
 pub use gpu::{DeviceName, GpuInfo, GpuOrder, GpuUsage, WardenOrder};
 use serde::{Deserialize, Serialize};
-pub use settings::{BIASES_MAX, LANES_MAX, Limits, ModelSettings};
+pub use settings::{BIASES_MAX, LANES_MAX, Limits, ModelSettings, NO_FREE_LANE};
 pub use status::{Backoff, Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
 pub use tenant::{CONSOLE_TENANT, DEFAULT_TENANT, OTHER_TENANTS, TENANTS_MAX, Tenant, WEIGHTS};
 pub use tls::TlsSettings;
@@ -168,6 +168,8 @@ pub struct ConnectionLimits {
     pub refused: usize,
     /// With those that are closed unanswered.
     pub total: usize,
+    /// For which descriptors are left.
+    pub lanes: usize,
 }
 
 /// From any child to the keeper. Times are on the machine's monotonic clock.

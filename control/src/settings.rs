@@ -12,6 +12,8 @@ pub const BIASES_MAX: usize = 16_384;
 /// Each model is a lane, and so is each dedicated tenant's use of one. A new gateway is sent three messages for each,
 /// and all of them must fit in its link.
 pub const LANES_MAX: usize = 128;
+pub const NO_FREE_LANE: &str =
+    "there are as many models and dedicated executors as there can be, or as the limit on open files allows";
 
 /// The `[limits]` table of the configuration file.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -26,6 +26,10 @@ pub struct Status {
 }
 
 impl Status {
+    pub fn own_lane(&self, model: &str, tenant: &str) -> Option<&ModelStatus> {
+        self.dedicated.iter().find(|lane| lane.id == model && lane.tenant.as_deref() == Some(tenant))
+    }
+
     pub fn lanes(&self) -> impl Iterator<Item = &ModelStatus> {
         [&self.models, &self.dedicated, &self.arriving, &self.leaving].into_iter().flatten()
     }

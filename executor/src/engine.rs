@@ -79,13 +79,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.writer.takeover
     }
 
-    /// Of the tenants that it is working for.
-    pub fn weight(&self) -> f64 {
-        self.scheduler.total_weight()
-    }
-
-    /// Says whether there may be more to do.
-    pub fn step(&mut self) -> Result<bool> {
+    /// Says whether there may be more to do. Before it computes, it calls `take_turn` with its tenants' weight.
+    pub fn step(&mut self, take_turn: impl FnOnce(f64)) -> Result<bool> {
         self.pulse.beat();
         if self.writer.predecessors_have_ended() {
             self.scheduler.end_quarantine();
@@ -104,6 +99,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         if plan.work.is_empty() {
             return Ok(!plan.preempted.is_empty());
         }
+        take_turn(self.scheduler.total_weight());
         // After a failure the tasks stay on show, for the keeper to blame.
         let chosen = self.run(&plan)?;
         self.apply(&plan, chosen);

@@ -87,15 +87,14 @@ fn serve(
     let mut engine = shift.work(|| Engine::take_over(journal, pulse, device, rules, || token_bell.ring()))?;
     tether.declare(&Report::Active { since, ready: monotonic_now(), takeover: engine.takeover() });
 
-    loop {
-        // Until the first step has shown whose work it is.
-        turns.set_weight(1.0);
-        while shift.work(|| engine.step())? {
-            turns.set_weight(engine.weight());
-            if is_on_gpu {
-                turns.wait_for_gpu();
-            }
+    let take_turn = |weight| {
+        turns.set_weight(weight);
+        if is_on_gpu {
+            turns.wait_for_gpu();
         }
+    };
+    loop {
+        while shift.work(|| engine.step(take_turn))? {}
         turns.set_weight(0.0);
         request_bell.wait(BEAT_INTERVAL)?;
     }

@@ -46,7 +46,7 @@ pub struct Admitted {
 impl Admitted {
     /// Should the gateway die before this is recorded, the next one gives up the slot and admits the request afresh.
     pub fn submit(gateway: &Gateway, tenant: &Tenant, job: Job) -> Result<Self, ApiError> {
-        let Job { model: encoded_for, request, prompt, demand, form } = job;
+        let Job { model: encoded_for, mut request, prompt, demand, form } = job;
         // Its lane may have been replaced while it was being encoded.
         let model = gateway.model_for(tenant, Some(&encoded_for.id))?;
         if model.origin != encoded_for.origin
@@ -56,6 +56,9 @@ impl Admitted {
             return Err(ApiError::Overloaded("the model is being replaced"));
         }
         gateway.books.check(tenant, demand)?;
+        // This shortens only a reply without `max_tokens`. Any other has just been found to fit.
+        let affordable = gateway.books.budget_left(tenant).saturating_sub(prompt.len() as u64).max(1);
+        request.max_tokens = affordable.min(request.max_tokens as u64) as usize;
         let claim = model.desk.submit(&request, &prompt, gateway.limits().requests_max());
         let claim = claim.ok_or(ApiError::Overloaded("this model's queue is full"))?;
         let admission = Admission {

@@ -74,8 +74,8 @@ impl Directory {
         self.configured.load().roll.tenants.get(name).cloned().or_else(|| self.stored().tenants.get(name).cloned())?
     }
 
-    pub fn caller(&self, headers: &HeaderMap, now: Timestamp) -> Result<Caller, ApiError> {
-        let caller = match self.owner(headers, now) {
+    pub fn caller(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
+        let caller = match self.owner(headers, Timestamp::now()) {
             Some(caller) => caller,
             None if self.is_open() => {
                 let tenant = self.tenant(DEFAULT_TENANT).unwrap_or_else(|| Arc::new(Tenant::named(DEFAULT_TENANT)));
@@ -118,7 +118,7 @@ impl Configured {
         let mut roll = Roll::default();
         for tenant in tenants {
             for digest in tenant.keys.iter().filter_map(|entry| KeyDigest::of_entry(entry)) {
-                let (id, tenant) = (digest.config_id(admin_token), tenant.name.clone());
+                let (id, tenant) = (digest.config_id(&format!("{admin_token} {}", tenant.name)), tenant.name.clone());
                 roll.keys.insert(digest, Key { id, tenant, digest, expires_at: None, is_revoked: false });
             }
             roll.tenants.insert(tenant.name.clone(), Some(Arc::new(tenant.clone())));
@@ -129,7 +129,7 @@ impl Configured {
 
 impl Caller {
     pub fn console() -> Self {
-        Self { tenant: Arc::new(Tenant::named(CONSOLE_TENANT)), key_id: NO_KEY.into() }
+        Self { tenant: Arc::new(Tenant::named(CONSOLE_TENANT)), key_id: CONSOLE_TENANT.into() }
     }
 }
 

@@ -77,7 +77,11 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
     let declare = || tether.declare(&Report::Active { since, ready: monotonic_now(), takeover: 0 });
     // The last gateway may have died between a change and telling the keeper.
     if gateway.books.take_over().context("cannot read the store")? {
-        drop(gateway.petitions.ask(Change::Dedication, &Origin { actor: "gateway".into(), call: String::new() }));
+        drop(
+            gateway
+                .petitions
+                .ask(Change::Dedication, &Origin { actor: "gateway".into(), call: format!("takeover-{since:?}") }),
+        );
     }
     let served = runtime.block_on(lobby.run(listeners, declare));
     runtime.shutdown_background();

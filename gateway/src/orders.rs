@@ -6,6 +6,7 @@ use std::sync::mpsc::Sender;
 use anyhow::Result;
 use standfast_control::{GatewayOrder, Report, Role, Status};
 use standfast_ipc::{Heard, Tether};
+use standfast_store::Store;
 
 use crate::state::{Gateway, Model};
 
@@ -20,7 +21,12 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
                 has_reported = false;
                 gateway.new_keeper.announce(&mut handles)?;
             }
-            Heard::Order(GatewayOrder::Configure(settings), _) => gateway.configure(settings)?,
+            Heard::Order(GatewayOrder::Configure(settings), _) => {
+                // The reload has revoked the keys of the tenants that it has removed.
+                let caught_up = Store::open(&settings.state_dir).and_then(|store| gateway.directory.catch_up(&store));
+                let _ = caught_up.inspect_err(|error| tracing::error!("cannot read the store: {error}"));
+                gateway.configure(settings)?;
+            }
             Heard::Order(GatewayOrder::Answer { call, refusal }, _) => gateway.petitions.answer(&call, refusal),
             Heard::Order(GatewayOrder::Serve(lane), handles) => {
                 if gateway.model(lane.number).is_none() {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
+use hyper::HeaderMap;
 use serde_json::json;
 use standfast_control::{ModelStatus, Role};
 
@@ -10,7 +10,7 @@ use crate::admission::Admitted;
 use crate::body::{self, Request, Response};
 use crate::books::Demand;
 use crate::conversation::Exchange;
-use crate::directory::Caller;
+use crate::directory::{Caller, Directory};
 use crate::error::ApiError;
 use crate::observe::Refusal;
 use crate::ports::require_method;
@@ -23,6 +23,8 @@ const LARGE_BODY_BYTES: usize = 2 << 10;
 /// A larger one leaves tens of megabytes of freed memory behind.
 const HUGE_BODY_BYTES: usize = 64 << 10;
 
+type Identify = fn(&Directory, &HeaderMap) -> Result<Caller, ApiError>;
+
 pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, ApiError> {
     let exchange = exchange_of(&request);
     if let Some(inherited) = exchange.admitted() {
@@ -32,18 +34,12 @@ pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, 
     match request.uri().path() {
         "/health" => get.map(|()| body::json(&json!({"status": "ok"}))),
         "/ready" => get.and_then(|()| ready(&gateway, request.uri().query())),
-        _ => {
-            let caller = gateway.directory.caller(request.headers(), Timestamp::now());
-            openai(gateway, caller, request).await
-        }
+        _ => openai(gateway, Directory::caller, request).await,
     }
 }
 
-pub async fn openai(
-    gateway: Arc<Gateway>,
-    caller: Result<Caller, ApiError>,
-    request: Request,
-) -> Result<Response, ApiError> {
+pub async fn openai(gateway: Arc<Gateway>, identify: Identify, request: Request) -> Result<Response, ApiError> {
+    let caller = identify(&gateway.directory, request.headers());
     let api = match request.uri().path() {
         "/v1/models" => {
             return require_method(&request, "GET").and(caller).map(|caller| list_models(&gateway, &caller));
@@ -52,10 +48,10 @@ pub async fn openai(
         "/v1/completions" => Api::Text,
         _ => return Err(ApiError::UnknownRoute),
     };
-    let caller = caller?;
-    let tenant = Arc::clone(&caller.tenant);
-    let mut response =
-        complete(Arc::clone(&gateway), caller, api, request).await.unwrap_or_else(ApiError::into_response);
+    let tenant = caller?.tenant;
+    let mut response = complete(Arc::clone(&gateway), &tenant.name, identify, api, request)
+        .await
+        .unwrap_or_else(ApiError::into_response);
     if let Some(refusal) = response.extensions_mut().get_mut::<Refusal>() {
         refusal.attribute(&tenant.name, &gateway.tenant_labels);
     }
@@ -94,10 +90,20 @@ fn list_models(gateway: &Gateway, caller: &Caller) -> Response {
     body::json(&json!({"object": "list", "data": models.collect::<Vec<_>>()}))
 }
 
-async fn complete(gateway: Arc<Gateway>, caller: Caller, api: Api, request: Request) -> Result<Response, ApiError> {
-    let (exchange, tenant) = (exchange_of(&request), Arc::clone(&caller.tenant));
+async fn complete(
+    gateway: Arc<Gateway>,
+    tenant: &str,
+    identify: Identify,
+    api: Api,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let exchange = exchange_of(&request);
     require_method(&request, "POST")?;
-    let body = gateway.bodies.read(request.into_body(), &exchange, &tenant.name, gateway.limits()).await?;
+    let (head, body) = request.into_parts();
+    let body = gateway.bodies.read(body, &exchange, tenant, gateway.limits()).await?;
+    // Again, since a body can take minutes to come, and the key may be revoked by now.
+    let caller = identify(&gateway.directory, &head.headers)?;
+    let tenant = Arc::clone(&caller.tenant);
     // A tenant that is at a limit costs no encoding.
     gateway.books.check(&tenant, Demand::LEAST)?;
     let body_bytes = body.bytes.len();

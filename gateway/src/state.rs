@@ -151,9 +151,7 @@ impl Gateway {
             None => usable.next().filter(|_| usable.next().is_none()).ok_or_else(|| ApiError::missing("model"))?,
         };
         if tenant.dedicated && self.model(wanted.lane).is_some() {
-            let own =
-                status.dedicated.iter().find(|lane| lane.id == wanted.id && lane.tenant.as_ref() == Some(&tenant.name));
-            wanted = own.ok_or(ApiError::Starting)?;
+            wanted = status.own_lane(&wanted.id, &tenant.name).ok_or(ApiError::Starting)?;
         }
         let model = self.model(wanted.lane).filter(|_| wanted.ready);
         model.ok_or(if wanted.error.is_some() { ApiError::ModelFailed } else { ApiError::Starting })

@@ -9,6 +9,7 @@ use crate::records::seal;
 
 /// A hash table with room to spare for the most tenants. Only the pages in use take memory.
 const METERS: usize = 1 << 18;
+const WORDS: usize = 6;
 const PROBES_MAX: usize = 64;
 const MINUTE_NS: u64 = 60_000_000_000;
 const MONTH_TOKEN_BITS: u32 = 48;
@@ -18,18 +19,23 @@ const MONTH_TOKEN_BITS: u32 = 48;
 pub struct Meters(SharedBytes);
 
 pub struct Meter<'a> {
-    pub requests: Bucket<'a>,
-    pub tokens: Bucket<'a>,
+    /// Each is a bucket's time, and the rate that it was last used with.
+    requests: &'a [AtomicU64; 2],
+    tokens: &'a [AtomicU64; 2],
     month: &'a AtomicU64,
 }
 
-/// It holds one minute's allowance, and refills evenly. The word is the time at which it will be full again, on the
-/// monotonic clock.
-pub struct Bucket<'a>(&'a AtomicU64);
+/// It holds one minute's allowance, and refills evenly.
+pub struct Bucket<'a> {
+    /// On the monotonic clock.
+    full_at: &'a AtomicU64,
+    pub per_minute: u64,
+    now: Duration,
+}
 
 impl Meters {
     pub fn create() -> io::Result<SharedMemory> {
-        SharedMemory::create("meters", METERS * size_of::<[AtomicU64; 4]>())
+        SharedMemory::create("meters", METERS * size_of::<[AtomicU64; WORDS]>())
     }
 
     pub fn open(memory: SharedMemory) -> io::Result<Self> {
@@ -43,20 +49,29 @@ impl Meters {
     /// In a table that is crowded with deleted tenants, a new one takes the place that has been idle longest.
     pub fn of(&self, tenant: &str) -> Meter<'_> {
         let owner = seal(tenant.bytes().map(u64::from)).max(1);
-        let entries = self.0.records::<AtomicU64>(0, 4 * METERS).as_chunks::<4>().0;
+        let entries = self.0.records::<AtomicU64>(0, WORDS * METERS).as_chunks::<WORDS>().0;
         let probes = || (0..PROBES_MAX).map(|probe| &entries[(owner as usize % METERS + probe) % METERS]);
         let found = probes().find(|entry| [0, owner].contains(&entry[0].load(Relaxed)));
         let stalest = || probes().min_by_key(|[.., month]| month.load(Relaxed)).expect("there are probes");
-        let [holder, requests, tokens, month] = found.unwrap_or_else(stalest);
+        let [holder, buckets @ .., month] = found.unwrap_or_else(stalest);
         if holder.load(Relaxed) != owner {
-            [requests, tokens, month].iter().for_each(|word| word.store(0, Relaxed));
+            buckets.iter().chain([month]).for_each(|word| word.store(0, Relaxed));
             holder.store(owner, Relaxed);
         }
-        Meter { requests: Bucket(requests), tokens: Bucket(tokens), month }
+        let buckets = buckets.as_chunks().0;
+        Meter { requests: &buckets[0], tokens: &buckets[1], month }
     }
 }
 
-impl Meter<'_> {
+impl<'a> Meter<'a> {
+    pub fn requests(&self, per_minute: u64, now: Duration) -> Bucket<'a> {
+        Bucket::open(self.requests, per_minute, now)
+    }
+
+    pub fn tokens(&self, per_minute: u64, now: Duration) -> Bucket<'a> {
+        Bucket::open(self.tokens, per_minute, now)
+    }
+
     pub fn month_tokens(&self, month: u16) -> u64 {
         let word = self.month.load(Relaxed);
         if word >> MONTH_TOKEN_BITS == u64::from(month) { word % (1 << MONTH_TOKEN_BITS) } else { 0 }
@@ -68,38 +83,47 @@ impl Meter<'_> {
     }
 }
 
-impl Bucket<'_> {
-    pub fn remaining(&self, per_minute: u64, now: Duration) -> u64 {
-        let level_ns = u128::from(MINUTE_NS).saturating_sub(self.until_full(now).as_nanos());
-        (level_ns * u128::from(per_minute) / u128::from(MINUTE_NS)) as u64
+impl<'a> Bucket<'a> {
+    /// A higher rate pays off sooner what has been taken. A lower one makes no debt of it.
+    fn open([full_at, rate]: &'a [AtomicU64; 2], per_minute: u64, now: Duration) -> Self {
+        let (bucket, earlier) = (Self { full_at, per_minute, now }, rate.swap(per_minute, Relaxed));
+        if earlier < per_minute {
+            bucket.set_until_full(bucket.until_full().mul_f64(earlier as f64 / per_minute as f64));
+        }
+        bucket
     }
 
-    pub fn until_full(&self, now: Duration) -> Duration {
-        Duration::from_nanos(self.0.load(Relaxed)).saturating_sub(now)
+    pub fn remaining(&self) -> u64 {
+        let level_ns = u128::from(MINUTE_NS).saturating_sub(self.until_full().as_nanos());
+        (level_ns * u128::from(self.per_minute) / u128::from(MINUTE_NS)) as u64
+    }
+
+    pub fn until_full(&self) -> Duration {
+        Duration::from_nanos(self.full_at.load(Relaxed)).saturating_sub(self.now)
     }
 
     /// Zero if it holds `amount` now.
-    pub fn until_holding(&self, amount: u64, per_minute: u64, now: Duration) -> Duration {
-        (self.until_full(now) + refill_time(amount, per_minute)).saturating_sub(Duration::from_nanos(MINUTE_NS))
+    pub fn until_holding(&self, amount: u64) -> Duration {
+        (self.until_full() + self.refill_time(amount)).saturating_sub(Duration::from_nanos(MINUTE_NS))
     }
 
     /// It may run into debt.
-    pub fn take(&self, amount: u64, per_minute: u64, now: Duration) {
-        self.set_full_at(now + self.until_full(now) + refill_time(amount, per_minute));
+    pub fn take(&self, amount: u64) {
+        self.set_until_full(self.until_full() + self.refill_time(amount));
     }
 
-    pub fn put_back(&self, amount: u64, per_minute: u64, now: Duration) {
-        self.set_full_at(now + self.until_full(now).saturating_sub(refill_time(amount, per_minute)));
+    pub fn put_back(&self, amount: u64) {
+        self.set_until_full(self.until_full().saturating_sub(self.refill_time(amount)));
     }
 
-    fn set_full_at(&self, time: Duration) {
-        self.0.store(time.as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
+    fn set_until_full(&self, time: Duration) {
+        self.full_at.store((self.now + time).as_nanos().try_into().unwrap_or(u64::MAX), Relaxed);
     }
-}
 
-fn refill_time(amount: u64, per_minute: u64) -> Duration {
-    let nanoseconds = u128::from(amount) * u128::from(MINUTE_NS) / u128::from(per_minute.max(1));
-    Duration::from_nanos(nanoseconds.try_into().unwrap_or(u64::MAX))
+    fn refill_time(&self, amount: u64) -> Duration {
+        let nanoseconds = u128::from(amount) * u128::from(MINUTE_NS) / u128::from(self.per_minute.max(1));
+        Duration::from_nanos(nanoseconds.try_into().unwrap_or(u64::MAX))
+    }
 }
 
 #[cfg(test)]
@@ -112,30 +136,31 @@ mod tests {
 
     #[test]
     fn a_bucket_gives_its_allowance_at_once_and_then_at_its_rate() {
-        let (meters, at) = (meters(), Duration::from_secs);
+        let (meters, start) = (meters(), Duration::from_secs(5));
         for per_minute in [1, 7, 60, 1000] {
-            let bucket = meters.of(&per_minute.to_string()).requests;
+            let at = |now| meters.of(&per_minute.to_string()).requests(per_minute, now);
             for left in (0..per_minute).rev() {
-                assert_eq!(bucket.until_holding(1, per_minute, at(5)), Duration::ZERO);
-                bucket.take(1, per_minute, at(5));
-                assert_eq!(bucket.remaining(per_minute, at(5)), left);
+                assert_eq!(at(start).until_holding(1), Duration::ZERO);
+                at(start).take(1);
+                assert_eq!(at(start).remaining(), left);
             }
-            let wait = bucket.until_holding(1, per_minute, at(5));
+            let wait = at(start).until_holding(1);
             assert!((wait.as_secs_f64() - 60.0 / per_minute as f64).abs() < 1e-6);
-            assert_eq!(bucket.until_holding(1, per_minute, at(5) + wait), Duration::ZERO);
-            assert_eq!(bucket.remaining(per_minute, at(1000)), per_minute);
+            assert_eq!(at(start + wait).until_holding(1), Duration::ZERO);
+            assert_eq!(at(1000 * start).remaining(), per_minute);
         }
     }
 
     #[test]
-    fn a_debt_is_paid_off_and_a_refund_never_overfills() {
-        let (meters, at) = (meters(), Duration::from_secs);
-        let bucket = meters.of("a").tokens;
-        bucket.take(300, 100, at(0));
-        assert_eq!([120, 150].map(|time| bucket.remaining(100, at(time))), [0, 50]);
-        bucket.put_back(1000, 100, at(150));
-        bucket.take(100, 100, at(150));
-        assert_eq!(bucket.remaining(100, at(150)), 0);
+    fn a_debt_is_paid_off_sooner_at_a_higher_rate_and_a_refund_never_overfills() {
+        let meters = meters();
+        let bucket = |per_minute, seconds| meters.of("a").tokens(per_minute, Duration::from_secs(seconds));
+        bucket(100, 0).take(300);
+        assert_eq!([120, 150].map(|time| bucket(100, time).remaining()), [0, 50]);
+        bucket(100, 150).put_back(1000);
+        bucket(100, 150).take(1000);
+        assert_eq!([150, 153].map(|time| bucket(10_000, time).remaining()), [9000, 9500]);
+        assert_eq!(bucket(100, 153).remaining(), 95);
     }
 
     #[test]

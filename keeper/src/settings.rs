@@ -1,6 +1,7 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use standfast_control::{DeviceName, Limits, ModelSettings, Tenant, TlsSettings};
 
 use crate::upgrade::CHECK_PASSED;
@@ -26,45 +27,52 @@ pub struct Settings {
 }
 
 /// What a keeper must have in common with an earlier one, to adopt its processes and their memory.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Lineage {
     /// Of all that processes share.
     pub format: String,
     /// Replies that are under way would go on with other tokens if this changed.
     pub numerics: String,
-    /// A digest of the arguments and the configuration file.
+    /// A digest of the arguments and the fixed settings. A new keeper applies any other change as a reload would.
     pub command: String,
+    /// A digest of the whole configuration file.
+    #[serde(skip)]
+    pub config: String,
 }
 
 impl Settings {
-    /// The first key in which they differ, of those that a running server cannot change.
+    /// Those that a running server cannot change, by their keys.
+    pub fn fixed(&self) -> [(&'static str, String); 15] {
+        let limits = &self.limits;
+        [
+            ("listen", json!(self.listen)),
+            ("admin_listen", json!(self.admin_listen)),
+            ("state_dir", json!(self.state_dir.as_deref().map(Path::to_string_lossy))),
+            ("tls_cert", json!(self.tls.is_some())),
+            ("devices", json!(self.devices)),
+            ("no_mps", json!(self.no_mps)),
+            ("no_sandbox", json!(self.no_sandbox)),
+            ("threads", json!(self.threads)),
+            ("cpu_kernels", json!(self.kernels)),
+            ("limits.max_running", json!(limits.max_running)),
+            ("limits.max_queued", json!(limits.max_queued)),
+            ("limits.prompt_chunk", json!(limits.prompt_chunk)),
+            ("limits.max_connections", json!(limits.max_connections)),
+            ("limits.max_body_size", json!(limits.max_body_size.0)),
+            ("limits.keeper_grace", json!(limits.keeper_grace)),
+        ]
+        .map(|(key, value)| (key, value.to_string()))
+    }
+
     pub(crate) fn fixed_difference(&self, other: &Self) -> Option<&'static str> {
-        let (limits, others) = (&self.limits, &other.limits);
-        let keys = [
-            ("listen", self.listen == other.listen),
-            ("admin_listen", self.admin_listen == other.admin_listen),
-            ("state_dir", self.state_dir == other.state_dir),
-            ("tls_cert", self.tls.is_some() == other.tls.is_some()),
-            ("devices", self.devices == other.devices),
-            ("no_mps", self.no_mps == other.no_mps),
-            ("no_sandbox", self.no_sandbox == other.no_sandbox),
-            ("threads", self.threads == other.threads),
-            ("cpu_kernels", self.kernels == other.kernels),
-            ("limits.max_running", limits.max_running == others.max_running),
-            ("limits.max_queued", limits.max_queued == others.max_queued),
-            ("limits.prompt_chunk", limits.prompt_chunk == others.prompt_chunk),
-            ("limits.max_connections", limits.max_connections == others.max_connections),
-            ("limits.max_body_size", limits.max_body_size == others.max_body_size),
-            ("limits.keeper_grace", limits.keeper_grace == others.keeper_grace),
-        ];
-        keys.into_iter().find(|(_, is_same)| !is_same).map(|(key, _)| key)
+        self.fixed().into_iter().zip(other.fixed()).find(|(ours, theirs)| ours != theirs).map(|((key, _), _)| key)
     }
 }
 
 impl Lineage {
     /// What `serve --check` prints. It is the same in every version.
     pub fn check_passed(&self) -> String {
-        format!("{CHECK_PASSED} Its digest is {}.\n", self.command)
+        format!("{CHECK_PASSED} Its digest is {}.\n", self.config)
     }
 
     /// A server that is draining has none.

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use standfast_control::{ConnectionLimits, Limits, ModelFacts, ModelSettings};
+use standfast_control::{ConnectionLimits, LANES_MAX, Limits, ModelFacts, ModelSettings};
 use standfast_journal::Geometry;
 
 /// The memory that is still to be given out, and how many models will share it.
@@ -23,6 +23,8 @@ const REFUSALS_MAX: usize = 1024;
 const DESCRIPTORS_RESERVED: usize = 128;
 /// Its eight handles twice, and four for each of up to three executors.
 const DESCRIPTORS_PER_MODEL: usize = 32;
+/// This fraction of all is kept for models that are added later, and for dedicated tenants.
+const LATER_LANES_DIVISOR: usize = 8;
 
 impl Budget {
     /// The rest of the machine needs memory too.
@@ -72,8 +74,10 @@ pub fn geometry(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, b
 
 /// Connections must never take the descriptors that replacing a process needs. Each takes two.
 pub fn connections(descriptors: u64, models: usize, limits: &Limits) -> Result<ConnectionLimits> {
-    let needed = DESCRIPTORS_RESERVED + DESCRIPTORS_PER_MODEL * models;
-    let total = usize::try_from(descriptors).unwrap_or(usize::MAX).saturating_sub(needed) / 2;
+    let descriptors = usize::try_from(descriptors).unwrap_or(usize::MAX);
+    let lanes = (models + descriptors / LATER_LANES_DIVISOR / DESCRIPTORS_PER_MODEL).min(LANES_MAX);
+    let needed = DESCRIPTORS_RESERVED + DESCRIPTORS_PER_MODEL * lanes;
+    let total = descriptors.saturating_sub(needed) / 2;
     ensure!(
         total >= 16,
         "the limit on open files is {descriptors}, but {} are needed; raise it with `ulimit -n`",
@@ -85,6 +89,7 @@ pub fn connections(descriptors: u64, models: usize, limits: &Limits) -> Result<C
         admin: ADMIN_CONNECTIONS_MAX.min(total / 16),
         refused: REFUSALS_MAX.min(total / 8),
         total,
+        lanes,
     })
 }
 

@@ -9,7 +9,7 @@ use std::{env, fmt, thread};
 use anyhow::{Context, Result, anyhow, bail};
 use standfast_control::Tenant;
 use standfast_ipc::Hall;
-use standfast_store::{DATABASE_FILE, Store};
+use standfast_store::{DATABASE_FILE, Store, TENANTS_MARKER};
 
 use crate::reception::{Incumbent, challenge};
 
@@ -18,7 +18,6 @@ pub const TOKEN_FILE: &str = "admin.token";
 /// Where commands find the admin port.
 pub const ADMIN_URL_FILE: &str = "admin.url";
 const LOCK_FILE: &str = "lock";
-const TENANTS_MARKER: &str = "had-tenants";
 /// For the lock of a keeper that is ending.
 const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -52,6 +51,7 @@ impl StateDir {
                 Incumbent::Absent | Incumbent::Healthy => bail!(in_use()),
             }
         }
+        Store::prepare(&path).with_context(|| store_failure(&path))?;
         Ok(Self { path, hall: Arc::new(hall), has_fenced_a_keeper, _lock: lock })
     }
 
@@ -78,7 +78,7 @@ impl StateDir {
 
     /// It is opened for each use, since a connection could not outlive an upgrade.
     pub fn store(&self) -> Result<Store> {
-        Store::prepare(&self.path).with_context(|| format!("cannot use {}", self.path.join(DATABASE_FILE).display()))
+        Store::open(&self.path).with_context(|| store_failure(&self.path))
     }
 
     /// A full disk must not stop a keeper. Commands then need `--admin-listen`.
@@ -106,6 +106,10 @@ impl fmt::Display for StateDir {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "the state directory {}", self.path.display())
     }
+}
+
+fn store_failure(folder: &Path) -> String {
+    format!("cannot use {}", folder.join(DATABASE_FILE).display())
 }
 
 /// Whether a keeper, or a process that has outlived one, is using it.

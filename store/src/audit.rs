@@ -17,11 +17,6 @@ pub(crate) struct Revision<'a> {
 }
 
 impl Store {
-    /// For a change that is stored elsewhere.
-    pub fn note(&mut self, origin: &Origin, action: &str, subject: &str) -> Result<()> {
-        self.change(origin, action, subject, |_| Ok(None))
-    }
-
     /// A change and its entry are stored together or not at all. `apply` gives the entry's detail.
     pub(crate) fn change(
         &mut self,

@@ -17,7 +17,8 @@ pub enum Call {
     /// Of one tenant, or of all.
     Keys(Option<String>),
     IssueKey(String, Map<String, Value>),
-    RevokeKey(String),
+    /// By its id, and if a tenant is given, only if it is that one's.
+    RevokeKey(Option<String>, String),
     Usage(UsageQuery),
     Audit {
         after: i64,
@@ -40,7 +41,7 @@ impl Store {
             Call::DeleteTenant(name) => self.delete_tenant(&name, caller),
             Call::Keys(tenant) => self.list_keys(tenant.as_deref(), caller),
             Call::IssueKey(tenant, fields) => self.issue_key(&tenant, fields, caller),
-            Call::RevokeKey(id) => self.revoke_key(&id, caller),
+            Call::RevokeKey(owner, id) => self.revoke_key(owner, &id, caller),
             Call::Usage(query) => self.usage(&query),
             Call::Audit { after } => self.audit(after),
         }

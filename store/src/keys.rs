@@ -77,8 +77,11 @@ impl Store {
         Ok(key)
     }
 
-    pub(crate) fn revoke_key(&mut self, id: &str, caller: &Caller<'_>) -> Result<Value> {
+    pub(crate) fn revoke_key(&mut self, owner: Option<String>, id: &str, caller: &Caller<'_>) -> Result<Value> {
         let tenant = self.show_key(id)?["tenant"].take();
+        if owner.is_some_and(|owner| tenant != owner) {
+            return Err(Error::Missing("such key of that tenant".into()));
+        }
         self.change(caller.origin, "revoke key", id, |revision| {
             revision.revoke("id", id).map(|()| Some(json!({"tenant": tenant}).to_string()))
         })?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::audit::next_page;
-use crate::{Result, Spool, Store, spell};
+use crate::{Result, Store, spell};
 
 const PAGE_REQUESTS: usize = 5000;
 
@@ -74,7 +74,7 @@ impl Store {
 
     /// Copies the rest, and returns the position after it.
     pub fn import(&mut self) -> Result<u64> {
-        let (spool, position) = (Spool::open(&self.folder)?, self.imported()?);
+        let (spool, position) = (&self.spool, self.imported()?);
         if spool.next_bill(&mut position.clone())?.is_none() {
             return Ok(position);
         }
@@ -136,7 +136,7 @@ impl Store {
     }
 
     fn pending(&self) -> Result<Vec<Bill>> {
-        let (spool, mut position) = (Spool::open(&self.folder)?, self.imported()?);
+        let (spool, mut position) = (&self.spool, self.imported()?);
         std::iter::from_fn(|| spool.next_bill(&mut position).transpose()).collect()
     }
 }

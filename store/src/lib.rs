@@ -31,11 +31,14 @@ pub use spool::Spool;
 pub use tenants::News;
 
 pub const DATABASE_FILE: &str = "standfast.db";
+/// It is there once there has been a tenant, whether stored or configured.
+pub const TENANTS_MARKER: &str = "had-tenants";
 /// For another process's transaction.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Store {
     database: Connection,
+    spool: Spool,
     folder: PathBuf,
 }
 
@@ -68,7 +71,6 @@ impl Store {
         })?;
         let mut store = Self::open(folder)?;
         schema::migrate(&mut store.database)?;
-        Spool::create(folder)?;
         Ok(store)
     }
 
@@ -79,7 +81,11 @@ impl Store {
         let database = Connection::open_with_flags(std::path::absolute(folder.join(DATABASE_FILE))?, flags)?;
         database.busy_timeout(PATIENCE)?;
         database.pragma_update(None, "synchronous", "FULL")?;
-        Ok(Self { database, folder: folder.into() })
+        Ok(Self { database, spool: Spool::open(folder)?, folder: folder.into() })
+    }
+
+    pub fn spool(&self) -> &Spool {
+        &self.spool
     }
 
     /// A consistent copy, while the server runs. The file must not exist.

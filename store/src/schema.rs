@@ -13,10 +13,12 @@ fn apply(database: &mut Connection, migrations: &[&str]) -> Result<()> {
     let version = |database: &Connection| database.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
     match version(database)? {
         found if found as usize > migrations.len() => return Err(Error::TooNew { found, known: migrations.len() }),
-        found if found as usize == migrations.len() => return Ok(()),
-        _ => {}
+        // A backup is not in this mode, in which no writer keeps a gateway from reading.
+        _ => database.pragma_update(None, "journal_mode", "WAL")?,
     }
-    database.pragma_update(None, "journal_mode", "WAL")?;
+    if version(database)? as usize == migrations.len() {
+        return Ok(());
+    }
     let transaction = database.transaction_with_behavior(TransactionBehavior::Immediate)?;
     for migration in migrations.iter().skip(version(&transaction)? as usize) {
         transaction.execute_batch(migration)?;

@@ -28,7 +28,7 @@ pub struct Spool {
 }
 
 impl Spool {
-    pub(crate) fn create(folder: &Path) -> io::Result<()> {
+    fn create(folder: &Path) -> io::Result<()> {
         if folder.join(FILE).try_exists()? {
             return Ok(());
         }
@@ -41,13 +41,18 @@ impl Spool {
         fs::rename(draft, folder.join(FILE))
     }
 
-    pub fn open(folder: &Path) -> Result<Self> {
+    pub(crate) fn open(folder: &Path) -> Result<Self> {
         let named = |error: io::Error| io::Error::new(error.kind(), format!("{FILE}: {error}"));
+        Self::create(folder).map_err(named)?;
         let file = File::options().read(true).write(true).open(folder.join(FILE)).map_err(named)?;
         match file.metadata()?.len() {
             size @ BYTES_MIN.. => Ok(Self { file, size }),
             _ => Err(named(io::Error::other("it has been cut short; delete it, and another is made")).into()),
         }
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { file: self.file.try_clone()?, size: self.size })
     }
 
     pub fn size(&self) -> u64 {

@@ -1,9 +1,9 @@
 use rusqlite::{Connection, OptionalExtension};
 use serde_json::{Map, Value, json};
-use standfast_control::{TENANTS_MAX, Tenant};
+use standfast_control::{Origin, TENANTS_MAX, Tenant};
 
 use crate::audit::Revision;
-use crate::{Caller, Error, Key, Result, Store, parse_fields};
+use crate::{Caller, Error, Key, Result, Store, TENANTS_MARKER, parse_fields};
 
 /// The tenants and keys that have changed since some revision.
 pub struct News {
@@ -22,6 +22,18 @@ impl Store {
 
     pub fn has_had_tenants(&self) -> Result<bool> {
         Ok(self.database.query_row("SELECT EXISTS (SELECT * FROM tenants)", [], |row| row.get(0))?)
+    }
+
+    /// The tenants that have `left` the configuration file lose their keys, unless they are stored too.
+    pub fn note_reload(&mut self, origin: &Origin, left: &[&str]) -> Result<()> {
+        self.change(origin, "reload", "the configuration", |revision| {
+            for name in left {
+                if find(revision.transaction, name)?.is_none() {
+                    revision.revoke_keys_of(name)?;
+                }
+            }
+            Ok((!left.is_empty()).then(|| json!({"removed_tenants": left}).to_string()))
+        })
     }
 
     pub fn dedicated_tenants(&self) -> Result<Vec<Tenant>> {
@@ -78,6 +90,8 @@ impl Store {
             let terms = serde_json::to_string(&tenant)?;
             revision.set_terms(name, Some(&terms)).map(|()| Some(terms))
         })?;
+        // A second record, in case the database is lost.
+        let _ = std::fs::File::create(self.folder.join(TENANTS_MARKER));
         self.show_tenant(name, caller)
     }
 

@@ -42,7 +42,7 @@ proptest! {
     #[test]
     fn every_bill_is_counted_once_over_laps_deaths_and_repeats(steps in prop::collection::vec((0..9000usize, 0..12), 200..400)) {
         let (folder, mut store) = store();
-        let (spool, file) = (Spool::open(folder.path()).unwrap(), folder.path().join("usage.spool"));
+        let (spool, file) = (store.spool().try_clone().unwrap(), folder.path().join("usage.spool"));
         let (file, mut end) = (File::options().write(true).open(file).unwrap(), 0);
         for (id, &(size, fate)) in steps.iter().enumerate() {
             let (bill, start) = (Bill { model: "m".repeat(size), ..bill(id, "a", NOON) }, end);

@@ -1,7 +1,7 @@
 //! Tenants and keys through the commands and the admin API, and who may use that.
 
 use std::fs;
-use std::io::Write;
+use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 use standfast_control::Role;
@@ -158,4 +158,32 @@ fn the_admin_port_wants_its_token_and_refuses_other_sites_and_hosts() {
             assert_eq!(status_line(&mut socket), format!("HTTP/1.1 {status}"), "{headers}");
         }
     }
+}
+
+#[test]
+fn a_key_that_is_revoked_during_an_upload_or_by_a_reload_stays_so() {
+    let config = |name: &str| format!("[[tenants]]\nname = '{name}'");
+    let server = model(TINY).config(config("a")).unwrap().start().unwrap();
+    let (key, body) = (command(&server, &["key", "issue", "a"]), short().to_string());
+    let head = format!("POST {TEXT} HTTP/1.1\r\nAuthorization: Bearer {}\r\nExpect: 100-continue", key.trim());
+    let mut upload = connect(&server.client, &format!("{head}\r\nContent-Length: {}\r\n\r\n", body.len()));
+    upload.read_exact(&mut [0; "HTTP/1.1 100 Continue\r\n\r\n".len()]).unwrap();
+    for name in ["b", "a"] {
+        fs::write(server.config_path(), config(name)).unwrap();
+        command(&server, &["reload"]);
+    }
+    upload.write_all(body.as_bytes()).unwrap();
+    assert_eq!(status_line(&mut upload), "HTTP/1.1 401");
+}
+
+#[test]
+fn a_lost_spool_loses_no_bill_and_a_lost_store_does_not_open_the_server() {
+    let mut server = serve(TINY);
+    let client = add_tenant(&server, "a", json!({}));
+    fs::remove_file(server.state_dir().join("usage.spool")).unwrap();
+    post(&client, &short());
+    stop(&mut server);
+    assert_eq!(command_json(&server, &["usage"])["tenants"]["a"]["requests"], 1);
+    fs::remove_file(server.state_dir().join("standfast.db")).unwrap();
+    assert!(server.run_again().unwrap_err().to_string().contains("used with tenants"));
 }

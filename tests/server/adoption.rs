@@ -142,7 +142,11 @@ fn a_changed_configuration_drains_the_survivors_and_starts_afresh_on_their_ports
     let mut server = serve_slowly("drain_timeout = '10m'");
     let (pids, url, check) = (server.pids().unwrap(), server.client.url.clone(), witness(&server));
     kill_keeper(&mut server);
-    fs::write(server.config_path(), "limits.drain_timeout = '10m'\n[[tenants]]\nname = 'a'\nkeys = ['key']").unwrap();
+    fs::write(
+        server.config_path(),
+        "limits.drain_timeout = '10m'\nlimits.max_running = 3\n[[tenants]]\nname = 'a'\nkeys = ['key']",
+    )
+    .unwrap();
     server.run_again().unwrap();
     check();
     assert!(!pids.into_iter().any(process::is_alive) && server.client.url == url);

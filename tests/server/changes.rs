@@ -70,7 +70,8 @@ fn a_reload_changes_keys_and_models_under_a_stream_and_a_bad_file_changes_nothin
             "cpu_kernels = 'portable'\n[[models]]\nsource = '{TINY}'\n{model}\n[[tenants]]\nname = 'a'\nkeys = ['{key}']"
         )
     };
-    let mut server = launch().config(config("", "old")).unwrap().start().unwrap();
+    let mut server =
+        launch().config(config("[[tenants]]\nname = 'own'\ndedicated = true", "old")).unwrap().start().unwrap();
     let [old, new] = ["old", "new"].map(|key| server.client.with_key(key));
     let expected = anonymous(drain(stream(&old, &long())));
     let events = stream(&old, &long());
@@ -78,6 +79,7 @@ fn a_reload_changes_keys_and_models_under_a_stream_and_a_bad_file_changes_nothin
         (config("name = ", "new"), "line 4"),
         (config("[[models]]\nsource = '/no/such/folder'", "new"), "/no/such/folder"),
         (config("max_model_len = 9999999", "new"), "max_model_len"),
+        (config("[[tenants]]\nname = 'own'\ndedicated = true\nkv_memory = '1KiB'", "new"), "kv_memory"),
         (config("[limits]\nmax_running = 3", "new"), "`limits.max_running` cannot change"),
     ] {
         fs::write(server.config_path(), bad).unwrap();
@@ -98,6 +100,14 @@ fn a_reload_changes_keys_and_models_under_a_stream_and_a_bad_file_changes_nothin
     restart_keeper(&mut server);
     assert_eq!(server.pid(Role::Executor).unwrap(), executor);
     assert_eq!(command(&server, &["audit"]).matches("reload").count(), 2);
+
+    // As when a keeper dies in the middle of a reload.
+    let events = stream(&server.client.with_key("old"), &with(&long(), json!({"max_tokens": 90})));
+    fs::write(server.config_path(), config("", "new")).unwrap();
+    let gateway = server.pid(Role::Gateway).unwrap();
+    restart_keeper(&mut server);
+    assert_eq!((Answer::of(&drain(events)).completion_tokens, server.pid(Role::Gateway).unwrap()), (90, gateway));
+    assert_eq!(anonymous(drain(stream(&server.client.with_key("new"), &long()))), expected);
 }
 
 #[test]
@@ -133,4 +143,30 @@ fn a_dedicated_tenant_has_its_own_executor_and_pages_over_the_same_weights() {
     assert_error(&own.post(TEXT, &short()).unwrap(), 503, "model_unavailable");
     command(&server, &["tenant", "set", "b", "--kv-memory", "none"]);
     post(&own, &short());
+}
+
+#[test]
+fn a_dedicated_tenant_for_whom_there_is_no_lane_harms_no_other_and_no_restart() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut server = in_shell(folder.path(), "ulimit -n 400;").args(["--model", TINY]).start().unwrap();
+    let key = issue_key(&server, "first", json!({"dedicated": true}));
+    assert!(fails(&server, &["tenant", "add", "second", "--dedicated"]).contains("open files"));
+    command(&server, &["reload"]);
+    restart_keeper(&mut server);
+    post(&server.client.with_key(&key), &short());
+}
+
+#[test]
+fn removing_a_model_calls_off_its_load() {
+    let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let launch = model(TINY).env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
+    let server =
+        launch.env("HF_HUB_ETAG_TIMEOUT", "3600").env("no_proxy", "127.0.0.1").unset("HF_HUB_OFFLINE").start().unwrap();
+    std::thread::scope(|scope| {
+        let adding = scope.spawn(|| fails(&server, &["model", "add", "silent/hub"]));
+        wait_for("the load", || server.status().ok()?.arriving.pop()).unwrap();
+        post(&server.client, &short());
+        command(&server, &["model", "remove", "silent/hub"]);
+        assert!(adding.join().unwrap().contains("removed while it was loading"));
+    });
 }

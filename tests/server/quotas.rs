@@ -109,3 +109,19 @@ fn two_saturating_tenants_get_tokens_by_weight() {
     let end = after(start[1] + 1000.0);
     assert!((2.7..3.3).contains(&((end[0] - start[0]) / (end[1] - start[1]))), "{start:?} {end:?}");
 }
+
+#[test]
+fn a_reply_without_max_tokens_ends_with_the_budget_and_a_higher_limit_counts_at_once() {
+    let server = serve(TINY);
+    let client = add_tenant(&server, "a", json!({"tokens_per_month": 1000, "tokens_per_minute": 20}));
+    let reply = post(&client, &endless());
+    assert_eq!(
+        (&reply["usage"]["total_tokens"], &reply["choices"][0]["finish_reason"]),
+        (&json!(1000), &json!("length"))
+    );
+    assert_error(&client.post(TEXT, &short()).unwrap(), 429, "insufficient_quota");
+    command(&server, &["tenant", "set", "a", "--tokens-per-month", "none"]);
+    assert_error(&client.post(TEXT, &short()).unwrap(), 429, "rate_limit_exceeded");
+    command(&server, &["tenant", "set", "a", "--tokens-per-minute", "2000"]);
+    post(&client, &short());
+}

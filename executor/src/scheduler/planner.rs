@@ -18,7 +18,8 @@ pub struct Planner<'a> {
     total_weight: f64,
     running: usize,
     prompt_budget: usize,
-    /// While a request waits for pages, only a tenant that would hold no more than this for its weight may pass it.
+    /// While a request waits for pages, a tenant may pass it only with its first, or if it would hold no more than
+    /// this for its weight.
     pages_bar: f64,
 }
 
@@ -63,8 +64,10 @@ impl<'a> Planner<'a> {
         {
             let served = self.scheduler.shares[account].served;
             let is_ahead = pace.is_some_and(|(setter, reach)| setter != account && served >= reach);
-            // Everyone gets one piece of a step, so that no lone stream stands still.
-            if !(is_ahead && self.queues[&account].has_work) && self.serve(account) {
+            // Even so it gets one row, so that a lone stream does not stand still.
+            if !(is_ahead && self.queues[&account].has_work)
+                && self.serve(account, if is_ahead { 1 } else { usize::MAX })
+            {
                 turns.push(self.turn(account));
             }
         }
@@ -98,7 +101,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Says whether the tenant may have more to do. Its decodes go first, so that its prompts cannot stall them.
-    fn serve(&mut self, account: usize) -> bool {
+    fn serve(&mut self, account: usize, rows_max: usize) -> bool {
         if let Some(index) = self.queue(account).decodes.pop_front() {
             self.decode(account, index);
             return true;
@@ -108,7 +111,7 @@ impl<'a> Planner<'a> {
         };
         let uncached = self.scheduler.sequences[index].uncached();
         if self.scheduler.sequences[index].is_running() || self.admit(account, index) {
-            let tokens = uncached.min(self.prompt_budget);
+            let tokens = uncached.min(self.prompt_budget).min(rows_max);
             self.prompt_budget -= tokens;
             // Computing its pages again is no service to a preempted request.
             let is_new = self.scheduler.sequences[index].generated() == 0;
@@ -145,12 +148,14 @@ impl<'a> Planner<'a> {
         let (missing, held) = (self.scheduler.pages_missing(index), self.holding(account, queue.pages));
         let would_hold = self.holding(account, queue.pages + missing);
         let has_place = self.running < places || (queue.running.len() as f64) < share;
-        if queue.is_blocked || !has_place || would_hold > self.pages_bar {
+        let may_pass = queue.running.is_empty() || would_hold <= self.pages_bar;
+        // Admitting after a preemption could rewrite a page table that the journal still shows as in use.
+        if queue.is_blocked || !has_place || !may_pass || !self.plan.preempted.is_empty() {
             return false;
         }
         // A page stays free for each running sequence, or the newcomer would soon be preempted again.
         let shortfall = (missing + self.running).saturating_sub(self.scheduler.free_pages.len());
-        let Some(victims) = self.victims(account, shortfall, would_hold) else {
+        let Some(victims) = self.victims(index, shortfall, would_hold) else {
             self.pages_bar = self.pages_bar.min(held);
             return false;
         };
@@ -161,18 +166,20 @@ impl<'a> Planner<'a> {
         true
     }
 
-    /// Sequences that make up the shortfall, and whose tenants still hold `least` without them. So nobody can take
-    /// the pages back. A tenant that has some running takes none from one that has been served less.
-    fn victims(&self, taker: usize, mut shortfall: usize, least: f64) -> Option<Vec<usize>> {
-        let mut candidates = Vec::new();
-        let served = |account: usize| self.scheduler.shares[account].served;
-        let must_yield = |account| self.queues[&taker].running.is_empty() || served(account) >= served(taker);
-        for (&account, queue) in self.queues.iter().filter(|&(&account, _)| shortfall > 0 && must_yield(account)) {
-            let mut pages = queue.pages;
+    /// Sequences that make up the shortfall of the one at `waiting`, and that cannot take the pages back: their tenants
+    /// still hold `least` without them, or they have passed it while its tenant had nothing running. A tenant that has
+    /// some running takes none from one that has been served less.
+    fn victims(&self, waiting: usize, mut shortfall: usize, least: f64) -> Option<Vec<usize>> {
+        let (taker, mut candidates) = (self.scheduler.sequences[waiting].account, Vec::new());
+        let has_nothing = self.queues[&taker].running.is_empty();
+        for (&account, queue) in self.queues.iter().filter(|_| shortfall > 0) {
+            let (is_ahead, mut pages) =
+                (self.scheduler.shares[account].served >= self.scheduler.shares[taker].served, queue.pages);
             for &index in queue.running.iter().rev() {
                 let before = self.holding(account, pages);
                 pages -= self.scheduler.sequences[index].pages.len();
-                if self.holding(account, pages) < least {
+                let is_rich = self.holding(account, pages) >= least && (has_nothing || is_ahead);
+                if !(is_rich || has_nothing && is_ahead && index > waiting) {
                     break;
                 }
                 candidates.push((before.to_bits(), index));
@@ -205,8 +212,6 @@ impl<'a> Planner<'a> {
         self.scheduler.preempt(index);
         self.plan.work.retain(|work| work.sequence != index);
         self.plan.preempted.push(index);
-        // Admitting it again now would rewrite a page table that the journal still shows as in use.
-        self.pages_bar = 0.0;
     }
 
     fn holding(&self, account: usize, pages: usize) -> f64 {

@@ -75,3 +75,34 @@ fn a_quiet_past_earns_no_claim_on_the_future() {
     assert!((0.9..1.1).contains(&(tokens[0] as f64 / tokens[1] as f64)), "{tokens:?}");
     assert_eq!(journal.counters().preemptions.load(Relaxed), 0);
 }
+
+#[test]
+fn a_request_that_needs_the_whole_pool_holds_up_no_small_one_and_is_not_starved_by_them() {
+    let memory @ Memory { journal, .. } = &memory_with(MANY_SLOTS, 5);
+    let mut sim = Sim::new(memory, 8, 64);
+    journal.submit(0, &request("stream", 60), &[1]);
+    sim.step();
+    journal.submit(1, &request("giant", 1), &[2; 140]);
+    let mut small_replies = 0;
+    for _ in 0..100 {
+        // They overlap, so that the pool is never empty by itself.
+        for (slot, tokens) in [(2, 7), (3, 5)].into_iter().filter(|&(slot, _)| !journal.is_live(slot)) {
+            small_replies += usize::from(sim.reply(slot).is_some() && sim.reply(0).is_none());
+            journal.submit(slot, &request(&slot.to_string(), tokens), &[3]);
+        }
+        sim.step();
+        sim.audit_pages();
+    }
+    assert!(small_replies >= 5 && sim.reply(1).is_some(), "{small_replies}");
+}
+
+#[test]
+fn long_prompts_get_no_more_than_their_weight_beside_streams() {
+    let memory @ Memory { journal, .. } = &memory_with(MANY_SLOTS, 200);
+    let mut sim = Sim::new(memory, 48, 256);
+    (1..=12).for_each(|slot| _ = journal.submit(slot, &Request { weight: 10.0, ..request("streams", 150) }, &[1]));
+    (13..40).for_each(|slot| _ = journal.submit(slot, &request("prompts", 1), &[2; 150]));
+    (0..150).for_each(|_| _ = sim.step());
+    let prompt_tokens = sim.batches().concat().iter().sum::<usize>() - 12 * 150;
+    assert!((360..360 + 2 * 64).contains(&prompt_tokens), "{prompt_tokens}");
+}

@@ -74,7 +74,7 @@ impl<'a> Sim<'a> {
                 let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
                 Engine::take_over(self.journal, self.pulse, device, rules, (|| ()) as fn()).unwrap()
             });
-            engine.step().unwrap()
+            engine.step(drop).unwrap()
         });
         if let Err(death) = stepped {
             self.engine = None;

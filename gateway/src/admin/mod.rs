@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use hyper::Method;
 use serde_json::{Map, Value, json};
-use standfast_control::{CONSOLE_TENANT, Change, Origin};
+use standfast_control::{CONSOLE_TENANT, Change, NO_FREE_LANE, Origin, Status, Tenant};
 use standfast_store::{Call, Caller, Store};
 
 use self::errand::Errand;
@@ -38,7 +38,7 @@ pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -
         "/metrics" => body::text("text/plain; version=0.0.4; charset=utf-8", observe::render(&gateway)),
         _ if !is_admin => return Err(ApiError::Unauthorized),
         path if path.starts_with("/v1/") => {
-            return public::openai(gateway, Ok(directory::Caller::console()), request).await;
+            return public::openai(gateway, |_, _| Ok(directory::Caller::console()), request).await;
         }
         _ => return administer(gateway, request, exchange).await,
     };
@@ -91,12 +91,17 @@ async fn consult(gateway: Arc<Gateway>, call: Call, origin: Origin) -> Result<Re
     let (response, staffing) = tokio::task::spawn_blocking(work).await.unwrap_or(Err(ApiError::Failed))?;
     if let Some(staffing) = staffing {
         staffing.await?;
-        let status = gateway.status.load();
-        if let Some(error) =
-            status.dedicated.iter().filter(|lane| lane.tenant == subject).find_map(|lane| lane.error.as_ref())
-        {
-            return Err(ApiError::Refused(format!("the tenant is stored, but lacks an executor of its own: {error}")));
+        let tenant = subject.and_then(|name| gateway.directory.tenant(&name)).filter(|tenant| tenant.dedicated);
+        if let Some(cause) = tenant.and_then(|tenant| lack_of_executor(&gateway.status.load(), &tenant)) {
+            return Err(ApiError::Refused(format!("the tenant is stored, but lacks an executor of its own: {cause}")));
         }
     }
     Ok(response)
+}
+
+fn lack_of_executor(status: &Status, tenant: &Tenant) -> Option<String> {
+    let mut models = status.models.iter().filter(|model| model.weight_bytes > 0 && tenant.may_use(&model.id));
+    models.find_map(|model| {
+        status.own_lane(&model.id, &tenant.name).map_or(Some(NO_FREE_LANE.into()), |lane| lane.error.clone())
+    })
 }

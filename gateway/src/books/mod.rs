@@ -40,7 +40,7 @@ struct State {
 #[derive(Clone, Copy, Default)]
 struct InFlight {
     requests: u32,
-    /// Their prompts, and what is reserved for their replies.
+    /// The most that they can be billed for.
     tokens: u64,
 }
 
@@ -51,7 +51,9 @@ pub struct Charge {
     key: String,
     model: String,
     prompt_tokens: u32,
+    /// By the limit for a minute, and by the budget.
     counted_tokens: u64,
+    tokens_max: u64,
 }
 
 impl Books {
@@ -62,7 +64,7 @@ impl Books {
         Ok(Self {
             directory,
             meters,
-            spool: Spool::open(state_dir)?,
+            spool: store.spool().try_clone()?,
             clerk: Clerk::new(store)?,
             state: Mutex::default(),
         })
@@ -94,6 +96,10 @@ impl Books {
         self.quota(tenant).check(demand)
     }
 
+    pub fn budget_left(&self, tenant: &Tenant) -> u64 {
+        self.quota(tenant).budget_left()
+    }
+
     /// For a request that has been admitted. Returns the headers that say what is left.
     pub fn take(&self, tenant: &Tenant, demand: Demand) -> Vec<(String, String)> {
         let quota = self.quota(tenant);
@@ -103,16 +109,18 @@ impl Books {
 
     /// For a new request, or one that an earlier gateway has left unsettled.
     pub fn charge(&self, request: &Request, prompt_tokens: usize, model: &str) -> Charge {
-        let (counted_tokens, mut state) = (prompt_tokens as u64 + request.reserved_tokens, self.state());
+        let (counted_tokens, tokens_max) =
+            (prompt_tokens as u64 + request.reserved_tokens, (prompt_tokens + request.max_tokens) as u64);
+        let mut state = self.state();
         let in_flight = state.in_flight.entry(request.tenant.clone()).or_default();
-        (in_flight.requests, in_flight.tokens) = (in_flight.requests + 1, in_flight.tokens + counted_tokens);
+        (in_flight.requests, in_flight.tokens) = (in_flight.requests + 1, in_flight.tokens + tokens_max);
         let (id, tenant, key) = (request.id.clone(), request.tenant.clone(), request.key_id.clone());
-        Charge { id, tenant, key, model: model.into(), prompt_tokens: prompt_tokens as u32, counted_tokens }
+        Charge { id, tenant, key, model: model.into(), prompt_tokens: prompt_tokens as u32, counted_tokens, tokens_max }
     }
 
     /// A request that has never left the queue gets no bill, and one that has failed gets a bill for nothing.
     pub fn settle(&self, charge: Charge, outcome: Outcome, journal: &Journal, place: Place) {
-        let Charge { id, tenant, key, model, prompt_tokens, counted_tokens } = charge;
+        let Charge { id, tenant, key, model, prompt_tokens, counted_tokens, tokens_max } = charge;
         let used = if let Tab::Running(tokens) = journal.tab(place) { Some((prompt_tokens, tokens)) } else { None };
         let (prompt_tokens, completion_tokens) = used.filter(|_| outcome != Outcome::Failed).unwrap_or_default();
         let time = Timestamp::now();
@@ -121,7 +129,8 @@ impl Books {
             self.write(&bill);
         }
         journal.advance_tab(place, Tab::Settled);
-        self.release(&bill, counted_tokens, used.map_or(0, |(prompt, reply)| u64::from(prompt + reply)));
+        self.release(&bill, tokens_max);
+        self.correct_rate(&bill.tenant, counted_tokens, used.map_or(0, |(prompt, reply)| u64::from(prompt + reply)));
         let Bill { id, tenant, key, model, .. } = bill;
         tracing::info!(id, tenant, key, model, %outcome, prompt_tokens, completion_tokens, "a request has ended");
     }
@@ -135,19 +144,21 @@ impl Books {
     }
 
     /// Puts what a request has really used in the place of what it was counted for.
-    fn release(&self, bill: &Bill, counted_tokens: u64, used_tokens: u64) {
-        let meter = self.meters.of(&bill.tenant);
-        meter.add_month_tokens(Month::of(bill.time).number(), bill.tokens());
-        if let Some(limit) = self.directory.tenant(&bill.tenant).and_then(|tenant| tenant.tokens_per_minute) {
-            match used_tokens.checked_sub(counted_tokens) {
-                Some(more) => meter.tokens.take(more, limit.get(), monotonic_now()),
-                None => meter.tokens.put_back(counted_tokens - used_tokens, limit.get(), monotonic_now()),
-            }
+    fn correct_rate(&self, tenant: &str, counted_tokens: u64, used_tokens: u64) {
+        let Some(limit) = self.directory.tenant(tenant).and_then(|tenant| tenant.tokens_per_minute) else { return };
+        let bucket = self.meters.of(tenant).tokens(limit.get(), monotonic_now());
+        match used_tokens.checked_sub(counted_tokens) {
+            Some(more) => bucket.take(more),
+            None => bucket.put_back(counted_tokens - used_tokens),
         }
+    }
+
+    fn release(&self, bill: &Bill, tokens_max: u64) {
+        self.meters.of(&bill.tenant).add_month_tokens(Month::of(bill.time).number(), bill.tokens());
         let mut state = self.state();
         match state.in_flight.get_mut(&bill.tenant) {
             Some(InFlight { requests: requests @ 2.., tokens }) => {
-                (*requests, *tokens) = (*requests - 1, *tokens - counted_tokens)
+                (*requests, *tokens) = (*requests - 1, *tokens - tokens_max)
             }
             _ => _ = state.in_flight.remove(&bill.tenant),
         }

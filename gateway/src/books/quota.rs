@@ -1,6 +1,5 @@
 //! Whether a tenant's limits have room for a request. It reads no clock.
 
-use std::num::NonZeroU64;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -60,15 +59,22 @@ impl Quota<'_> {
     }
 
     pub fn take(&self, demand: Demand) {
-        self.tenant.requests_per_minute.inspect(|limit| self.meter.requests.take(1, limit.get(), self.now));
-        self.tenant.tokens_per_minute.inspect(|limit| self.meter.tokens.take(demand.tokens, limit.get(), self.now));
+        self.requests().inspect(|bucket| bucket.take(1));
+        self.tokens().inspect(|bucket| bucket.take(demand.tokens));
+    }
+
+    /// What neither has been billed, nor may still be by the requests in flight.
+    pub fn budget_left(&self) -> u64 {
+        let taken = self.meter.month_tokens(Month::of(self.date).number()) + self.in_flight.tokens;
+        self.tenant.tokens_per_month.map_or(u64::MAX, |limit| limit.get().saturating_sub(taken))
     }
 
     /// As OpenAI sends them, for the limits that the tenant has.
     pub fn headers(&self) -> Vec<(String, String)> {
-        let describe = |unit: &str, bucket: &Bucket<'_>, limit: Option<NonZeroU64>| {
-            let (limit, reset) = (limit?.get(), bucket.until_full(self.now));
-            let values = [limit.to_string(), bucket.remaining(limit, self.now).to_string(), spell(reset)];
+        let describe = |(unit, bucket): (&str, Option<Bucket<'_>>)| {
+            let values = bucket.map(|bucket| {
+                [bucket.per_minute.to_string(), bucket.remaining().to_string(), spell(bucket.until_full())]
+            })?;
             Some(
                 ["limit", "remaining", "reset"]
                     .map(|name| format!("x-ratelimit-{name}-{unit}"))
@@ -76,9 +82,15 @@ impl Quota<'_> {
                     .zip(values),
             )
         };
-        let requests = describe("requests", &self.meter.requests, self.tenant.requests_per_minute);
-        let tokens = describe("tokens", &self.meter.tokens, self.tenant.tokens_per_minute);
-        requests.into_iter().chain(tokens).flatten().collect()
+        [("requests", self.requests()), ("tokens", self.tokens())].into_iter().filter_map(describe).flatten().collect()
+    }
+
+    fn requests(&self) -> Option<Bucket<'_>> {
+        Some(self.meter.requests(self.tenant.requests_per_minute?.get(), self.now))
+    }
+
+    fn tokens(&self) -> Option<Bucket<'_>> {
+        Some(self.meter.tokens(self.tenant.tokens_per_minute?.get(), self.now))
     }
 
     fn check_concurrency(&self) -> Option<(Limit, Duration)> {
@@ -88,7 +100,7 @@ impl Quota<'_> {
 
     fn check_requests(&self) -> Option<(Limit, Duration)> {
         let limit = self.tenant.requests_per_minute?.get();
-        let wait = self.meter.requests.until_holding(1, limit, self.now);
+        let wait = self.requests()?.until_holding(1);
         (!wait.is_zero()).then_some((Limit::Requests(limit), wait))
     }
 
@@ -97,7 +109,7 @@ impl Quota<'_> {
         if demand.certain_tokens > limit {
             return Some((Limit::TokensAtOnce(demand.certain_tokens, limit), MINUTE));
         }
-        let wait = self.meter.tokens.until_holding(demand.certain_tokens, limit, self.now);
+        let wait = self.tokens()?.until_holding(demand.certain_tokens);
         (!wait.is_zero()).then_some((Limit::Tokens(limit), wait))
     }
 
@@ -121,6 +133,8 @@ fn spell(time: Duration) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::num::NonZeroU64;
+
     use standfast_journal::Meters;
 
     use super::*;

@@ -26,7 +26,7 @@ use self::probe::Environment;
 use crate::estate::Estate;
 use crate::model::Model;
 use crate::post::{Member, Post, Stage};
-use crate::worker::{Family, Worker};
+use crate::worker::Family;
 
 /// How often to look whether a killed server has gone.
 const POLL_PAUSE: Duration = Duration::from_millis(10);
@@ -82,10 +82,6 @@ impl Gpu {
     pub fn status(&self) -> GpuStatus {
         let mps = self.domains.iter().any(|domain| !domain.is_bare());
         GpuStatus { id: self.name, name: self.info.name.clone(), mps, faults: self.faults.iter().cloned().collect() }
-    }
-
-    pub fn wardens(&self) -> impl Iterator<Item = &Worker> {
-        self.domains.iter().flat_map(|domain| &domain.warden).map(|warden| &warden.worker)
     }
 
     /// Whether a model can have a standby beside its executor.

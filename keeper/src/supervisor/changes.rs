@@ -1,29 +1,67 @@
 //! What the operator changes while the server runs: its configuration and its models.
 
-use anyhow::{Result, ensure};
+use std::collections::HashSet;
+
+use anyhow::{Result, bail, ensure};
 use standfast_control::{Change, GatewayOrder, GatewaySettings, ModelSettings, Origin};
 
 use super::Supervisor;
 use super::roster::WITHDRAWN;
 use crate::confinement::Confinement;
-use crate::estate::LINEAGE;
-use crate::model::Tenure;
+use crate::model::{Model, Tenure};
+
+const ANSWERS_KEPT: usize = 64;
 
 impl Supervisor<'_> {
     /// One at a time. The loop goes on turning while a model loads.
     pub(super) fn make_next_change(&mut self) {
         let Some((change, origin)) = self.petitions.pop_front() else { return };
         // A gateway's successor asks again.
-        let refusal = match self.last_answer.take().filter(|(call, _)| *call == origin.call && !call.is_empty()) {
-            Some((_, refusal)) => refusal,
+        let refusal = match self.answers.iter().find(|(call, _)| *call == origin.call) {
+            Some((_, refusal)) => refusal.clone(),
             None => self.make(change, &origin).err().map(|error| format!("{error:#}")).inspect(|refusal| {
                 tracing::error!("a change is refused, and the server goes on as it was: {refusal}");
             }),
         };
+        self.answer(origin.call, refusal);
+    }
+
+    /// Whether the removal of a model that is still loading has been asked for. That is no further change.
+    pub(super) fn is_called_off(&mut self, index: usize) -> bool {
+        let Model { identity, tenure: Tenure::Arriving, .. } = &self.models[index] else { return false };
+        let id = identity.settings.id();
+        let removal =
+            self.petitions.iter().position(|(change, _)| matches!(change, Change::RemoveModel(named) if named == id));
+        if let Some((_, origin)) =
+            removal.filter(|_| !self.serves(id)).and_then(|position| self.petitions.remove(position))
+        {
+            self.answer(origin.call, None);
+        }
+        removal.is_some()
+    }
+
+    fn answer(&mut self, call: String, refusal: Option<String>) {
         self.publish();
-        let answer = GatewayOrder::Answer { call: origin.call.clone(), refusal: refusal.clone() };
+        let answer = GatewayOrder::Answer { call: call.clone(), refusal: refusal.clone() };
         self.gateway.workers().for_each(|gateway| gateway.order(&answer, &[]));
-        self.last_answer = Some((origin.call, refusal));
+        self.answers.push_front((call, refusal));
+        self.answers.truncate(ANSWERS_KEPT);
+    }
+
+    fn serves(&self, id: &str) -> bool {
+        self.models.iter().any(|model| model.tenure == Tenure::Serving && model.identity.settings.id() == id)
+    }
+
+    /// Why a dedicated tenant that is served would not be, once the arriving lanes have taken over.
+    fn harm_to_dedicated(&self) -> Option<&str> {
+        let lanes = |tenure| self.models.iter().filter(move |model| model.tenure == tenure);
+        let replaces_a_good_one = |new: &&Model| {
+            lanes(Tenure::Serving).any(|old| {
+                old.error.is_none()
+                    && (&old.executors.model, &old.executors.tenant) == (&new.executors.model, &new.executors.tenant)
+            })
+        };
+        lanes(Tenure::Arriving).filter(replaces_a_good_one).find_map(|model| model.error.as_deref())
     }
 
     fn make(&mut self, change: Change, origin: &Origin) -> Result<()> {
@@ -42,11 +80,19 @@ impl Supervisor<'_> {
         let (limits, tenants, access) =
             (settings.limits, settings.tenants.clone(), crate::access(&settings, self.state_dir)?);
         self.adopt_roster(&self.roster(&settings, &[])?, |keeper| {
-            keeper.state_dir.store()?.note(origin, "reload", "the configuration")?;
+            if let Some(harm) = keeper.harm_to_dedicated() {
+                bail!("{harm}");
+            }
+            let staying: HashSet<_> = tenants.iter().map(|tenant| tenant.name.as_str()).collect();
+            let left = keeper
+                .settings
+                .tenants
+                .iter()
+                .map(|tenant| tenant.name.as_str())
+                .filter(|name| !staying.contains(name));
+            keeper.state_dir.store()?.note_reload(origin, &left.collect::<Vec<_>>())?;
             keeper.state_dir.remember(&tenants)?;
-            keeper.keep_value(WITHDRAWN, &[""; 0])?;
-            // So that the next keeper, which reads the new file, adopts these processes.
-            keeper.keep_value(LINEAGE, &settings.lineage)?;
+            keeper.set_withdrawn(&[])?;
             keeper.reception.state().check_passed = settings.lineage.check_passed();
             keeper.gateway_settings = GatewaySettings {
                 limits,
@@ -81,25 +127,20 @@ impl Supervisor<'_> {
     }
 
     fn remove_model(&mut self, id: &str, origin: &Origin) -> Result<()> {
-        let mut served = self.models.iter().filter(|model| model.tenure == Tenure::Serving);
-        ensure!(served.any(|model| model.identity.settings.id() == id), "there is no model called {id:?}");
+        ensure!(self.serves(id), "there is no model called {id:?}");
         let mut withdrawn = self.withdrawn()?;
         withdrawn.extend(self.settings.models.iter().any(|model| model.id() == id).then(|| id.into()));
         let mut roster = self.roster(&self.settings, &withdrawn)?;
         roster.models.retain(|model| model.id() != id);
         self.adopt_roster(&roster, |keeper| {
             keeper.state_dir.store()?.remove_model(origin, id)?;
-            keeper.keep_value(WITHDRAWN, &withdrawn)
+            keeper.set_withdrawn(&withdrawn)
         })
     }
 
-    fn keep_value(&mut self, name: &str, value: &impl serde::Serialize) -> Result<()> {
-        self.family.estate.set_value(name, value)?;
-        let wardens = self.gpus.iter().flat_map(|gpu| gpu.wardens());
-        self.posts()
-            .flat_map(|post| post.workers())
-            .chain(wardens)
-            .for_each(|worker| self.family.bequeath(worker, name));
+    fn set_withdrawn(&mut self, ids: &[String]) -> Result<()> {
+        self.family.estate.set_value(WITHDRAWN, &ids)?;
+        self.gateway.workers().for_each(|gateway| self.family.bequeath(gateway, WITHDRAWN));
         Ok(())
     }
 }

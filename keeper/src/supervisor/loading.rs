@@ -79,6 +79,7 @@ impl Supervisor<'_> {
         let (loader, _fetcher) = started.context("cannot start a loader")?;
         let mut outcome = None;
         while self.signals == 0 {
+            ensure!(!self.is_called_off(index), "it was removed while it was loading");
             match self.turn() {
                 Some(Event::Report { pid, report, mut handles }) if pid == loader.pid() => match report {
                     Report::Loaded(facts) => {

@@ -51,9 +51,9 @@ pub struct Supervisor<'a> {
     pub models: Vec<Model>,
     pub gpus: Vec<Gpu>,
     board: ShareBoard,
-    /// The changes that have been asked for, and the last one's call and refusal.
+    /// The changes that have been asked for, and the latest ones' calls and refusals.
     petitions: VecDeque<(Change, Origin)>,
-    last_answer: Option<(String, Option<String>)>,
+    answers: VecDeque<(String, Option<String>)>,
     /// The models that an earlier keeper has not loaded. Those that it could not load are not tried again.
     failed_before: Vec<ModelStatus>,
     events: Receiver<Event>,
@@ -88,7 +88,7 @@ impl<'a> Supervisor<'a> {
             gateway_lease: estate.handle("gateway/lease", || Ok(Lease::create()?))?,
             board: ShareBoard::open(estate.handle("all/shares", || Ok(ShareBoard::create(LANES_MAX)?))?)?,
             petitions: VecDeque::new(),
-            last_answer: None,
+            answers: VecDeque::new(),
             failed_before: Vec::new(),
             family,
             reception,

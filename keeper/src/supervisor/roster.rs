@@ -1,7 +1,7 @@
 //! Which lanes there should be, and the way from the present ones to those. Start-up is the first such change.
 
 use anyhow::{Context, Result, bail, ensure};
-use standfast_control::{DeviceName, LANES_MAX, ModelSettings, Tenant};
+use standfast_control::{DeviceName, LANES_MAX, ModelSettings, NO_FREE_LANE, Tenant};
 use standfast_ipc::Handles;
 
 use super::Supervisor;
@@ -11,6 +11,8 @@ use crate::{Settings, devices};
 /// The ids of the command's own models that have been removed, until a reload.
 pub const WITHDRAWN: &str = "gateway/withdrawn";
 const DEDICATED_GPU_SHARE: u8 = 50;
+/// Dedicated tenants leave this fraction of the lanes, so that models can still be added and replaced.
+const MODELS_OWN_DIVISOR: usize = 16;
 
 pub struct Roster {
     pub models: Vec<ModelSettings>,
@@ -116,25 +118,41 @@ impl Supervisor<'_> {
         self.load_models(&shared, |id| users(id).len())?;
 
         let mut wanted = shared.clone();
-        for base in shared {
-            let Model { identity, memory: Some(_), .. } = &self.models[base] else { continue };
-            let identity = identity.clone();
-            for Tenant { name, kv_memory, gpu_share, .. } in users(identity.settings.id()) {
-                let gpu_share = gpu_share.or(Some(DEDICATED_GPU_SHARE));
-                let settings = ModelSettings { kv_memory: *kv_memory, gpu_share, ..identity.settings.clone() };
-                let is_it = |Model { identity: own, error, .. }: &Model| {
-                    own.tenant.as_ref() == Some(name) && own.origin == identity.origin && error.is_none()
-                };
-                wanted.push(match self.find_lane(&settings, is_it) {
-                    Some(index) => index,
-                    None => {
-                        let index = self.add_lane(identity.dedicated(name, settings), tenure)?;
-                        self.share_weights(base, index).map(|()| index)?
-                    }
-                });
+        for base in shared.into_iter().filter(|&base| self.models[base].memory.is_some()).collect::<Vec<_>>() {
+            for tenant in users(self.models[base].identity.settings.id()) {
+                wanted.extend(self.dedicate(base, tenant, tenure)?);
             }
         }
         Ok(wanted)
+    }
+
+    /// A lane that has failed is tried again. Without room for one, only this tenant goes unserved.
+    fn dedicate(&mut self, base: usize, tenant: &Tenant, tenure: Tenure) -> Result<Option<usize>> {
+        let (base_identity, lanes) = (self.models[base].identity.clone(), self.gateway_settings.connections.lanes);
+        let (kv_memory, gpu_share) = (tenant.kv_memory, tenant.gpu_share.or(Some(DEDICATED_GPU_SHARE)));
+        let settings = ModelSettings { kv_memory, gpu_share, ..base_identity.settings.clone() };
+        let is_it = |Model { identity, .. }: &Model| {
+            identity.tenant.as_ref() == Some(&tenant.name) && identity.origin == base_identity.origin
+        };
+        let index = match self.find_lane(&settings, is_it) {
+            Some(index) => index,
+            None if self.free_index() < lanes - lanes / MODELS_OWN_DIVISOR => {
+                self.add_lane(base_identity.dedicated(&tenant.name, settings), tenure)?
+            }
+            None => {
+                tracing::error!(tenant.name, "a dedicated tenant gets no executor: {NO_FREE_LANE}");
+                return Ok(None);
+            }
+        };
+        if self.models[index].memory.is_none() {
+            self.models[index].error = None;
+            self.share_weights(base, index)?;
+        }
+        Ok(Some(index))
+    }
+
+    fn free_index(&self) -> usize {
+        self.models.iter().position(|model| model.tenure == Tenure::Vacant).unwrap_or(self.models.len())
     }
 
     fn find_lane(&self, settings: &ModelSettings, is_it: impl Fn(&Model) -> bool) -> Option<usize> {
@@ -143,8 +161,8 @@ impl Supervisor<'_> {
     }
 
     fn add_lane(&mut self, identity: Identity, tenure: Tenure) -> Result<usize> {
-        let index = self.models.iter().position(|model| model.tenure == Tenure::Vacant).unwrap_or(self.models.len());
-        ensure!(index < LANES_MAX, "models and dedicated tenants' uses of them come to more than {LANES_MAX}");
+        let index = self.free_index();
+        ensure!(index < if self.started { self.gateway_settings.connections.lanes } else { LANES_MAX }, NO_FREE_LANE);
         self.models.extend((index == self.models.len()).then(|| Model::vacant(index)));
         self.models[index] = Model::new(index, identity, tenure);
         Ok(index)
@@ -165,10 +183,15 @@ impl Supervisor<'_> {
         )
     }
 
-    /// A dedicated tenant's lane that fails is no reason to refuse the others.
+    /// A dedicated tenant's lane that fails is no reason to refuse the others. One that is tried again is waited for too.
     fn await_arrivals(&mut self) -> Result<()> {
         let is_arriving = |model: &&Model| model.tenure == Tenure::Arriving;
-        while !self.models.iter().filter(is_arriving).all(|model| self.has_started(model)) {
+        while !self
+            .models
+            .iter()
+            .filter(|model| !model.executors.has_been_active || is_arriving(model))
+            .all(|model| self.has_started(model))
+        {
             ensure!(self.signals == 0, "the server is shutting down");
             self.turn();
         }
