@@ -2,8 +2,8 @@
 
 pub const PROMPT_TOKEN_COST: f64 = 1.0;
 pub const REPLY_TOKEN_COST: f64 = 2.0;
-/// How far a tenant that gets all it asks for may fall behind the others, in cost. It bridges the moment between one
-/// of its requests and the next.
+/// How far a tenant that gets all it asks for may fall behind the others, in the lightest one's cost. It
+/// bridges the moment between one of its requests and the next, and lets it make up for another's chunk of prompt.
 const CREDIT_MAX: f64 = 256.0;
 /// Beyond this, the lead of a tenant that has left is forgotten.
 const ACCOUNTS_KEPT: usize = 1024;
@@ -44,8 +44,9 @@ impl Shares {
         let lowest_backlogged = settled().filter(|account| account.is_backlogged).map(Account::served).reduce(f64::min);
         let highest = settled().map(Account::served).reduce(f64::max);
         let floor = lowest_backlogged.or(highest).or_else(|| self.0.iter().map(Account::served).reduce(f64::max));
+        let lightest = self.active().map(|account| account.weight).fold(f64::INFINITY, f64::min);
         for account in self.0.iter_mut().filter(|account| account.sequences > 0) {
-            let credit = if std::mem::take(&mut account.is_returning) { 0.0 } else { CREDIT_MAX / account.weight };
+            let credit = if std::mem::take(&mut account.is_returning) { 0.0 } else { CREDIT_MAX / lightest };
             account.served = account.served.max(floor.unwrap_or(0.0) - credit);
         }
     }
