@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use standfast_control::{DeviceName, FORMAT, Limits, ModelSettings, TENANTS_MAX, Tenant};
+use standfast_control::{DeviceName, FORMAT, Limits, ModelSettings, Quantization, TENANTS_MAX, Tenant};
 use standfast_device::NUMERICS_VERSION;
 use standfast_device::cpu::Kernels;
 use standfast_journal::WRITER_THREADS_MAX;
@@ -54,6 +54,9 @@ pub struct Flags {
     /// Where the admin token is kept, and a new keeper finds the processes [default: ~/.local/state/standfast/ADMIN_PORT]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
+    /// Round every model's weights to q8_0 or q4_0 as they are loaded; on the CPU only
+    #[arg(long, value_name = "FORMAT")]
+    quantize: Option<Quantization>,
     /// The most tokens in a prompt and its reply, for every model [default: the model's own, if it fits]
     #[arg(long, value_name = "N")]
     max_model_len: Option<NonZeroUsize>,
@@ -100,6 +103,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
     let mut models = file.models;
     models.extend(flags.model.into_iter().map(|source| ModelSettings { source, ..ModelSettings::default() }));
     for model in &mut models {
+        model.quantize = flags.quantize.or(model.quantize);
         model.max_model_len = flags.max_model_len.or(model.max_model_len);
         model.kv_memory = flags.kv_memory.or(model.kv_memory);
     }

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use clap::Subcommand;
 use reqwest::Method;
 use serde_json::{Map, Value};
-use standfast_control::{DeviceName, ModelSettings, ModelStatus};
+use standfast_control::{DeviceName, ModelSettings, ModelStatus, Quantization};
 
 use crate::admin::{self, Admin};
 use crate::status;
@@ -33,6 +33,9 @@ enum Action {
         /// auto, cpu or cuda:N [default: the next of the server's devices]
         #[arg(long, value_name = "NAME")]
         device: Option<DeviceName>,
+        /// Round its weights to q8_0 or q4_0; on the CPU only
+        #[arg(long, value_name = "FORMAT")]
+        quantize: Option<Quantization>,
         /// The most tokens in a prompt and its reply
         #[arg(long, value_name = "N")]
         max_model_len: Option<NonZeroUsize>,
@@ -51,13 +54,21 @@ enum Action {
 
 pub fn run(Flags { action, admin }: Flags) -> Result<()> {
     let answer = match action {
-        Action::Add { source, name, device, max_model_len, kv_memory, gpu_share } => {
+        Action::Add { source, name, device, quantize, max_model_len, kv_memory, gpu_share } => {
             // The server has a working directory of its own.
             let folder = Some(Path::new(&source)).filter(|path| path.is_dir()).map(std::path::absolute).transpose()?;
             let folder = folder.and_then(|folder| folder.to_str().map(String::from)).filter(|folder| *folder != source);
             let (name, source) = (name.or(folder.is_some().then(|| source.clone())), folder.unwrap_or(source));
-            let model =
-                ModelSettings { source, name, max_model_len, kv_memory, device, gpu_share, gpu_memory_limit: None };
+            let model = ModelSettings {
+                source,
+                name,
+                quantize,
+                max_model_len,
+                kv_memory,
+                device,
+                gpu_share,
+                gpu_memory_limit: None,
+            };
             admin.request(Method::POST, "/admin/models", admin::fields(&model))
         }
         Action::Remove { id } => {

@@ -28,6 +28,10 @@ struct Arguments {
     threads: String,
     #[arg(long, global = true, default_value = "cpu")]
     device: String,
+    #[arg(long, global = true)]
+    quantize: Option<String>,
+    #[arg(long, global = true, default_value = "auto")]
+    cpu_kernels: String,
     /// Passed by cargo
     #[arg(long, global = true, hide = true)]
     bench: bool,
@@ -61,11 +65,12 @@ enum Benchmark {
 }
 
 fn main() -> Result<()> {
-    let Arguments { benchmark, model, threads, device, .. } = Arguments::parse();
+    let Arguments { benchmark, model, threads, device, quantize, cpu_kernels, .. } = Arguments::parse();
     let start = || {
         Launch::new(env!("CARGO_BIN_EXE_standfast"))?
             .end_at_interrupt()?
-            .args(["--model", &model, "--threads", &threads, "--device", &device])
+            .args(["--model", &model, "--threads", &threads, "--device", &device, "--cpu-kernels", &cpu_kernels])
+            .args(quantize.iter().flat_map(|format| ["--quantize", format]))
             .start()
     };
     let mut server = start()?;

@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use blame::{Blame, Task, Verdict};
 pub use gpu::{DeviceName, GpuInfo, GpuOrder, GpuUsage, WardenOrder};
 use serde::{Deserialize, Serialize};
-pub use settings::{BIASES_MAX, LANES_MAX, Limits, ModelSettings, NO_FREE_LANE};
+pub use settings::{BIASES_MAX, LANES_MAX, Limits, ModelSettings, NO_FREE_LANE, Quantization};
 pub use status::{Backoff, Fault, GpuStatus, ModelStatus, Process, Recovery, Role, Status};
 pub use tenant::{CONSOLE_TENANT, DEFAULT_TENANT, OTHER_TENANTS, TENANTS_MAX, Tenant, WEIGHTS};
 pub use tls::TlsSettings;
@@ -35,6 +35,7 @@ pub const ENCODER_THREADS: usize = 2;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LoadOrder {
     pub source: String,
+    pub quantize: Option<Quantization>,
     /// The first visible one.
     pub on_gpu: bool,
     /// On the host.

@@ -1,7 +1,9 @@
 use std::num::{NonZeroU16, NonZeroUsize};
+use std::str::FromStr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use serde::de::{IntoDeserializer, value};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::DeviceName;
@@ -82,6 +84,7 @@ impl Default for Limits {
 pub struct ModelSettings {
     pub source: String,
     pub name: Option<String>,
+    pub quantize: Option<Quantization>,
     pub max_model_len: Option<NonZeroUsize>,
     #[serde(serialize_with = "exact_size")]
     pub kv_memory: Option<ByteSize>,
@@ -91,6 +94,23 @@ pub struct ModelSettings {
     /// What each of its executors may allocate, under MPS.
     #[serde(serialize_with = "exact_size")]
     pub gpu_memory_limit: Option<ByteSize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantization {
+    #[serde(alias = "Q8_0")]
+    Q8_0,
+    #[serde(alias = "Q4_0")]
+    Q4_0,
+}
+
+impl FromStr for Quantization {
+    type Err = value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(name.into_deserializer())
+    }
 }
 
 impl ModelSettings {

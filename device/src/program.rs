@@ -38,7 +38,7 @@ pub enum Op {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Buffer(pub usize);
 
-/// A 16-bit matrix in the weight image.
+/// A matrix in the weight image.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Matrix {
     pub offset: usize,
@@ -53,6 +53,25 @@ pub struct Matrix {
 pub enum Format {
     Bf16,
     F16,
+    /// Integers of 8 or 4 bits, with an F16 scale for each 32 steps of depth. Only on the CPU.
+    Q8_0,
+    Q4_0,
+}
+
+impl Format {
+    /// Of a weight, if it is an integer.
+    pub fn quantized_bits(self) -> Option<usize> {
+        match self {
+            Self::Bf16 | Self::F16 => None,
+            Self::Q8_0 => Some(8),
+            Self::Q4_0 => Some(4),
+        }
+    }
+
+    /// For the 16-bit formats.
+    pub(crate) fn widen(self, bits: u16) -> f32 {
+        if self == Self::F16 { half::f16::from_bits(bits).to_f32() } else { half::bf16::from_bits(bits).to_f32() }
+    }
 }
 
 /// An `f32` vector in the weight image.

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use standfast_ipc::Draft;
 
 use crate::cuda::{self, Allocator, Upload};
-use crate::{Attention, Matrix, cpu};
+use crate::{Attention, Format, Matrix, cpu};
 
 /// Every matrix and vector begins at a multiple of this: a GPU's cache line, and two of a CPU's.
 pub const ALIGNMENT_BYTES: usize = 128;
@@ -53,14 +53,16 @@ impl ImageDraft {
         self.write(offset, bytemuck::cast_slice(values))
     }
 
-    /// `read` fetches one output's weights. A gated matrix's up rows are numbered after all of its gate rows.
+    /// `read` fetches one output's weights, in the 16-bit format `source`. That must be the matrix's own, unless it is
+    /// quantized. A gated matrix's up rows are numbered after all of its gate rows.
     pub fn write_matrix<E: From<io::Error> + Send>(
         &mut self,
         matrix: &Matrix,
+        source: Format,
         read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
         if let Self::Cpu(draft) = self {
-            return cpu::layout::pack(matrix, draft.bytes_mut(), read);
+            return cpu::layout::pack(matrix, draft.bytes_mut(), source, read);
         }
         let mut packed = vec![0u16; cuda::layout::packed_bytes(matrix) / size_of::<u16>()];
         cuda::layout::pack(matrix, &mut packed, read)?;

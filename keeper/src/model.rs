@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use standfast_control::{
     DeviceName, ExecuteOrder, GatewayOrder, GpuInfo, Hardware, LANES_MAX, Lane, ModelFacts, ModelSettings, ModelStatus,
-    Role, Task,
+    Quantization, Role, Task,
 };
 use standfast_ipc::{Bell, HUGE_PAGE_BYTES, Handles, SharedMemory, monotonic_now};
 use standfast_journal::{Geometry, Journal};
@@ -59,10 +59,12 @@ pub enum Tenure {
     Vacant,
 }
 
+/// All that decides what a loader makes.
+type Recipe = (String, Option<Quantization>, DeviceName);
+
 /// What a loader leaves behind.
 pub struct Loaded {
-    /// With the device that it is laid out for.
-    pub source: (String, DeviceName),
+    pub recipe: Recipe,
     pub facts: ModelFacts,
     weights: OwnedFd,
     program: SharedMemory,
@@ -97,6 +99,10 @@ impl Identity {
     pub fn new(settings: ModelSettings, device: DeviceName) -> Self {
         let number = fresh_number();
         Self { settings, tenant: None, device, number, origin: number }
+    }
+
+    pub fn recipe(&self) -> Recipe {
+        (self.settings.source.clone(), self.settings.quantize, self.device)
     }
 
     pub fn dedicated(&self, tenant: &str, settings: ModelSettings) -> Self {
@@ -134,7 +140,7 @@ impl Model {
     fn inherit(index: usize, estate: &Estate) -> io::Result<Self> {
         let Some(mut handles) = estate.find(&keepsake_name(index))? else { return Ok(Self::vacant(index)) };
         let Record { identity, loads, facts, kv_size, created_unix_s } = handles.take::<SharedMemory>()?.read_json()?;
-        let loaded = Loaded::new((identity.settings.source.clone(), identity.device), facts, &mut handles)?;
+        let loaded = Loaded::new(identity.recipe(), facts, &mut handles)?;
         let (journal, kv) = (Journal::open(handles.take()?)?, (handles.take()?, kv_size));
         let (request_bell, token_bell) = (handles.take()?, handles.take()?);
         let tenure = if journal.is_shut() { Tenure::Leaving } else { Tenure::Serving };
@@ -255,17 +261,17 @@ impl Loaded {
     }
 
     pub fn keep(&self) -> io::Result<Handles> {
-        let facts = SharedMemory::from_json("keepsake", &(&self.source, self.facts))?;
+        let facts = SharedMemory::from_json("keepsake", &(&self.recipe, self.facts))?;
         Handles::duplicate(&[facts.as_fd(), self.weights.as_fd(), self.program.as_fd(), self.text.as_fd()])
     }
 
     pub fn from_keepsake(mut handles: Handles) -> io::Result<Self> {
-        let (source, facts) = handles.take::<SharedMemory>()?.read_json()?;
-        Self::new(source, facts, &mut handles)
+        let (recipe, facts) = handles.take::<SharedMemory>()?.read_json()?;
+        Self::new(recipe, facts, &mut handles)
     }
 
-    pub fn new(source: (String, DeviceName), facts: ModelFacts, handles: &mut Handles) -> io::Result<Self> {
-        Ok(Self { source, facts, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
+    pub fn new(recipe: Recipe, facts: ModelFacts, handles: &mut Handles) -> io::Result<Self> {
+        Ok(Self { recipe, facts, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
     }
 }
 

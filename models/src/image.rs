@@ -50,6 +50,12 @@ impl Image {
         self.place(Matrix { offset: self.bytes, outputs, depth, format: self.format, gated: false }, parts.into())
     }
 
+    /// An embedding table or an output head. Fewer than eight bits do most harm here.
+    pub fn vocabulary_matrix(&mut self, tensor: &str, outputs: usize, depth: usize) -> Matrix {
+        let format = if self.format == Format::Q4_0 { Format::Q8_0 } else { self.format };
+        self.place(Matrix { offset: self.bytes, outputs, depth, format, gated: false }, vec![(tensor.into(), outputs)])
+    }
+
     pub fn gated_matrix(&mut self, gate: String, up: String, outputs: usize, depth: usize) -> Matrix {
         let matrix = Matrix { offset: self.bytes, outputs, depth, format: self.format, gated: true };
         self.place(matrix, vec![(gate, outputs), (up, outputs)])
@@ -76,7 +82,7 @@ impl Image {
             draft.write_vector(vector.offset, &values)?;
         }
         for (matrix, parts) in &self.matrices {
-            draft.write_matrix(matrix, |mut row, out| {
+            draft.write_matrix(matrix, tensors.format(), |mut row, out| {
                 let mut parts = parts.iter();
                 loop {
                     match parts.next().expect("the parts add up to the matrix") {

@@ -19,7 +19,7 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 pub use fetcher::fetch;
 pub use files::read_text;
-use standfast_control::{BIASES_MAX, LoadOrder, Model, ModelFacts, Report};
+use standfast_control::{BIASES_MAX, LoadOrder, Model, ModelFacts, Quantization, Report};
 use standfast_device::cuda::{self, Allocator};
 use standfast_device::{Capacity, Format, PAGE_TOKENS, Target};
 use standfast_ipc::{Link, SharedMemory};
@@ -32,6 +32,10 @@ use self::text::{Text, TextSources};
 
 /// The loader process: answers its order with sealed memory.
 pub fn load(link: &Link, order: &LoadOrder, fetcher: Link) -> Result<()> {
+    ensure!(
+        !order.on_gpu || order.quantize.is_none(),
+        "only the CPU has quantized kernels; use --device cpu, or leave out `quantize`"
+    );
     let gpu = order.on_gpu.then(Allocator::open).transpose()?;
     let (facts, handles) = match order.source.strip_prefix("synthetic:") {
         Some(name) => {
@@ -54,8 +58,16 @@ fn target(order: &LoadOrder) -> Target {
     if order.on_gpu { Target::Cuda } else { Target::Cpu }
 }
 
+fn format(order: &LoadOrder, stored: Format) -> Format {
+    match order.quantize {
+        None => stored,
+        Some(Quantization::Q8_0) => Format::Q8_0,
+        Some(Quantization::Q4_0) => Format::Q4_0,
+    }
+}
+
 fn check_fit(config: &Config, order: &LoadOrder, gpu: Option<&Allocator>) -> Result<()> {
-    let needed = ByteSize(llama::plan(config, target(order), Format::Bf16).1.bytes() as u64);
+    let needed = ByteSize(llama::plan(config, target(order), format(order, Format::Bf16)).1.bytes() as u64);
     let Some(gpu) = gpu else {
         let available = ByteSize(order.memory_available_bytes);
         ensure!(needed <= available, "its weights need {needed} of memory, but only {available} is available");
@@ -89,7 +101,7 @@ fn convert(
         "tokenizer.json has {tokens} tokens, but the vocab_size in config.json is {vocab_size}"
     );
     let end_tokens = config.end_tokens().into_iter().chain(tokenizer_end).collect();
-    let (program, image) = llama::plan(config, target(order), tensors.format());
+    let (program, image) = llama::plan(config, target(order), format(order, tensors.format()));
     let (weights, weight_bytes) = image.fill(tensors, gpu)?;
     let capacity = Capacity::new(order.limits.batch_shape(), config.max_position_embeddings, vocab_size, BIASES_MAX);
     let facts = ModelFacts {

@@ -17,7 +17,7 @@ pub fn plan(config: &Config, target: Target, format: Format) -> (Program, Image)
     let norm = |scale| Op::Norm { from: stream, scale, epsilon: config.rms_norm_eps, to: normed };
     let mut image = Image::new(target, format);
 
-    let table = image.matrix([("model.embed_tokens.weight".into(), vocabulary)], hidden);
+    let table = image.vocabulary_matrix("model.embed_tokens.weight", vocabulary, hidden);
     let mut ops = vec![Op::Embed { table, to: stream }];
     for layer in 0..layers {
         let name = |part: &str| format!("model.layers.{layer}.{part}.weight");
@@ -43,7 +43,7 @@ pub fn plan(config: &Config, target: Target, format: Format) -> (Program, Image)
     ops.push(norm(image.vector("model.norm.weight".into(), hidden)));
     let head = match config.tie_word_embeddings {
         true => table,
-        false => image.matrix([("lm_head.weight".into(), vocabulary)], hidden),
+        false => image.vocabulary_matrix("lm_head.weight", vocabulary, hidden),
     };
     ops.push(Op::Project { from: normed, matrix: head, to: logits });
 

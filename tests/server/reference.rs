@@ -4,10 +4,12 @@ use std::path::Path;
 
 use safetensors::Dtype;
 use serde_json::{Value, json};
+use standfast_control::Role;
 use standfast_device::cpu::Kernels;
 use standfast_loadtest::Client;
 
 use crate::checkpoints::Folder;
+use crate::operator::replace;
 use crate::support::*;
 
 /// With a smaller lead over the runner-up, rounding may rightly choose the other token.
@@ -120,5 +122,39 @@ fn any_of_several_end_tokens_ends_a_reply() {
     {
         let answer = ask(&server.client, &json!({"prompt": "a", "max_tokens": 3, "logit_bias": {token: 100}}));
         assert_eq!((answer.finish.as_str(), answer.completion_tokens), (finish, tokens));
+    }
+}
+
+/// The mean error of the log-probabilities of the reference's first tokens, which the model is made to take.
+fn mean_error(client: &Client) -> f64 {
+    let mut errors = Vec::new();
+    for case in read_json(fixture("smollm2-135m-instruct.json"))["cases"].as_array().unwrap().iter().take(5) {
+        let mut prompt = case["prompt_ids"].as_array().unwrap().clone();
+        for step in steps(case).iter().take(6) {
+            let body =
+                json!({"prompt": prompt, "max_tokens": 1, "logprobs": 0, "logit_bias": {step["id"].to_string(): 100}});
+            let logprob = post(client, &body)["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap();
+            errors.push((logprob - step["logprob"].as_f64().unwrap()).abs());
+            prompt.push(step["id"].clone());
+        }
+    }
+    errors.iter().sum::<f64>() / errors.len() as f64
+}
+
+#[test]
+fn quantized_weights_are_smaller_stay_near_the_reference_and_give_the_same_bytes_after_a_kill() {
+    for (format, megabytes, tolerance) in [("q8_0", 140..150, 0.06), ("q4_0", 85..95, 0.5)] {
+        let server = model(SMOLLM).args(["--quantize", format]).start().unwrap();
+        assert!(megabytes.contains(&(server.status().unwrap().models[0].weight_bytes / 1_000_000)));
+        let error = mean_error(&server.client);
+        println!("{format} is off by {error}");
+        assert!(error < tolerance);
+
+        let story =
+            with(&chat("Tell a story."), json!({"max_tokens": 100, "ignore_eos": true, "seed": 1, "logprobs": true}));
+        let expected = anonymous(drain(stream(&server.client, &story)));
+        let streams = [0, 1, 2, 3, 4].map(|_| stream(&server.client, &story));
+        replace(&server, Role::Executor);
+        assert!(streams.into_iter().all(|events| anonymous(drain(events)) == expected));
     }
 }

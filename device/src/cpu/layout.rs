@@ -2,29 +2,42 @@
 //!
 //! A matrix is a run of *groups*, each of two panels (see `tile`). They hold 32 consecutive outputs or, in a gated
 //! matrix, the gate and the up rows of 16. Zeros pad the outputs to whole groups, and the depth to an even number.
+//! A quantized matrix has the same groups, with [`blocks`] inside.
 
-use half::{bf16, f16};
 use rayon::prelude::*;
 
+use super::blocks::{self, BLOCK};
 use super::simd::{LANES, Line};
 use crate::{Format, Matrix};
 
 pub fn packed_bytes(matrix: &Matrix) -> usize {
-    groups(matrix) * 2 * panel_lines(matrix) * size_of::<Line>()
+    groups(matrix) * group_lines(matrix) * size_of::<Line>()
 }
 
 /// Writes `matrix` into a zeroed image.
 pub fn pack<E: Send>(
     matrix: &Matrix,
     image: &mut [u8],
+    source: Format,
     read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
     let lines: &mut [Line] = bytemuck::cast_slice_mut(&mut image[matrix.offset..][..packed_bytes(matrix)]);
-    lines.par_chunks_mut(panel_lines(matrix)).enumerate().try_for_each(|(index, panel)| {
-        let (first, part) = if matrix.gated { (index / 2 * LANES, index % 2) } else { (index * LANES, 0) };
-        let mut row = vec![0; matrix.depth];
-        for (lane, output) in (first..matrix.outputs).take(LANES).enumerate() {
+    lines.par_chunks_mut(group_lines(matrix)).enumerate().try_for_each(|(index, group)| {
+        let (mut row, mut widened) = (vec![0; matrix.depth], Vec::new());
+        for (panel, lane) in (0..2).flat_map(|panel| (0..LANES).map(move |lane| (panel, lane))) {
+            let (output, part) =
+                if matrix.gated { (index * LANES + lane, panel) } else { ((2 * index + panel) * LANES + lane, 0) };
+            if output >= matrix.outputs {
+                continue;
+            }
             read(part * matrix.outputs + output, &mut row)?;
+            if let Some(bits) = matrix.format.quantized_bits() {
+                widened.clear();
+                widened.extend(row.iter().map(|&bits| source.widen(bits)));
+                blocks::pack_row(group, bits, panel * LANES + lane, &widened);
+                continue;
+            }
+            let panel = &mut group[panel * panel_lines(matrix)..];
             for (step, &bits) in row.iter().enumerate() {
                 panel[step / 2].0[place(matrix.format, lane, step)] = bits;
             }
@@ -35,23 +48,20 @@ pub fn pack<E: Send>(
 
 /// Reads one output's weights back, which lets one matrix be both the embedding table and the output head.
 pub fn unpack_row(matrix: &Matrix, image: &[u8], output: usize, row: &mut [f32]) {
+    if let Some(bits) = matrix.format.quantized_bits() {
+        let group = &lines(matrix, image)[output / (2 * LANES) * group_lines(matrix)..];
+        return blocks::unpack_row(group, bits, output % (2 * LANES), &mut row[..matrix.depth]);
+    }
     let panel = &lines(matrix, image)[output / LANES * panel_lines(matrix)..];
     for (step, value) in row[..matrix.depth].iter_mut().enumerate() {
-        let bits = panel[step / 2].0[place(matrix.format, output % LANES, step)];
-        *value = match matrix.format {
-            Format::Bf16 => bf16::from_bits(bits).to_f32(),
-            Format::F16 => f16::from_bits(bits).to_f32(),
-        };
+        *value = matrix.format.widen(panel[step / 2].0[place(matrix.format, output % LANES, step)]);
     }
 }
 
-/// Where in its line a lane keeps a step of depth.
+/// Where in its line a lane keeps a step of depth, in 16 bits.
 #[inline(always)]
 pub fn place(format: Format, lane: usize, step: usize) -> usize {
-    match format {
-        Format::Bf16 => 2 * lane + step % 2,
-        Format::F16 => step % 2 * LANES + lane,
-    }
+    if format == Format::F16 { step % 2 * LANES + lane } else { 2 * lane + step % 2 }
 }
 
 pub fn lines<'a>(matrix: &Matrix, image: &'a [u8]) -> &'a [Line] {
@@ -60,6 +70,11 @@ pub fn lines<'a>(matrix: &Matrix, image: &'a [u8]) -> &'a [Line] {
 
 pub fn groups(matrix: &Matrix) -> usize {
     matrix.outputs.div_ceil(if matrix.gated { LANES } else { 2 * LANES })
+}
+
+pub fn group_lines(matrix: &Matrix) -> usize {
+    let quantized = |bits| matrix.depth.div_ceil(BLOCK) * blocks::block_lines(bits);
+    matrix.format.quantized_bits().map_or(2 * panel_lines(matrix), quantized)
 }
 
 pub fn panel_lines(matrix: &Matrix) -> usize {

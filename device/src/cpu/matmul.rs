@@ -1,6 +1,7 @@
 //! Products of activations with packed matrices. One task computes one group of outputs for every row.
 
 use super::disjoint::Disjoint;
+use super::integer::{Quantized, STRIP_ROWS};
 use super::pool::Pool;
 use super::rows::Rows;
 use super::simd::{LANES, Line, Simd};
@@ -16,9 +17,19 @@ pub struct Product<'a> {
     pub accumulate: bool,
 }
 
+/// Room for activations that are rounded to suit a matrix.
+#[derive(Default)]
+pub struct Scratch {
+    rounded: Rows,
+    quantized: Quantized,
+}
+
+#[repr(align(64))]
+struct StripSums([[[f32; LANES]; 2]; STRIP_ROWS]);
+
 impl Product<'_> {
-    /// `rounded` is scratch space.
-    pub fn compute<S: Simd>(&self, simd: S, pool: &mut Pool, rounded: &mut Rows, to: &mut Rows) {
+    pub fn compute<S: Simd>(&self, simd: S, pool: &mut Pool, scratch: &mut Scratch, to: &mut Rows) {
+        let Scratch { rounded, quantized } = scratch;
         match self.matrix.format {
             Format::F16 => self.all_groups::<S, { tile::F16 }>(simd, pool, self.from, to),
             Format::Bf16 if S::DOTS_BF16 => {
@@ -26,7 +37,47 @@ impl Product<'_> {
                 self.all_groups::<S, { tile::BF16_PAIRS }>(simd, pool, rounded, to);
             }
             Format::Bf16 => self.all_groups::<S, { tile::BF16 }>(simd, pool, self.from, to),
+            Format::Q8_0 => self.all_quantized_groups::<S, 8>(simd, pool, quantized, to),
+            Format::Q4_0 => self.all_quantized_groups::<S, 4>(simd, pool, quantized, to),
         }
+    }
+
+    fn all_quantized_groups<S: Simd, const BITS: usize>(
+        &self,
+        simd: S,
+        pool: &mut Pool,
+        inputs: &mut Quantized,
+        to: &mut Rows,
+    ) {
+        let (rows, stride) = (self.from.count(), to.stride());
+        assert!(rows == to.count() && self.matrix.outputs <= stride);
+        inputs.fill(simd, pool, self.from, self.matrix.depth, BITS);
+        let (lines, group_lines) = (layout::lines(self.matrix, self.image), layout::group_lines(self.matrix));
+        let width = if self.matrix.gated { LANES } else { 2 * LANES };
+        let to = Disjoint::new(to.values_mut());
+        pool.run(layout::groups(self.matrix), |group| {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    for first in (0..rows).step_by(STRIP_ROWS) {
+                        let (strip, mut sums) =
+                            (first..rows.min(first + STRIP_ROWS), StripSums([[[0.0; LANES]; 2]; STRIP_ROWS]));
+                        let sums = &mut sums.0[..strip.len()];
+                        inputs.multiply::<S, BITS>(
+                            simd,
+                            strip.clone(),
+                            &lines[group * group_lines..][..group_lines],
+                            sums,
+                        );
+                        for (row, sums) in strip.zip(sums) {
+                            // SAFETY: as in `all_groups`.
+                            let out = unsafe { to.part(row * stride + group * width, width) };
+                            self.finish(simd, sums, out.as_chunks_mut().0);
+                        }
+                    }
+                },
+            );
+        });
     }
 
     fn all_groups<S: Simd, const E: Encoding>(&self, simd: S, pool: &mut Pool, from: &Rows, to: &mut Rows) {

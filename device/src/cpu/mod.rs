@@ -2,8 +2,11 @@
 
 #[allow(unsafe_code)]
 mod attention;
+mod blocks;
 #[allow(unsafe_code)]
 mod disjoint;
+#[allow(unsafe_code)]
+mod integer;
 mod kernels;
 #[allow(unsafe_code)]
 mod kv;
@@ -30,7 +33,7 @@ pub use pool::{Allowance, Heartbeat};
 use standfast_ipc::{SealedBytes, SharedMemory};
 
 use self::kv::KvPages;
-use self::matmul::Product;
+use self::matmul::{Product, Scratch};
 use self::pool::Pool;
 use self::rows::Rows;
 use self::simd::Simd;
@@ -53,7 +56,7 @@ struct Cpu<S> {
     kv: KvPages,
     pool: Pool,
     buffers: Vec<Rows>,
-    rounded: Rows,
+    scratch: Scratch,
     plan: attention::Plan,
 }
 
@@ -78,7 +81,7 @@ impl<S: Simd> Cpu<S> {
             weights: parts.weights,
             kv: KvPages::map(parts.kv)?,
             pool: Pool::new(parts.threads, parts.allowance, parts.heartbeat)?,
-            rounded: Rows::default(),
+            scratch: Scratch::default(),
             plan: attention::Plan::default(),
         })
     }
@@ -145,7 +148,7 @@ impl<S: Simd> Cpu<S> {
             Op::Project { from, matrix, .. } | Op::ProjectAdd { from, matrix, .. } => {
                 let accumulate = matches!(op, Op::ProjectAdd { .. });
                 let product = Product { from: &self.buffers[from.0], matrix, image, accumulate };
-                product.compute(simd, &mut self.pool, &mut self.rounded, out);
+                product.compute(simd, &mut self.pool, &mut self.scratch, out);
             }
             &Op::Attend { layer: index, qkv, .. } => {
                 let (shape, qkv) = (&self.program.attention, &self.buffers[qkv.0]);

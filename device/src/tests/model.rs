@@ -7,12 +7,13 @@ use std::os::fd::OwnedFd;
 use half::{bf16, f16};
 
 use crate::cuda::Allocator;
-use crate::{ALIGNMENT_BYTES, Attention, Buffer, Format, ImageDraft, Matrix, Op, Program, Target, Vector};
+use crate::{ALIGNMENT_BYTES, Attention, Buffer, Format, ImageDraft, Matrix, Op, Program, Target, Vector, cpu};
 
 pub const VOCABULARY: usize = 75;
 
 pub struct Model {
     pub program: Program,
+    pub format: Format,
     pub weights: (OwnedFd, usize),
     /// By offset in the image.
     pub plain: HashMap<usize, Vec<f64>>,
@@ -20,7 +21,11 @@ pub struct Model {
 
 /// Widths that are a multiple of every vector, and widths that are a multiple of none.
 pub fn models(target: Target) -> impl Iterator<Item = Model> {
-    let formats = if target == Target::Cpu { &[Format::Bf16, Format::F16][..] } else { &[Format::Bf16] };
+    let formats = if target == Target::Cpu {
+        &[Format::Bf16, Format::F16, Format::Q8_0, Format::Q4_0][..]
+    } else {
+        &[Format::Bf16]
+    };
     let shapes = [[64, 4, 2, 32], [45, 3, 3, 18], [70, 7, 1, 80]];
     formats.iter().flat_map(move |&format| shapes.map(|shape| model(target, format, VOCABULARY, shape)))
 }
@@ -42,16 +47,19 @@ pub fn model(
         let matrix = Matrix { offset, outputs, depth, format, gated };
         offset += target.packed_bytes(&matrix);
         let random = |_| match ((rng.f32() - 0.5) * 4.0 / (depth as f32).sqrt(), format) {
-            (value, Format::Bf16) => (bf16::from_f32(value).to_bits(), bf16::from_f32(value).to_f64()),
             (value, Format::F16) => (f16::from_f32(value).to_bits(), f16::from_f32(value).to_f64()),
+            (value, _) => (bf16::from_f32(value).to_bits(), bf16::from_f32(value).to_f64()),
         };
-        let (bits, values): (Vec<_>, _) = (0..2 * outputs * depth).map(random).unzip();
+        let (bits, mut values): (Vec<_>, Vec<_>) = (0..2 * outputs * depth).map(random).unzip();
+        if let Some(bits) = format.quantized_bits() {
+            values.chunks_mut(depth).for_each(|row| cpu::tests::round_to_levels(row, bits));
+        }
         plain.insert(matrix.offset, values);
         let read = |output: usize, row: &mut [u16]| {
             row.copy_from_slice(&bits[output * depth..][..depth]);
             io::Result::Ok(())
         };
-        image.write_matrix(&matrix, read).unwrap();
+        image.write_matrix(&matrix, if format == Format::F16 { format } else { Format::Bf16 }, read).unwrap();
         matrix
     };
 
@@ -73,6 +81,7 @@ pub fn model(
     let rope_frequencies = (0..head_dim / 2).map(|i| 0.7f32.powi(i as i32)).collect();
     Model {
         program: Program { ops, widths, logits, attention, rope_frequencies },
+        format,
         weights: image.finish().unwrap(),
         plain,
     }

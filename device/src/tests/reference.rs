@@ -30,30 +30,35 @@ pub fn reference_attention(program: &Program, qkv: &[Vec<f64>], row: usize) -> V
     (0..heads).flat_map(attend).collect()
 }
 
+fn weights<'a>(model: &'a Model, matrix: &Matrix, output: usize) -> &'a [f64] {
+    &model.plain[&matrix.offset][output * matrix.depth..][..matrix.depth]
+}
+
+pub fn project(model: &Model, matrix: &Matrix, row: &[f64]) -> Vec<f64> {
+    let output = |output| match dot(row, weights(model, matrix, output)) {
+        gate if matrix.gated => {
+            gate / (1.0 + (-gate).exp()) * dot(row, weights(model, matrix, matrix.outputs + output))
+        }
+        sum => sum,
+    };
+    (0..matrix.outputs).map(output).collect()
+}
+
 /// The log-probabilities after each token.
 pub fn reference(model: &Model, tokens: &[u32]) -> Vec<Vec<f64>> {
-    let weights =
-        |matrix: &Matrix, output: usize| &model.plain[&matrix.offset][output * matrix.depth..][..matrix.depth];
-    let project = |matrix: &Matrix, row: &[f64]| -> Vec<f64> {
-        let output = |output| match dot(row, weights(matrix, output)) {
-            gate if matrix.gated => gate / (1.0 + (-gate).exp()) * dot(row, weights(matrix, matrix.outputs + output)),
-            sum => sum,
-        };
-        (0..matrix.outputs).map(output).collect()
-    };
     let mut buffers: Vec<Vec<Vec<f64>>> = vec![vec![Vec::new(); tokens.len()]; model.program.widths.len()];
     for op in &model.program.ops {
         for (row, &token) in tokens.iter().enumerate() {
             let (to, values) = match op {
-                Op::Embed { table, to } => (to, weights(table, token as usize).to_vec()),
+                Op::Embed { table, to } => (to, weights(model, table, token as usize).to_vec()),
                 Op::Norm { from, scale, epsilon, to } => {
                     let row = &buffers[from.0][row];
                     let rms = (dot(row, row) / row.len() as f64 + f64::from(*epsilon)).sqrt();
                     (to, row.iter().zip(&model.plain[&scale.offset]).map(|(x, scale)| x / rms * scale).collect())
                 }
-                Op::Project { from, matrix, to } => (to, project(matrix, &buffers[from.0][row])),
+                Op::Project { from, matrix, to } => (to, project(model, matrix, &buffers[from.0][row])),
                 Op::ProjectAdd { from, matrix, to } => {
-                    let product = project(matrix, &buffers[from.0][row]);
+                    let product = project(model, matrix, &buffers[from.0][row]);
                     (to, product.iter().zip(&buffers[to.0][row]).map(|(a, b)| a + b).collect())
                 }
                 Op::Attend { qkv, to, .. } => (to, reference_attention(&model.program, &buffers[qkv.0], row)),

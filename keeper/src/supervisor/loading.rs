@@ -55,8 +55,7 @@ impl Supervisor<'_> {
     fn find_or_load(&mut self, index: usize) -> Result<Loaded> {
         let name = Loaded::keepsake_name(index);
         let kept = self.family.estate.find(&name)?.map(Loaded::from_keepsake).transpose()?;
-        let Model { identity, device, .. } = &self.models[index];
-        let loaded = match kept.filter(|kept| kept.source == (identity.settings.source.clone(), *device)) {
+        let loaded = match kept.filter(|kept| kept.recipe == self.models[index].identity.recipe()) {
             Some(loaded) => loaded,
             None => self.load(index)?,
         };
@@ -70,7 +69,8 @@ impl Supervisor<'_> {
         tracing::info!("loading {source}");
         let environment = gpu.map(|gpu| probe::bare_environment(&gpu.info)).unwrap_or_default();
         let order = LoadOrder {
-            source: source.clone(),
+            source,
+            quantize: self.models[index].identity.settings.quantize,
             on_gpu: gpu.is_some(),
             memory_available_bytes: memory::available_bytes()?,
             limits: self.settings.limits,
@@ -83,8 +83,7 @@ impl Supervisor<'_> {
             match self.turn() {
                 Some(Event::Report { pid, report, mut handles }) if pid == loader.pid() => match report {
                     Report::Loaded(facts) => {
-                        outcome =
-                            Some(Ok(Loaded::new((source.clone(), self.models[index].device), facts, &mut handles)?))
+                        outcome = Some(Ok(Loaded::new(self.models[index].identity.recipe(), facts, &mut handles)?))
                     }
                     Report::Failed(message) => outcome = Some(Err(anyhow!(message))),
                     _ => {}

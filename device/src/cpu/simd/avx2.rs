@@ -3,6 +3,7 @@ use std::arch::x86_64::*;
 use bytemuck::{cast, cast_ref};
 
 use super::{LANES, Lanes, Line, Simd};
+use crate::cpu::blocks::{Block, QUADS};
 
 /// AVX2 with FMA and F16C. A vector is two registers.
 #[derive(Clone, Copy, Debug)]
@@ -47,6 +48,8 @@ macro_rules! lanewise {
 
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
+    /// Eight bits are signed here, and four keep their bias.
+    type Unpacked = [[__m256i; 2]; QUADS];
 
     // Twelve of the sixteen registers hold sums.
     const ROWS_SINGLE: usize = 6;
@@ -120,6 +123,58 @@ impl Simd for Avx2 {
         } else {
             both!(i => _mm256_castsi256_ps(_mm256_and_si256(pairs[i], _mm256_set1_epi32(!0xffff))))
         }
+    }
+
+    #[inline(always)]
+    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
+        let mut quads: Self::Unpacked = bytemuck::Zeroable::zeroed();
+        for (quad, weights) in quads.iter_mut().enumerate() {
+            let bytes: &[__m256i; 2] = cast_ref(&lines[quad % BITS]);
+            *weights = both!(i => match (BITS, quad < BITS) {
+                (8, _) => _mm256_xor_si256(bytes[i], _mm256_set1_epi8(i8::MIN)),
+                (_, true) => _mm256_and_si256(bytes[i], _mm256_set1_epi8(0xf)),
+                (_, false) => _mm256_and_si256(_mm256_srli_epi32::<4>(bytes[i]), _mm256_set1_epi8(0xf)),
+            });
+        }
+        quads
+    }
+
+    /// The products of neighbours are added in 16 bits. With four bits a whole block's fit there. With eight, two fit
+    /// only once the weight's sign has moved to the input.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
+    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+        self,
+        weights: &[Self::Unpacked; 2],
+        rows: &[Block; ROWS],
+    ) -> [[Self::Vector; 2]; ROWS] {
+        let mut dots = [[self.splat(0.0); 2]; ROWS];
+        for row in 0..ROWS {
+            let mut sums: [[__m256i; 2]; 2] = bytemuck::Zeroable::zeroed();
+            for quad in 0..QUADS {
+                for panel in 0..2 {
+                    sums[panel] = both!(i => {
+                        let (weights, inputs) = (weights[panel][quad][i], _mm256_set1_epi32(rows[row].quads[quad]));
+                        if BITS == 8 {
+                            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
+                            _mm256_add_epi32(sums[panel][i], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
+                        } else {
+                            _mm256_add_epi16(sums[panel][i], _mm256_maddubs_epi16(weights, inputs))
+                        }
+                    });
+                }
+            }
+            for panel in 0..2 {
+                dots[row][panel] = both!(i => _mm256_cvtepi32_ps(match BITS {
+                    8 => sums[panel][i],
+                    _ => _mm256_add_epi32(
+                        _mm256_madd_epi16(sums[panel][i], _mm256_set1_epi16(1)),
+                        _mm256_set1_epi32(rows[row].correction),
+                    ),
+                }));
+            }
+        }
+        dots
     }
 
     #[inline(always)]

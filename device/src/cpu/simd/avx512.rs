@@ -4,8 +4,9 @@ use std::mem::transmute;
 use bytemuck::cast;
 
 use super::{LANES, Lanes, Line, Simd};
+use crate::cpu::blocks::{Block, QUADS};
 
-/// AVX-512 with the BF16 dot product. A vector is one register.
+/// AVX-512 with the BF16 and the integer dot products. A vector is one register.
 #[derive(Clone, Copy, Debug)]
 pub struct Avx512(());
 
@@ -13,6 +14,7 @@ impl Avx512 {
     pub fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni")
             && is_x86_feature_detected!("avx512bf16");
         present.then_some(Self(()))
     }
@@ -31,6 +33,7 @@ macro_rules! methods {
 
 impl Simd for Avx512 {
     type Vector = __m512;
+    type Unpacked = [__m512i; QUADS];
 
     // Twenty-four of the thirty-two registers hold sums.
     const ROWS_SINGLE: usize = 12;
@@ -39,7 +42,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni,avx512bf16")]
         #[inline(never)]
         fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
@@ -76,5 +79,47 @@ impl Simd for Avx512 {
             transmute::<__m512, __m512bh>(_mm512_set1_ps(pair)),
         );
         prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+
+    #[inline(always)]
+    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
+        // SAFETY: as in `methods`.
+        unsafe {
+            let mut quads = [_mm512_setzero_si512(); QUADS];
+            for (quad, weights) in quads.iter_mut().enumerate() {
+                let bytes = transmute::<Line, __m512i>(lines[quad % BITS]);
+                let bytes = if quad < BITS { bytes } else { _mm512_srli_epi32::<4>(bytes) };
+                *weights = if BITS == 8 { bytes } else { _mm512_and_si512(bytes, _mm512_set1_epi8(0xf)) };
+            }
+            quads
+        }
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
+    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+        self,
+        weights: &[Self::Unpacked; 2],
+        rows: &[Block; ROWS],
+    ) -> [[__m512; 2]; ROWS] {
+        // SAFETY: as in `methods`.
+        unsafe {
+            let (mut sums, mut dots) = ([[_mm512_setzero_si512(); 2]; ROWS], [[_mm512_setzero_ps(); 2]; ROWS]);
+            for row in 0..ROWS {
+                sums[row] = [_mm512_set1_epi32(rows[row].correction); 2];
+            }
+            for quad in 0..QUADS {
+                for row in 0..ROWS {
+                    let inputs = _mm512_set1_epi32(rows[row].quads[quad]);
+                    for panel in 0..2 {
+                        sums[row][panel] = _mm512_dpbusd_epi32(sums[row][panel], weights[panel][quad], inputs);
+                    }
+                }
+            }
+            for row in 0..ROWS {
+                dots[row] = [_mm512_cvtepi32_ps(sums[row][0]), _mm512_cvtepi32_ps(sums[row][1])];
+            }
+            dots
+        }
     }
 }

@@ -13,6 +13,8 @@ pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
+use super::blocks::Block;
+
 pub const LANES: usize = 16;
 
 pub type Lanes = [f32; LANES];
@@ -28,6 +30,8 @@ pub struct Line(pub [u16; 2 * LANES]);
 /// instructions. An ordinary closure breaks that chain, which is why the kernels use plain loops.
 pub trait Simd: Copy + Send + Sync {
     type Vector: Copy;
+    /// One panel's weights in a quantized block.
+    type Unpacked;
 
     /// Rows whose sums fit in registers for one panel, and for two panels at once.
     const ROWS_SINGLE: usize;
@@ -66,6 +70,14 @@ pub trait Simd: Copy + Send + Sync {
         let sums = self.mul_add(self.widen_bf16(line, 1), self.splat(second), sums);
         self.mul_add(self.widen_bf16(line, 0), self.splat(first), sums)
     }
+
+    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked;
+    /// Each row's dot products with the lanes of two panels, without their scales. They are exact.
+    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+        self,
+        weights: &[Self::Unpacked; 2],
+        rows: &[Block; ROWS],
+    ) -> [[Self::Vector; 2]; ROWS];
 
     /// A hint, which may name any address.
     #[inline(always)]

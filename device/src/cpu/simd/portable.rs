@@ -3,6 +3,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{LANES, Lanes, Line, Simd};
+use crate::cpu::blocks::{BLOCK, Block};
 
 /// Plain Rust: the reference for the other paths, and the path of processors that have none.
 ///
@@ -24,6 +25,8 @@ macro_rules! lanewise {
 
 impl<const LIKE_AVX512: bool> Simd for Portable<LIKE_AVX512> {
     type Vector = Lanes;
+    /// By lane, then by step.
+    type Unpacked = [[u8; BLOCK]; LANES];
 
     const ROWS_SINGLE: usize = if LIKE_AVX512 { 12 } else { 2 };
     const ROWS_PAIRED: usize = if LIKE_AVX512 { 12 } else { 1 };
@@ -83,5 +86,28 @@ impl<const LIKE_AVX512: bool> Simd for Portable<LIKE_AVX512> {
     fn widen_bf16(self, line: &Line, half: usize) -> Lanes {
         let pairs: &[u32; LANES] = bytemuck::cast_ref(line);
         pairs.map(|pair| f32::from_bits(if half == 0 { pair << 16 } else { pair & 0xffff_0000 }))
+    }
+
+    #[inline(always)]
+    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
+        let weight = |lane: usize, step: usize| {
+            let bytes: &[[u8; 4]; LANES] = bytemuck::cast_ref(&lines[step / 4 % BITS]);
+            bytes[lane][step % 4] >> (step / 4 / BITS * BITS) & u8::MAX >> (8 - BITS)
+        };
+        from_fn(|lane| from_fn(|step| weight(lane, step)))
+    }
+
+    #[inline(always)]
+    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+        self,
+        weights: &[Self::Unpacked; 2],
+        rows: &[Block; ROWS],
+    ) -> [[Lanes; 2]; ROWS] {
+        let dot = |weights: &[u8; BLOCK], row: &Block| {
+            let inputs: &[i8; BLOCK] = bytemuck::cast_ref(&row.quads);
+            let products = weights.iter().zip(inputs).map(|(&weight, &input)| i32::from(weight) * i32::from(input));
+            (row.correction + products.sum::<i32>()) as f32
+        };
+        from_fn(|row| from_fn(|panel| from_fn(|lane| dot(&weights[panel][lane], &rows[row]))))
     }
 }

@@ -1,0 +1,100 @@
+//! Products with quantized matrices.
+//!
+//! A block's dot product is an exact integer, and a lane adds its blocks strictly in order of depth. So here too, a
+//! sum has the same bits however many rows there are.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+
+use super::blocks::{BLOCK, Block, block_lines};
+use super::disjoint::Disjoint;
+use super::pool::Pool;
+use super::rows::Rows;
+use super::simd::{LANES, Lanes, Line, Simd};
+
+/// A block's weights are unpacked once for this many rows, whose sums stay in the first cache.
+pub const STRIP_ROWS: usize = 64;
+/// With fewer, handing the rounding to other threads takes longer than doing it.
+const SHARED_ROWS_MIN: usize = 8;
+
+/// Activations as blocks: each row's first, then each row's second, and so on.
+#[derive(Default)]
+pub struct Quantized {
+    blocks: Vec<Block>,
+    rows: usize,
+}
+
+impl Quantized {
+    pub fn fill<S: Simd>(&mut self, simd: S, pool: &mut Pool, from: &Rows, depth: usize, weight_bits: usize) {
+        let (rows, count) = (from.count(), depth.div_ceil(BLOCK));
+        self.rows = rows;
+        self.blocks.resize(rows * count, Block::zeroed());
+        let (blocks, tasks) = (Disjoint::new(&mut self.blocks), if rows < SHARED_ROWS_MIN { 1 } else { count });
+        pool.run(tasks, |task| {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    for index in task * count / tasks..(task + 1) * count / tasks {
+                        // SAFETY: the tasks' ranges of `index` do not overlap, and the pool runs each task once.
+                        let blocks = unsafe { blocks.part(index * rows, rows) };
+                        for (row, block) in blocks.iter_mut().enumerate() {
+                            let mut values = from.row(row).as_chunks().0[index];
+                            if (index + 1) * BLOCK > depth {
+                                values[depth % BLOCK..].fill(0.0);
+                            }
+                            *block = Block::of(&values, weight_bits);
+                        }
+                    }
+                },
+            );
+        });
+    }
+
+    /// Adds the products of some `rows` with one group of outputs to `sums`.
+    #[inline(always)]
+    pub fn multiply<S: Simd, const BITS: usize>(
+        &self,
+        simd: S,
+        rows: Range<usize>,
+        group: &[Line],
+        sums: &mut [[Lanes; 2]],
+    ) {
+        for (lines, blocks) in group.chunks_exact(block_lines(BITS)).zip(self.blocks.chunks_exact(self.rows)) {
+            // The thread's next task is usually the next group.
+            for line in 0..block_lines(BITS) {
+                simd.prefetch(lines.as_ptr().wrapping_add(group.len() + line).cast());
+            }
+            let halves = lines[0].0.as_chunks::<LANES>().0;
+            let scales = [simd.widen_f16(&halves[0]), simd.widen_f16(&halves[1])];
+            let panels = lines[1..].as_chunks::<BITS>().0;
+            let weights = [simd.unpack(&panels[0]), simd.unpack(&panels[1])];
+            let ((fours, rest), (four_sums, rest_sums)) =
+                (blocks[rows.clone()].as_chunks::<4>(), sums.as_chunks_mut::<4>());
+            for (blocks, sums) in fours.iter().zip(four_sums) {
+                add::<S, BITS, 4>(simd, &weights, scales, blocks, sums);
+            }
+            for (block, sums) in rest.iter().zip(rest_sums) {
+                add::<S, BITS, 1>(simd, &weights, scales, std::array::from_ref(block), std::array::from_mut(sums));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
+fn add<S: Simd, const BITS: usize, const ROWS: usize>(
+    simd: S,
+    weights: &[S::Unpacked; 2],
+    scales: [S::Vector; 2],
+    blocks: &[Block; ROWS],
+    sums: &mut [[Lanes; 2]; ROWS],
+) {
+    let dots = simd.dot_blocks::<BITS, ROWS>(weights, blocks);
+    for row in 0..ROWS {
+        for panel in 0..2 {
+            let (scale, sum) = (simd.mul(scales[panel], simd.splat(blocks[row].scale)), &mut sums[row][panel]);
+            *sum = simd.store(simd.mul_add(dots[row][panel], scale, simd.load(sum)));
+        }
+    }
+}
