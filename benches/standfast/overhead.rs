@@ -20,6 +20,8 @@ pub fn run(server: &Server) -> Result<()> {
         pids.flat_map(|process| process::cpu_seconds(process.pid)).flatten()
     };
     let bookkeeping = || server.metric("standfast_bookkeeping_seconds");
+    // Until the standbys have finished warming up.
+    chats.at_once(1, 4, TOKENS)?;
     for streams in [1, 8, 64] {
         let roles = [Role::Standby, Role::Keeper, Role::Gateway];
         let bookkeeping_before = bookkeeping()?;
