@@ -59,7 +59,11 @@ enum Benchmark {
     /// A quiet tenant's first token, beside another's 150 long requests
     Flood,
     /// The tokens of two saturating tenants with the weights 3 and 1
-    Shares,
+    Shares {
+        /// Give each an executor of its own
+        #[arg(long)]
+        dedicated: bool,
+    },
     /// Requests a second with 10 tenants and with 10,000; use it with synthetic:tiny
     Admission,
 }
@@ -81,7 +85,7 @@ fn main() -> Result<()> {
         Benchmark::Overhead => overhead::run(&server),
         Benchmark::Footprint => footprint::run(&server),
         Benchmark::Flood => tenants::flood(&server),
-        Benchmark::Shares => tenants::shares(&server),
+        Benchmark::Shares { dedicated } => tenants::shares(&server, dedicated),
         Benchmark::Admission => tenants::admission([server, start()?]),
     }
 }

@@ -57,9 +57,9 @@ pub fn flood(server: &Server) -> Result<()> {
 }
 
 /// A tenant with all of the streams to itself shows what keeping the shares costs.
-pub fn shares(server: &Server) -> Result<()> {
-    let [heavy, light] =
-        [("heavy", 3), ("light", 1)].map(|(name, weight)| server.add_tenant(name, &json!({"weight": weight})));
+pub fn shares(server: &Server, dedicated: bool) -> Result<()> {
+    let [heavy, light] = [("heavy", 3), ("light", 1)]
+        .map(|(name, weight)| server.add_tenant(name, &json!({"weight": weight, "dedicated": dedicated})));
     let (keys, model) = ([heavy?, light?], server.status()?.models.remove(0).id);
     let tokens =
         |name| server.metric(&format!(r#"standfast_completion_tokens_total{{model="{model}",tenant="{name}"}}"#));

@@ -3,6 +3,7 @@
 use std::fs;
 
 use safetensors::Dtype;
+use serde_json::json;
 use standfast_control::{DeviceName, Process, Role};
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::wait_for;
@@ -10,6 +11,7 @@ use standfast_loadtest::wait_for;
 use crate::api::check_failure;
 use crate::checkpoints::Folder;
 use crate::gpu_support::*;
+use crate::operator::add_tenant;
 use crate::reference::check_tiny;
 use crate::support::*;
 
@@ -259,4 +261,32 @@ fn a_killed_keeper_leaves_no_mps_behind() {
     kill(server.keeper_pid());
     wait_for("MPS to end", || servers.iter().chain(&daemons).all(|&pid| !process::is_alive(pid)).then_some(()))
         .unwrap();
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn a_dedicated_tenant_is_a_client_of_its_own_with_its_share_over_the_same_weights() {
+    let machine = Machine::new();
+    let server = machine.two_models("").start().unwrap();
+    let shared = add_tenant(&server, "shared", json!({}));
+    let own = add_tenant(&server, "own", json!({"dedicated": true, "models": ["a"], "gpu_share": 25}));
+    let body = with(&short(), json!({"model": "a", "seed": 1}));
+    assert_eq!(ask(&own, &body), ask(&shared, &body));
+
+    let mut executors = server.status().unwrap().processes;
+    executors.retain(|process| process.role == Role::Executor && process.model.as_deref() == Some("a"));
+    let read = |process: &Process, file| fs::read_to_string(format!("/proc/{}/{file}", process.pid)).unwrap();
+    let weights = |process| {
+        let maps = read(process, "maps");
+        maps.lines()
+            .find(|line| line.contains("/gpu0/") && line.contains(" r--s "))
+            .unwrap()
+            .rsplit(' ')
+            .next()
+            .map(String::from)
+    };
+    let [common, dedicated] = &executors[..] else { panic!("{executors:?}") };
+    assert_eq!([common, dedicated].map(|process| read(process, "environ").contains("PERCENTAGE=25")), [false, true]);
+    assert!(dedicated.mps_server.is_some() && dedicated.mps_server == common.mps_server);
+    assert_eq!(weights(common), weights(dedicated));
 }

@@ -8,6 +8,7 @@ use rustls::crypto::aws_lc_rs::{ALL_CIPHER_SUITES, DEFAULT_KX_GROUPS, default_pr
 use rustls::version::{TLS12, TLS13};
 use rustls::{ALL_VERSIONS, HandshakeKind};
 use serde_json::{Value, json};
+use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Client, Server};
 
@@ -167,6 +168,21 @@ fn an_upgrade_brings_a_renewed_certificate_and_connections_go_on() {
     assert_served(idle);
     // The successor cannot repeat that handshake, and must send no byte of the one that it would have had.
     assert_eq!(greeting.sent().socket.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_reload_brings_a_renewed_certificate_to_the_gateway_and_its_standby() {
+    let certificates = Certificates::new(P256);
+    let (server, config) = (certificates.serve(""), certificates.client(&TLS13));
+    let call = || Caller::new(&server, &config, "").sent();
+    let older = call();
+    certificates.renew(P256);
+    crate::operator::command(&server, &["reload"]);
+    let newer = call();
+    crate::operator::replace(&server, Role::Gateway);
+    assert_ne!(newer.tls.peer_certificates(), older.tls.peer_certificates());
+    assert_eq!(newer.tls.peer_certificates(), call().tls.peer_certificates());
+    [older, newer].into_iter().for_each(assert_served);
 }
 
 #[test]
