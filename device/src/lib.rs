@@ -5,6 +5,7 @@
 mod batch;
 pub mod cpu;
 pub mod cuda;
+mod levels;
 mod program;
 mod target;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod tests;
 use std::io;
 
 pub use batch::{Adjustment, Batch, Capacity, Chosen, Draw, Output, Pick, Span};
+pub use levels::{BLOCK, Levels};
 pub use program::{Attention, Buffer, Format, Matrix, Op, Program, Vector};
 pub use target::{ALIGNMENT_BYTES, ImageDraft, Target};
 

@@ -69,7 +69,7 @@ impl Format {
     }
 
     /// For the 16-bit formats.
-    pub(crate) fn widen(self, bits: u16) -> f32 {
+    pub fn widen(self, bits: u16) -> f32 {
         if self == Self::F16 { half::f16::from_bits(bits).to_f32() } else { half::bf16::from_bits(bits).to_f32() }
     }
 }

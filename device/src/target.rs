@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use standfast_ipc::Draft;
 
 use crate::cuda::{self, Allocator, Upload};
-use crate::{Attention, Format, Matrix, cpu};
+use crate::{Attention, Levels, Matrix, cpu};
 
 /// Every matrix and vector begins at a multiple of this: a GPU's cache line, and two of a CPU's.
 pub const ALIGNMENT_BYTES: usize = 128;
@@ -53,20 +53,31 @@ impl ImageDraft {
         self.write(offset, bytemuck::cast_slice(values))
     }
 
-    /// `read` fetches one output's weights, in the 16-bit format `source`. That must be the matrix's own, unless it is
-    /// quantized. A gated matrix's up rows are numbered after all of its gate rows.
+    /// `read` fetches one output's weights, in the matrix's 16-bit format. A gated matrix's up rows are numbered after
+    /// all of its gate rows.
     pub fn write_matrix<E: From<io::Error> + Send>(
         &mut self,
         matrix: &Matrix,
-        source: Format,
         read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
         if let Self::Cpu(draft) = self {
-            return cpu::layout::pack(matrix, draft.bytes_mut(), source, read);
+            return cpu::layout::pack(matrix, draft.bytes_mut(), read);
         }
         let mut packed = vec![0u16; cuda::layout::packed_bytes(matrix) / size_of::<u16>()];
         cuda::layout::pack(matrix, &mut packed, read)?;
         Ok(self.write(matrix.offset, bytemuck::cast_slice(&packed))?)
+    }
+
+    /// As [`Self::write_matrix`], for a quantized one.
+    pub fn write_levels<E: From<io::Error> + Send>(
+        &mut self,
+        matrix: &Matrix,
+        read: impl Fn(usize, &mut [Levels]) -> Result<(), E> + Sync,
+    ) -> Result<(), E> {
+        match self {
+            Self::Cpu(draft) => cpu::layout::pack_levels(matrix, draft.bytes_mut(), read),
+            Self::Cuda(_) => Err(io::Error::other("only the CPU has quantized kernels").into()),
+        }
     }
 
     fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 
 use anyhow::{Context, Result};
 use standfast_device::cuda::Allocator;
-use standfast_device::{ALIGNMENT_BYTES, Format, ImageDraft, Matrix, Target, Vector};
+use standfast_device::{ALIGNMENT_BYTES, Format, ImageDraft, Levels, Matrix, Target, Vector};
 
 /// A source of named tensors.
 pub trait Tensors: Sync {
@@ -82,7 +82,7 @@ impl Image {
             draft.write_vector(vector.offset, &values)?;
         }
         for (matrix, parts) in &self.matrices {
-            draft.write_matrix(matrix, tensors.format(), |mut row, out| {
+            let read = |mut row, out: &mut [u16]| {
                 let mut parts = parts.iter();
                 loop {
                     match parts.next().expect("the parts add up to the matrix") {
@@ -90,7 +90,16 @@ impl Image {
                         (_, rows) => row -= rows,
                     }
                 }
-            })?;
+            };
+            match matrix.format.quantized_bits() {
+                None => draft.write_matrix(matrix, read)?,
+                Some(bits) => draft.write_levels(matrix, |row, blocks| {
+                    let (mut narrow, format) = (vec![0; matrix.depth], tensors.format());
+                    let widen =
+                        |narrow: Vec<u16>| narrow.into_iter().map(|bits| format.widen(bits)).collect::<Vec<_>>();
+                    read(row, &mut narrow).map(|()| Levels::of_row(&widen(narrow), bits, blocks))
+                })?,
+            }
         }
         Ok(draft.finish()?)
     }

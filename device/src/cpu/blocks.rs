@@ -8,8 +8,9 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::simd::{LANES, Line};
+use crate::levels::bias;
+use crate::{BLOCK, Levels};
 
-pub const BLOCK: usize = 32;
 /// The runs of four steps in a block.
 pub const QUADS: usize = BLOCK / 4;
 
@@ -22,10 +23,6 @@ pub struct Block {
     pub scale: f32,
     /// What undoes the weights' bias in a dot product.
     pub correction: i32,
-}
-
-pub const fn bias(bits: usize) -> i32 {
-    1 << (bits - 1)
 }
 
 /// A panel's part has as many lines as a weight has bits.
@@ -55,14 +52,13 @@ impl Block {
 }
 
 /// One output's weights in a group that is still zero there. `output` counts from the group's first.
-pub fn pack_row(group: &mut [Line], bits: usize, output: usize, weights: &[f32]) {
-    for (lines, weights) in group.chunks_mut(block_lines(bits)).zip(weights.chunks(BLOCK)) {
-        let scale = f16::from_f32(choose_scale(weights, bits));
-        lines[0].0[output] = scale.to_bits();
-        let (bytes, factor): (&mut [u8], _) = (bytemuck::cast_slice_mut(lines), inverse(scale.to_f32()));
-        for (step, weight) in weights.iter().enumerate() {
+pub fn pack_row(group: &mut [Line], bits: usize, output: usize, blocks: &[Levels]) {
+    for (lines, block) in group.chunks_mut(block_lines(bits)).zip(blocks) {
+        lines[0].0[output] = block.scale.to_bits();
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
+        for (step, &level) in block.levels.iter().enumerate() {
             let (byte, shift) = place(bits, output, step);
-            bytes[byte] |= ((level(weight * factor, bits) as i32 + bias(bits)) as u8) << shift;
+            bytes[byte] |= ((i32::from(level) + bias(bits)) as u8) << shift;
         }
     }
 }
@@ -83,57 +79,14 @@ fn place(bits: usize, output: usize, step: usize) -> (usize, usize) {
     ((1 + panel * bits + quad % bits) * size_of::<Line>() + 4 * lane + step % 4, quad / bits * bits)
 }
 
-/// With four bits the weight of greatest size gets the lowest level, which has no opposite. The scale that follows
-/// from that is then fitted to all of the block's levels.
-fn choose_scale(weights: &[f32], bits: usize) -> f32 {
-    let greatest = weights.iter().copied().max_by_key(|weight| weight.abs().to_bits()).unwrap_or(0.0);
-    if bits == 8 || !greatest.is_normal() {
-        return greatest.abs() / 127.0;
-    }
-    let factor = -bias(bits) as f32 / greatest;
-    let (mut products, mut squares) = (0.0, 0.0);
-    for weight in weights {
-        // Large weights matter most.
-        let (level, importance) = (level(weight * factor, bits), (weight * factor).powi(2));
-        (products, squares) = (products + importance * level * weight, squares + importance * level * level);
-    }
-    products / squares
-}
-
-fn level(scaled: f32, bits: usize) -> f32 {
-    scaled.round_ties_even().clamp(-bias(bits) as f32, (bias(bits) - 1) as f32)
-}
-
-fn inverse(scale: f32) -> f32 {
-    if scale == 0.0 { 0.0 } else { 1.0 / scale }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn weights_come_back_within_a_level_whatever_their_size_and_their_neighbours() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        for (bits, tolerance) in [(8, 0.005), (4, 0.16)] {
-            let sizes = (0..2 * LANES).map(|output| [0.0, 0.01, 1.0, 300.0][output % 4]);
-            let rows: Vec<(f32, Vec<_>)> =
-                sizes.map(|size| (size, (0..70).map(|_| (2.0 * rng.f32() - 1.0) * size).collect())).collect();
-            let mut group = vec![Line::zeroed(); 3 * block_lines(bits)];
-            rows.iter().enumerate().for_each(|(output, (_, row))| pack_row(&mut group, bits, output, row));
-            for (output, (size, row)) in rows.iter().enumerate() {
-                let mut read = [f32::NAN; 70];
-                unpack_row(&group, bits, output, &mut read);
-                assert!(row.iter().zip(read).all(|(weight, read)| (weight - read).abs() <= tolerance * size));
-            }
-        }
-    }
-
-    #[test]
-    fn what_is_no_number_stays_none() {
-        for (bad, bits) in [(f32::NAN, 8), (f32::INFINITY, 8), (f32::NAN, 4), (f32::NEG_INFINITY, 4)] {
-            let values = std::array::from_fn(|step| if step == 5 { bad } else { 1.0 });
-            assert!(!Block::of(&values, bits).scale.is_finite() && !choose_scale(&values, bits).is_finite());
+    fn activations_that_are_no_numbers_stay_none() {
+        for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
+            assert!(!Block::of(&std::array::from_fn(|step| if step == 5 { bad } else { 1.0 }), 8).scale.is_finite());
         }
     }
 }

@@ -7,11 +7,12 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::blocks::{BLOCK, Block, block_lines};
+use super::blocks::{Block, block_lines};
 use super::disjoint::Disjoint;
 use super::pool::Pool;
 use super::rows::Rows;
 use super::simd::{LANES, Lanes, Line, Simd};
+use crate::BLOCK;
 
 /// A block's weights are unpacked once for this many rows, whose sums stay in the first cache.
 pub const STRIP_ROWS: usize = 64;

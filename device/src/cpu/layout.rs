@@ -6,40 +6,55 @@
 
 use rayon::prelude::*;
 
-use super::blocks::{self, BLOCK};
+use super::blocks;
 use super::simd::{LANES, Line};
-use crate::{Format, Matrix};
+use crate::{BLOCK, Format, Levels, Matrix};
 
 pub fn packed_bytes(matrix: &Matrix) -> usize {
     groups(matrix) * group_lines(matrix) * size_of::<Line>()
 }
 
-/// Writes `matrix` into a zeroed image.
+/// Writes a 16-bit `matrix` into a zeroed image.
 pub fn pack<E: Send>(
     matrix: &Matrix,
     image: &mut [u8],
-    source: Format,
     read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    pack_rows(matrix, image, matrix.depth, read, |group, output, row| {
+        let panel = &mut group[output / LANES * panel_lines(matrix)..];
+        for (step, &bits) in row.iter().enumerate() {
+            panel[step / 2].0[place(matrix.format, output % LANES, step)] = bits;
+        }
+    })
+}
+
+/// Writes a quantized `matrix` into a zeroed image.
+pub fn pack_levels<E: Send>(
+    matrix: &Matrix,
+    image: &mut [u8],
+    read: impl Fn(usize, &mut [Levels]) -> Result<(), E> + Sync,
+) -> Result<(), E> {
+    let bits = matrix.format.quantized_bits().expect("the matrix is quantized");
+    let write = |group: &mut [Line], output, row: &[Levels]| blocks::pack_row(group, bits, output, row);
+    pack_rows(matrix, image, matrix.depth.div_ceil(BLOCK), read, write)
+}
+
+fn pack_rows<T: Clone + Default, E: Send>(
+    matrix: &Matrix,
+    image: &mut [u8],
+    row_len: usize,
+    read: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
+    write: impl Fn(&mut [Line], usize, &[T]) + Sync,
 ) -> Result<(), E> {
     let lines: &mut [Line] = bytemuck::cast_slice_mut(&mut image[matrix.offset..][..packed_bytes(matrix)]);
     lines.par_chunks_mut(group_lines(matrix)).enumerate().try_for_each(|(index, group)| {
-        let (mut row, mut widened) = (vec![0; matrix.depth], Vec::new());
+        let mut row = vec![T::default(); row_len];
         for (panel, lane) in (0..2).flat_map(|panel| (0..LANES).map(move |lane| (panel, lane))) {
             let (output, part) =
                 if matrix.gated { (index * LANES + lane, panel) } else { ((2 * index + panel) * LANES + lane, 0) };
-            if output >= matrix.outputs {
-                continue;
-            }
-            read(part * matrix.outputs + output, &mut row)?;
-            if let Some(bits) = matrix.format.quantized_bits() {
-                widened.clear();
-                widened.extend(row.iter().map(|&bits| source.widen(bits)));
-                blocks::pack_row(group, bits, panel * LANES + lane, &widened);
-                continue;
-            }
-            let panel = &mut group[panel * panel_lines(matrix)..];
-            for (step, &bits) in row.iter().enumerate() {
-                panel[step / 2].0[place(matrix.format, lane, step)] = bits;
+            if output < matrix.outputs {
+                read(part * matrix.outputs + output, &mut row)?;
+                write(group, panel * LANES + lane, &row);
             }
         }
         Ok(())

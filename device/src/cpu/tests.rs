@@ -4,7 +4,7 @@ use super::simd::Portable;
 use super::*;
 use crate::tests::model::{Model, VOCABULARY, model, models};
 use crate::tests::{KV_PAGES, feed, random_tokens, reference};
-use crate::{Format, Target};
+use crate::{BLOCK, Format, Target};
 
 fn parts(model: &Model, threads: usize) -> Parts {
     Parts {
@@ -23,15 +23,6 @@ pub fn devices(model: &Model) -> Vec<(String, Box<dyn Device>)> {
     let real =
         Kernels::available().into_iter().map(|kernels| (kernels.to_string(), kernels.open(parts(model, 2)).unwrap()));
     real.chain([("like avx512".into(), stand_in)]).collect()
-}
-
-/// Changes one output's weights into what a quantized matrix holds of them.
-pub fn round_to_levels(row: &mut [f64], bits: usize) {
-    let mut weights: Vec<_> = row.iter().map(|&weight| weight as f32).collect();
-    let mut group = vec![bytemuck::Zeroable::zeroed(); row.len().div_ceil(blocks::BLOCK) * blocks::block_lines(bits)];
-    blocks::pack_row(&mut group, bits, 0, &weights);
-    blocks::unpack_row(&group, bits, 0, &mut weights);
-    row.iter_mut().zip(weights).for_each(|(weight, rounded)| *weight = rounded.into());
 }
 
 /// Any bytes, and then the greatest of each sign, where sums in 16 bits would overflow.
@@ -63,7 +54,7 @@ fn check_product<S: Simd>(simd: S, format: Format) {
         let (mut from, mut to) = (Rows::default(), Rows::default());
         from.shape(integer::STRIP_ROWS + 7, matrix.depth);
         to.shape(from.count(), matrix.outputs);
-        for block in from.values_mut().chunks_mut(blocks::BLOCK) {
+        for block in from.values_mut().chunks_mut(BLOCK) {
             let scale = rng.f32() / 100.0;
             block.fill_with(|| f32::from(rng.i8(-127..=127)) * scale);
             block[0] = -127.0 * scale;

@@ -7,7 +7,9 @@ use std::os::fd::OwnedFd;
 use half::{bf16, f16};
 
 use crate::cuda::Allocator;
-use crate::{ALIGNMENT_BYTES, Attention, Buffer, Format, ImageDraft, Matrix, Op, Program, Target, Vector, cpu};
+use crate::{
+    ALIGNMENT_BYTES, Attention, BLOCK, Buffer, Format, ImageDraft, Levels, Matrix, Op, Program, Target, Vector,
+};
 
 pub const VOCABULARY: usize = 75;
 
@@ -52,14 +54,26 @@ pub fn model(
         };
         let (bits, mut values): (Vec<_>, Vec<_>) = (0..2 * outputs * depth).map(random).unzip();
         if let Some(bits) = format.quantized_bits() {
-            values.chunks_mut(depth).for_each(|row| cpu::tests::round_to_levels(row, bits));
+            let round = |weights: &mut [f64]| {
+                let block = Levels::of(&weights.iter().map(|&weight| weight as f32).collect::<Vec<_>>(), bits);
+                weights.iter_mut().zip(block.weights()).for_each(|(weight, rounded)| *weight = rounded.into());
+                block
+            };
+            let rows: Vec<Vec<_>> =
+                values.chunks_mut(depth).map(|row| row.chunks_mut(BLOCK).map(round).collect()).collect();
+            let read = |output: usize, row: &mut [Levels]| {
+                row.copy_from_slice(&rows[output]);
+                io::Result::Ok(())
+            };
+            image.write_levels(&matrix, read).unwrap();
+        } else {
+            let read = |output: usize, row: &mut [u16]| {
+                row.copy_from_slice(&bits[output * depth..][..depth]);
+                io::Result::Ok(())
+            };
+            image.write_matrix(&matrix, read).unwrap();
         }
         plain.insert(matrix.offset, values);
-        let read = |output: usize, row: &mut [u16]| {
-            row.copy_from_slice(&bits[output * depth..][..depth]);
-            io::Result::Ok(())
-        };
-        image.write_matrix(&matrix, if format == Format::F16 { format } else { Format::Bf16 }, read).unwrap();
         matrix
     };
 

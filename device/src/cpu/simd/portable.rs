@@ -3,7 +3,8 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{LANES, Lanes, Line, Simd};
-use crate::cpu::blocks::{BLOCK, Block};
+use crate::BLOCK;
+use crate::cpu::blocks::Block;
 
 /// Plain Rust: the reference for the other paths, and the path of processors that have none.
 ///
