@@ -1,5 +1,6 @@
 //! Invariant 4 on the raw logits of every path, and the integer products.
 
+use super::kernels::{Visitor, visit_paths};
 use super::simd::Portable;
 use super::*;
 use crate::tests::model::{Model, VOCABULARY, model, models};
@@ -73,21 +74,29 @@ fn check_product<S: Simd>(simd: S, format: Format) {
 
 #[test]
 fn integer_products_are_exact() {
-    fn check<S: Simd>(simd: S) {
-        check_dots::<S, 8>(simd);
-        check_dots::<S, 4>(simd);
-        check_product(simd, Format::Q8_0);
-        check_product(simd, Format::Q4_0);
+    struct Check;
+    impl Visitor for Check {
+        fn visit<S: Simd>(&mut self, simd: S) {
+            check_dots::<S, 8>(simd);
+            check_dots::<S, 4>(simd);
+            check_product(simd, Format::Q8_0);
+            check_product(simd, Format::Q4_0);
+        }
     }
-    check(Portable::<false>);
-    #[cfg(target_arch = "x86_64")]
-    {
-        simd::Avx2::detect().into_iter().for_each(check);
-        simd::Avx512::detect().into_iter().for_each(check);
+    visit_paths(&mut Check);
+}
+
+/// What an emulator has time for, on the fastest path. The spans still reach every tile, and more than a strip.
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn neon_logits_have_the_same_bits_in_short_and_long_spans() {
+    match simd::Neon::<true>::detect() {
+        Some(simd) => check_same_bits(simd, &[2], &[3, 50]),
+        None => check_same_bits(simd::Neon::<false>::detect().unwrap(), &[2], &[3, 50]),
     }
 }
 
-fn check_same_bits<S: Simd>(simd: S) {
+fn check_same_bits<S: Simd>(simd: S, thread_counts: &[usize], longest_spans: &[usize]) {
     let logit_bits = |cpu: &mut Cpu<S>, batch: &Batch<'_>| -> Vec<Vec<u32>> {
         cpu.claim_pages(batch).unwrap();
         cpu.forward(batch);
@@ -101,10 +110,10 @@ fn check_same_bits<S: Simd>(simd: S) {
         let sequences: Vec<_> = (0..5).map(|_| random_tokens(&mut rng)).collect();
         let alone = sequences.chunks(1).flat_map(|sequence| feed(&mut open(1), sequence, &mut rng, |_| 1, logit_bits));
         let alone: Vec<_> = alone.collect();
-        for threads in [1, 2, 3, 5] {
+        for &threads in thread_counts {
             // One device for all rounds, so that its pages and buffers hold what earlier rounds left.
             let mut cpu = open(threads);
-            for longest in [1, 3, 14, 50, 400] {
+            for &longest in longest_spans {
                 let together = feed(&mut cpu, &sequences, &mut rng, |rng| rng.usize(..=longest), logit_bits);
                 assert!(together == alone, "{threads} threads, spans of up to {longest}");
             }
@@ -114,11 +123,12 @@ fn check_same_bits<S: Simd>(simd: S) {
 
 #[test]
 fn logits_have_the_same_bits_in_any_batch_with_any_chunks_and_threads() {
-    check_same_bits(Portable::<false>);
-    check_same_bits(Portable::<true>);
-    #[cfg(target_arch = "x86_64")]
-    {
-        simd::Avx2::detect().into_iter().for_each(check_same_bits);
-        simd::Avx512::detect().into_iter().for_each(check_same_bits);
+    struct Check;
+    impl Visitor for Check {
+        fn visit<S: Simd>(&mut self, simd: S) {
+            check_same_bits(simd, &[1, 2, 3, 5], &[1, 3, 14, 50, 400]);
+        }
     }
+    visit_paths(&mut Check);
+    Check.visit(Portable::<true>);
 }

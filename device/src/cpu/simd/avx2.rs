@@ -9,14 +9,6 @@ use crate::cpu::blocks::{Block, QUADS};
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(());
 
-impl Avx2 {
-    pub fn detect() -> Option<Self> {
-        let present =
-            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        present.then_some(Self(()))
-    }
-}
-
 /// Evaluates `$result` for each of a vector's two registers.
 macro_rules! both {
     ($half:ident => $result:expr) => {
@@ -51,9 +43,16 @@ impl Simd for Avx2 {
     /// Eight bits are signed here, and four keep their bias.
     type Unpacked = [[__m256i; 2]; QUADS];
 
+    const NAME: &str = "avx2";
     // Twelve of the sixteen registers hold sums.
     const ROWS_SINGLE: usize = 6;
     const ROWS_PAIRED: usize = 2;
+
+    fn detect() -> Option<Self> {
+        let present =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        present.then_some(Self(()))
+    }
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {

@@ -6,19 +6,9 @@ use bytemuck::cast;
 use super::{LANES, Lanes, Line, Simd};
 use crate::cpu::blocks::{Block, QUADS};
 
-/// AVX-512 with the BF16 and the integer dot products. A vector is one register.
+/// AVX-512 with the integer dot product, and with `BF16` that format's too. A vector is one register.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
-
-impl Avx512 {
-    pub fn detect() -> Option<Self> {
-        let present = is_x86_feature_detected!("avx512f")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512vnni")
-            && is_x86_feature_detected!("avx512bf16");
-        present.then_some(Self(()))
-    }
-}
+pub struct Avx512<const BF16: bool>(());
 
 macro_rules! methods {
     ($($name:ident($($argument:ident: $type:ty),*) -> $returns:ty = $result:expr;)*) => {$(
@@ -31,24 +21,38 @@ macro_rules! methods {
     )*};
 }
 
-impl Simd for Avx512 {
+impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = __m512;
     type Unpacked = [__m512i; QUADS];
 
+    const NAME: &str = if BF16 { "avx512" } else { "avx512-vnni" };
     // Twenty-four of the thirty-two registers hold sums.
     const ROWS_SINGLE: usize = 12;
     const ROWS_PAIRED: usize = 12;
-    const DOTS_BF16: bool = true;
+    const DOTS_BF16: bool = BF16;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vnni")
+            && (!BF16 || is_x86_feature_detected!("avx512bf16"));
+        present.then_some(Self(()))
+    }
 
     #[inline(always)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
         #[target_feature(enable = "avx512f,avx512bw,avx512vnni,avx512bf16")]
         #[inline(never)]
-        fn enabled<T>(kernel: impl FnOnce() -> T) -> T {
+        fn with_bf16<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+        #[inline(never)]
+        fn without<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
         // SAFETY: `detect`, the only constructor of `self`, has found these features.
-        unsafe { enabled(kernel) }
+        unsafe { if BF16 { with_bf16(kernel) } else { without(kernel) } }
     }
 
     methods! {
@@ -73,11 +77,11 @@ impl Simd for Avx512 {
                 _ => _mm512_and_si512(pairs, _mm512_set1_epi32(!0xffff)),
             })
         };
-        dot_bf16(line: &Line, pair: f32, sums: __m512) -> __m512 = _mm512_dpbf16_ps(
-            sums,
-            transmute::<Line, __m512bh>(*line),
-            transmute::<__m512, __m512bh>(_mm512_set1_ps(pair)),
-        );
+        dot_bf16(line: &Line, pair: f32, sums: __m512) -> __m512 = {
+            assert!(BF16, "only that path has looked for this instruction");
+            let pairs = transmute::<__m512, __m512bh>(_mm512_set1_ps(pair));
+            _mm512_dpbf16_ps(sums, transmute::<Line, __m512bh>(*line), pairs)
+        };
         prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
 

@@ -6,9 +6,14 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 #[allow(unsafe_code)]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+#[allow(unsafe_code)]
+mod neon;
 mod portable;
 
 use bytemuck::{Pod, Zeroable};
+#[cfg(target_arch = "aarch64")]
+pub use neon::Neon;
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -28,17 +33,19 @@ pub struct Line(pub [u16; 2 * LANES]);
 ///
 /// Callers are `#[inline(always)]` all the way up to [`Simd::enter`], so that they are compiled for these
 /// instructions. An ordinary closure breaks that chain, which is why the kernels use plain loops.
-pub trait Simd: Copy + Send + Sync {
+pub trait Simd: Copy + Send + Sync + 'static {
     type Vector: Copy;
     /// One panel's weights in a quantized block.
     type Unpacked;
 
+    const NAME: &str;
     /// Rows whose sums fit in registers for one panel, and for two panels at once.
     const ROWS_SINGLE: usize;
     const ROWS_PAIRED: usize;
     /// Whether products with BF16 weights use [`Simd::dot_bf16`].
     const DOTS_BF16: bool = false;
 
+    fn detect() -> Option<Self>;
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
 
     fn splat(self, value: f32) -> Self::Vector;

@@ -29,9 +29,14 @@ impl<const LIKE_AVX512: bool> Simd for Portable<LIKE_AVX512> {
     /// By lane, then by step.
     type Unpacked = [[u8; BLOCK]; LANES];
 
+    const NAME: &str = "portable";
     const ROWS_SINGLE: usize = if LIKE_AVX512 { 12 } else { 2 };
     const ROWS_PAIRED: usize = if LIKE_AVX512 { 12 } else { 1 };
     const DOTS_BF16: bool = LIKE_AVX512;
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
 
     #[inline(never)]
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T {
