@@ -20,6 +20,10 @@
 
 using std::max, std::min;
 
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
@@ -56,8 +60,19 @@ static unsigned short to_bf16(float value) {
     return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-static uint4 load_once(const uint4* address) {
-    if ((uintptr_t)address % sizeof(uint4) != 0) raise_fault(716);
+static float from_f16(unsigned short bits) { return _cvtsh_ss(bits); }
+
+static unsigned add_bf16x2(unsigned a, unsigned b) {
+    const unsigned low = to_bf16(__uint_as_float(a << 16) + __uint_as_float(b << 16));
+    const unsigned high = to_bf16(__uint_as_float(a & 0xffff0000) + __uint_as_float(b & 0xffff0000));
+    return high << 16 | low;
+}
+
+static unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) { return (bits & mask) ^ flip; }
+
+template <typename Vector>
+static Vector load_once(const Vector* address) {
+    if ((uintptr_t)address % sizeof(Vector) != 0) raise_fault(716);
     return *address;
 }
 

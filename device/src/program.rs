@@ -53,7 +53,7 @@ pub struct Matrix {
 pub enum Format {
     Bf16,
     F16,
-    /// Integers of 8 or 4 bits, with an F16 scale for each 32 steps of depth. Only on the CPU.
+    /// Integers of 8 or 4 bits, with an F16 scale for each 32 steps of depth.
     Q8_0,
     Q4_0,
 }

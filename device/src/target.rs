@@ -11,10 +11,13 @@ use crate::{Attention, Levels, Matrix, cpu};
 /// Every matrix and vector begins at a multiple of this: a GPU's cache line, and two of a CPU's.
 pub const ALIGNMENT_BYTES: usize = 128;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// An image is copied in pieces that fit in a processor's cache.
+const PIECE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Cpu,
-    /// Takes BF16 matrices only.
+    /// Takes no F16 matrices.
     Cuda,
 }
 
@@ -63,8 +66,7 @@ impl ImageDraft {
         if let Self::Cpu(draft) = self {
             return cpu::layout::pack(matrix, draft.bytes_mut(), read);
         }
-        let mut packed = vec![0u16; cuda::layout::packed_bytes(matrix) / size_of::<u16>()];
-        cuda::layout::pack(matrix, &mut packed, read)?;
+        let packed = cuda::layout::pack(matrix, read)?;
         Ok(self.write(matrix.offset, bytemuck::cast_slice(&packed))?)
     }
 
@@ -74,10 +76,36 @@ impl ImageDraft {
         matrix: &Matrix,
         read: impl Fn(usize, &mut [Levels]) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
-        match self {
-            Self::Cpu(draft) => cpu::layout::pack_levels(matrix, draft.bytes_mut(), read),
-            Self::Cuda(_) => Err(io::Error::other("only the CPU has quantized kernels").into()),
+        if let Self::Cpu(draft) = self {
+            return cpu::layout::pack_levels(matrix, draft.bytes_mut(), read);
         }
+        let packed = cuda::layout::pack_levels(matrix, read)?;
+        Ok(self.write(matrix.offset, bytemuck::cast_slice(&packed))?)
+    }
+
+    /// Has `fill` give the first `bytes`, in order.
+    pub fn write_pieces(&mut self, bytes: usize, mut fill: impl FnMut(&mut [u8]) -> io::Result<()>) -> io::Result<()> {
+        if let Self::Cpu(draft) = self {
+            return draft.bytes_mut()[..bytes].chunks_mut(PIECE_BYTES).try_for_each(fill);
+        }
+        let mut piece = vec![0; PIECE_BYTES];
+        (0..bytes).step_by(PIECE_BYTES).try_for_each(|offset| {
+            let piece = &mut piece[..PIECE_BYTES.min(bytes - offset)];
+            fill(piece).and_then(|()| self.write(offset, piece))
+        })
+    }
+
+    /// Shows `take` the first `bytes`, in order.
+    pub fn read_pieces(&mut self, bytes: usize, mut take: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
+        let upload = match self {
+            Self::Cpu(draft) => return draft.bytes_mut()[..bytes].chunks(PIECE_BYTES).try_for_each(take),
+            Self::Cuda(upload) => upload,
+        };
+        let mut piece = vec![0; PIECE_BYTES];
+        (0..bytes).step_by(PIECE_BYTES).try_for_each(|offset| {
+            let piece = &mut piece[..PIECE_BYTES.min(bytes - offset)];
+            upload.read(offset, piece).map_err(io::Error::other).and_then(|()| take(piece))
+        })
     }
 
     fn write(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {

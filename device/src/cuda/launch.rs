@@ -22,6 +22,13 @@ static SM_90: &Aligned<[u8]> = &Aligned(*include_bytes!("compiled/sm_90.cubin"))
 /// For every other GPU from sm_80 on. Its driver compiles it once, and keeps the result.
 static PTX: &str = concat!(include_str!("compiled/sm_80.ptx"), "\0");
 
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Weights {
+    pub values: Address,
+    pub scales: Address,
+}
+
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct NormOutput {
@@ -40,7 +47,7 @@ pub enum Finish {
 #[repr(C)]
 pub struct ProductArgs {
     pub step: Address,
-    pub weights: Address,
+    pub weights: Weights,
     pub from: Address,
     pub from_squares: Address,
     pub to: Address,
@@ -57,11 +64,11 @@ pub struct ProductArgs {
 #[repr(C)]
 pub struct EmbedArgs {
     pub step: Address,
-    pub table: Address,
+    pub table: Weights,
     pub to: Address,
     pub norm: NormOutput,
     pub depth: u32,
-    pub padding: u32,
+    pub bits: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -106,7 +113,7 @@ pub struct SampleArgs {
 
 pub enum Launch {
     Embed(EmbedArgs),
-    Product { args: ProductArgs, groups: u32 },
+    Product { args: ProductArgs, groups: u32, bits: u32 },
     Attention(AttentionArgs),
     Keep(KeepArgs),
     Sample(SampleArgs),
@@ -114,8 +121,8 @@ pub enum Launch {
 
 pub struct Kernels {
     embed: Function,
-    /// For 8, 16, 32 and 64 rows.
-    products: Vec<Function>,
+    /// For weights of 4, 8 and 16 bits, and then for 8, 16, 32 and 64 rows.
+    products: [Vec<Function>; 3],
     store_kv: Function,
     /// For heads of 32, 64, 96 and 128.
     attends: Vec<Function>,
@@ -132,7 +139,11 @@ impl Kernels {
         let find_all = |names: [_; 4]| names.into_iter().map(find).collect::<Result<_>>();
         Ok(Self {
             embed: find(c"embed")?,
-            products: find_all([c"product_8", c"product_16", c"product_32", c"product_64"])?,
+            products: [
+                find_all([c"product_q4_8", c"product_q4_16", c"product_q4_32", c"product_q4_64"])?,
+                find_all([c"product_q8_8", c"product_q8_16", c"product_q8_32", c"product_q8_64"])?,
+                find_all([c"product_bf16_8", c"product_bf16_16", c"product_bf16_32", c"product_bf16_64"])?,
+            ],
             store_kv: find(c"store_kv")?,
             attends: find_all([c"attend_32", c"attend_64", c"attend_96", c"attend_128"])?,
             join_splits: find(c"join_splits")?,
@@ -149,12 +160,13 @@ impl Kernels {
                     let blocks = args.depth.div_ceil(PRODUCT_THREADS);
                     context.launch(self.embed, [rows[0], blocks, 1], PRODUCT_THREADS, args)
                 }
-                Launch::Product { args, groups } if rows[args.phase as usize] > 0 => {
+                Launch::Product { args, groups, bits } if rows[args.phase as usize] > 0 => {
                     let rows = rows[args.phase as usize];
                     let height = rows.next_power_of_two().clamp(8, ROWS_ALIGNMENT as u32);
                     // Rows vary fastest, so that the blocks that read the same weights run together.
                     let grid = [rows.div_ceil(height), groups, 1];
-                    context.launch(self.products[(height / 8).ilog2() as usize], grid, PRODUCT_THREADS, args)
+                    let product = self.products[(bits / 4).ilog2() as usize][(height / 8).ilog2() as usize];
+                    context.launch(product, grid, PRODUCT_THREADS, args)
                 }
                 Launch::Attention(args @ AttentionArgs { heads, kv_heads, padded_dim, .. }) => {
                     let attend = self.attends[padded_dim as usize / 32 - 1];

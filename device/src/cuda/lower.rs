@@ -59,8 +59,9 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
         match op {
             Op::Embed { table, to } => {
                 let (norm, depth) = (this.fuse_norm(to, ops.next()), table.depth as u32);
-                let (table, to) = (this.weights(table.offset), this.bind(to, 4).address);
-                launches.push(Launch::Embed(EmbedArgs { step, table, to, norm, depth, padding: 0 }));
+                let bits = layout::weight_bits(&table) as u32;
+                let (table, to) = (this.weights(&table), this.bind(to, 4).address);
+                launches.push(Launch::Embed(EmbedArgs { step, table, to, norm, depth, bits }));
             }
             Op::Project { from, matrix, to } => {
                 let finish = if matrix.gated { Finish::Gate } else { Finish::Store };
@@ -108,8 +109,9 @@ impl Lowering<'_> {
         address
     }
 
-    fn weights(&self, offset: usize) -> Address {
-        self.bases.weights + offset as u64
+    fn weights(&self, matrix: &Matrix) -> Weights {
+        let values = self.bases.weights + matrix.offset as u64;
+        Weights { values, scales: values + layout::slabs_bytes(matrix) as u64 }
     }
 
     fn stride(&self, buffer: Buffer) -> u32 {
@@ -137,7 +139,7 @@ impl Lowering<'_> {
         let parts = self.stride(to) as usize / GROUP;
         let squares = binding.pending_norm.map_or_else(|| self.place(4 * self.rows[self.phase] * parts), |norm| norm.0);
         self.bindings[to.0] = Some(Binding { pending_norm: Some((squares, epsilon)), ..binding });
-        NormOutput { scale: self.weights(scale.offset), scaled: binding.address, squares }
+        NormOutput { scale: self.bases.weights + scale.offset as u64, scaled: binding.address, squares }
     }
 
     fn product(&mut self, from: Buffer, matrix: &Matrix, to: Buffer, finish: Finish, norm: NormOutput) -> Launch {
@@ -145,7 +147,7 @@ impl Lowering<'_> {
         let (from_squares, epsilon) = from.pending_norm.unwrap_or_default();
         let args = ProductArgs {
             step: self.step,
-            weights: self.weights(matrix.offset),
+            weights: self.weights(matrix),
             from: from.address,
             from_squares,
             to: self.bind(to, if matrix.gated { 2 } else { 4 }).address,
@@ -157,7 +159,7 @@ impl Lowering<'_> {
             to_stride: self.stride(to),
             epsilon,
         };
-        Launch::Product { args, groups: layout::groups(matrix) as u32 }
+        Launch::Product { args, groups: layout::groups(matrix) as u32, bits: layout::weight_bits(matrix) as u32 }
     }
 
     /// To a new place, because blocks run in no order.

@@ -94,6 +94,11 @@ pub struct Upload {
 }
 
 impl Upload {
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        assert!(offset + bytes.len() <= self.memory.bytes);
+        self.context.download(self.address + offset as u64, bytes)
+    }
+
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() <= self.memory.bytes);
         self.context.upload(self.address + offset as u64, bytes).and_then(|()| self.context.wait())

@@ -10,6 +10,8 @@ mod lower;
 mod memory;
 mod step;
 #[cfg(test)]
+pub(crate) mod test_models;
+#[cfg(test)]
 mod tests;
 
 use std::os::fd::AsFd;

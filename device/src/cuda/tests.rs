@@ -5,11 +5,12 @@ use half::bf16;
 
 use super::launch::{Finish, Launch, NormOutput, ProductArgs};
 use super::layout::{GROUP, padded};
+use super::test_models::{mixed_model, table_model};
 use super::*;
-use crate::tests::model::Model;
+use crate::tests::model::{Model, VOCABULARY, model};
 use crate::tests::reference::{dot, reference_attention};
 use crate::tests::{cuda, random_tokens};
-use crate::{Output, Pick, Span};
+use crate::{Format, Output, Pick, Span, Target};
 
 /// Relative errors: of `f32` sums, of one rounding to BF16, and of that after several roundings to F16.
 const SUMMED: f64 = 1e-4;
@@ -72,7 +73,7 @@ impl Bench<'_> {
         let expect = |row: usize, output: usize| {
             let mean = |squares: &Table| squares[row].iter().sum::<f64>() / depth as f64 + f64::from(args.epsilon);
             let sum = |output: usize| {
-                dot(&inputs[row][..depth], &self.plain(args.weights)[output * depth..])
+                dot(&inputs[row][..depth], &self.plain(args.weights.values)[output * depth..])
                     / squares.as_ref().map_or(1.0, mean).sqrt()
             };
             match sum(output) {
@@ -99,7 +100,7 @@ impl Bench<'_> {
         match launch {
             Launch::Embed(args) => {
                 let row = |&token: &u32| {
-                    self.plain(args.table)[(token * args.depth) as usize..][..args.depth as usize].to_vec()
+                    self.plain(args.table.values)[(token * args.depth) as usize..][..args.depth as usize].to_vec()
                 };
                 self.check_stream(args.to, args.norm, &batch.spans[0].tokens.iter().map(row).collect());
             }
@@ -120,23 +121,71 @@ impl Bench<'_> {
     }
 }
 
+/// Uploads a step of one sequence, in which every third row has an output.
+fn begin<'a>(gpu: &mut Cuda, tokens: &'a [u32]) -> (Batch<'a>, Extent) {
+    let output = |row| Output { row, pick: Pick::Given(0), logprobs: None };
+    let outputs = (0..tokens.len()).step_by(3).map(output).collect();
+    let batch = Batch { spans: vec![Span { tokens, start: 0, pages: &[9, 2, 5, 0] }], outputs };
+    let extent = step::encode(&batch, &gpu.program.attention, gpu.program.vocabulary(), &mut gpu.words);
+    gpu.context.upload(gpu.lowered.step, &gpu.words).unwrap();
+    (batch, extent)
+}
+
+fn check_each_launch(model: &Model, length: usize, rng: &mut fastrand::Rng) {
+    let mut gpu = cuda::open_concrete(model, 64);
+    let tokens: Vec<_> = random_tokens(rng).into_iter().cycle().take(length).collect();
+    let (batch, extent) = begin(&mut gpu, &tokens);
+    // The norms' scale is the first thing in the image.
+    let Launch::Embed(embed) = gpu.lowered.launches[0] else { panic!("a program begins with its embedding") };
+    let bench = Bench { gpu: &gpu, model, weights: embed.norm.scale };
+    for launch in &gpu.lowered.launches {
+        bench.check(launch, &batch, || gpu.kernels.enqueue(&gpu.context, launch, extent).unwrap());
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn each_kernel_agrees_with_its_plain_reference() {
     let mut rng = fastrand::Rng::with_seed(3);
     // These lengths, and a third of them after the rows are dropped, use a product of every height.
     for (model, length) in cuda::all_models().zip([100, 40, 7, 70, 33, 20]) {
-        let mut gpu = cuda::open_concrete(&model, 64);
-        let tokens: Vec<_> = random_tokens(&mut rng).into_iter().cycle().take(length).collect();
-        let outputs = (0..length).step_by(3).map(|row| Output { row, pick: Pick::Given(0), logprobs: None }).collect();
-        let batch = Batch { spans: vec![Span { tokens: &tokens, start: 0, pages: &[9, 2, 5, 0] }], outputs };
-        let extent = step::encode(&batch, &model.program.attention, model.program.vocabulary(), &mut gpu.words);
-        gpu.context.upload(gpu.lowered.step, &gpu.words).unwrap();
-        // The norms' scale is the first thing in the image.
-        let Launch::Embed(embed) = gpu.lowered.launches[0] else { panic!("a program begins with its embedding") };
-        let bench = Bench { gpu: &gpu, model: &model, weights: embed.norm.scale };
-        for launch in &gpu.lowered.launches {
-            bench.check(launch, &batch, || gpu.kernels.enqueue(&gpu.context, launch, extent).unwrap());
+        check_each_launch(&model, length, &mut rng);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_quantized_kernel_agrees_with_its_plain_reference() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    for format in [Format::Q8_0, Format::Q4_0] {
+        // Every height again, with weights as the loader rounds them and with any at all.
+        check_each_launch(&model(Target::Cuda, format, VOCABULARY, [70, 3, 1, 18]), 40, &mut rng);
+        check_each_launch(&mixed_model(&[format], [45, 3, 3, 18]), 20, &mut rng);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_deep_product_is_right_and_has_the_same_bits_at_every_height() {
+    let tokens = random_tokens(&mut fastrand::Rng::with_seed(6));
+    for format in [Format::Bf16, Format::Q8_0, Format::Q4_0] {
+        // With eight steps in flight, some warps have a second round and others have none.
+        let model = table_model(format, 2150);
+        let mut gpu = cuda::open_concrete(&model, 1);
+        let mut tallest = None;
+        for rows in [40, 19, 11, 8, 1] {
+            let (batch, extent) = begin(&mut gpu, &tokens[..rows]);
+            let [Launch::Embed(embed), Launch::Product { args, .. }, ..] = gpu.lowered.launches[..] else {
+                panic!("a program begins with its embedding and a product")
+            };
+            let bench = Bench { gpu: &gpu, model: &model, weights: embed.norm.scale };
+            // So that no result is left over from the height before.
+            gpu.context.upload(args.to, &vec![f32::NAN; rows * args.to_stride as usize]).unwrap();
+            for launch in &gpu.lowered.launches[..2] {
+                bench.check(launch, &batch, || gpu.kernels.enqueue(&gpu.context, launch, extent).unwrap());
+            }
+            let bits = bench.read::<u32>(args.to, rows, args.to_stride as usize);
+            assert!(bits == tallest.get_or_insert_with(|| bits.clone())[..rows], "{format:?} with {rows} rows");
         }
     }
 }

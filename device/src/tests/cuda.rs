@@ -2,6 +2,7 @@
 
 use super::model::{Model, VOCABULARY, model, models};
 use super::{KV_PAGES, check_against_reference, feed, logprobs, random_tokens};
+use crate::cuda::test_models::mixed_model;
 use crate::cuda::{Allocator, Cuda, GpuMemory};
 use crate::{Batch, Capacity, Device, Format, Output, Pick, Span, Target};
 
@@ -33,7 +34,8 @@ const TOLERANCE: f64 = 0.1;
 #[ignore = "needs a GPU"]
 fn whole_programs_agree_with_the_reference() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for model in all_models() {
+    let mixed = mixed_model(&[Format::Q4_0, Format::Bf16, Format::Q8_0], [45, 3, 1, 18]);
+    for model in all_models().chain([mixed]) {
         check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
     }
 }
@@ -49,8 +51,18 @@ fn attention_agrees_with_the_reference_when_every_split_has_several_pages() {
 #[test]
 #[ignore = "needs a GPU"]
 fn results_have_the_same_bits_in_any_batch_with_any_chunks() {
+    check_same_bits([[300, 4, 2, 32], [45, 3, 1, 18]].map(gpu_model));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn quantized_results_have_the_same_bits_in_any_batch_with_any_chunks() {
+    check_same_bits([Format::Q8_0, Format::Q4_0].map(|format| mixed_model(&[format], [45, 3, 1, 18])));
+}
+
+fn check_same_bits(models: [Model; 2]) {
     let mut rng = fastrand::Rng::with_seed(2);
-    for model in [[300, 4, 2, 32], [45, 3, 1, 18]].map(gpu_model) {
+    for model in models {
         // The first is long enough for a second split.
         let sequences = [[random_tokens(&mut rng), vec![3; 100]].concat(), random_tokens(&mut rng)];
         let mut single = open(&model, 1);

@@ -30,11 +30,39 @@ __device__ inline unsigned short to_f16(float value) {
     return bits;
 }
 
+__device__ inline float from_f16(unsigned short bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+// As a * 1 + b, since `add` takes BF16 only from sm_90 on.
+__device__ inline unsigned add_bf16x2(unsigned a, unsigned b) {
+    unsigned sum;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3f803f80), "r"(b));
+    return sum;
+}
+
+// (bits & mask) ^ flip, in one instruction. Its table is the same function of 0xf0, 0xcc and 0xaa.
+__device__ inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) {
+    unsigned result;
+    asm("lop3.b32 %0, %1, %2, %3, %4;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flip), "n"((0xf0 & 0xcc) ^ 0xaa));
+    return result;
+}
+
 // For weights, which are read once a step and would push the activations out of L1.
 __device__ inline uint4 load_once(const uint4* address) {
     uint4 value;
     asm("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+        : "l"(__cvta_generic_to_global(address)));
+    return value;
+}
+
+__device__ inline uint2 load_once(const uint2* address) {
+    uint2 value;
+    asm("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+        : "=r"(value.x), "=r"(value.y)
         : "l"(__cvta_generic_to_global(address)));
     return value;
 }

@@ -7,8 +7,8 @@
 // by the norm's scale, with partial sums of squares. The next one divides its results by the root of their mean.
 #pragma once
 #include "step.cuh"
+#include "weights.cuh"
 
-constexpr int GROUP = 32;
 constexpr int PRODUCT_WARPS = 8;
 constexpr int PRODUCT_THREADS = PRODUCT_WARPS * WARP;
 constexpr int TILE_ROWS = 8;
@@ -24,7 +24,7 @@ struct NormOutput {
 
 struct ProductArgs {
     const Step* step;
-    const uint4* weights;
+    Weights weights;
     const u16* from;
     const float* from_squares;  // Null unless `from` is to be normalized.
     void* to;                   // BF16 for a gate, or else f32.
@@ -35,10 +35,10 @@ struct ProductArgs {
 
 struct EmbedArgs {
     const Step* step;
-    const u16* table;
+    Weights table;
     float* to;
     NormOutput norm;
-    u32 depth;
+    u32 depth, bits;
 };
 
 struct KeepArgs {
@@ -47,8 +47,6 @@ struct KeepArgs {
     uint4* to;
     u32 row_vectors;
 };
-
-__device__ inline u32 whole_groups(u32 count) { return (count + GROUP - 1) / GROUP; }
 
 // Called by a whole warp, with one column of the group in each lane.
 __device__ inline void write_stream(float* to, NormOutput norm, u32 row, u32 column, u32 width, float value) {
@@ -84,39 +82,43 @@ __device__ inline void finish_row(const ProductArgs& args, u32 row, u32 group, f
 }
 
 // A block takes TILES tiles of eight rows. STEPS is how many steps' weights a warp has in flight.
-template <int TILES, int STEPS>
+template <int BITS, int TILES, int STEPS>
 __device__ inline void product(const ProductArgs& args) {
     const u32 rows = args.step->rows[args.phase], first_row = blockIdx.x * TILES * TILE_ROWS, group = blockIdx.y;
     if (first_row >= rows) return;
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = whole_groups(args.depth);
-    const uint4* weights = args.weights + (u64)group * steps * 4 * WARP + lane;
-    // Rows beyond the last one hold leftovers, which reach only their own unused sums.
-    const uint4* inputs = (const uint4*)args.from + (u64)(first_row + lane / 4) * steps * 4 + lane % 4;
+    // Rows beyond the last one reach only their own unused sums. They hold leftovers or, if not even one tile is full,
+    // repeat the last one: eight rows of activations are as many bytes as a block's weights in four bits.
+    const uint4* inputs = (const uint4*)args.from + (u64)min(first_row + lane / 4, rows - 1) * steps * 4 + lane % 4;
 
-    float sums[TILES][2][4] = {};
-    for (u32 first_step = warp; first_step < steps; first_step += STEPS * PRODUCT_WARPS) {
-        uint4 fragments[STEPS][4];
+    Packed<BITS> packed[STEPS];
+    const auto fetch = [&](u32 first_step) {
 #pragma unroll
         for (int ahead = 0; ahead < STEPS; ahead++) {
-            const u32 step = min(first_step + ahead * PRODUCT_WARPS, steps - 1);
-#pragma unroll
-            for (int part = 0; part < 4; part++) fragments[ahead][part] = load_once(weights + (step * 4 + part) * WARP);
+            packed[ahead].load(args.weights, group * steps + min(first_step + ahead * PRODUCT_WARPS, steps - 1), lane);
         }
+    };
+
+    // A round's weights are fetched at the end of the round before. Next to their use, the compiler would put off some
+    // of the loads to save registers, and the warp would wait for memory twice.
+    float sums[TILES][2][4] = {};
+    fetch(warp);
+#pragma unroll 1
+    for (u32 first_step = warp; first_step < steps;) {
 #pragma unroll
         for (int ahead = 0; ahead < STEPS; ahead++) {
             const u32 step = first_step + ahead * PRODUCT_WARPS;
+            const Operands<BITS> operands(packed[ahead]);
+            const uint4* input = inputs + step * 4;
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
-                // Zeros past the end. With a branch here, the compiler would put off each load above until its use.
-                const uint4 input =
-                    step < steps ? inputs[(tile * TILE_ROWS * steps + step) * 4] : make_uint4(0, 0, 0, 0);
-#pragma unroll
-                for (int panel = 0; panel < 2; panel++) {
-                    mma_bf16(sums[tile][panel], fragments[ahead][2 * panel], input.x, input.y);
-                    mma_bf16(sums[tile][panel], fragments[ahead][2 * panel + 1], input.z, input.w);
-                }
+                // Zeros past the end. With a branch here, each step would wait for its own activations in turn.
+                operands.multiply(sums[tile], step < steps ? *input : make_uint4(0, 0, 0, 0));
+                input += TILE_ROWS * steps * 4;
             }
         }
+        first_step += STEPS * PRODUCT_WARPS;
+        if (first_step < steps) fetch(first_step);
     }
 
     // Two buffers in turn need one barrier for each tile. Rows of 36 put a warp's writes in 32 different banks.
@@ -137,10 +139,18 @@ __device__ inline void product(const ProductArgs& args) {
     }
 }
 
-KERNEL(product_8, ProductArgs, PRODUCT_THREADS, 2) { product<1, 4>(args); }
-KERNEL(product_16, ProductArgs, PRODUCT_THREADS, 2) { product<2, 4>(args); }
-KERNEL(product_32, ProductArgs, PRODUCT_THREADS, 2) { product<4, 2>(args); }
-KERNEL(product_64, ProductArgs, PRODUCT_THREADS, 2) { product<8, 1>(args); }
+KERNEL(product_bf16_8, ProductArgs, PRODUCT_THREADS, 2) { product<16, 1, 4>(args); }
+KERNEL(product_bf16_16, ProductArgs, PRODUCT_THREADS, 2) { product<16, 2, 4>(args); }
+KERNEL(product_bf16_32, ProductArgs, PRODUCT_THREADS, 2) { product<16, 4, 2>(args); }
+KERNEL(product_bf16_64, ProductArgs, PRODUCT_THREADS, 2) { product<16, 8, 1>(args); }
+KERNEL(product_q8_8, ProductArgs, PRODUCT_THREADS, 2) { product<8, 1, 4>(args); }
+KERNEL(product_q8_16, ProductArgs, PRODUCT_THREADS, 2) { product<8, 2, 3>(args); }
+KERNEL(product_q8_32, ProductArgs, PRODUCT_THREADS, 2) { product<8, 4, 2>(args); }
+KERNEL(product_q8_64, ProductArgs, PRODUCT_THREADS, 2) { product<8, 8, 1>(args); }
+KERNEL(product_q4_8, ProductArgs, PRODUCT_THREADS, 2) { product<4, 1, 8>(args); }
+KERNEL(product_q4_16, ProductArgs, PRODUCT_THREADS, 2) { product<4, 2, 4>(args); }
+KERNEL(product_q4_32, ProductArgs, PRODUCT_THREADS, 2) { product<4, 4, 2>(args); }
+KERNEL(product_q4_64, ProductArgs, PRODUCT_THREADS, 2) { product<4, 8, 1>(args); }
 
 // One block for each row, and one warp for each group of its columns. It reads the packed matrix, which may also be
 // the output head.
@@ -148,9 +158,7 @@ KERNEL(embed, EmbedArgs, PRODUCT_THREADS, 2) {
     const u32 row = blockIdx.x, column = blockIdx.y * PRODUCT_THREADS + threadIdx.x, steps = whole_groups(args.depth);
     if (row >= args.step->rows[0] || column >= steps * GROUP) return;
     const u32 token = args.step->at<Row>(args.step->rows_at)[row].token;
-    const u64 fragment = ((u64)(token / GROUP) * steps + column / GROUP) * 4 + token / 16 % 2 * 2 + column / 4 % 2;
-    const u32 lane = token % 8 * 4 + column / 8 % 4, element = column / 2 % 2 * 4 + token / 8 % 2 * 2 + column % 2;
-    const float value = __uint_as_float((u32)args.table[(fragment * WARP + lane) * 8 + element] << 16);
+    const float value = weight_at(args.table, args.bits, args.depth, token, column);
     write_stream(args.to, args.norm, row, column, args.depth, value);
 }
 
