@@ -44,8 +44,8 @@ pub fn run(flags: &Flags) -> ExitCode {
     let _ = rustix::thread::set_name(c"standfast");
     let link = Link::from_stdin().expect("standard input is open");
     match flags.role {
-        Role::Fetcher => do_errand(link, flags, |_, source: String, mut handles| {
-            standfast_models::fetch(&handles.take()?, &source, &flags.secrets)
+        Role::Fetcher => do_errand(link, flags, |_, order, mut handles| {
+            standfast_models::fetch(&handles.take()?, order, &flags.secrets)
         }),
         Role::Loader => {
             do_errand(link, flags, |link, order, mut handles| standfast_models::load(link, &order, handles.take()?));

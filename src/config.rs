@@ -24,7 +24,7 @@ const MODELS_MAX: usize = 100;
 
 #[derive(Clone, clap::Args)]
 pub struct Flags {
-    /// A Hugging Face id (ID or ID@REVISION), a folder, or synthetic:NAME; may be repeated
+    /// A Hugging Face id (ID or ID@REVISION), a folder, a .gguf file, or synthetic:NAME; may be repeated
     #[arg(long, value_name = "SOURCE")]
     model: Vec<String>,
     /// A TOML file with models, tenants and limits; flags override it
@@ -54,7 +54,10 @@ pub struct Flags {
     /// Where the admin token is kept, and a new keeper finds the processes [default: ~/.local/state/standfast/ADMIN_PORT]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Round every model's weights to q8_0 or q4_0 as they are loaded; on the CPU only
+    /// Where converted weights are kept for the next start [default: ~/.cache/standfast/weights]
+    #[arg(long, value_name = "DIR")]
+    weight_cache: Option<PathBuf>,
+    /// Round every model's weights to q8_0 or q4_0 as they are loaded
     #[arg(long, value_name = "FORMAT")]
     quantize: Option<Quantization>,
     /// The most tokens in a prompt and its reply, for every model [default: the model's own, if it fits]
@@ -63,9 +66,12 @@ pub struct Flags {
     /// The most memory for each model's KV pages, such as 2GiB [default: a share of what is available]
     #[arg(long, value_name = "SIZE")]
     kv_memory: Option<ByteSize>,
-    /// The CPU instructions to use: auto, avx512, avx2 or portable [default: auto]
+    /// The CPU instructions to use: auto, avx512, avx512-vnni, avx2, neon-dot, neon or portable [default: auto]
     #[arg(long, value_name = "NAME", env = "STANDFAST_CPU_KERNELS")]
     cpu_kernels: Option<String>,
+    /// Compute one token at a time, without guessing the next ones from the context
+    #[arg(long)]
+    no_speculation: bool,
     /// Serve requests that carry no valid key
     #[arg(long)]
     no_auth: bool,
@@ -85,11 +91,13 @@ struct File {
     tls_cert: Option<PathBuf>,
     tls_key: Option<PathBuf>,
     state_dir: Option<PathBuf>,
+    weight_cache: Option<PathBuf>,
     devices: Vec<DeviceName>,
     no_mps: bool,
     no_sandbox: bool,
     threads: Option<NonZeroUsize>,
     cpu_kernels: Option<String>,
+    no_speculation: bool,
     no_auth: bool,
     limits: Limits,
     models: Vec<ModelSettings>,
@@ -114,6 +122,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         admin_listen: flags.admin_listen.or(file.admin_listen).unwrap_or(ADMIN_LISTEN.into()),
         tls: crate::tls::read(tls_cert.clone(), tls_key.clone())?,
         state_dir: flags.state_dir.or(file.state_dir),
+        weight_cache: flags.weight_cache.or(file.weight_cache).or_else(default_weight_cache),
         devices: if flags.device.is_empty() { file.devices } else { flags.device },
         no_mps: flags.no_mps || file.no_mps,
         no_sandbox: flags.no_sandbox || file.no_sandbox,
@@ -121,6 +130,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
         lineage: Lineage::default(),
         kernels,
+        no_speculation: flags.no_speculation || file.no_speculation,
         no_auth: flags.no_auth || file.no_auth,
         limits: file.limits,
         models,
@@ -130,6 +140,11 @@ pub fn settings(flags: Flags) -> Result<Settings> {
     check_limits(&settings.limits)?;
     check_tenants(&mut settings.tenants, &model_ids(&settings.models)?)?;
     Ok(Settings { lineage: lineage(&settings, &text), ..settings })
+}
+
+fn default_weight_cache() -> Option<PathBuf> {
+    let caches = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(caches.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("standfast/weights"))
 }
 
 fn lineage(settings: &Settings, config: &str) -> Lineage {

@@ -1,20 +1,28 @@
 //! The benchmarks behind `docs/performance.md`. Each starts its own server and measures it over HTTP.
 
 mod footprint;
+mod gateway;
+mod machine;
 mod overhead;
 mod pause;
+mod perplexity;
+mod scaling;
+mod shortcuts;
 mod speed;
 mod tenants;
 
+use std::path::PathBuf;
 use std::slice;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
+use standfast_control::Model;
+use standfast_device::Program;
 use standfast_loadtest::chaos::Fault;
 use standfast_loadtest::driver::{self, Endpoint, Event, Timeline};
-use standfast_loadtest::{Launch, bench};
+use standfast_loadtest::{Launch, Server, bench};
 use tokio::runtime::Runtime;
 
 #[derive(Parser)]
@@ -24,8 +32,8 @@ struct Arguments {
     benchmark: Benchmark,
     #[arg(long, global = true, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
-    #[arg(long, global = true, default_value = "2")]
-    threads: String,
+    #[arg(long, global = true, default_value_t = 2)]
+    threads: usize,
     #[arg(long, global = true, default_value = "cpu")]
     device: String,
     #[arg(long, global = true)]
@@ -45,6 +53,21 @@ enum Benchmark {
         #[arg(long, value_name = "URL")]
         peer: Vec<String>,
     },
+    /// How well the weights predict a text
+    Perplexity {
+        text: PathBuf,
+        /// Of 512 tokens
+        #[arg(long, default_value_t = 40)]
+        chunks: usize,
+    },
+    /// The first token of a long prompt, fresh and repeated
+    Cache,
+    /// Decoding with and without speculation
+    Speculation,
+    /// Ten times the context, and ten times the streams
+    Scaling,
+    /// Requests a second, and their latency; use it with synthetic:tiny
+    Gateway,
     /// The pause that a fault adds to a stream
     Pause {
         #[arg(long, default_value = "kill-executor")]
@@ -70,24 +93,37 @@ enum Benchmark {
 
 fn main() -> Result<()> {
     let Arguments { benchmark, model, threads, device, quantize, cpu_kernels, .. } = Arguments::parse();
-    let start = || {
+    let start = |flags: &[&str]| {
         Launch::new(env!("CARGO_BIN_EXE_standfast"))?
             .end_at_interrupt()?
-            .args(["--model", &model, "--threads", &threads, "--device", &device, "--cpu-kernels", &cpu_kernels])
+            .args(["--model", &model, "--device", &device, "--cpu-kernels", &cpu_kernels])
+            .args(["--threads", &threads.to_string()])
+            .args(flags)
             .args(quantize.iter().flat_map(|format| ["--quantize", format]))
             .start()
     };
-    let mut server = start()?;
+    // How well guesses do depends on the text, so all other figures are without them.
+    let plain = ["--no-speculation"];
+    let mut server = start(&plain)?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
-        Benchmark::Speed { peer } => speed::run(&server.client.url, &peer),
+        Benchmark::Speed { peer } => speed::run(&server, threads, &peer),
+        Benchmark::Perplexity { text, chunks } => perplexity::run(&server, threads, &text, chunks),
+        Benchmark::Cache => shortcuts::cache(&server),
+        Benchmark::Speculation => shortcuts::speculation(&server, &start(&[])?),
+        Benchmark::Scaling => scaling::run(&server),
+        Benchmark::Gateway => gateway::run(&server),
         Benchmark::Pause { fault, times } => pause::run(&mut server, fault, times),
         Benchmark::Overhead => overhead::run(&server),
         Benchmark::Footprint => footprint::run(&server),
         Benchmark::Flood => tenants::flood(&server),
         Benchmark::Shares { dedicated } => tenants::shares(&server, dedicated),
-        Benchmark::Admission => tenants::admission([server, start()?]),
+        Benchmark::Admission => tenants::admission([server, start(&plain)?]),
     }
+}
+
+fn program(server: &Server) -> Result<Program> {
+    Ok(server.shared_memory("model")?.read_json::<Model<Program>>()?.program)
 }
 
 /// Streamed, greedy chats with one server, sent by the driver of `standfast bench`. Dropping it closes its connections.

@@ -1,8 +1,12 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use standfast_control::DeviceName;
+use standfast_device::{Format, Op, Program, Target};
+use standfast_ipc::SealedBytes;
+use standfast_loadtest::Server;
 
-use crate::{Chats, fresh_prompt};
+use crate::{Chats, fresh_prompt, machine};
 
 const ROUNDS: usize = 3;
 const TOKENS: u32 = 48;
@@ -11,14 +15,25 @@ const SHORT_PROMPT_WORDS: usize = 4;
 const LONG_PROMPT_WORDS: usize = 460;
 
 type Measure = fn(&Chats) -> Result<f64>;
+/// Tokens a second, on so many threads.
+type Limit = fn(&Server, usize) -> Result<Option<f64>>;
 
 /// The servers take turns within each round, so that the machine's noise falls on all of them alike.
-pub fn run(ours: &str, peers: &[String]) -> Result<()> {
-    let servers: Vec<_> = [ours].into_iter().chain(peers.iter().map(String::as_str)).collect();
+pub fn run(ours: &Server, threads: usize, peers: &[String]) -> Result<()> {
+    let servers: Vec<_> = [&ours.client.url].into_iter().chain(peers).collect();
     servers.iter().try_for_each(|url| decode(&Chats::new(url)?).map(drop))?;
-    for (name, measure) in [("decode", decode as Measure), ("prompt", prompt), ("8 streams", streams)] {
-        let mut best = vec![0.0; servers.len()];
+    let measures = [
+        ("decode", decode as Measure, Some(decode_limit as Limit)),
+        ("prompt", prompt, Some(prompt_limit)),
+        ("8 streams", streams, None),
+    ];
+    let is_on_cpu = ours.status()?.models[0].device == DeviceName::Cpu;
+    for (name, measure, limit) in measures {
+        let (mut best, mut best_limit) = (vec![0.0; servers.len()], f64::NAN);
         for _ in 0..ROUNDS {
+            if let Some(limit) = limit.filter(|_| is_on_cpu) {
+                best_limit = limit(ours, threads)?.map_or(best_limit, |limit| limit.max(best_limit));
+            }
             for (url, best) in servers.iter().zip(&mut best) {
                 // New connections, because a server may close the old ones while the others take their turns.
                 *best = measure(&Chats::new(url)?)?.max(*best);
@@ -28,9 +43,40 @@ pub fn run(ours: &str, peers: &[String]) -> Result<()> {
         if let Some(fastest) = best[1..].iter().copied().reduce(f64::max) {
             print!("   {:.2} times the fastest peer of {:.1?}", best[0] / fastest, &best[1..]);
         }
+        if best_limit.is_finite() {
+            print!("   {:.0}% of the machine's limit of {best_limit:.1}", best[0] / best_limit * 100.0);
+        }
         println!();
     }
     Ok(())
+}
+
+/// A token reads all weights once, except for a table of embeddings that is not the output head too.
+fn decode_limit(server: &Server, threads: usize) -> Result<Option<f64>> {
+    let weights = SealedBytes::map(&server.shared_memory("weights")?)?;
+    let bytes = |op: &Op| match op {
+        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => Target::Cpu.packed_bytes(matrix),
+        _ => 0,
+    };
+    let bytes: usize = crate::program(server)?.ops.iter().map(bytes).sum();
+    Ok(Some(machine::bandwidth(weights.bytes(), threads) / bytes as f64))
+}
+
+/// Attention counts for nothing here, so the true limit is lower.
+fn prompt_limit(server: &Server, threads: usize) -> Result<Option<f64>> {
+    let (weights, format) = layer_weights(&crate::program(server)?);
+    Ok(machine::arithmetic(&server.status()?.models[0].kernels, format, threads).map(|peak| peak / weights))
+}
+
+/// How many weights each token of a prompt is multiplied by, and their format.
+pub fn layer_weights(program: &Program) -> (f64, Format) {
+    let ops = program.ops.iter().take_while(|op| !matches!(op, Op::KeepOutputRows { .. }));
+    ops.fold((0.0, Format::Bf16), |(count, format), op| match op {
+        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => {
+            (count + (matrix.outputs * matrix.depth * (1 + usize::from(matrix.gated))) as f64, matrix.format)
+        }
+        _ => (count, format),
+    })
 }
 
 fn decode(server: &Chats) -> Result<f64> {

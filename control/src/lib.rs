@@ -31,6 +31,14 @@ pub const BEAT_INTERVAL: Duration = Duration::from_millis(200);
 /// memory, and cores that the executors need.
 pub const ENCODER_THREADS: usize = 2;
 
+/// A fetcher's one order.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct FetchOrder {
+    pub source: String,
+    /// The weight cache's folder, and the most bytes in it.
+    pub cache: Option<(PathBuf, u64)>,
+}
+
 /// A loader's one order.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LoadOrder {
@@ -53,6 +61,7 @@ pub struct ExecuteOrder {
     /// This executor's place on the share board.
     pub seat: usize,
     pub limits: Limits,
+    pub speculates: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

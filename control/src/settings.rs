@@ -27,6 +27,12 @@ pub struct Limits {
     pub max_queued: u16,
     /// Prompt tokens in one step. A step that also continues streams takes a quarter of this.
     pub prompt_chunk: NonZeroU16,
+    /// How much of a model's KV memory may grow to keep pages that no request holds. Zero turns the cache off.
+    #[serde(serialize_with = "exact_size")]
+    pub prefix_cache: Option<ByteSize>,
+    /// Converted weights on disk. Zero turns that cache off.
+    #[serde(serialize_with = "exact_size")]
+    pub weight_cache: ByteSize,
     pub max_connections: NonZeroU16,
     #[serde(serialize_with = "exact_size")]
     pub max_body_size: ByteSize,
@@ -66,6 +72,8 @@ impl Default for Limits {
             max_running: count(64),
             max_queued: 256,
             prompt_chunk: count(256),
+            prefix_cache: None,
+            weight_cache: ByteSize::gib(64),
             max_connections: count(4096),
             max_body_size: ByteSize::mib(8),
             queue_timeout: Duration::from_mins(5),

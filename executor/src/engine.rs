@@ -7,9 +7,9 @@ use anyhow::Result;
 use standfast_control::{BIASES_MAX, Limits, Verdict, WEIGHTS};
 use standfast_device::{Batch, Chosen, Device, DeviceError, Output, PAGE_TOKENS, Pick, Span};
 use standfast_ipc::thread_time;
-use standfast_journal::{Damaged, End, Fenced, Journal, Place, Progress, Pulse, Writer};
+use standfast_journal::{Damaged, End, Fenced, Journal, Place, Prefix, Progress, Pulse, Writer};
 
-use crate::scheduler::{Plan, Scheduler};
+use crate::scheduler::{Plan, Pool, Scheduler, Work};
 use crate::sequence::Sequence;
 
 pub struct Rules {
@@ -18,6 +18,9 @@ pub struct Rules {
     pub limits: Limits,
     /// With this many in a step, each further row makes it slower.
     pub saturating_rows: usize,
+    /// How many pages the prefix cache may keep for itself.
+    pub idle_pages_max: usize,
+    pub speculates: bool,
 }
 
 pub struct Engine<'a, F> {
@@ -31,6 +34,8 @@ pub struct Engine<'a, F> {
     scheduled: Vec<bool>,
     /// It has too few pages to get out of its predecessor's way, and waits for that one's work to end.
     is_stalled: bool,
+    /// Pages that the step under way has filled.
+    filled: Vec<(u32, Prefix)>,
     announce: F,
     /// In this thread's processor time. For monitoring only.
     left_device_at: Duration,
@@ -48,8 +53,9 @@ impl<'a, F: Fn()> Engine<'a, F> {
         announce: F,
     ) -> Result<Self> {
         let geometry = journal.geometry();
-        let (writer, scheduler) =
-            (Writer::take_over(journal), Scheduler::new(geometry.pages, &rules.limits, rules.saturating_rows));
+        let writer = Writer::take_over(journal);
+        let pool = Pool::new(geometry.pages, rules.idle_pages_max, &writer.published());
+        let scheduler = Scheduler::new(pool, &rules.limits, rules.saturating_rows);
         // The last executor may have died between a commit and its announcement.
         announce();
         let scheduled = vec![false; geometry.slots];
@@ -62,6 +68,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             rules,
             scheduled,
             is_stalled: false,
+            filled: Vec::new(),
             announce,
             left_device_at: thread_time(),
         };
@@ -90,7 +97,10 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.heed_doubts()?;
         self.read_journal();
-        let plan = self.scheduler.poll_plan();
+        let mut plan = self.scheduler.poll_plan();
+        if self.rules.speculates {
+            self.scheduler.add_drafts(&mut plan);
+        }
         self.scheduler.counters().for_each(|(place, served)| self.writer.note_served(place, served));
         // Pages change hands in the journal before anything is written to them. Otherwise a crash would leave their
         // old owner with another's keys and values.
@@ -119,8 +129,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let device = self.device.lingering().expect("only such a device has pages in quarantine");
         self.writer.while_writing(&destinations, || device.copy_pages(&copies))?;
         // No commit is needed: an entry is as good with its old page as with the new one.
-        for sequence @ Sequence { place, pages, request, tokens, .. } in self.scheduler.sequences() {
-            self.writer.append_pages(*place, sequence.full_pages(), pages, &request.tenant, tokens);
+        for sequence in self.scheduler.sequences() {
+            self.writer.append_pages(sequence.place, &sequence.pages, sequence.full_pages(), sequence.full_pages());
         }
         Ok(())
     }
@@ -139,7 +149,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
     fn read_journal(&mut self) {
         for slot in 0..self.scheduled.len() {
             if !self.scheduled[slot] && self.journal.is_live(slot) {
-                self.take_in(self.journal.place(slot), self.journal.progress(slot).unwrap_or_default());
+                self.take_in(self.journal.place(slot), self.journal.progress(slot));
             }
         }
         for index in (0..self.scheduler.sequences().len()).rev() {
@@ -154,29 +164,33 @@ impl<'a, F: Fn()> Engine<'a, F> {
     fn review(&mut self, place: Place, progress: Progress) -> Option<Verdict> {
         // The tickets differ only in a slot that has been damaged.
         if self.journal.is_closed(place.slot) || self.journal.place(place.slot) != place {
-            self.end(place, progress.generated, End::Closed);
+            self.end(place, progress, End::Closed);
             return None;
         }
         let verdict = self.journal.verdict(place.slot, progress);
         if verdict == Verdict::Culprit {
             let id = self.journal.request(place.slot).map(|request| request.id).ok();
             tracing::error!(id, "a request keeps crashing executors, and is given up");
-            self.end(place, progress.generated, End::Failed);
+            self.end(place, progress, End::Failed);
             return None;
         }
         Some(verdict)
     }
 
-    fn take_in(&mut self, place: Place, progress: Progress) {
+    fn take_in(&mut self, place: Place, recorded: Option<Progress>) {
+        let progress = recorded.unwrap_or_default();
         if self.review(place, progress).is_none() {
             return;
         }
         self.pulse.begin(0, self.journal.task(place.slot, progress, 0));
         match self.derive(place, progress) {
-            Ok(sequence) => self.schedule(sequence, progress),
+            Ok(mut sequence) => {
+                sequence.reused = recorded.map(|progress| progress.reused);
+                self.schedule(sequence, progress);
+            }
             Err(error) => {
                 tracing::error!(place.slot, "{error}");
-                self.end(place, 0, End::Failed);
+                self.end(place, Progress::default(), End::Failed);
             }
         }
         self.pulse.finish(0);
@@ -202,8 +216,9 @@ impl<'a, F: Fn()> Engine<'a, F> {
         // A sequence whose pages are in any doubt starts without them, and computes the same ones again.
         let covered = if progress.cached + 1 == tokens.len() { progress.cached } else { tokens.len() };
         if progress.cached < tokens.len()
-            && covered.div_ceil(PAGE_TOKENS) <= progress.pages
-            && let Some(pages) = self.writer.recover_pages(place, progress.pages, &sequence.request.tenant, &tokens)
+            && (covered.div_ceil(PAGE_TOKENS)..=tokens.len().div_ceil(PAGE_TOKENS)).contains(&progress.pages)
+            && let Some(pages) =
+                self.writer.recover_pages(place, progress.pages, sequence.prefixes(progress.cached / PAGE_TOKENS))
         {
             (sequence.pages, sequence.cached) = (pages, progress.cached);
         }
@@ -225,29 +240,36 @@ impl<'a, F: Fn()> Engine<'a, F> {
             self.writer.stage(sequence.place, sequence.progress());
         }
         for work in &plan.work {
-            let sequence @ Sequence { place, pages, request, tokens, .. } = &sequences[work.sequence];
+            let sequence @ Sequence { place, pages, .. } = &sequences[work.sequence];
             if pages.len() > work.pages_before {
-                self.writer.append_pages(*place, work.pages_before, pages, &request.tenant, tokens);
+                self.writer.append_pages(*place, pages, work.pages_before, sequence.full_pages());
                 self.writer.stage(*place, sequence.progress());
             }
         }
         self.journal.counters().preemptions.fetch_add(plan.preempted.len() as u64, Relaxed);
     }
 
-    /// One result for each sequence that reaches its last token. `None` if the device had no memory for the batch.
+    /// One result for each last token and each guess. `None` if the device had no memory for the batch.
     fn run(&mut self, plan: &Plan) -> Result<Option<Vec<Option<Chosen>>>, DeviceError> {
+        let inputs = |work: &Work| {
+            let sequence = &self.scheduler.sequences()[work.sequence];
+            [&sequence.tokens[sequence.cached..][..work.tokens], &work.draft].concat()
+        };
+        let inputs: Vec<_> = plan.work.iter().map(inputs).collect();
         let (mut batch, mut rows) = (Batch::default(), 0);
-        for (lane, work) in plan.work.iter().enumerate() {
+        for (lane, (work, tokens)) in plan.work.iter().zip(&inputs).enumerate() {
             let sequence = &self.scheduler.sequences()[work.sequence];
             let task = self.journal.task(sequence.place.slot, sequence.progress(), sequence.cached + work.tokens);
             self.pulse.begin(lane, task);
-            let tokens = &sequence.tokens[sequence.cached..][..work.tokens];
             batch.spans.push(Span { tokens, start: sequence.cached, pages: &sequence.pages });
-            rows += work.tokens;
             if work.tokens == sequence.uncached() {
-                let (pick, logprobs) = (Pick::Draw(sequence.draw()), sequence.request.logprobs);
-                batch.outputs.push(Output { row: rows - 1, pick, logprobs });
+                batch.outputs.extend((0..=work.draft.len()).map(|guessed| Output {
+                    row: rows + work.tokens - 1 + guessed,
+                    pick: Pick::Draw(sequence.draw(&work.draft[..guessed])),
+                    logprobs: sequence.request.logprobs,
+                }));
             }
+            rows += tokens.len();
         }
         self.journal.counters().steps.fetch_add(1, Relaxed);
         self.journal.counters().rows.fetch_add(rows as u64, Relaxed);
@@ -265,43 +287,61 @@ impl<'a, F: Fn()> Engine<'a, F> {
     }
 
     fn apply(&mut self, plan: &Plan, chosen: Option<Vec<Option<Chosen>>>) {
-        let (has_run, mut chosen) = (chosen.is_some(), chosen.into_iter().flatten());
-        let mut ended = Vec::new();
+        let (mut rest, mut ended) = (chosen.as_deref(), Vec::new());
         for work in &plan.work {
-            let sequence = self.scheduler.sequence_mut(work.sequence);
-            sequence.cached += work.tokens;
-            let end = if has_run && sequence.uncached() > 0 {
-                None
-            } else if let Some(Chosen { token, logprobs }) = chosen.next().flatten() {
-                self.writer.append_token(sequence.place, sequence.tokens.len(), token);
-                if !logprobs.is_empty() {
-                    self.writer.append_logprobs(sequence.place.slot, sequence.generated(), &logprobs);
-                }
-                sequence.push(token);
-                self.rules.end_after(sequence, token)
-            } else {
-                Some(End::Failed)
-            };
+            let end = rest.as_mut().map_or(Some(End::Failed), |rest| self.advance(work, rest));
+            self.filled.extend(self.scheduler.publish(work.sequence));
+            let sequence = &self.scheduler.sequences()[work.sequence];
             match end {
                 None => self.writer.stage(sequence.place, sequence.progress()),
-                Some(end) => ended.push((sequence.place, sequence.generated(), end)),
+                Some(end) => ended.push((sequence.place, sequence.progress(), end)),
             }
         }
-        ended.into_iter().for_each(|(place, generated, end)| self.end(place, generated, end));
+        ended.into_iter().for_each(|(place, progress, end)| self.end(place, progress, end));
     }
 
-    fn end(&mut self, place: Place, generated: usize, end: End) {
+    /// Takes the work's results off the front of `chosen`. One counts only if all guesses before it were right, so the
+    /// tokens are those of plain decoding.
+    fn advance(&mut self, work: &Work, chosen: &mut &[Option<Chosen>]) -> Option<End> {
+        let (sequence, counters) = (self.scheduler.sequence_mut(work.sequence), self.journal.counters());
+        sequence.cached += work.tokens;
+        if sequence.uncached() > 0 {
+            return None;
+        }
+        counters.guesses.fetch_add(work.draft.len() as u64, Relaxed);
+        let results = chosen.split_off(..=work.draft.len()).expect("a device answers each output");
+        for (index, result) in results.iter().enumerate() {
+            let Some(Chosen { token, logprobs }) = result else { return Some(End::Failed) };
+            self.writer.append_token(sequence.place, sequence.tokens.len(), *token);
+            if !logprobs.is_empty() {
+                self.writer.append_logprobs(sequence.place.slot, sequence.generated(), logprobs);
+            }
+            sequence.push(*token);
+            let end = self.rules.end_after(sequence, *token);
+            if end.is_some() || work.draft.get(index) != Some(token) {
+                return end;
+            }
+            sequence.cached += 1;
+            counters.right_guesses.fetch_add(1, Relaxed);
+        }
+        unreachable!("the last result follows the whole draft")
+    }
+
+    fn end(&mut self, place: Place, progress: Progress, end: End) {
         self.scheduler.remove(place.slot);
         self.scheduled[place.slot] = false;
-        self.writer.stage(place, Progress { generated, cached: 0, pages: 0, end: Some(end) });
+        self.writer.stage(place, Progress { cached: 0, pages: 0, end: Some(end), ..progress });
     }
 
     fn commit(&mut self) -> Result<(), Fenced> {
         let (counters, running) = (self.journal.counters(), self.scheduler.running());
         counters.running.store(running as u64, Relaxed);
         counters.waiting.store((self.scheduler.sequences().len() - running) as u64, Relaxed);
-        counters.pages_held.store((self.journal.geometry().pages - self.scheduler.unheld_pages()) as u64, Relaxed);
+        counters.pages_held.store(self.scheduler.pool().held() as u64, Relaxed);
+        counters.pages_idle.store(self.scheduler.pool().idle() as u64, Relaxed);
         if self.writer.commit()? {
+            // No sooner, because a step that is repeated may write other guesses to them.
+            self.filled.drain(..).for_each(|(page, prefix)| self.writer.publish(page, prefix));
             (self.announce)();
         }
         Ok(())

@@ -3,6 +3,7 @@
 //! It knows nothing of HTTP, keys, text or checkpoints.
 
 mod engine;
+mod guesser;
 mod scheduler;
 mod sequence;
 mod shift;
@@ -18,7 +19,7 @@ use anyhow::{Context, Result};
 use standfast_control::{BEAT_INTERVAL, BIASES_MAX, ExecuteOrder, Hardware, Model, Report};
 use standfast_device::cpu::{Kernels, Parts};
 use standfast_device::cuda::{Cuda, CudaError, GpuMemory, Severity};
-use standfast_device::{Capacity, Device, DeviceError, Program};
+use standfast_device::{Capacity, Device, DeviceError, Program, Target};
 use standfast_ipc::{Bell, Handles, SealedBytes, SharedMemory, Tether, monotonic_now};
 use standfast_journal::{Journal, Pulse, Seat, ShareBoard};
 
@@ -29,6 +30,8 @@ use self::turns::Turns;
 /// Below these, a step's time is mostly that of reading the weights.
 const SATURATING_ROWS_CPU: usize = 8;
 const SATURATING_ROWS_GPU: usize = 32;
+/// The CPU's pages take memory only once they are used, whereas a GPU's whole pool is there from the start.
+const PREFIX_CACHE_BYTES_CPU: u64 = 2 << 30;
 
 /// Returns only with an error. Otherwise the process ends by a signal, or when its [`Shift`] does.
 pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
@@ -74,8 +77,7 @@ fn serve(
     let seat = Seat { index: order.seat, device: order.device.number() };
     let turns = Arc::new(Turns { board: ShareBoard::open(handles.take()?)?, seat });
     let is_on_gpu = matches!(order.hardware, Hardware::Gpu { .. });
-    let saturating_rows = if is_on_gpu { SATURATING_ROWS_GPU } else { SATURATING_ROWS_CPU };
-    let rules = Rules { vocabulary: program.vocabulary(), end_tokens, limits: order.limits, saturating_rows };
+    let rules = rules(order, &program, end_tokens);
     let context = journal.geometry().context;
     let mut device = shift.work(|| open_device(order, program, memories, context, &turns, pulse))?;
 
@@ -98,6 +100,17 @@ fn serve(
         turns.set_weight(0.0);
         request_bell.wait(BEAT_INTERVAL)?;
     }
+}
+
+fn rules(order: &ExecuteOrder, program: &Program, end_tokens: Vec<u32>) -> Rules {
+    let (target, saturating_rows, cache_bytes) = match order.hardware {
+        Hardware::Cpu { .. } => (Target::Cpu, SATURATING_ROWS_CPU, PREFIX_CACHE_BYTES_CPU),
+        Hardware::Gpu { kv_bytes, .. } => (Target::Cuda, SATURATING_ROWS_GPU, kv_bytes),
+    };
+    let ExecuteOrder { limits, speculates, .. } = *order;
+    let cache_bytes = limits.prefix_cache.map_or(cache_bytes, |size| size.0);
+    let idle_pages_max = (cache_bytes as usize).div_ceil(target.page_bytes(&program.attention));
+    Rules { vocabulary: program.vocabulary(), end_tokens, limits, saturating_rows, idle_pages_max, speculates }
 }
 
 fn open_device(

@@ -1,7 +1,10 @@
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use standfast_device::{Adjustment, Draw, PAGE_TOKENS};
-use standfast_journal::{Place, Progress, Request};
+use standfast_journal::{Place, Prefix, Progress, Request};
+
+use crate::guesser::Guesser;
 
 /// A request as the executor works on it. All of it derives from the journal.
 pub struct Sequence {
@@ -12,8 +15,12 @@ pub struct Sequence {
     pub prompt_len: usize,
     /// Positions whose keys and values are in `pages`.
     pub cached: usize,
+    /// How many of them the prefix cache had. `None` until it has begun.
+    pub reused: Option<usize>,
     /// Empty while it waits.
     pub pages: Vec<u32>,
+    /// How many of those this executor has offered to the prefix cache.
+    pub published: usize,
     /// An executor has crashed while working on it, so it runs alone until it has come further.
     pub is_suspect: bool,
     /// The scheduler's number for its tenant.
@@ -22,6 +29,9 @@ pub struct Sequence {
     pub last_step: u64,
     /// For each token that a penalty may touch, how often it occurs in the reply.
     occurrences: BTreeMap<u32, u32>,
+    // Made when they are first needed, which keeps a takeover quick.
+    prefixes: Vec<Prefix>,
+    guesser: Option<Guesser>,
 }
 
 impl Sequence {
@@ -35,11 +45,15 @@ impl Sequence {
             tokens,
             prompt_len,
             cached: 0,
+            reused: None,
             pages: Vec::new(),
+            published: 0,
             is_suspect: false,
             account: 0,
             last_step: 0,
             occurrences,
+            prefixes: Vec::new(),
+            guesser: None,
         };
         reply.iter().for_each(|&token| sequence.push(token));
         sequence
@@ -47,10 +61,23 @@ impl Sequence {
 
     pub fn push(&mut self, token: u32) {
         self.tokens.push(token);
-        let Request { presence_penalty, frequency_penalty, repetition_penalty, .. } = self.request;
-        if (presence_penalty, frequency_penalty, repetition_penalty) != (0.0, 0.0, 1.0) {
-            *self.occurrences.entry(token).or_default() += 1;
+        count(&self.request, &mut self.occurrences, token);
+        self.guesser.iter_mut().for_each(|guesser| guesser.follow(&self.tokens));
+    }
+
+    /// One for each of the first `pages`, which its tokens must fill.
+    pub fn prefixes(&mut self, pages: usize) -> &[Prefix] {
+        for page in self.prefixes.len()..pages {
+            let before = self.prefixes.last().copied().unwrap_or_else(|| Prefix::empty(&self.request));
+            self.prefixes.push(before.then(&self.tokens[page * PAGE_TOKENS..][..PAGE_TOKENS]));
         }
+        &self.prefixes[..pages]
+    }
+
+    /// The token that may follow `draft`, and its chance.
+    pub fn guess(&mut self, draft: &[u32]) -> Option<(u32, f32)> {
+        let tokens_max = self.prompt_len + self.request.max_tokens;
+        self.guesser.get_or_insert_with(|| Guesser::new(&self.tokens, tokens_max)).guess(&self.tokens, draft)
     }
 
     pub fn generated(&self) -> usize {
@@ -72,13 +99,15 @@ impl Sequence {
     }
 
     pub fn progress(&self) -> Progress {
-        Progress { generated: self.generated(), cached: self.cached, pages: self.pages.len(), end: None }
+        let (cached, reused) = (self.cached, self.reused.unwrap_or(0));
+        Progress { generated: self.generated(), cached, reused, pages: self.pages.len(), end: None }
     }
 
-    /// How to draw the next token.
-    pub fn draw(&self) -> Draw {
-        let request = &self.request;
-        let penalties = self.occurrences.iter().map(|(&token, &count)| Adjustment {
+    /// How to draw the next token, had those of `draft` been drawn first.
+    pub fn draw(&self, draft: &[u32]) -> Draw {
+        let (request, mut occurrences) = (&self.request, Cow::Borrowed(&self.occurrences));
+        draft.iter().for_each(|&token| count(request, occurrences.to_mut(), token));
+        let penalties = occurrences.iter().map(|(&token, &count)| Adjustment {
             token,
             penalty: request.repetition_penalty,
             bias: -request.frequency_penalty * count as f32 - request.presence_penalty * count.min(1) as f32,
@@ -91,8 +120,14 @@ impl Sequence {
             top_k: request.top_k,
             top_p: request.top_p,
             min_p: request.min_p,
-            uniform: uniform(request.seed, self.tokens.len()),
+            uniform: uniform(request.seed, self.tokens.len() + draft.len()),
         }
+    }
+}
+
+fn count(request: &Request, occurrences: &mut BTreeMap<u32, u32>, token: u32) {
+    if (request.presence_penalty, request.frequency_penalty, request.repetition_penalty) != (0.0, 0.0, 1.0) {
+        *occurrences.entry(token).or_default() += 1;
     }
 }
 
@@ -124,7 +159,7 @@ mod tests {
             logit_bias: vec![(9, 3.0)],
             ..Request::default()
         };
-        let draw = Sequence::new(place, request, &[1, 2], &[2, 3, 3]).draw();
+        let draw = Sequence::new(place, request, &[1, 2], &[2, 3]).draw(&[3]);
         let adjustments: Vec<_> = draw.adjustments.iter().map(|a| (a.token, a.penalty, a.bias)).collect();
         assert_eq!(adjustments, [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, -1.0), (9, 1.0, 3.0)]);
     }

@@ -160,6 +160,10 @@ impl Generation {
         (self.admission.prompt_tokens, self.completion_tokens)
     }
 
+    pub fn cached_tokens(&self) -> usize {
+        self.progress.as_ref().and_then(|progress| *progress.borrow()).map_or(0, |progress| progress.reused)
+    }
+
     fn spell(&mut self, token: u32, finish: Option<Finish>) -> (String, bool) {
         let is_silent = matches!(finish, Some(Finish::Stop)) || self.model.text.is_control(token);
         let bytes = if is_silent { Vec::new() } else { self.model.text.token_bytes(token) };

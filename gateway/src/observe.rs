@@ -21,7 +21,7 @@ const TENANT_LABELS_MAX: usize = 100;
 const BUCKETS_SECONDS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
-const DESCRIPTIONS: [(&str, &str); 22] = [
+const DESCRIPTIONS: [(&str, &str); 25] = [
     ("http_responses_total", "Responses on the public port."),
     ("refusals_total", "Requests of known tenants that were answered with an error."),
     ("requests_total", "Requests that have left the queue."),
@@ -38,8 +38,11 @@ const DESCRIPTIONS: [(&str, &str); 22] = [
     ("requests_open", "Requests that are queued, running or being sent."),
     ("requests_running", "Requests that hold KV pages."),
     ("requests_waiting", "Requests that wait for KV pages or a place."),
+    ("guessed_tokens_total", "Tokens that speculation has guessed."),
+    ("accepted_tokens_total", "Guessed tokens that were right."),
     ("kv_pages", "KV pages in all."),
     ("kv_pages_used", "KV pages that requests hold."),
+    ("kv_pages_cached", "KV pages that only the prefix cache keeps."),
     ("model_ready", "Whether the model serves."),
     ("bookkeeping_seconds", "The executors' processor time outside forward passes, so far."),
     ("backoff_seconds", "The delay before a crashing process is replaced."),
@@ -202,10 +205,13 @@ fn show_lanes(labels: &[(&'static str, String); 1], journals: &[&Journal]) {
     counter!("standfast_steps_total", labels).absolute(sum(|counters| &counters.steps));
     counter!("standfast_step_tokens_total", labels).absolute(sum(|counters| &counters.rows));
     counter!("standfast_preemptions_total", labels).absolute(sum(|counters| &counters.preemptions));
+    counter!("standfast_guessed_tokens_total", labels).absolute(sum(|counters| &counters.guesses));
+    counter!("standfast_accepted_tokens_total", labels).absolute(sum(|counters| &counters.right_guesses));
     gauge!("standfast_bookkeeping_seconds", labels).set(sum(|counters| &counters.bookkeeping_ns) as f64 / 1e9);
     gauge!("standfast_requests_running", labels).set(sum(|counters| &counters.running) as f64);
     gauge!("standfast_requests_waiting", labels).set(sum(|counters| &counters.waiting) as f64);
     gauge!("standfast_kv_pages_used", labels).set(sum(|counters| &counters.pages_held) as f64);
+    gauge!("standfast_kv_pages_cached", labels).set(sum(|counters| &counters.pages_idle) as f64);
     gauge!("standfast_kv_pages", labels)
         .set(journals.iter().map(|journal| journal.geometry().pages).sum::<usize>() as f64);
 }

@@ -8,6 +8,7 @@ mod blame;
 mod board;
 mod layout;
 mod meters;
+mod pages;
 mod pulse;
 #[allow(unsafe_code)]
 mod records;
@@ -26,6 +27,7 @@ use std::sync::atomic::{AtomicU64, fence};
 pub use board::{Seat, ShareBoard};
 pub use layout::{Geometry, REQUEST_BYTES_MAX, TOP_LOGPROBS_MAX, WRITER_THREADS_MAX};
 pub use meters::{Bucket, Meter, Meters};
+pub use pages::Prefix;
 pub use pulse::Pulse;
 pub use records::Counters;
 pub use request::{End, Place, Progress, Request, Ticket};

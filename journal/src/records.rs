@@ -35,6 +35,10 @@ pub struct Counters {
     pub running: AtomicU64,
     pub waiting: AtomicU64,
     pub pages_held: AtomicU64,
+    /// In the prefix cache, and held by nobody.
+    pub pages_idle: AtomicU64,
+    pub guesses: AtomicU64,
+    pub right_guesses: AtomicU64,
     /// The step loop's processor time outside the device.
     pub bookkeeping_ns: AtomicU64,
 }
@@ -61,8 +65,8 @@ pub struct SlotRecord {
 pub struct ProgressRecord {
     /// The step whose commit makes this copy visible. Zero means never.
     pub step: AtomicU64,
-    /// Generated tokens, cached positions, pages, and the end.
-    fields: [AtomicU64; 4],
+    /// Generated tokens, cached positions, reused ones, pages, and the end.
+    fields: [AtomicU64; 5],
     /// Of all that, and of the ticket.
     seal: AtomicU64,
 }
@@ -70,11 +74,11 @@ pub struct ProgressRecord {
 /// Whose keys and values a KV page holds. Written by the executor.
 #[repr(C)]
 pub struct PageRecord {
-    /// The request that last wrote it.
+    /// The request that last took it, and its place in that one's table.
     pub ticket: AtomicU64,
-    pub tenant_hash: AtomicU64,
-    /// Of all the tokens before the page.
-    pub prefix_hash: AtomicU64,
+    pub index: AtomicU64,
+    /// While it is full: a hash of the tenant, and of all the tokens up to its end.
+    pub prefix: [AtomicU64; 2],
     /// The takeover whose predecessors may still write it.
     pub quarantined_by: AtomicU64,
 }
@@ -131,15 +135,22 @@ impl ProgressRecord {
     pub fn load(&self, ticket: Ticket, committed_step: u64) -> Option<Progress> {
         let (step, fields) = (self.step.load(Relaxed), self.fields.each_ref().map(|field| field.load(Relaxed)));
         let is_sealed = self.seal.load(Relaxed) == seal([ticket.0, step].into_iter().chain(fields));
-        let [generated, cached, pages, end] = fields.map(|field| field as usize);
+        let [generated, cached, reused, pages, end] = fields.map(|field| field as usize);
         let end = [End::Stop, End::Length, End::Closed, End::Failed].into_iter().find(|&known| known as usize == end);
-        (is_sealed && (1..=committed_step).contains(&step)).then_some(Progress { generated, cached, pages, end })
+        (is_sealed && (1..=committed_step).contains(&step)).then_some(Progress {
+            generated,
+            cached,
+            reused,
+            pages,
+            end,
+        })
     }
 
     /// The step goes first, which hides the rest until its commit.
     pub fn store(&self, journal: &Journal, step: u64, ticket: Ticket, progress: Progress) {
         let end = progress.end.map_or(0, |end| end as usize);
-        let fields = [progress.generated, progress.cached, progress.pages, end].map(|field| field as u64);
+        let fields =
+            [progress.generated, progress.cached, progress.reused, progress.pages, end].map(|field| field as u64);
         journal.set(&self.step, step);
         self.fields.iter().zip(fields).for_each(|(cell, field)| journal.set(cell, field));
         journal.set(&self.seal, seal([ticket.0, step].into_iter().chain(fields)));

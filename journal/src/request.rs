@@ -6,6 +6,8 @@ pub struct Request {
     pub id: String,
     pub tenant: String,
     pub weight: f64,
+    /// Only requests with the same tenant and salt share KV pages.
+    pub cache_salt: String,
     /// For the bill: the id of the key, which is no secret.
     pub key_id: String,
     /// The reply's tokens that the limits have counted in advance.
@@ -33,6 +35,7 @@ impl Default for Request {
             id: String::new(),
             tenant: String::new(),
             weight: 1.0,
+            cache_salt: String::new(),
             key_id: String::new(),
             reserved_tokens: 0,
             max_tokens: 1,
@@ -76,6 +79,8 @@ pub struct Progress {
     pub generated: usize,
     /// Positions whose keys and values are in the KV pages.
     pub cached: usize,
+    /// Those of the prompt that the prefix cache had when the request began.
+    pub reused: usize,
     /// The length of the page table.
     pub pages: usize,
     /// Once this is set, the executor is done with the slot.

@@ -70,7 +70,7 @@ fn a_reader_never_sees_a_torn_or_older_record() {
         scope.spawn(|| {
             let mut writer = Writer::take_over(&journal);
             for step in 1..=STEPS {
-                writer.stage(journal.place(0), Progress { generated: step, cached: step, pages: step, end: None });
+                writer.stage(journal.place(0), Progress { cached: step, pages: step, ..generated(step) });
                 writer.commit().unwrap();
             }
         });
@@ -84,16 +84,29 @@ fn a_reader_never_sees_a_torn_or_older_record() {
 }
 
 #[test]
-fn pages_are_recovered_only_for_their_own_tenant_and_tokens() {
+fn pages_are_recovered_only_for_their_own_request_or_for_its_tenant_and_tokens() {
     let journal = journal_with_two_requests();
-    let mut writer = Writer::take_over(&journal);
-    writer.append_pages(journal.place(0), 0, &[4, 1], "a", &[5, 6, 7]);
-    assert_eq!(writer.recover_pages(journal.place(0), 2, "a", &[5, 6, 7]), Some(vec![4, 1]));
-    assert_eq!(writer.recover_pages(journal.place(0), 2, "b", &[5, 6, 7]), None);
-    assert_eq!(writer.recover_pages(journal.place(0), 2, "a", &[5, 0, 7]), None);
-    assert_eq!(writer.recover_pages(journal.place(0), 9_999, "a", &[5, 6, 7]), None);
-    journal.page_table(0)[0].store(8, Relaxed);
-    assert_eq!(writer.recover_pages(journal.place(0), 2, "a", &[5, 6, 7]), None);
+    let (mut writer, [first, second]) = (Writer::take_over(&journal), [0, 1].map(|slot| journal.place(slot)));
+    let prefix = |tenant: &str, cache_salt: &str, tokens: &[u32]| {
+        Prefix::empty(&Request { tenant: tenant.into(), cache_salt: cache_salt.into(), ..Request::default() })
+            .then(tokens)
+    };
+    let own = prefix("ab", "", &[5, 6]);
+    writer.append_pages(first, &[4, 1], 0, 0);
+    assert_eq!(writer.recover_pages(first, 2, &[own]), Some(vec![4, 1]));
+    writer.publish(4, own);
+    writer.append_pages(second, &[4, 2], 0, 1);
+    assert_eq!(writer.recover_pages(first, 2, &[own]), Some(vec![4, 1]));
+    assert_eq!(writer.recover_pages(second, 2, &[own]), Some(vec![4, 2]));
+    for other in [prefix("b", "", &[5, 6]), prefix("a", "b", &[5, 6]), prefix("ab", "", &[5, 0])] {
+        assert_eq!(writer.recover_pages(first, 2, &[other]), None);
+    }
+    assert_eq!(writer.recover_pages(first, 2, &[]), None, "it would write a page that others read");
+    assert_eq!(writer.recover_pages(first, 9_999, &[own]), None);
+    for wrong in [2, 8] {
+        journal.page_table(0)[1].store(wrong, Relaxed);
+        assert_eq!(writer.recover_pages(first, 2, &[own]), None);
+    }
 }
 
 #[test]

@@ -47,6 +47,7 @@ impl Writer<'_> {
     /// Runs `write`, which writes to pages that are in no table yet. Should this process die meanwhile, its
     /// successor finds them in quarantine.
     pub fn while_writing<E>(&mut self, pages: &[u32], write: impl FnOnce() -> Result<(), E>) -> Result<(), E> {
+        pages.iter().for_each(|&page| self.unpublish(page));
         let mark = |takeover| {
             let records = pages.iter().map(|&page| &self.journal.page_records()[page as usize]);
             records.for_each(|record| self.journal.set(&record.quarantined_by, takeover));
@@ -61,8 +62,9 @@ impl Writer<'_> {
         Some(header.kv_doubts.load(Acquire)).filter(|&doubts| doubts != header.kv_doubts_settled.load(Relaxed))
     }
 
-    /// Call it once a commit has emptied every page table.
+    /// Call it once a commit has emptied every page table. It empties the prefix cache.
     pub fn settle_doubts(&mut self, doubts: u64) {
+        (0..self.journal.geometry().pages as u32).for_each(|page| self.unpublish(page));
         self.journal.set(&self.journal.header().kv_doubts_settled, doubts);
     }
 }

@@ -47,35 +47,6 @@ impl<'a> Writer<'a> {
         self.journal.logprob_cells(slot, index).iter().zip(row).for_each(|(cell, word)| self.journal.set(cell, word));
     }
 
-    /// Writes the entries of a page table from `known` on, and records whose those pages now are.
-    pub fn append_pages(&mut self, place: Place, known: usize, pages: &[u32], tenant: &str, tokens: &[u32]) {
-        let journal = self.journal;
-        for index in known..pages.len() {
-            let record = &journal.page_records()[pages[index] as usize];
-            journal.set(&record.ticket, place.ticket.0);
-            journal.set(&record.tenant_hash, tenant_hash(tenant));
-            journal.set(&record.prefix_hash, self.prefix_hash(index, pages, tokens));
-            journal.set(&journal.page_table(place.slot)[index], pages[index].into());
-        }
-    }
-
-    /// The first `count` pages of a table, if their records agree that they hold this request's `tokens`.
-    pub fn recover_pages(&self, place: Place, count: usize, tenant: &str, tokens: &[u32]) -> Option<Vec<u32>> {
-        if count > tokens.len().div_ceil(self.journal.geometry().page_tokens) {
-            return None;
-        }
-        let table = &self.journal.page_table(place.slot)[..count];
-        let pages: Vec<_> = table.iter().map(|page| page.load(Relaxed) as u32).collect();
-        let agrees = |index: usize| {
-            self.journal.page_records().get(pages[index] as usize).is_some_and(|record| {
-                record.ticket.load(Relaxed) == place.ticket.0
-                    && record.tenant_hash.load(Relaxed) == tenant_hash(tenant)
-                    && record.prefix_hash.load(Relaxed) == self.prefix_hash(index, &pages, tokens)
-            })
-        };
-        (0..count).all(agrees).then_some(pages)
-    }
-
     /// Sets what the request's progress will be after the next commit.
     pub fn stage(&mut self, Place { slot, ticket }: Place, progress: Progress) {
         let record = self.journal.slot(slot);
@@ -96,20 +67,4 @@ impl<'a> Writer<'a> {
         self.journal.written();
         Ok(true)
     }
-
-    /// Chains from the record of the page before, so that each token is hashed once.
-    fn prefix_hash(&self, index: usize, pages: &[u32], tokens: &[u32]) -> u64 {
-        let Some(before) = index.checked_sub(1) else { return 0 };
-        let page_tokens = self.journal.geometry().page_tokens;
-        let earlier = self.journal.page_records()[pages[before] as usize].prefix_hash.load(Relaxed);
-        seal(
-            [earlier]
-                .into_iter()
-                .chain(tokens[before * page_tokens..][..page_tokens].iter().map(|&token| token.into())),
-        )
-    }
-}
-
-fn tenant_hash(tenant: &str) -> u64 {
-    seal(tenant.bytes().map(u64::from))
 }

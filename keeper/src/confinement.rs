@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::mpsc::{self, Sender};
 use std::{env, io, thread};
 
-use standfast_control::LoadOrder;
+use standfast_control::{FetchOrder, LoadOrder};
 use standfast_ipc::Link;
 use standfast_sandbox::{DRIVER_PATHS, Profile, Support};
 
@@ -25,13 +25,18 @@ pub struct Confinement {
     is_off: bool,
     /// Canonical.
     secrets: Vec<PathBuf>,
+    weight_cache: Option<PathBuf>,
 }
 
 impl Confinement {
     pub fn new(settings: &Settings, state_dir: &Path) -> Self {
         let secrets = settings.secret_files.iter().cloned().chain([state_dir.into()]).chain(hub_tokens());
         // One that has no such path, such as a pipe, cannot be reached by a path either.
-        Self { is_off: settings.no_sandbox, secrets: secrets.filter_map(|path| path.canonicalize().ok()).collect() }
+        Self {
+            is_off: settings.no_sandbox,
+            secrets: secrets.filter_map(|path| path.canonicalize().ok()).collect(),
+            weight_cache: settings.weight_cache.clone(),
+        }
     }
 
     /// Says in the log what is not enforced.
@@ -67,7 +72,8 @@ impl Confinement {
         let fetcher = Child::start(&mut self.command("fetcher"), &mpsc::channel().0)?;
         let (loaders_end, fetchers_end) = Link::pair()?;
         loader.send(order, &[loaders_end.as_fd()]);
-        fetcher.send(&order.source, &[fetchers_end.as_fd()]);
+        let cache = self.weight_cache.clone().zip(Some(order.limits.weight_cache.0).filter(|&bytes| bytes > 0));
+        fetcher.send(&FetchOrder { source: order.source.clone(), cache }, &[fetchers_end.as_fd()]);
         Ok((loader, fetcher))
     }
 

@@ -242,10 +242,9 @@ impl Model {
         let worker = family.start(Badge::Executor { model: self.index, domain, pipes }, &environment)?;
         let memories = [journal.memory().as_fd(), loaded.program.as_fd(), loaded.weights.as_fd(), kv.0.as_fd()];
         let signals = [request_bell.as_fd(), token_bell.as_fd(), board.as_fd()];
-        worker.order(
-            &ExecuteOrder { hardware, device: self.device, seat: self.index, limits: server.limits },
-            &[&memories[..], &signals].concat(),
-        );
+        let (limits, speculates) = (server.limits, !server.no_speculation);
+        let order = ExecuteOrder { hardware, device: self.device, seat: self.index, limits, speculates };
+        worker.order(&order, &[&memories[..], &signals].concat());
         Ok(worker)
     }
 }

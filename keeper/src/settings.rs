@@ -17,8 +17,10 @@ pub struct Settings {
     pub no_sandbox: bool,
     /// What the sandbox must hide, besides the state directory.
     pub secret_files: Vec<PathBuf>,
+    pub weight_cache: Option<PathBuf>,
     pub threads: usize,
     pub kernels: String,
+    pub no_speculation: bool,
     pub no_auth: bool,
     pub limits: Limits,
     pub models: Vec<ModelSettings>,
@@ -42,7 +44,7 @@ pub struct Lineage {
 
 impl Settings {
     /// Those that a running server cannot change, by their keys.
-    pub fn fixed(&self) -> [(&'static str, String); 15] {
+    pub fn fixed(&self) -> [(&'static str, String); 17] {
         let limits = &self.limits;
         [
             ("listen", json!(self.listen)),
@@ -54,9 +56,11 @@ impl Settings {
             ("no_sandbox", json!(self.no_sandbox)),
             ("threads", json!(self.threads)),
             ("cpu_kernels", json!(self.kernels)),
+            ("no_speculation", json!(self.no_speculation)),
             ("limits.max_running", json!(limits.max_running)),
             ("limits.max_queued", json!(limits.max_queued)),
             ("limits.prompt_chunk", json!(limits.prompt_chunk)),
+            ("limits.prefix_cache", json!(limits.prefix_cache.map(|size| size.0))),
             ("limits.max_connections", json!(limits.max_connections)),
             ("limits.max_body_size", json!(limits.max_body_size.0)),
             ("limits.keeper_grace", json!(limits.keeper_grace)),

@@ -21,7 +21,7 @@ use crate::{Client, wait_for};
 const STATE: &str = "state";
 const CONFIG: &str = "standfast.toml";
 
-/// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and a state directory of its own.
+/// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and folders of its own.
 pub struct Launch {
     command: Command,
     folder: TempDir,
@@ -87,11 +87,13 @@ impl Launch {
     /// Returns once it serves. If it exits instead, the error holds its log.
     pub fn start(mut self) -> Result<Server> {
         let [cpu, any_port] = ["cpu", "127.0.0.1:0"].map(PathBuf::from);
+        let state_dir = self.state_dir();
         for (flag, value) in [
             ("--device", &cpu),
             ("--listen", &any_port),
             ("--admin-listen", &any_port),
-            ("--state-dir", &self.folder.path().join(STATE)),
+            ("--state-dir", &state_dir),
+            ("--weight-cache", &state_dir.join("weights")),
         ] {
             if !self.command.get_args().any(|argument| argument == flag) {
                 self.command.arg(flag).arg(value);
@@ -122,6 +124,11 @@ impl Launch {
         Ok((keeper, banner))
     }
 
+    fn state_dir(&self) -> PathBuf {
+        let mut from_flag = self.command.get_args().skip_while(|&argument| argument != "--state-dir");
+        from_flag.nth(1).map_or_else(|| self.folder.path().join(STATE), PathBuf::from)
+    }
+
     fn log_path(&self) -> PathBuf {
         self.folder.path().join("log")
     }
@@ -147,8 +154,7 @@ impl Server {
     }
 
     pub fn state_dir(&self) -> PathBuf {
-        let mut from_flag = self.launch.command.get_args().skip_while(|&argument| argument != "--state-dir");
-        from_flag.nth(1).expect("every launch names one").into()
+        self.launch.state_dir()
     }
 
     pub fn config_path(&self) -> PathBuf {

@@ -13,10 +13,10 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
-use standfast_device::{Format, Target};
+use standfast_device::Format;
 
 use crate::files::{Files, OpenFile};
-use crate::image::Tensors;
+use crate::image::{self, Tensors};
 use crate::llama;
 
 pub const SINGLE_FILE: &str = "model.safetensors";
@@ -27,7 +27,6 @@ const HEADER_BYTES_MAX: u64 = 100_000_000;
 
 pub struct Checkpoint {
     tensors: HashMap<String, Tensor>,
-    format: Format,
     /// The file to name when a tensor is missing.
     entry: &'static str,
 }
@@ -45,7 +44,7 @@ struct Index {
 }
 
 impl Checkpoint {
-    pub fn open(files: &Files, target: Target) -> Result<Self> {
+    pub fn open(files: &Files) -> Result<Self> {
         let (entry, shards) = match files.ask(SINGLE_FILE)? {
             Ok(file) => (SINGLE_FILE, vec![file]),
             Err(lack) => (INDEX_FILE, shards(files, &lack)?),
@@ -54,9 +53,7 @@ impl Checkpoint {
         for shard in shards.into_iter().map(Arc::new) {
             tensors.extend(read_header(&shard).with_context(|| format!("cannot read {}", shard.path.display()))?);
         }
-        // F32 becomes BF16, which has its range. F16 has more digits than BF16, so it stays where it can.
-        let all_f16 = tensors.values().all(|tensor| tensor.shape.len() != 2 || tensor.dtype == Dtype::F16);
-        Ok(Self { tensors, format: if all_f16 && target == Target::Cpu { Format::F16 } else { Format::Bf16 }, entry })
+        Ok(Self { tensors, entry })
     }
 }
 
@@ -98,8 +95,13 @@ fn read_header(shard: &Arc<OpenFile>) -> Result<Vec<(String, Tensor)>> {
 }
 
 impl Tensors for Checkpoint {
-    fn format(&self) -> Format {
-        self.format
+    /// F32 becomes BF16, which has its range.
+    fn format(&self, tensor: &str) -> Format {
+        if self.tensors.get(tensor).is_some_and(|tensor| tensor.dtype == Dtype::F16) {
+            Format::F16
+        } else {
+            Format::Bf16
+        }
     }
 
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()> {
@@ -119,19 +121,15 @@ impl Tensors for Checkpoint {
         }
     }
 
-    fn read_row(&self, tensor: &str, row: usize, out: &mut [u16]) -> Result<()> {
-        let (tensor, first) = (&self.tensors[tensor], row * out.len());
-        if matches!((tensor.dtype, self.format), (Dtype::BF16, Format::Bf16) | (Dtype::F16, Format::F16)) {
-            return tensor.read(first, out);
-        }
-        let mut values = vec![0.0; out.len()];
-        tensor.read_f32(first, &mut values)?;
-        out.iter_mut().zip(values).for_each(|(out, value)| *out = bf16::from_f32(value).to_bits());
-        Ok(())
+    fn read(&self, tensor: &str, row: usize, out: &mut [f32]) -> Result<()> {
+        self.tensors[tensor].read_f32(row * out.len(), out)
     }
 
-    fn read_vector(&self, tensor: &str, out: &mut [f32]) -> Result<()> {
-        self.tensors[tensor].read_f32(0, out)
+    fn read_narrow(&self, name: &str, row: usize, format: Format, out: &mut [u16]) -> Result<()> {
+        match (self.tensors[name].dtype, format) {
+            (Dtype::BF16, Format::Bf16) | (Dtype::F16, Format::F16) => self.tensors[name].read(row * out.len(), out),
+            _ => image::round_to_narrow(self, name, row, format, out),
+        }
     }
 }
 

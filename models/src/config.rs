@@ -28,6 +28,9 @@ pub struct Config {
     eos_token_id: Option<Tokens>,
     #[serde(skip)]
     generation: Generation,
+    /// For each of the rope's frequencies, if there are any.
+    #[serde(skip)]
+    pub rope_divisors: Vec<f32>,
 
     // Read only to refuse them: ignoring any of these would give wrong answers.
     hidden_act: Option<String>,
@@ -95,10 +98,10 @@ impl Config {
     pub fn rope_frequencies(&self) -> Result<Vec<f32>> {
         let rope = self.rope_scaling.or(self.rope_parameters).unwrap_or_default();
         let theta = rope.rope_theta.or(self.rope_parameters.and_then(|rope| rope.rope_theta)).or(self.rope_theta);
-        rope.frequencies(theta.unwrap_or(10_000.0), self.head_dim())
+        rope.frequencies(theta.unwrap_or(10_000.0), self.head_dim(), &self.rope_divisors)
     }
 
-    fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         // Far above any real model, and low enough that no size computed from them overflows.
         let sizes = [
             ("vocab_size", self.vocab_size, 1 << 22),

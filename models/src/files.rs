@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
 use standfast_ipc::Link;
 
-use crate::fetcher::Answer;
+use crate::fetcher::{Answer, Question};
 
 /// The largest tokenizers in use take about 35 MB.
 const TEXT_FILE_MAX: ByteSize = ByteSize::mib(128);
@@ -24,8 +24,21 @@ pub struct OpenFile {
 impl Files {
     /// The file is downloaded if need be. The inner error says that the model has no such file.
     pub fn ask(&self, name: &str) -> Result<Result<OpenFile, String>> {
+        self.put(&Question::File(name.into()))
+    }
+
+    /// `None` if the model is a folder or a repository.
+    pub fn find_gguf(&self) -> Result<Option<OpenFile>> {
+        Ok(self.put(&Question::Gguf)?.ok())
+    }
+
+    pub fn consult_cache(&self, question: &Question) -> Result<Option<File>> {
+        Ok(self.put(question)?.ok().map(|found| found.file))
+    }
+
+    fn put(&self, question: &Question) -> Result<Result<OpenFile, String>> {
         const GONE: &str = "the process that fetches its files has died";
-        self.0.send(&name, &[]).context(GONE)?;
+        self.0.send(question, &[]).context(GONE)?;
         match self.0.receive()?.context(GONE)? {
             (Answer::Found(path), mut handles) => Ok(Ok(OpenFile { file: handles.take()?, path: path.into() })),
             (Answer::Absent(message), _) => Ok(Err(message)),

@@ -11,6 +11,7 @@ use hf_hub::{HFClientBuilder, HFError, HFRepositorySync, RepoTypeModel};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::checkpoint::{INDEX_FILE, SINGLE_FILE};
+use crate::gguf;
 
 pub struct Repository {
     client: HFRepositorySync<RepoTypeModel>,
@@ -71,7 +72,7 @@ impl Repository {
         };
         // The cache cannot tell an optional file that does not exist from one that was never fetched. Once it has
         // the weights it has all the others too, because the weights are fetched last.
-        if self.has_cached_weights() && self.offline.set("Hugging Face cannot be reached").is_ok() {
+        if self.has_cached_weights(name) && self.offline.set("Hugging Face cannot be reached").is_ok() {
             eprintln!("Using the cached model, because {} failed: {outage}", self.endpoint);
             return self.fetch(name);
         }
@@ -114,9 +115,10 @@ impl Repository {
         }
     }
 
-    fn has_cached_weights(&self) -> bool {
+    fn has_cached_weights(&self, wanted: &str) -> bool {
         let cached = |name| self.client.download_file().filename(name).revision(self.revision()).local_files_only(true);
-        [SINGLE_FILE, INDEX_FILE].into_iter().any(|name| cached(name).send().is_ok())
+        let weights = if gguf::is_named(wanted) { &[wanted][..] } else { &[SINGLE_FILE, INDEX_FILE] };
+        weights.iter().any(|&name| cached(name).send().is_ok())
     }
 }
 

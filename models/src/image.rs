@@ -1,36 +1,73 @@
-//! The weight image: planned from the config alone, then filled from the tensors and sealed.
+//! The weight image: planned first, then filled from the tensors.
 
-use std::os::fd::OwnedFd;
-
-use anyhow::{Context, Result};
-use standfast_device::cuda::Allocator;
+use anyhow::Result;
+use half::{bf16, f16};
+use sha2::{Digest, Sha256};
 use standfast_device::{ALIGNMENT_BYTES, Format, ImageDraft, Levels, Matrix, Target, Vector};
 
-/// A source of named tensors.
+/// A source of named tensors. A vector is one row.
 pub trait Tensors: Sync {
-    /// The 16-bit format in which [`Self::read_row`] gives matrices.
-    fn format(&self) -> Format;
+    /// The format that loses least of a matrix.
+    fn format(&self, tensor: &str) -> Format;
 
     /// Checks that these tensors are there, with these shapes, and that no other one matters.
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()>;
 
-    fn read_row(&self, tensor: &str, row: usize, out: &mut [u16]) -> Result<()>;
+    fn read(&self, tensor: &str, row: usize, out: &mut [f32]) -> Result<()>;
 
-    fn read_vector(&self, tensor: &str, out: &mut [f32]) -> Result<()>;
+    /// In a 16-bit format.
+    fn read_narrow(&self, tensor: &str, row: usize, format: Format, out: &mut [u16]) -> Result<()> {
+        round_to_narrow(self, tensor, row, format, out)
+    }
+
+    fn read_levels(&self, tensor: &str, row: usize, depth: usize, bits: usize, out: &mut [Levels]) -> Result<()> {
+        round_to_levels(self, tensor, row, depth, bits, out)
+    }
 }
 
-pub struct Image {
-    target: Target,
+pub fn round_to_narrow(
+    source: &(impl Tensors + ?Sized),
+    tensor: &str,
+    row: usize,
     format: Format,
+    out: &mut [u16],
+) -> Result<()> {
+    let mut values = vec![0.0; out.len()];
+    source.read(tensor, row, &mut values)?;
+    for (out, value) in out.iter_mut().zip(values) {
+        *out = if format == Format::F16 { f16::from_f32(value).to_bits() } else { bf16::from_f32(value).to_bits() };
+    }
+    Ok(())
+}
+
+pub fn round_to_levels(
+    source: &(impl Tensors + ?Sized),
+    tensor: &str,
+    row: usize,
+    depth: usize,
+    bits: usize,
+    out: &mut [Levels],
+) -> Result<()> {
+    let mut values = vec![0.0; depth];
+    source.read(tensor, row, &mut values).map(|()| Levels::of_row(&values, bits, out))
+}
+
+/// Tensors that are stacked in one matrix, with their numbers of rows.
+type Parts = Vec<(String, usize)>;
+
+pub struct Image<'a> {
+    target: Target,
+    /// The finest format that a matrix may have.
+    quantize: Option<Format>,
+    tensors: &'a dyn Tensors,
     bytes: usize,
-    /// Each matrix, with the tensors that are stacked in it and their numbers of rows.
-    matrices: Vec<(Matrix, Vec<(String, usize)>)>,
+    matrices: Vec<(Matrix, Parts)>,
     vectors: Vec<(Vector, String)>,
 }
 
-impl Image {
-    pub fn new(target: Target, format: Format) -> Self {
-        Self { target, format, bytes: 0, matrices: Vec::new(), vectors: Vec::new() }
+impl<'a> Image<'a> {
+    pub fn new(target: Target, quantize: Option<Format>, tensors: &'a dyn Tensors) -> Self {
+        Self { target, quantize, tensors, bytes: 0, matrices: Vec::new(), vectors: Vec::new() }
     }
 
     pub fn bytes(&self) -> usize {
@@ -47,60 +84,84 @@ impl Image {
     /// Tensors that multiply the same input, stacked into one product.
     pub fn matrix<const N: usize>(&mut self, parts: [(String, usize); N], depth: usize) -> Matrix {
         let outputs = parts.iter().map(|(_, rows)| rows).sum();
-        self.place(Matrix { offset: self.bytes, outputs, depth, format: self.format, gated: false }, parts.into())
+        self.place(parts.into(), [outputs, depth], false, self.quantize)
     }
 
     /// An embedding table or an output head. Fewer than eight bits do most harm here.
     pub fn vocabulary_matrix(&mut self, tensor: &str, outputs: usize, depth: usize) -> Matrix {
-        let format = if self.format == Format::Q4_0 { Format::Q8_0 } else { self.format };
-        self.place(Matrix { offset: self.bytes, outputs, depth, format, gated: false }, vec![(tensor.into(), outputs)])
+        self.place(vec![(tensor.into(), outputs)], [outputs, depth], false, self.quantize.and(Some(Format::Q8_0)))
     }
 
     pub fn gated_matrix(&mut self, gate: String, up: String, outputs: usize, depth: usize) -> Matrix {
-        let matrix = Matrix { offset: self.bytes, outputs, depth, format: self.format, gated: true };
-        self.place(matrix, vec![(gate, outputs), (up, outputs)])
+        self.place(vec![(gate, outputs), (up, outputs)], [outputs, depth], true, self.quantize)
     }
 
-    fn place(&mut self, matrix: Matrix, parts: Vec<(String, usize)>) -> Matrix {
+    fn place(&mut self, parts: Parts, [outputs, depth]: [usize; 2], gated: bool, quantize: Option<Format>) -> Matrix {
+        let stored = parts.iter().map(|(name, _)| self.tensors.format(name)).reduce(common_format);
+        let format = match (stored.expect("a matrix has parts"), quantize) {
+            (Format::Q4_0, _) => Format::Q4_0,
+            (_, Some(format)) => format,
+            (Format::F16, None) if self.target == Target::Cuda => Format::Bf16,
+            (stored, None) => stored,
+        };
+        let matrix = Matrix { offset: self.bytes, outputs, depth, format, gated };
         self.bytes += self.target.packed_bytes(&matrix);
         self.matrices.push((matrix, parts));
         matrix
     }
 
-    /// Returns the image's handle and size.
-    pub fn fill(&self, tensors: &dyn Tensors, gpu: Option<Allocator>) -> Result<(OwnedFd, usize)> {
+    /// With the same tensors and the same recipe, this program makes the same bytes.
+    pub fn recipe(&self) -> String {
+        let plan = format!("{:?} {:?} {:?}", self.target, self.matrices, self.vectors);
+        hex::encode(Sha256::digest(plan))
+    }
+
+    pub fn check(&self) -> Result<()> {
         let mut wanted: Vec<_> = self.vectors.iter().map(|(vector, name)| (name.as_str(), vec![vector.len])).collect();
         for (matrix, parts) in &self.matrices {
             wanted.extend(parts.iter().map(|(name, rows)| (name.as_str(), vec![*rows, matrix.depth])));
         }
-        tensors.check(&wanted)?;
+        self.tensors.check(&wanted)
+    }
 
-        let mut draft = ImageDraft::create(gpu, self.bytes).context("cannot get memory for the weights")?;
+    /// After [`Self::check`].
+    pub fn fill(&self, draft: &mut ImageDraft) -> Result<()> {
         for (vector, name) in &self.vectors {
             let mut values = vec![0.0; vector.len];
-            tensors.read_vector(name, &mut values)?;
+            self.tensors.read(name, 0, &mut values)?;
             draft.write_vector(vector.offset, &values)?;
         }
         for (matrix, parts) in &self.matrices {
-            let read = |mut row, out: &mut [u16]| {
-                let mut parts = parts.iter();
-                loop {
-                    match parts.next().expect("the parts add up to the matrix") {
-                        (name, rows) if row < *rows => return tensors.read_row(name, row, out),
-                        (_, rows) => row -= rows,
-                    }
-                }
-            };
             match matrix.format.quantized_bits() {
-                None => draft.write_matrix(matrix, read)?,
-                Some(bits) => draft.write_levels(matrix, |row, blocks| {
-                    let (mut narrow, format) = (vec![0; matrix.depth], tensors.format());
-                    let widen =
-                        |narrow: Vec<u16>| narrow.into_iter().map(|bits| format.widen(bits)).collect::<Vec<_>>();
-                    read(row, &mut narrow).map(|()| Levels::of_row(&widen(narrow), bits, blocks))
+                None => draft.write_matrix(matrix, |row, out| {
+                    let (name, row) = locate(parts, row);
+                    self.tensors.read_narrow(name, row, matrix.format, out)
+                })?,
+                Some(bits) => draft.write_levels(matrix, |row, out| {
+                    let (name, row) = locate(parts, row);
+                    self.tensors.read_levels(name, row, matrix.depth, bits, out)
                 })?,
             }
         }
-        Ok(draft.finish()?)
+        Ok(())
     }
+}
+
+/// Eight bits hold four exactly, and BF16 has the range of all the others.
+fn common_format(first: Format, second: Format) -> Format {
+    match (first.quantized_bits(), second.quantized_bits()) {
+        _ if first == second => first,
+        (Some(_), Some(_)) => Format::Q8_0,
+        _ => Format::Bf16,
+    }
+}
+
+fn locate(parts: &Parts, mut row: usize) -> (&str, usize) {
+    for (name, rows) in parts {
+        if row < *rows {
+            return (name, row);
+        }
+        row -= rows;
+    }
+    unreachable!("the parts add up to the matrix")
 }

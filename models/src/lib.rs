@@ -2,54 +2,53 @@
 //!
 //! Only the loader calls [`load`], and only its fetcher [`fetch`]. The gateway uses [`text`], which reads no file.
 
+mod cache;
 mod checkpoint;
 mod config;
 mod fetcher;
 mod files;
+mod gguf;
 mod hub;
 mod image;
 mod llama;
 mod rope;
+mod shelf;
 mod synthetic;
 pub mod text;
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 pub use fetcher::fetch;
 pub use files::read_text;
 use standfast_control::{BIASES_MAX, LoadOrder, Model, ModelFacts, Quantization, Report};
 use standfast_device::cuda::{self, Allocator};
-use standfast_device::{Capacity, Format, PAGE_TOKENS, Target};
+use standfast_device::{Capacity, Format, ImageDraft, PAGE_TOKENS, Program, Target};
 use standfast_ipc::{Link, SharedMemory};
 
 use self::checkpoint::Checkpoint;
 use self::config::Config;
 use self::files::Files;
-use self::image::Tensors;
+use self::image::{Image, Tensors};
+use self::synthetic::RandomTensors;
 use self::text::{Text, TextSources};
 
 /// The loader process: answers its order with sealed memory.
 pub fn load(link: &Link, order: &LoadOrder, fetcher: Link) -> Result<()> {
-    ensure!(
-        !order.on_gpu || order.quantize.is_none(),
-        "only the CPU has quantized kernels; use --device cpu, or leave out `quantize`"
-    );
     let gpu = order.on_gpu.then(Allocator::open).transpose()?;
-    let (facts, handles) = match order.source.strip_prefix("synthetic:") {
-        Some(name) => {
-            let (config, text) = synthetic::describe(name)?;
-            check_fit(&config, order, gpu.as_ref())?;
-            convert(&config, &text, &synthetic::RandomTensors, order, gpu)?
-        }
-        None => {
-            let files = Files(fetcher);
-            let config = Config::read(&files)?;
-            // Before the weights are downloaded.
-            check_fit(&config, order, gpu.as_ref())?;
-            convert(&config, &TextSources::read(&files)?, &Checkpoint::open(&files, target(order))?, order, gpu)?
-        }
+    let files = Files(fetcher);
+    let (facts, handles) = if let Some(name) = order.source.strip_prefix("synthetic:") {
+        let (config, text) = synthetic::describe(name)?;
+        convert(&config, &text, &RandomTensors, None, order, gpu)?
+    } else if let Some(file) = files.find_gguf()? {
+        let (config, text, tensors) = gguf::open(file)?;
+        convert(&config, &text, &tensors, Some(&files), order, gpu)?
+    } else {
+        let config = Config::read(&files)?;
+        // Before the weights are downloaded. Any others of this shape take as much room.
+        plan(&config, &RandomTensors, order, gpu.as_ref())?;
+        convert(&config, &TextSources::read(&files)?, &Checkpoint::open(&files)?, Some(&files), order, gpu)?
     };
     Ok(link.send(&Report::Loaded(facts), &handles.each_ref().map(AsFd::as_fd))?)
 }
@@ -58,16 +57,24 @@ fn target(order: &LoadOrder) -> Target {
     if order.on_gpu { Target::Cuda } else { Target::Cpu }
 }
 
-fn format(order: &LoadOrder, stored: Format) -> Format {
-    match order.quantize {
-        None => stored,
-        Some(Quantization::Q8_0) => Format::Q8_0,
-        Some(Quantization::Q4_0) => Format::Q4_0,
-    }
+fn plan<'a>(
+    config: &Config,
+    tensors: &'a dyn Tensors,
+    order: &LoadOrder,
+    gpu: Option<&Allocator>,
+) -> Result<(Program, Image<'a>)> {
+    let quantize = order.quantize.map(|quantization| match quantization {
+        Quantization::Q8_0 => Format::Q8_0,
+        Quantization::Q4_0 => Format::Q4_0,
+    });
+    let mut image = Image::new(target(order), quantize, tensors);
+    let program = llama::plan(config, &mut image);
+    image.check()?;
+    check_fit(config, ByteSize(image.bytes() as u64), order, gpu)?;
+    Ok((program, image))
 }
 
-fn check_fit(config: &Config, order: &LoadOrder, gpu: Option<&Allocator>) -> Result<()> {
-    let needed = ByteSize(llama::plan(config, target(order), format(order, Format::Bf16)).1.bytes() as u64);
+fn check_fit(config: &Config, needed: ByteSize, order: &LoadOrder, gpu: Option<&Allocator>) -> Result<()> {
     let Some(gpu) = gpu else {
         let available = ByteSize(order.memory_available_bytes);
         ensure!(needed <= available, "its weights need {needed} of memory, but only {available} is available");
@@ -90,6 +97,7 @@ fn convert(
     config: &Config,
     text: &TextSources,
     tensors: &dyn Tensors,
+    cache: Option<&Files>,
     order: &LoadOrder,
     gpu: Option<Allocator>,
 ) -> Result<(ModelFacts, [OwnedFd; 3])> {
@@ -101,8 +109,13 @@ fn convert(
         "tokenizer.json has {tokens} tokens, but the vocab_size in config.json is {vocab_size}"
     );
     let end_tokens = config.end_tokens().into_iter().chain(tokenizer_end).collect();
-    let (program, image) = llama::plan(config, target(order), format(order, tensors.format()));
-    let (weights, weight_bytes) = image.fill(tensors, gpu)?;
+    let (program, image) = plan(config, tensors, order, gpu.as_ref())?;
+    let mut draft = ImageDraft::create(gpu, image.bytes()).context("cannot get memory for the weights")?;
+    match cache {
+        Some(files) => cache::fill(&image, &mut draft, files)?,
+        None => image.fill(&mut draft)?,
+    }
+    let (weights, weight_bytes) = draft.finish()?;
     let capacity = Capacity::new(order.limits.batch_shape(), config.max_position_embeddings, vocab_size, BIASES_MAX);
     let facts = ModelFacts {
         weight_bytes: weight_bytes as u64,

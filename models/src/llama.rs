@@ -1,12 +1,12 @@
 //! The Llama architecture.
 
-use standfast_device::{Attention, Buffer, Format, Op, Program, Target};
+use standfast_device::{Attention, Buffer, Op, Program};
 
 use crate::config::Config;
 use crate::image::Image;
 
-/// The forward pass, and the weights that it needs.
-pub fn plan(config: &Config, target: Target, format: Format) -> (Program, Image) {
+/// The forward pass. The weights that it needs get their places in the `image`.
+pub fn plan(config: &Config, image: &mut Image<'_>) -> Program {
     let Config { hidden_size: hidden, intermediate_size: inner, vocab_size: vocabulary, .. } = *config;
     let (layers, heads) = (config.num_hidden_layers, config.num_attention_heads);
     let attention = Attention { layers, heads, kv_heads: config.kv_heads(), head_dim: config.head_dim() };
@@ -15,7 +15,6 @@ pub fn plan(config: &Config, target: Target, format: Format) -> (Program, Image)
     let widths = vec![hidden, hidden, queries + 2 * keys, queries, inner, vocabulary];
     let [stream, normed, qkv, attended, gated, logits] = std::array::from_fn(Buffer);
     let norm = |scale| Op::Norm { from: stream, scale, epsilon: config.rms_norm_eps, to: normed };
-    let mut image = Image::new(target, format);
 
     let table = image.vocabulary_matrix("model.embed_tokens.weight", vocabulary, hidden);
     let mut ops = vec![Op::Embed { table, to: stream }];
@@ -48,7 +47,7 @@ pub fn plan(config: &Config, target: Target, format: Format) -> (Program, Image)
     ops.push(Op::Project { from: normed, matrix: head, to: logits });
 
     let rope_frequencies = config.rope_frequencies().expect("the config has been checked");
-    (Program { ops, widths, logits, attention, rope_frequencies }, image)
+    Program { ops, widths, logits, attention, rope_frequencies }
 }
 
 /// Whether a checkpoint may hold this tensor although the plan does not ask for it.

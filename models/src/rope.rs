@@ -26,10 +26,10 @@ enum Scaling {
 
 impl Rope {
     /// Radians per position, for each pair of a head's dimensions.
-    pub fn frequencies(&self, theta: f64, head_dim: usize) -> Result<Vec<f32>> {
+    pub fn frequencies(&self, theta: f64, head_dim: usize, divisors: &[f32]) -> Result<Vec<f32>> {
         let frequency = |pair: usize| {
             let unscaled = theta.powf(-2.0 * pair as f64 / head_dim as f64);
-            let frequency = (unscaled * self.scale(unscaled)?) as f32;
+            let frequency = (unscaled * self.scale(unscaled)?) as f32 / divisors.get(pair).unwrap_or(&1.0);
             ensure!(frequency.is_finite() && frequency > 0.0, "rope_theta and the rope factors must be positive");
             Ok(frequency)
         };

@@ -1,7 +1,6 @@
 //! Models that need no download: a real shape, seeded random weights, and a tokenizer with one token for each byte.
 
 use anyhow::{Result, bail};
-use half::bf16;
 use serde_json::{Map, json};
 use standfast_device::Format;
 
@@ -67,7 +66,7 @@ fn byte_text(vocabulary: usize) -> TextSources {
 pub struct RandomTensors;
 
 impl Tensors for RandomTensors {
-    fn format(&self) -> Format {
+    fn format(&self, _: &str) -> Format {
         Format::Bf16
     }
 
@@ -75,16 +74,14 @@ impl Tensors for RandomTensors {
         Ok(())
     }
 
-    /// Scaled so that a product keeps the variance of its input.
-    fn read_row(&self, tensor: &str, row: usize, out: &mut [u16]) -> Result<()> {
+    /// A matrix is scaled so that a product keeps the variance of its input.
+    fn read(&self, tensor: &str, row: usize, out: &mut [f32]) -> Result<()> {
         let seed = tensor.bytes().fold(row as u64, |seed, byte| seed.wrapping_mul(1_000_003).wrapping_add(byte.into()));
         let (mut rng, width) = (fastrand::Rng::with_seed(seed), (12.0 / out.len() as f32).sqrt());
-        out.fill_with(|| bf16::from_f32((f32::from(rng.u16(..)) / 65_535.0 - 0.5) * width).to_bits());
-        Ok(())
-    }
-
-    fn read_vector(&self, _: &str, out: &mut [f32]) -> Result<()> {
-        out.fill(1.0);
+        match tensor.ends_with("norm.weight") {
+            true => out.fill(1.0),
+            false => out.fill_with(|| (f32::from(rng.u16(..)) / 65_535.0 - 0.5) * width),
+        }
         Ok(())
     }
 }

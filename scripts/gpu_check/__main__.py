@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -20,6 +21,8 @@ RESERVE_S = 40
 # The share of the time that is kept for the kills and faults.
 FAULTS_SHARE = 0.35
 
+Part = Callable[[Setup, Findings], None]
+
 
 class Report:
     def __init__(self, path: Path, setup: Setup, seconds: float) -> None:
@@ -27,7 +30,7 @@ class Report:
         self.kept_s = seconds * FAULTS_SHARE
         self.parts: dict[str, Findings] = {}
 
-    def run(self, name: str, part: Callable[[Setup, Findings], None], limit_s: float) -> bool:
+    def run(self, name: str, part: Part, limit_s: float) -> bool:
         """Says whether it passed. What a part has found before it fails is kept."""
         findings: Findings = {"verdict": "unfinished"}
         self.parts[name] = findings
@@ -60,6 +63,10 @@ def out_of_time(_signal: int, _frame: FrameType | None) -> None:
     raise TimeoutError("this part ran out of time")
 
 
+def quantized(weights: str, part: Part) -> Part:
+    return lambda setup, findings: part(replace(setup, quantize=weights), findings)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     parser.add_argument("--binary", type=Path, default=ROOT / "target/release/standfast")
@@ -74,7 +81,7 @@ def main() -> None:
     report = Report(arguments.report, setup, arguments.minutes * 60)
 
     small, large = "synthetic:llama-3.2-1b", "synthetic:llama-3.1-8b"
-    harmless: list[tuple[str, Callable[[Setup, Findings], None], float]] = [
+    harmless: list[tuple[str, Part, float]] = [
         ("machine", parts.machine, 60),
         ("two MPS daemons", parts.two_daemons, 40),
         ("start-up times", parts.start_up_times, 60),
@@ -85,6 +92,16 @@ def main() -> None:
         ("PyTorch baseline of 1b", partial(parts.baseline, small), 45),
         ("PyTorch baseline of 8b", partial(parts.baseline, large), 45),
         ("compute-sanitizer", parts.sanitizer, 90),
+    ]
+    # The software driver is slow, and q4_0 runs the kernels of both formats: its table and head are in q8_0.
+    formats = ["q4_0"] if setup.is_soft else ["q8_0", "q4_0"]
+    repeated = ["reference answers", "same bits in any batch", "speed of 1b"]
+    repeated += [] if setup.is_soft else ["speed of 8b", "compute-sanitizer"]
+    harmless += [
+        (f"{name} with {weights}", quantized(weights, part), limit_s)
+        for name, part, limit_s in harmless
+        if name in repeated
+        for weights in formats
     ]
     for name, part, limit_s in harmless:
         if arguments.only in name:

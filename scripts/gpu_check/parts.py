@@ -7,13 +7,17 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from .server import ROOT, Findings, Setup, Skipped, Stream, require, serve
 
 SMALL = "synthetic:llama-3.2-1b"
 FIXTURES = {name: str(ROOT / "tests/fixtures" / name) for name in ["tiny-llama", "tiny-llama-odd"]}
 MODEST = ["--max-model-len", "4096", "--kv-memory", "1GiB"]
+# The CPU rounds the activations of a quantized product to eight bits.
+QUANTIZED_TOLERANCE = 0.1
 
 
 def run(*command: str | Path) -> list[str]:
@@ -53,23 +57,36 @@ def start_up_times(setup: Setup, findings: Findings) -> None:
             findings[name] = {"really under MPS": server.status()["gpus"][0]["mps"], "stages": setup.timing(lines)}
 
 
-def reference_answers(setup: Setup, findings: Findings) -> None:
+def reference_case(name: str) -> Any:
+    return json.loads(Path(FIXTURES[name], "expected.json").read_text())
+
+
+def forced_logprobs(setup: Setup, findings: Findings) -> dict[str, list[float]]:
+    """Of the reference's tokens, for each fixture. The model is made to take them, so a close call changes nothing."""
+    logprobs: dict[str, list[float]] = {name: [] for name in FIXTURES}
     with serve(setup, findings, FIXTURES, ["--no-mps"]) as server:
-        for name, folder in FIXTURES.items():
-            case = json.loads(Path(folder, "expected.json").read_text())
-            prompt, errors = case["prompt_ids"], []
+        for name in FIXTURES:
+            case = reference_case(name)
+            body = {"model": name, "prompt": case["prompt_ids"], "max_tokens": 1, "logprobs": 0}
             for step in case["steps"]:
-                body = {
-                    "model": name,
-                    "prompt": prompt,
-                    "max_tokens": 1,
-                    "logprobs": 0,
-                    "logit_bias": {step["id"]: 100},
-                }
-                errors.append(abs(server.complete(body)["logprobs"]["token_logprobs"][0] - step["logprob"]))
-                prompt.append(step["id"])
-            findings[f"largest error of {name}"] = max(errors)
-            require(max(errors) < 0.05, f"{name} is unlike transformers")
+                choice = server.complete({**body, "logit_bias": {step["id"]: 100}})
+                logprobs[name].append(choice["logprobs"]["token_logprobs"][0])
+                case["prompt_ids"].append(step["id"])
+    return logprobs
+
+
+def reference_answers(setup: Setup, findings: Findings) -> None:
+    """Quantized weights are rightly unlike the checkpoint's. Their reference is the CPU, which has the same levels."""
+    if setup.quantize:
+        reference, tolerance = "the CPU", QUANTIZED_TOLERANCE
+        expected = forced_logprobs(replace(setup, device="cpu"), findings)
+    else:
+        reference, tolerance = "transformers", 0.05
+        expected = {name: [step["logprob"] for step in reference_case(name)["steps"]] for name in FIXTURES}
+    for name, logprobs in forced_logprobs(setup, findings).items():
+        errors = [abs(actual - wanted) for actual, wanted in zip(logprobs, expected[name], strict=True)]
+        findings[f"largest error of {name}"] = max(errors)
+        require(max(errors) < tolerance, f"{name} is unlike {reference}")
 
 
 def sampled(index: int, prompt_tokens: int, max_tokens: int) -> Findings:

@@ -44,6 +44,8 @@ def wait_for(what: str, probe: Callable[[], Any]) -> Any:
 class Setup:
     binary: Path
     is_soft: bool
+    device: str = "cuda:0"
+    quantize: str | None = None
 
     def model(self, source: str) -> str:
         """The software driver is far too slow for a real shape."""
@@ -118,8 +120,11 @@ def serve(
     """`models` has each source by its name. After a failure, the server's last words go into the findings."""
     with tempfile.TemporaryDirectory() as scratch, open(f"{scratch}/log", "a") as log:
         config = Path(scratch, "standfast.toml")
-        config.write_text("".join(f"[[models]]\nname='{name}'\nsource='{source}'\n" for name, source in models.items()))
-        command = [*wrapper, str(setup.binary), "serve", "--device", "cuda:0", "--config", str(config), *flags]
+        entries = [f"[[models]]\nname='{name}'\nsource='{source}'\n" for name, source in models.items()]
+        # A shortcut would flatter the speeds, and spare the kernels the work that is to be compared.
+        config.write_text("no_speculation=true\nlimits={prefix_cache=0, weight_cache=0}\n" + "".join(entries))
+        command = [*wrapper, str(setup.binary), "serve", "--device", setup.device, "--config", str(config), *flags]
+        command += ["--quantize", setup.quantize] if setup.quantize else []
         command += ["--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0", "--state-dir", scratch]
         environment = {**os.environ, "STANDFAST_LOG": "standfast=debug"}
         launched = subprocess.Popen(command, stdout=log, stderr=log, env=environment)

@@ -34,6 +34,7 @@ def server(tmp_path_factory):
     config = folder / "standfast.toml"
     config.write_text('listen = "127.0.0.1:0"\nadmin_listen = "127.0.0.1:0"\n[[tenants]]\nname = "a"\nkeys = ["key"]\n')
     command = [os.environ["STANDFAST"], "serve", "--model", MODEL, "--config", config, "--state-dir", folder]
+    command += ["--weight-cache", folder / "weights"]
     command += ["--device", "cpu"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as keeper:
         try:
@@ -94,7 +95,9 @@ def test_killing_the_executor_in_mid_answer_changes_no_byte(server):
                 os.kill(server.pid("executor"), signal.SIGKILL)
         return chunks
 
+    story()  # So that both of the others find the prompt in the cache.
     undisturbed = story()
+    assert undisturbed[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
     assert undisturbed[-1]["usage"]["completion_tokens"] == 150
     assert story(kill_at=5) == undisturbed
 

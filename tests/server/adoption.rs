@@ -287,6 +287,8 @@ fn a_keeper_that_dies_in_start_up_does_not_undo_the_loads_so_far() {
         let doors = || fs::read_dir(state.path().join("sockets")).unwrap().flatten().map(|door| door.file_name());
         let children = || doors().filter_map(|name| name.to_str()?.parse().ok()).collect::<Vec<u32>>();
         let children = wait_for("both gateways", || Some(children()).filter(|pids| pids.len() == 2)).unwrap();
+        // One that has not finished starting is not adopted.
+        wait_for("a gateway to answer", || crate::operator::run(state.path(), &["status"]).ok()).unwrap();
         process::signal(process::parent(children[0]).unwrap(), Signal::KILL).unwrap();
         interrupted.join().unwrap();
     });

@@ -57,7 +57,10 @@ fn a_stream_has_openais_shape() {
     );
     assert_eq!((&finish["choices"][0]["finish_reason"], &finish["usage"]), (&json!("stop"), &Value::Null));
     assert_eq!(usage["choices"], json!([]));
-    assert_eq!(usage["usage"], json!({"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3}));
+    assert_eq!(
+        usage["usage"],
+        json!({"prompt_tokens": 1, "completion_tokens": 2, "total_tokens": 3, "prompt_tokens_details": {"cached_tokens": 0}})
+    );
     assert!(
         [text, finish, usage]
             .iter()

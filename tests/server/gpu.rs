@@ -92,6 +92,34 @@ fn a_killed_executor_changes_no_stream_keeps_its_kv_and_rejoins_the_others() {
 
 #[test]
 #[ignore = "needs scripts/soft-gpu"]
+fn a_killed_executor_changes_no_stream_of_a_quantized_model() {
+    let machine = Machine::new();
+    // Its table and head are in Q8_0, so both formats run.
+    let server = machine.two_models("").args(["--quantize", "q4_0"]).start().unwrap();
+    let (expected, [executor, ..]) = (undisturbed(&server), settled(&server));
+    assert!(survives(&server, &expected, || kill(executor.pid)) <= 1.0);
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn cached_weights_reach_a_gpu() {
+    let machine = Machine::new();
+    crate::weight_cache::check_second_start(|| machine.launch(model(&fixture("tiny-llama"))));
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn quantized_weights_need_less_gpu_memory() {
+    // The tiny model takes one unit of GPU memory in any format, so the sizes come from a refusal.
+    for (format, size) in [("q8_0", "7.9 GiB of GPU memory"), ("q4_0", "4.7 GiB of GPU memory")] {
+        let machine = Machine::new();
+        let launch = machine.launch(model("synthetic:llama-3.1-8b")).args(["--quantize", format]);
+        refuses_to_start(launch.env("SOFT_GPU_MEMORY_MIB", "4000"), &[size]);
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
 fn a_killed_mps_server_daemon_or_warden_changes_no_stream_and_keeps_the_kv() {
     let machine = Machine::new();
     let server = machine.two_models("").start().unwrap();
@@ -140,6 +168,27 @@ fn a_neighbours_wild_write_changes_no_stream_and_is_traced_to_it() {
         assert_eq!((fault.culprit_pid, fault.culprit_model), (Some(culprit), None));
         assert_eq!(fault.error.contains("ILLEGAL_ADDRESS"), is_told_by_executors);
     }
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn a_wild_write_empties_the_prefix_cache_and_a_kill_does_not() {
+    let machine = Machine::new();
+    let server = machine.two_models_within("", "keeper_grace = '0s'").start().unwrap();
+    let answer = || {
+        let mut reply = post(&server.client, &with(&story("a"), json!({"max_tokens": 20})));
+        (reply["choices"].take(), reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap())
+    };
+    let (expected, _) = answer();
+    server.kill(&[settled(&server)[0].pid]).unwrap();
+    assert_eq!(answer(), (expected.clone(), 64));
+
+    let [executor, ..] = settled(&server);
+    let neighbour = Neighbour::beside(&executor);
+    scramble_memory(&executor);
+    neighbour.fault();
+    wait_for("the flip", || (!process::is_alive(executor.pid)).then_some(())).unwrap();
+    assert_eq!([answer(), answer()], [(expected.clone(), 0), (expected, 64)]);
 }
 
 #[test]

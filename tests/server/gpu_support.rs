@@ -34,8 +34,14 @@ impl Machine {
     }
 
     pub fn two_models_with(&self, settings: &str, keeper_grace: &str) -> Launch {
+        // Without shortcuts, so that the rows that are computed twice can be counted.
+        self.two_models_within(settings, &format!("keeper_grace = '{keeper_grace}'\nprefix_cache = 0"))
+            .args(["--no-speculation"])
+    }
+
+    pub fn two_models_within(&self, settings: &str, limits: &str) -> Launch {
         let entry = |name| format!("[[models]]\nsource = '{TINY}'\nname = '{name}'\nmax_model_len = 512\n");
-        let limits = format!("[limits]\nkeeper_grace = '{keeper_grace}'\n{PATIENT}");
+        let limits = format!("[limits]\n{limits}\n{PATIENT}");
         self.launch(launch()).config(entry("a") + settings + "\n" + &entry("b") + &limits).unwrap()
     }
 

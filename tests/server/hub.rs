@@ -6,10 +6,12 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
+use candle_core::quantized::GgmlDType::BF16;
 use serde_json::json;
 use standfast_loadtest::Launch;
 use tempfile::TempDir;
 
+use crate::gguf_support::Gguf;
 use crate::support::*;
 
 const MAIN: &str = "1111111111111111111111111111111111111111";
@@ -61,7 +63,12 @@ fn answer(mut socket: &TcpStream, requests: &Mutex<Vec<String>>) {
         Some(_) => ("", "absent", ""),
         None => return write!(socket, "HTTP/1.1 401 \r\nConnection: close\r\nContent-Length: 0\r\n\r\n").unwrap(),
     };
-    let (status, body) = fs::read(fixture(folder).join(name)).map_or((404, Vec::new()), |body| (200, body));
+    let body = if name == "tiny.gguf" {
+        fs::read(Gguf::tiny_llama().write(|_| BF16))
+    } else {
+        fs::read(fixture(folder).join(name))
+    };
+    let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
     let headers = format!("X-Repo-Commit: {commit}\r\nETag: \"{folder}-{name}\"\r\nContent-Length: {}", body.len());
     write!(socket, "HTTP/1.1 {status} \r\nConnection: close\r\n{headers}\r\n\r\n").unwrap();
     if request.starts_with("GET") {
@@ -116,6 +123,18 @@ fn a_revision_is_a_tag_or_a_commit() {
     for revision in ["odd", TAGGED] {
         assert_eq!(answer_of(hub.launch(&format!("owner/tiny@{revision}"))), expected);
     }
+}
+
+#[test]
+fn a_gguf_file_is_named_after_its_repository() {
+    let hub = Hub::start();
+    let expected = answer_of(hub.launch("owner/tiny/tiny.gguf"));
+    assert!(hub.take_requests().iter().all(|request| request.contains("/tiny.gguf ")));
+    assert_eq!(
+        answer_of(hub.launch("owner/tiny/tiny.gguf").env("HF_ENDPOINT", format!("{}/fail503", hub.url))),
+        expected
+    );
+    refuses_to_start(hub.launch("owner/tiny/huge.gguf"), &["has no huge.gguf"]);
 }
 
 #[test]

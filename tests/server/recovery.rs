@@ -62,16 +62,21 @@ fn run_under_fire(
 }
 
 /// A server whose checkpoint has been deleted.
-fn orphaned_server(kv_memory: &str) -> Server {
+fn orphaned_server(kv_memory: &str, settings: &str) -> Server {
     let folder = Folder::tiny_llama();
     folder.edit("config.json", json!({"max_position_embeddings": 4096}));
     let launch = model(&folder).args(["--kv-memory", kv_memory]);
-    launch.config(format!("limits.prompt_chunk = {PROMPT_CHUNK}\nlimits.{PATIENT}")).unwrap().start().unwrap()
+    launch
+        .config(format!("{settings}\nlimits.prompt_chunk = {PROMPT_CHUNK}\nlimits.{PATIENT}"))
+        .unwrap()
+        .start()
+        .unwrap()
 }
 
 #[test]
 fn kills_in_a_prompt_and_in_a_decode_change_nothing_and_lose_no_kv() {
-    let server = orphaned_server("16MiB");
+    // So that every row is computed once, and can be counted.
+    let server = orphaned_server("16MiB", "no_speculation = true\nlimits.prefix_cache = 0");
     let (prompt_tokens, reply_tokens) = (2500.0, 600.0);
     let body = json!({"prompt": "story".repeat(500), "max_tokens": 600, "ignore_eos": true, "seed": 3, "logprobs": 1});
     let cases = [(body.clone(), transcript(&server, &body))];
@@ -103,7 +108,7 @@ fn kills_in_a_prompt_and_in_a_decode_change_nothing_and_lose_no_kv() {
 
 #[test]
 fn kills_change_nothing_in_a_crowd_with_stop_strings_split_characters_and_preemption() {
-    let server = orphaned_server("512KiB");
+    let server = orphaned_server("512KiB", "");
     let case = |index: usize| {
         let fields =
             json!({"max_tokens": 500, "ignore_eos": true, "seed": index, "frequency_penalty": 0.01, "top_p": 0.95});

@@ -143,10 +143,13 @@ pub fn drain(events: Events) -> Vec<String> {
     events.map(Result::unwrap).collect()
 }
 
-/// A stream's events, without the fields that say whose they are.
+/// A stream's events, without the fields that say whose they are and which request came first.
 pub fn anonymous(events: Vec<String>) -> Vec<String> {
     let anonymous = |event: String| match serde_json::from_str::<Value>(&event) {
-        Ok(event) => with(&event, json!({"id": "", "created": 0, "model": ""})).to_string(),
+        Ok(mut event) => {
+            event.pointer_mut("/usage/prompt_tokens_details/cached_tokens").map(Value::take);
+            with(&event, json!({"id": "", "created": 0, "model": ""})).to_string()
+        }
         Err(_) => event,
     };
     events.into_iter().map(anonymous).collect()

@@ -41,7 +41,7 @@ fn a_key_opens_its_tenants_models_and_no_others() {
 
 #[test]
 fn two_tenants_share_a_batch() {
-    let server = two_of_each().args(["--cpu-kernels", "portable"]).start().unwrap();
+    let server = two_of_each().args(["--cpu-kernels", "portable", "--no-speculation"]).start().unwrap();
     let long = stream(&server.client.with_key("key-a"), &with(&endless(), json!({"model": "first", "prompt": "a"})));
     post(&server.client.with_key("key-b"), &with(&endless(), json!({"prompt": "b", "max_tokens": 100})));
     drop(long);

@@ -1,15 +1,18 @@
 //! Decides what the next step computes, and who holds which KV pages. It does no I/O and reads no clock.
 
+mod drafts;
 mod planner;
+mod pool;
 mod shares;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use standfast_control::Limits;
 use standfast_device::PAGE_TOKENS;
-use standfast_journal::Place;
+use standfast_journal::{Place, Prefix};
 
 use self::planner::Planner;
+pub use self::pool::Pool;
 use self::shares::Shares;
 use crate::sequence::Sequence;
 
@@ -18,10 +21,7 @@ pub struct Scheduler {
     sequences: Vec<Sequence>,
     shares: Shares,
     steps: u64,
-    /// The lowest page goes first, so that the pool touches no more memory than it has ever needed at once.
-    free_pages: BTreeSet<u32>,
-    /// In no table, but an earlier executor may still write them.
-    withheld_pages: Vec<u32>,
+    pool: Pool,
     running_max: usize,
     prompt_chunk: usize,
     /// With this many in a step, each further row makes it slower.
@@ -40,20 +40,20 @@ pub struct Work {
     pub sequence: usize,
     /// How many of its uncached tokens to compute.
     pub tokens: usize,
+    /// Guesses at the tokens after those, to be computed too.
+    pub draft: Vec<u32>,
     /// How many pages it held before this plan.
     pub pages_before: usize,
 }
 
 impl Scheduler {
-    pub fn new(pages: usize, limits: &Limits, saturating_rows: usize) -> Self {
+    pub fn new(pool: Pool, limits: &Limits, saturating_rows: usize) -> Self {
         let (running_max, prompt_chunk) = limits.batch_shape();
-        let free_pages = (0..pages as u32).collect();
         Self {
             sequences: Vec::new(),
-            free_pages,
+            pool,
             shares: Shares::default(),
             steps: 0,
-            withheld_pages: Vec::new(),
             running_max,
             prompt_chunk,
             saturating_rows,
@@ -68,8 +68,8 @@ impl Scheduler {
         &mut self.sequences[index]
     }
 
-    pub fn unheld_pages(&self) -> usize {
-        self.free_pages.len() + self.withheld_pages.len()
+    pub fn pool(&self) -> &Pool {
+        &self.pool
     }
 
     pub fn running(&self) -> usize {
@@ -89,22 +89,33 @@ impl Scheduler {
     }
 
     /// Adds a new sequence, or a recovered one with what its tenant has been `served`. It keeps the pages that it
-    /// brings only if all of them are free.
+    /// brings only if it can hold all of them.
     pub fn add(&mut self, mut sequence: Sequence, served: Option<f64>) -> &Sequence {
         sequence.account = self.shares.join(&sequence.request.tenant, sequence.request.weight, served);
-        let claimed = sequence.pages.iter().take_while(|page| self.free_pages.remove(page)).count();
+        let claimed = sequence.pages.iter().take_while(|&&page| self.pool.hold(page)).count();
         if claimed < sequence.pages.len() {
-            self.free_pages.extend(&sequence.pages[..claimed]);
+            self.pool.release(&sequence.pages[..claimed]);
             (sequence.pages, sequence.cached) = (Vec::new(), 0);
         }
         let index = self.sequences.partition_point(|other| other.place.ticket < sequence.place.ticket);
         self.sequences.insert_mut(index, sequence)
     }
 
+    /// Offers a sequence's full pages to the prefix cache. Returns those that the journal does not show there yet.
+    pub fn publish(&mut self, index: usize) -> Vec<(u32, Prefix)> {
+        let (sequence, mut news) = (&mut self.sequences[index], Vec::new());
+        for index in sequence.published..sequence.full_pages() {
+            let (page, prefix) = (sequence.pages[index], sequence.prefixes(index + 1)[index]);
+            news.extend(self.pool.publish(page, prefix).then_some((page, prefix)));
+        }
+        sequence.published = sequence.full_pages();
+        news
+    }
+
     pub fn remove(&mut self, slot: usize) {
         if let Some(index) = self.sequences.iter().position(|sequence| sequence.place.slot == slot) {
             let sequence = self.sequences.remove(index);
-            self.free_pages.extend(sequence.pages);
+            self.pool.release(&sequence.pages);
             self.shares.leave(sequence.account);
         }
     }
@@ -112,16 +123,17 @@ impl Scheduler {
     /// Withholds the `quarantined` pages, and gives each sequence fresh ones for all that it has yet to write.
     /// Returns the pairs of old and fresh pages that hold some of its positions. `None` if too few are free.
     pub fn evacuate(&mut self, quarantined: &[u32]) -> Option<Vec<(u32, u32)>> {
-        self.withheld_pages.extend(quarantined.iter().filter(|page| self.free_pages.remove(page)));
+        quarantined.iter().for_each(|&page| self.pool.withhold(page));
         let needed: usize = self.sequences.iter().map(|sequence| sequence.pages.len() - sequence.full_pages()).sum();
-        if needed > self.free_pages.len() {
+        if needed > self.pool.available() {
             return None;
         }
         let mut copies = Vec::new();
         for sequence in &mut self.sequences {
             for index in sequence.full_pages()..sequence.pages.len() {
-                let old = std::mem::replace(&mut sequence.pages[index], self.free_pages.pop_first()?);
-                self.withheld_pages.push(old);
+                let old = std::mem::replace(&mut sequence.pages[index], self.pool.take());
+                self.pool.release(&[old]);
+                self.pool.withhold(old);
                 copies.extend((index * PAGE_TOKENS < sequence.cached).then_some((old, sequence.pages[index])));
             }
         }
@@ -129,13 +141,14 @@ impl Scheduler {
     }
 
     pub fn end_quarantine(&mut self) {
-        self.free_pages.extend(self.withheld_pages.drain(..));
+        self.pool.end_quarantine();
     }
 
-    /// Takes every sequence's pages away. The plan has no work.
+    /// Takes every sequence's pages away, and empties the prefix cache. The plan has no work.
     pub fn preempt_all(&mut self) -> Plan {
         let preempted: Vec<_> = (0..self.sequences.len()).filter(|&index| self.sequences[index].is_running()).collect();
         preempted.iter().for_each(|&index| self.preempt(index));
+        self.pool.forget_all();
         Plan { preempted, work: Vec::new() }
     }
 
@@ -154,15 +167,24 @@ impl Scheduler {
         Planner::plan(self, |_, sequence| !sequence.is_suspect)
     }
 
+    /// The cached pages that a waiting sequence could begin with. Its last token is always computed, for the logits.
+    fn reusable(&mut self, index: usize) -> Vec<u32> {
+        let sequence = &mut self.sequences[index];
+        self.pool.find(sequence.prefixes((sequence.tokens.len() - 1) / PAGE_TOKENS))
+    }
+
+    fn reuse(&mut self, index: usize, pages: Vec<u32>) {
+        assert!(pages.iter().all(|&page| self.pool.hold(page)), "a cached page can be shared");
+        let sequence = &mut self.sequences[index];
+        (sequence.cached, sequence.published, sequence.pages) = (pages.len() * PAGE_TOKENS, pages.len(), pages);
+        sequence.reused.get_or_insert(sequence.cached);
+    }
+
     /// A sequence gets the pages for its whole prompt at once, so prompts cannot starve each other halfway.
-    fn assign(&mut self, index: usize, tokens: usize) -> Work {
-        let pages_before = self.sequences[index].pages.len();
-        self.sequences[index].last_step = self.steps;
+    fn take_missing_pages(&mut self, index: usize) {
         for _ in 0..self.pages_missing(index) {
-            let page = self.free_pages.pop_first().expect("the caller has counted the free pages");
-            self.sequences[index].pages.push(page);
+            self.sequences[index].pages.push(self.pool.take());
         }
-        Work { sequence: index, tokens, pages_before }
     }
 
     fn pages_missing(&self, index: usize) -> usize {
@@ -171,7 +193,8 @@ impl Scheduler {
     }
 
     fn preempt(&mut self, index: usize) {
-        self.free_pages.extend(self.sequences[index].pages.drain(..));
-        self.sequences[index].cached = 0;
+        let sequence = &mut self.sequences[index];
+        self.pool.release(&std::mem::take(&mut sequence.pages));
+        (sequence.cached, sequence.published) = (0, 0);
     }
 }

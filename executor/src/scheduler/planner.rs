@@ -1,10 +1,10 @@
 //! Plans one step. The tenant that has been served least gets the next piece of it, again and again.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
 
 use super::shares::{PROMPT_TOKEN_COST, REPLY_TOKEN_COST};
-use super::{Plan, Scheduler};
+use super::{Plan, Scheduler, Work};
 use crate::sequence::Sequence;
 
 /// Beside streams or other tenants, prompts get this fraction of a chunk, so that nobody waits long for the next step.
@@ -32,6 +32,7 @@ struct Queue {
     prompts: VecDeque<usize>,
     /// All that hold pages, in order of arrival.
     running: Vec<usize>,
+    /// A page counts once for each of its holders.
     pages: usize,
     takes_part: bool,
     /// One of its requests stays in the queue, and so do those behind it.
@@ -103,19 +104,23 @@ impl<'a> Planner<'a> {
     /// Says whether the tenant may have more to do. Its decodes go first, so that its prompts cannot stall them.
     fn serve(&mut self, account: usize, rows_max: usize) -> bool {
         if let Some(index) = self.queue(account).decodes.pop_front() {
-            self.decode(account, index);
+            self.decode(index);
             return true;
         }
         let Some(&index) = self.queues[&account].prompts.front().filter(|_| self.prompt_budget > 0) else {
             return false;
         };
-        let uncached = self.scheduler.sequences[index].uncached();
-        if self.scheduler.sequences[index].is_running() || self.admit(account, index) {
+        let pages_before = self.scheduler.sequences[index].pages.len();
+        if pages_before > 0 || self.admit(account, index) {
+            let uncached = self.scheduler.sequences[index].uncached();
             let tokens = uncached.min(self.prompt_budget).min(rows_max);
             self.prompt_budget -= tokens;
             // Computing its pages again is no service to a preempted request.
             let is_new = self.scheduler.sequences[index].generated() == 0;
-            self.assign(account, index, tokens, if is_new { PROMPT_TOKEN_COST } else { 0.0 });
+            self.assign(
+                Work { sequence: index, tokens, draft: Vec::new(), pages_before },
+                if is_new { PROMPT_TOKEN_COST } else { 0.0 },
+            );
             if tokens < uncached {
                 return false;
             }
@@ -126,10 +131,12 @@ impl<'a> Planner<'a> {
         true
     }
 
-    fn decode(&mut self, account: usize, index: usize) {
+    fn decode(&mut self, index: usize) {
         while self.scheduler.sequences[index].is_running() {
-            if self.scheduler.pages_missing(index) <= self.scheduler.free_pages.len() {
-                return self.assign(account, index, 1, REPLY_TOKEN_COST);
+            if self.scheduler.pages_missing(index) <= self.scheduler.pool.available() {
+                let pages_before = self.scheduler.sequences[index].pages.len();
+                return self
+                    .assign(Work { sequence: index, tokens: 1, draft: Vec::new(), pages_before }, REPLY_TOKEN_COST);
             }
             // No tenant loses its last sequence while another has two. So the oldest gets to its end, since the
             // pool holds a whole context.
@@ -153,13 +160,16 @@ impl<'a> Planner<'a> {
         if queue.is_blocked || !has_place || !may_pass || !self.plan.preempted.is_empty() {
             return false;
         }
+        let reusable = self.scheduler.reusable(index);
+        let shared = reusable.iter().filter(|&&page| self.scheduler.pool.holders(page) > 0).count();
         // A page stays free for each running sequence, or the newcomer would soon be preempted again.
-        let shortfall = (missing + self.running).saturating_sub(self.scheduler.free_pages.len());
+        let shortfall = (missing - shared + self.running).saturating_sub(self.scheduler.pool.available());
         let Some(victims) = self.victims(index, shortfall, would_hold) else {
             self.pages_bar = self.pages_bar.min(held);
             return false;
         };
         victims.into_iter().for_each(|victim| self.preempt(victim));
+        self.scheduler.reuse(index, reusable);
         let running = &mut self.queue(account).running;
         running.insert(running.partition_point(|&other| other < index), index);
         self.running += 1;
@@ -186,20 +196,28 @@ impl<'a> Planner<'a> {
             }
         }
         candidates.sort_unstable();
-        let mut victims = Vec::new();
+        let (mut victims, mut released) = (Vec::new(), HashMap::<_, usize>::new());
         while shortfall > 0 {
             let (_, index) = candidates.pop()?;
-            shortfall = shortfall.saturating_sub(self.scheduler.sequences[index].pages.len() + 1);
+            let freed = self.scheduler.sequences[index].pages.iter().filter(|&&page| {
+                *released.entry(page).and_modify(|holders| *holders += 1).or_insert(1)
+                    == self.scheduler.pool.holders(page)
+            });
+            shortfall = shortfall.saturating_sub(freed.count() + 1);
             victims.push(index);
         }
         Some(victims)
     }
 
-    fn assign(&mut self, account: usize, index: usize, tokens: usize, token_cost: f64) {
-        let (missing, share) = (self.scheduler.pages_missing(index), &mut self.scheduler.shares[account]);
-        share.served += tokens as f64 * token_cost / share.weight;
-        self.plan.work.push(self.scheduler.assign(index, tokens));
-        self.queue(account).pages += missing;
+    fn assign(&mut self, work: Work, token_cost: f64) {
+        self.scheduler.take_missing_pages(work.sequence);
+        let sequence = &mut self.scheduler.sequences[work.sequence];
+        sequence.last_step = self.scheduler.steps;
+        let (account, gained) = (sequence.account, sequence.pages.len() - work.pages_before);
+        let share = &mut self.scheduler.shares[account];
+        share.served += work.tokens as f64 * token_cost / share.weight;
+        self.plan.work.push(work);
+        self.queue(account).pages += gained;
         self.queue(account).has_work = true;
     }
 

@@ -29,6 +29,7 @@ fn saturating_tenants_get_tokens_by_weight_whatever_binds_and_however_often_exec
         let (max_running, pages) = [(1, 200), (2, 200), (12, 200), (48, 9), (48, 20), (48, 200)][seed as usize % 6];
         let memory = memory_with(MANY_SLOTS, pages);
         let mut sim = Sim::new(&memory, max_running, 64);
+        (sim.idle_pages_max, sim.speculates) = (pages, true);
         let tenants = [(3.0, rng.usize(12..24)), (1.0, rng.usize(12..24))];
         let tokens = contend(&mut sim, &tenants, 12_000 / usize::from(max_running.min(4)), rng);
         let ratio = tokens[0] as f64 / tokens[1] as f64;
@@ -52,6 +53,7 @@ fn a_newcomer_has_its_first_token_in_the_next_step_when_a_flood_holds_every_plac
         for steps_before in 1..30 {
             let memory @ Memory { journal, .. } = &memory_with(MANY_SLOTS, pages);
             let mut sim = Sim::new(memory, max_running, 64);
+            sim.idle_pages_max = steps_before % 2 * pages;
             (1..MANY_SLOTS).for_each(|slot| _ = journal.submit(slot, &request("flood", 60), &vec![1; flood_prompt]));
             (0..steps_before).for_each(|_| _ = sim.step());
             journal.submit(0, &request("quiet", 5), &[2; 10]);

@@ -10,6 +10,8 @@ use standfast_device::{Batch, Chosen, Device, DeviceError, Lingering, Output, PA
 pub const VOCABULARY: usize = 200;
 /// Computing it crashes the executor. It is never drawn.
 pub const POISON: u32 = VOCABULARY as u32 - 1;
+/// At temperature zero, a token is mostly the one that came so many before it.
+const ECHO_DISTANCE: usize = 5;
 
 thread_local! {
     /// The writes, to the journal or to KV pages, after which the writer is killed.
@@ -68,8 +70,8 @@ impl Hardware {
         outcome
     }
 
-    /// For each position, a hash of the sequence up to there as the pages have it.
-    fn compute(&mut self, span: &Span<'_>) -> Vec<DefaultHasher> {
+    /// For each position, a hash of the sequence up to there as the pages have it, and the token to echo.
+    fn compute(&mut self, span: &Span<'_>) -> Vec<(DefaultHasher, u32)> {
         let mut hasher = DefaultHasher::new();
         (0..span.start).for_each(|past| self.kv[cell_of(span.pages, past)].hash(&mut hasher));
         let compute = |(position, &token): (usize, &u32)| {
@@ -83,7 +85,7 @@ impl Hardware {
             self.positions_until_kill = self.positions_until_kill.and_then(|positions| positions.checked_sub(1));
             after_write();
             token.hash(&mut hasher);
-            hasher.clone()
+            (hasher.clone(), self.kv[cell_of(span.pages, (position + 1).saturating_sub(ECHO_DISTANCE))])
         };
         (span.start..).zip(span.tokens).map(compute).collect()
     }
@@ -98,9 +100,12 @@ impl Device for HashingDevice {
         let hashes: Vec<_> =
             hardware.writing(cells, |hardware| spans().flat_map(|span| hardware.compute(span)).collect());
         let choose = |output: &Output| {
-            let (Pick::Draw(draw), mut hasher) = (&output.pick, hashes[output.row].clone()) else { unreachable!() };
+            let (Pick::Draw(draw), (mut hasher, echo)) = (&output.pick, hashes[output.row].clone()) else {
+                unreachable!()
+            };
             (draw.uniform.to_bits(), draw.adjustments.iter().map(|a| a.bias).sum::<f32>().to_bits()).hash(&mut hasher);
-            let token = (hasher.finish() % u64::from(POISON)) as u32;
+            let echoes = draw.temperature == 0.0 && hasher.finish() >> 60 > 0;
+            let token = if echoes { echo % POISON } else { (hasher.finish() % u64::from(POISON)) as u32 };
             Some(Chosen { token, logprobs: output.logprobs.iter().map(|_| (token, -(token as f32))).collect() })
         };
         Ok(batch.outputs.iter().map(choose).collect())

@@ -2,11 +2,12 @@
 
 mod fairness;
 mod hardware;
+mod shortcuts;
 mod stories;
 mod storm;
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -32,6 +33,9 @@ struct Sim<'a> {
     pulse: &'a Pulse,
     hardware: Rc<RefCell<Hardware>>,
     limits: Limits,
+    /// The prefix cache and speculation are off unless a test asks for them.
+    idle_pages_max: usize,
+    speculates: bool,
     engine: Option<Engine<'a, fn()>>,
     deaths: Vec<Death>,
     /// A standby takes over before the keeper has heard of the crash, but no third executor does.
@@ -54,7 +58,17 @@ impl<'a> Sim<'a> {
         let hardware = Hardware { kv: vec![0; journal.geometry().pages * PAGE_TOKENS], ..Hardware::default() };
         let (limits, hardware) =
             (Limits { max_running, prompt_chunk, ..Limits::default() }, Rc::new(RefCell::new(hardware)));
-        Self { journal, pulse, hardware, limits, engine: None, deaths: Vec::new(), unblamed: Vec::new() }
+        Self {
+            journal,
+            pulse,
+            hardware,
+            limits,
+            idle_pages_max: 0,
+            speculates: false,
+            engine: None,
+            deaths: Vec::new(),
+            unblamed: Vec::new(),
+        }
     }
 
     /// One step, by a new executor if the last one has died. Says whether there may be more to do.
@@ -70,6 +84,8 @@ impl<'a> Sim<'a> {
                     end_tokens: vec![END_TOKEN],
                     limits: self.limits,
                     saturating_rows: 4,
+                    idle_pages_max: self.idle_pages_max,
+                    speculates: self.speculates,
                 };
                 let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
                 Engine::take_over(self.journal, self.pulse, device, rules, (|| ()) as fn()).unwrap()
@@ -115,16 +131,20 @@ impl<'a> Sim<'a> {
         self.hardware.borrow().batches.clone()
     }
 
-    /// No page is in two tables, and each holds what its request's progress says. A living executor counts the same.
+    /// Only a full page is in two tables, and each holds what its request's progress says. A living executor counts the same.
     fn audit_pages(&self) {
-        let mut held = HashSet::new();
+        let mut held = HashMap::new();
         for slot in 0..self.journal.geometry().slots {
             let progress = self.journal.progress(slot).unwrap_or_default();
             let [.., table, _] = self.journal.slot_extents(slot);
             let table = self.journal.memory().read(table).unwrap();
             let entries = table.as_chunks().0.iter().take(progress.pages);
             let pages: Vec<_> = entries.map(|&entry| u64::from_ne_bytes(entry) as u32).collect();
-            assert!(pages.iter().all(|&page| held.insert(page)), "a page of slot {slot} is in two tables");
+            for (index, &page) in pages.iter().enumerate() {
+                let is_full = index < progress.cached / PAGE_TOKENS;
+                let is_safe = held.insert(page, is_full).is_none_or(|was_full| was_full && is_full);
+                assert!(is_safe, "a page of slot {slot} is in two tables, and may be written");
+            }
             let cached = (0..progress.cached).map(|position| self.hardware.borrow().kv[cell_of(&pages, position)]);
             let is_intact = cached.eq(self.journal.tokens(slot, 0..progress.cached).unwrap());
             assert!(is_intact || self.engine.is_none(), "the pages of slot {slot} hold something else");

@@ -111,11 +111,12 @@ fn kills_from_outside_and_crashes_between_progress_count_against_nobody() {
 #[test]
 fn a_damaged_slot_fails_alone_or_is_computed_again_but_never_gives_a_wrong_token() {
     let (request, mut outcomes) = (Request { logprobs: Some(0), ..request("a", 12) }, [0; 2]);
-    let prompts = [1, 2, 3].map(|token| [token; 40]);
+    let prompts = [1, 1, 3].map(|token| [token; 40]);
     let expected = prompts.map(|prompt| undisturbed(&request, &prompt));
     let has_run_all = for_each_seed(3000, |seed| {
         let (mut rng, memory @ Memory { journal, .. }) = (fastrand::Rng::with_seed(seed), &memory(6));
         let mut sim = Sim::new(memory, 4, 50);
+        sim.idle_pages_max = rng.usize(..3);
         let places = [0, 1, 2].map(|slot| journal.submit(slot, &request, &prompts[slot]));
         (0..rng.usize(..20)).for_each(|_| _ = sim.step());
 

@@ -39,13 +39,18 @@ struct Tally {
     failures: usize,
     deaths: usize,
     preemptions: u64,
+    cache_hits: usize,
+    right_guesses: u64,
     writes: usize,
 }
 
 fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
     let mut rng = Rng::with_seed(seed);
+    let opening: Vec<u32> = (0..70).map(|_| rng.u32(..POISON)).collect();
     let case = |index| {
         let mut prompt: Vec<u32> = (0..rng.usize(1..70)).map(|_| rng.u32(..POISON)).collect();
+        let shared = rng.usize(..100).min(prompt.len());
+        prompt[..shared].copy_from_slice(&opening[..shared]);
         if has_poison && index == 0 {
             let position = rng.usize(..prompt.len());
             prompt[position] = POISON;
@@ -53,7 +58,8 @@ fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
         let (tenant, weight) = [("a", 1.0), ("b", 1.0), ("c", 3.0)][rng.usize(..3)];
         let base = request(tenant, rng.usize(1..=reply_max.min(CONTEXT - prompt.len())));
         let (seed, ignore_eos, logprobs) = (rng.u64(..), rng.bool(), rng.bool().then_some(0));
-        let request = Request { seed, weight, ignore_eos, logprobs, frequency_penalty: 0.5, ..base };
+        let temperature = f32::from(rng.bool());
+        let request = Request { seed, weight, temperature, ignore_eos, logprobs, frequency_penalty: 0.5, ..base };
         Case { expected: undisturbed(&request, &prompt), request, prompt }
     };
     (0..12).map(case).collect()
@@ -63,6 +69,7 @@ fn play(seed: u64, cases: &[Case], weather: Weather) -> Tally {
     let (mut rng, mut tally) = (Rng::with_seed(!seed), Tally::default());
     let memory = memory(rng.usize(5..12));
     let (journal, mut sim) = (&memory.journal, Sim::new(&memory, rng.u16(1..=8), rng.u16(1..100)));
+    (sim.idle_pages_max, sim.speculates) = ([0, 1, 3, 99, 99][rng.usize(..5)], rng.u8(..4) > 0);
     sim.hardware.borrow_mut().lingers = seed % 2 == 1;
     sim.hardware.borrow_mut().hides_lingering = weather.sabotage == Some(Sabotage::IgnoresLingeringWork);
     // Each open request, and the tokens that its client has seen.
@@ -78,6 +85,7 @@ fn play(seed: u64, cases: &[Case], weather: Weather) -> Tally {
             // A slot that a dead gateway has filled but not recorded, an answer, or a hang-up.
             let end = open[slot].take().and_then(|_| sim.reply(slot)).map(|(_, end)| end);
             tally.answers += usize::from(end.is_some());
+            tally.cache_hits += usize::from(end.is_some() && journal.progress(slot).unwrap().reused > 0);
             tally.failures += usize::from(end == Some(End::Failed));
             let _ = as_process(|| journal.close(slot));
         }
@@ -106,7 +114,12 @@ fn play(seed: u64, cases: &[Case], weather: Weather) -> Tally {
     audit_tokens(journal, &mut open);
     (0..SLOTS).for_each(|slot| journal.close(slot));
     assert!((0..SLOTS).all(|slot| journal.is_free(slot)), "a slot has leaked");
-    Tally { preemptions: journal.counters().preemptions.load(Relaxed), ..tally }
+    let counters = journal.counters();
+    Tally {
+        preemptions: counters.preemptions.load(Relaxed),
+        right_guesses: counters.right_guesses.load(Relaxed),
+        ..tally
+    }
 }
 
 /// A client never sees a wrong token, a token taken back, or a wrong end.
@@ -139,17 +152,18 @@ pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) -> bool {
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing() {
-    let (mut kills, mut preemptions) = (0, 0);
+    let (mut kills, mut rarest) = (0, [0; 3]);
     let has_run_all = for_each_seed(6, |seed| {
         let (cases, calm) = (cases(seed, 30, false), Weather { steps: 60, ..Weather::default() });
-        let Tally { writes, preemptions: more, .. } = play(seed, &cases, calm);
+        let Tally { writes, preemptions, cache_hits, right_guesses, .. } = play(seed, &cases, calm);
         (0..writes).for_each(|write| _ = play(seed, &cases, Weather { kill_after_writes: Some(write), ..calm }));
-        (kills, preemptions) = (kills + writes, preemptions + more);
+        kills += writes;
+        rarest.iter_mut().zip([preemptions, cache_hits as u64, right_guesses]).for_each(|(sum, more)| *sum += more);
     });
     println!("{kills} kills");
     assert!(
-        !has_run_all || kills > 5000 && preemptions > 0,
-        "{kills} kills and {preemptions} preemptions prove too little"
+        !has_run_all || kills > 5000 && !rarest.contains(&0),
+        "{kills} kills and {rarest:?} preemptions, cache hits and right guesses prove too little"
     );
 }
 
@@ -159,10 +173,11 @@ fn storm(seed: u64, sabotage: Option<Sabotage>) -> Tally {
 
 #[test]
 fn replies_are_unchanged_by_neighbours_preemption_hang_ups_kills_faults_and_poison() {
-    let mut sums = [0; 4];
+    let mut sums = [0; 6];
     let has_run_all = for_each_seed(300, |seed| {
-        let Tally { answers, failures, deaths, preemptions, .. } = storm(seed, None);
-        sums.iter_mut().zip([answers, failures, deaths, preemptions as usize]).for_each(|(sum, more)| *sum += more);
+        let Tally { answers, failures, deaths, preemptions, cache_hits, right_guesses, .. } = storm(seed, None);
+        let counts = [answers, failures, deaths, preemptions as usize, cache_hits, right_guesses as usize];
+        sums.iter_mut().zip(counts).for_each(|(sum, more)| *sum += more);
     });
     assert!(!has_run_all || sums[0] > 500 && sums.iter().all(|&sum| sum > 100), "{sums:?} prove too little");
 }

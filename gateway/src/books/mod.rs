@@ -123,8 +123,10 @@ impl Books {
         let Charge { id, tenant, key, model, prompt_tokens, counted_tokens, tokens_max } = charge;
         let used = if let Tab::Running(tokens) = journal.tab(place) { Some((prompt_tokens, tokens)) } else { None };
         let (prompt_tokens, completion_tokens) = used.filter(|_| outcome != Outcome::Failed).unwrap_or_default();
+        let cached_tokens =
+            journal.progress(place.slot).map_or(0, |progress| prompt_tokens.min(progress.reused as u32));
         let time = Timestamp::now();
-        let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens: 0, completion_tokens };
+        let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens, completion_tokens };
         if used.is_some() {
             self.write(&bill);
         }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use standfast_store::Outcome;
 
 use self::logprobs::Logprobs;
-use self::wire::{Choice, Content, Envelope, Usage};
+use self::wire::{Choice, Content, Envelope, PromptDetails, Usage};
 use crate::admission::{Admission, Admitted};
 use crate::body::{self, Response};
 use crate::conversation::Exchange;
@@ -192,7 +192,9 @@ impl Reply {
 
     fn usage(&self) -> Option<Option<Usage>> {
         let (prompt_tokens, completion_tokens) = self.generation.usage();
-        Some(Some(Usage { prompt_tokens, completion_tokens, total_tokens: prompt_tokens + completion_tokens }))
+        let total_tokens = prompt_tokens + completion_tokens;
+        let prompt_tokens_details = PromptDetails { cached_tokens: self.generation.cached_tokens() };
+        Some(Some(Usage { prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details }))
     }
 }
 

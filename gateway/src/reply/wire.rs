@@ -53,4 +53,10 @@ pub struct Usage {
     pub prompt_tokens: usize,
     pub completion_tokens: usize,
     pub total_tokens: usize,
+    pub prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Serialize)]
+pub struct PromptDetails {
+    pub cached_tokens: usize,
 }

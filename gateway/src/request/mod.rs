@@ -19,6 +19,7 @@ use crate::state::{Gateway, Model};
 
 /// What the limits count in advance for a reply without `max_tokens`.
 const GUESSED_REPLY_TOKENS: usize = 256;
+const CACHE_SALT_BYTES_MAX: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Api {
@@ -70,6 +71,7 @@ impl Job {
             id: format!("{id_prefix}-{:032x}", fastrand::u128(..)),
             tenant: caller.tenant.name.clone(),
             weight: caller.tenant.weight,
+            cache_salt: cache_salt(&fields)?,
             key_id: caller.key_id.clone(),
             reserved_tokens,
             max_tokens: asked.unwrap_or(room),
@@ -96,6 +98,13 @@ fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
             Err(fields.invalid("response_format", "only the type `text` is supported"))
         }
         _ => Ok(()),
+    }
+}
+
+fn cache_salt(fields: &Fields<'_>) -> Result<String, ApiError> {
+    match fields.get::<String>("cache_salt")?.unwrap_or_default() {
+        salt if salt.len() <= CACHE_SALT_BYTES_MAX => Ok(salt),
+        _ => Err(fields.invalid("cache_salt", format!("may have at most {CACHE_SALT_BYTES_MAX} bytes"))),
     }
 }
 

@@ -73,11 +73,13 @@ pub async fn run(url: &str, cases: &[Case], clients: usize, is_over: &AtomicBool
 }
 
 /// The events come without their id and time, which differ from run to run, as long as those stay the first event's.
+/// The usage comes without its last number, the cached tokens, which depends on the requests before.
 async fn ask(endpoint: &Endpoint, body: &Value) -> (Timeline, String) {
     let (mut events, mut identity) = (String::new(), None);
     let timeline = endpoint.stream(body, Instant::now(), |event| {
         let identity: &String = identity.get_or_insert_with(|| event.data.split("\"model\"").take(1).collect());
-        events.extend([event.data.strip_prefix(identity).unwrap_or(event.data), "\n"]);
+        let data = event.data.strip_prefix(identity).unwrap_or(event.data);
+        events.extend([data.split_once("\"cached_tokens\":").map_or(data, |(before, _)| before), "\n"]);
     });
     (timeline.await, events)
 }

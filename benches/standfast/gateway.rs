@@ -1,0 +1,77 @@
+//! How many requests the whole server carries, and how long each takes at half of 5,000 a second.
+//!
+//! Each has one token of prompt and one of reply, so its time is nearly all HTTP, the journal and the ledger.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use standfast_loadtest::{Server, median};
+
+const BODY: &str = r#"{"prompt": "a", "max_tokens": 1}"#;
+const CONNECTIONS: u32 = 8;
+const PACED_PER_SECOND: u32 = 2500;
+const ROUND: Duration = Duration::from_secs(1);
+const ROUNDS: usize = 15;
+
+pub fn run(server: &Server) -> Result<()> {
+    let address = server.client.url.trim_start_matches("http://");
+    let rates = (0..ROUNDS).map(|_| Ok(round(address, None)?.len() as f64 / ROUND.as_secs_f64()));
+    println!("{:.0} requests/s", median(&rates.collect::<Result<Vec<_>>>()?));
+    let paced = (0..ROUNDS).map(|_| round(address, Some(ROUND / PACED_PER_SECOND))).collect::<Result<Vec<_>>>()?;
+    let mut all = paced.concat();
+    all.sort_by(f64::total_cmp);
+    let percentile = |sorted: &[f64], percent: usize| sorted[sorted.len() * percent / 100];
+    println!(
+        "at {PACED_PER_SECOND}/s: p50 {:.3} ms, p99 {:.3} ms; the median second's p99 {:.3} ms",
+        percentile(&all, 50),
+        percentile(&all, 99),
+        median(&paced.iter().map(|round| percentile(round, 99)).collect::<Vec<_>>())
+    );
+    Ok(())
+}
+
+/// Each request's milliseconds, in order of length. With a `gap`, they count from the time that it was due.
+///
+/// The driver of `standfast bench` would not do: its timer ticks once a millisecond.
+fn round(address: &str, gap: Option<Duration>) -> Result<Vec<f64>> {
+    let request =
+        format!("POST /v1/completions HTTP/1.1\r\nHost: bench\r\nContent-Length: {}\r\n\r\n{BODY}", BODY.len());
+    let sockets = (0..CONNECTIONS).map(|_| TcpStream::connect(address)).collect::<Result<Vec<_>, _>>()?;
+    let start = Instant::now() + Duration::from_millis(20);
+    let client = |index: u32, socket: TcpStream| {
+        let (mut socket, mut times_ms) = (BufReader::new(socket), Vec::new());
+        for number in (index..).step_by(CONNECTIONS as usize) {
+            let due = gap.map_or_else(|| Instant::now().max(start), |gap| start + gap * number);
+            if due >= start + ROUND {
+                break;
+            }
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            socket.get_mut().write_all(request.as_bytes())?;
+            read_reply(&mut socket)?;
+            times_ms.push(due.elapsed().as_secs_f64() * 1000.0);
+        }
+        Ok(times_ms)
+    };
+    let times_ms = thread::scope(|scope| {
+        let clients: Vec<_> =
+            (0..).zip(sockets).map(|(index, socket)| scope.spawn(move || client(index, socket))).collect();
+        clients.into_iter().map(|client| client.join().expect("a client does not panic")).collect::<Result<Vec<_>>>()
+    });
+    let mut times_ms = times_ms?.concat();
+    times_ms.sort_by(f64::total_cmp);
+    Ok(times_ms)
+}
+
+fn read_reply(socket: &mut BufReader<TcpStream>) -> Result<()> {
+    let mut head = String::new();
+    while !head.ends_with("\r\n\r\n") {
+        ensure!(socket.read_line(&mut head)? > 0, "the server has hung up");
+    }
+    ensure!(head.starts_with("HTTP/1.1 200"), head);
+    let length =
+        head.lines().find_map(|line| line.strip_prefix("content-length: ")).context("a reply has no length")?;
+    Ok(socket.read_exact(&mut vec![0; length.parse()?])?)
+}

@@ -1,0 +1,59 @@
+//! The loader's side of the weight cache. A file there is an image, followed by its CRC-32.
+//!
+//! It is not synced, so a power cut may leave a part of one. That fails the check, and is converted again.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+
+use anyhow::Result;
+use crc32fast::Hasher;
+use standfast_device::ImageDraft;
+
+use crate::fetcher::Question;
+use crate::files::Files;
+use crate::image::Image;
+
+/// From the cache if it can, and otherwise from the tensors and into the cache.
+pub fn fill(image: &Image<'_>, draft: &mut ImageDraft, files: &Files) -> Result<()> {
+    let (recipe, bytes) = (image.recipe(), image.bytes());
+    if restore(files, &recipe, draft, bytes)? {
+        tracing::info!("the weights come from the cache");
+        return Ok(());
+    }
+    image.fill(draft).map(|()| save(files, &recipe, draft, bytes))
+}
+
+/// Says whether it has filled the draft. Otherwise the draft is all zeros, as before.
+fn restore(files: &Files, recipe: &str, draft: &mut ImageDraft, bytes: usize) -> Result<bool> {
+    let Some(mut file) = files.consult_cache(&Question::FindImage { recipe: recipe.into() })? else { return Ok(false) };
+    if read(&mut file, draft, bytes).unwrap_or(false) {
+        return Ok(true);
+    }
+    tracing::warn!("the cached weights are damaged, and are converted again");
+    let clear = |piece: &mut [u8]| {
+        piece.fill(0);
+        Ok(())
+    };
+    Ok(draft.write_pieces(bytes, clear).map(|()| false)?)
+}
+
+fn read(file: &mut File, draft: &mut ImageDraft, bytes: usize) -> io::Result<bool> {
+    let (mut sum, mut stated) = (Hasher::new(), [0; 4]);
+    draft.write_pieces(bytes, |piece| file.read_exact(piece).map(|()| sum.update(piece)))?;
+    file.read_exact(&mut stated)?;
+    Ok(sum.finalize().to_le_bytes() == stated)
+}
+
+/// A failure costs only the next start's time.
+fn save(files: &Files, recipe: &str, draft: &mut ImageDraft, bytes: usize) {
+    let mut save = || {
+        let question = Question::BeginImage { recipe: recipe.into(), bytes: (bytes + size_of::<u32>()) as u64 };
+        let (Some(mut file), mut sum) = (files.consult_cache(&question)?, Hasher::new()) else { return Ok(None) };
+        draft.read_pieces(bytes, |piece| file.write_all(piece).map(|()| sum.update(piece)))?;
+        file.write_all(&sum.finalize().to_le_bytes())?;
+        files.consult_cache(&Question::KeepImage)
+    };
+    if let Err(error) = save() {
+        tracing::warn!("the converted weights are not cached: {error:#}");
+    }
+}

@@ -1,0 +1,96 @@
+//! The fetcher's side of the weight cache: a folder of packed images, of which the least recently used go first.
+//!
+//! An image's name is a hash of this program, the files that the loader was given, and what it says it makes of them.
+//! So no loader can reach another model's image, and nothing stale is ever found.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
+use sha2::{Digest, Sha256};
+
+const EXTENSION: &str = "weights";
+
+pub struct Shelf {
+    folder: PathBuf,
+    bytes_max: u64,
+    inputs: Sha256,
+    /// It has no name yet, so it vanishes if the load is cut short.
+    draft: Option<(File, PathBuf)>,
+}
+
+impl Shelf {
+    pub fn new(folder: PathBuf, bytes_max: u64) -> io::Result<Self> {
+        let mut shelf = Self { folder, bytes_max, inputs: Sha256::new(), draft: None };
+        shelf.note(&fs::metadata("/proc/self/exe")?);
+        Ok(shelf)
+    }
+
+    /// Any write to a file changes its status time, which nobody can set back.
+    pub fn note(&mut self, input: &fs::Metadata) {
+        let times = [input.mtime(), input.mtime_nsec(), input.ctime(), input.ctime_nsec()];
+        self.inputs.update(format!("{} {} {times:?}\n", input.ino(), input.len()));
+    }
+
+    pub fn find(&self, recipe: &str) -> Option<File> {
+        let file = File::open(self.path(recipe)).ok()?;
+        // A folder that cannot be written still serves.
+        let _ = file.set_modified(SystemTime::now());
+        Some(file)
+    }
+
+    /// `None` if the image is larger than the cache.
+    pub fn begin(&mut self, recipe: &str, bytes: u64) -> Result<Option<File>> {
+        if bytes > self.bytes_max {
+            return Ok(None);
+        }
+        let begin = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
+            self.shrink_to(self.bytes_max - bytes)?;
+            let disk = rustix::fs::statvfs(&self.folder)?;
+            // The ledger may be on the same disk.
+            ensure!(disk.f_bavail * disk.f_frsize / 2 >= bytes, "it would take over half of the disk's free space");
+            let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+            Ok(File::from(rustix::fs::open(&self.folder, flags, Mode::RUSR | Mode::WUSR)?))
+        };
+        let file = begin().with_context(|| self.folder.display().to_string())?;
+        self.draft = Some((file.try_clone()?, self.path(recipe)));
+        Ok(Some(file))
+    }
+
+    pub fn keep(&mut self) -> Result<()> {
+        let (file, path) = self.draft.take().context("no image was begun")?;
+        // One that is there was found damaged, or has just been made by another server.
+        let _ = fs::remove_file(&path);
+        let handle = format!("/proc/self/fd/{}", file.as_raw_fd());
+        rustix::fs::linkat(CWD, handle, CWD, &path, AtFlags::SYMLINK_FOLLOW).with_context(|| path.display().to_string())
+    }
+
+    fn path(&self, recipe: &str) -> PathBuf {
+        self.folder.join(hex::encode(self.inputs.clone().chain_update(recipe).finalize())).with_extension(EXTENSION)
+    }
+
+    /// The folder may hold other things, which are left alone.
+    fn shrink_to(&self, mut room: u64) -> io::Result<()> {
+        let is_image = |path: &PathBuf| {
+            path.extension().is_some_and(|extension| extension == EXTENSION)
+                && path.file_stem().is_some_and(|stem| stem.len() == 2 * Sha256::output_size())
+        };
+        let paths = fs::read_dir(&self.folder)?.flatten().map(|entry| entry.path()).filter(is_image);
+        let mut images: Vec<_> = paths.filter_map(|path| Some((path.metadata().ok()?, path))).collect();
+        images.sort_by_key(|(metadata, _)| metadata.modified().ok());
+        for (metadata, path) in images.iter().rev() {
+            match room.checked_sub(metadata.len()) {
+                Some(left) => room = left,
+                // Another server may have been quicker.
+                None => _ = fs::remove_file(path),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,136 @@
+//! GGUF files that tests write.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use candle_core::quantized::gguf_file::{self, Value};
+use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{DType, Device, Tensor};
+
+use crate::checkpoints::Folder;
+use crate::support::{fixture, read_json};
+
+pub struct Gguf {
+    pub settings: BTreeMap<&'static str, Value>,
+    pub tensors: BTreeMap<String, Tensor>,
+    folder: Folder,
+}
+
+pub fn text(text: &str) -> Value {
+    Value::String(text.into())
+}
+
+impl Gguf {
+    /// The fixture as llama.cpp's converter would write it.
+    pub fn tiny_llama() -> Self {
+        let source = fixture("tiny-llama");
+        let mut tensors = BTreeMap::new();
+        for shard in 1..=4 {
+            let path = source.join(format!("model-0000{shard}-of-00004.safetensors"));
+            for (name, tensor) in candle_core::safetensors::load(path, &Device::Cpu).unwrap() {
+                let (name, mut tensor) = (rename(&name), tensor.to_dtype(DType::F32).unwrap());
+                if name.contains("attn_q") || name.contains("attn_k") {
+                    let halves = tensor.reshape(((), 2, 16, 128)).unwrap();
+                    tensor = halves.transpose(1, 2).unwrap().reshape(((), 128)).unwrap();
+                }
+                tensors.insert(name, tensor);
+            }
+        }
+        let divisors = (0..16).map(|pair| {
+            let turns = 64.0 * 500_000f32.powf(-pair as f32 / 16.0) / std::f32::consts::TAU;
+            let kept = ((turns - 1.0) / 3.0).clamp(0.0, 1.0);
+            (kept + (1.0 - kept) / 8.0).recip()
+        });
+        tensors.insert("rope_freqs.weight".into(), Tensor::from_iter(divisors, &Device::Cpu).unwrap());
+
+        let mut tokens = vec![text("<eos>"); 257];
+        for (token, id) in read_json(source.join("tokenizer.json"))["model"]["vocab"].as_object().unwrap() {
+            tokens[id.as_u64().unwrap() as usize] = text(token);
+        }
+        let kinds = (0..257).map(|id| Value::I32(if id == 256 { 3 } else { 1 }));
+        let settings = [
+            ("general.architecture", text("llama")),
+            ("llama.block_count", Value::U32(2)),
+            ("llama.context_length", Value::U32(512)),
+            ("llama.embedding_length", Value::U32(128)),
+            ("llama.feed_forward_length", Value::U32(160)),
+            ("llama.attention.head_count", Value::U32(4)),
+            ("llama.attention.head_count_kv", Value::U32(2)),
+            ("llama.attention.layer_norm_rms_epsilon", Value::F32(1e-6)),
+            ("llama.rope.freq_base", Value::F32(500_000.0)),
+            ("tokenizer.ggml.model", text("gpt2")),
+            ("tokenizer.ggml.pre", text("gpt-2")),
+            ("tokenizer.ggml.tokens", Value::Array(tokens)),
+            ("tokenizer.ggml.token_type", Value::Array(kinds.collect())),
+            ("tokenizer.ggml.merges", Value::Array(Vec::new())),
+            ("tokenizer.ggml.eos_token_id", Value::U32(256)),
+            ("tokenizer.chat_template", text(&fs::read_to_string(source.join("chat_template.jinja")).unwrap())),
+        ];
+        Self { settings: settings.into(), tensors, folder: Folder::empty() }
+    }
+
+    /// Random weights, in rows that are whole blocks of any type.
+    pub fn wide() -> Self {
+        let (mut gguf, mut rng) = (Self::tiny_llama(), fastrand::Rng::with_seed(1));
+        gguf.tensors.remove("rope_freqs.weight");
+        for tensor in gguf.tensors.values_mut() {
+            let widen = |&size: &usize| {
+                if size == 257 {
+                    size
+                } else if size == 64 {
+                    128
+                } else {
+                    256
+                }
+            };
+            let shape: Vec<_> = tensor.dims().iter().map(widen).collect();
+            let values =
+                (0..shape.iter().product()).map(|_| if shape.len() == 1 { 1.0 } else { (rng.f32() - 0.5) / 5.0 });
+            *tensor = Tensor::from_iter(values, &Device::Cpu).unwrap().reshape(shape).unwrap();
+        }
+        gguf.settings.extend(["llama.embedding_length", "llama.feed_forward_length"].map(|key| (key, Value::U32(256))));
+        gguf
+    }
+
+    /// `kind` gives each matrix's type, by its name. The tensors here become what the file holds.
+    pub fn write(&mut self, kind: impl Fn(&str) -> GgmlDType) -> PathBuf {
+        let mut rounded = Vec::new();
+        for (name, tensor) in &mut self.tensors {
+            let stored =
+                QTensor::quantize(tensor, if tensor.rank() == 1 { GgmlDType::F32 } else { kind(name) }).unwrap();
+            *tensor = stored.dequantize(&Device::Cpu).unwrap();
+            rounded.push((name.as_str(), stored));
+        }
+        let settings: Vec<_> = self.settings.iter().map(|(&key, value)| (key, value)).collect();
+        let tensors: Vec<_> = rounded.iter().map(|(name, tensor)| (*name, tensor)).collect();
+        let path = self.folder.path("model.gguf");
+        let mut file = BufWriter::new(File::create(&path).unwrap());
+        gguf_file::write(&mut file, &settings, &tensors).unwrap();
+        file.flush().unwrap();
+        path
+    }
+}
+
+pub fn alter(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    change(&mut bytes);
+    fs::write(path, bytes).unwrap();
+}
+
+fn rename(name: &str) -> String {
+    let changes = [
+        ("model.embed_tokens", "token_embd"),
+        ("model.norm", "output_norm"),
+        ("lm_head", "output"),
+        ("model.layers", "blk"),
+        ("input_layernorm", "attn_norm"),
+        ("post_attention_layernorm", "ffn_norm"),
+        ("o_proj", "output"),
+        ("_proj", ""),
+        ("self_attn.", "attn_"),
+        ("mlp.", "ffn_"),
+    ];
+    changes.iter().fold(name.into(), |name: String, (from, to)| name.replace(from, to))
+}
