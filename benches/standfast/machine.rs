@@ -5,8 +5,9 @@ use std::thread;
 use std::time::Instant;
 
 use standfast_device::Format;
+use standfast_loadtest::median;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const LINE_BYTES: usize = 64;
 
 /// Bytes a second, when each thread touches every cache line of its part of `memory`.
@@ -14,7 +15,7 @@ pub fn bandwidth(memory: &[u8], threads: usize) -> f64 {
     let part_bytes = memory.len() / threads;
     // Processors differ in how many streams keep most reads in flight.
     let rates = [1, 2, 4, 8].map(|streams| {
-        best_rate(threads, |thread| {
+        rate(threads, |thread| {
             let (part, stream_bytes) = (&memory[thread * part_bytes..][..part_bytes], part_bytes / streams);
             let mut sum = 0;
             for offset in (0..stream_bytes).step_by(LINE_BYTES) {
@@ -34,9 +35,9 @@ pub fn arithmetic(kernels: &str, format: Format, threads: usize) -> Option<f64> 
     use std::arch::asm;
     const TURNS: usize = 5_000_000;
     /// Each turn runs the instructions once for each of twelve registers, which they call `\r`.
-    macro_rules! rate {
+    macro_rules! time {
         ($each:expr, $($instruction:literal),*) => {
-            best_rate(threads, |_| {
+            rate(threads, |_| {
                 // SAFETY: the server on this machine runs these kernels, so the processor has the instructions. They
                 // touch no memory, and only registers that the C calling convention lets anyone overwrite.
                 unsafe {
@@ -50,13 +51,13 @@ pub fn arithmetic(kernels: &str, format: Format, threads: usize) -> Option<f64> 
         };
     }
     Some(match (kernels, format) {
-        ("avx512" | "avx512-vnni", Format::Q8_0 | Format::Q4_0) => rate!(64, r"vpdpbusd zmm\r, zmm14, zmm15"),
-        ("avx512", Format::Bf16) => rate!(32, r"vdpbf16ps zmm\r, zmm14, zmm15"),
-        ("avx512" | "avx512-vnni", _) => rate!(16, r"vfmadd231ps zmm\r, zmm14, zmm15"),
+        ("avx512" | "avx512-vnni", Format::Q8_0 | Format::Q4_0) => time!(64, r"vpdpbusd zmm\r, zmm14, zmm15"),
+        ("avx512", Format::Bf16) => time!(32, r"vdpbf16ps zmm\r, zmm14, zmm15"),
+        ("avx512" | "avx512-vnni", _) => time!(16, r"vfmadd231ps zmm\r, zmm14, zmm15"),
         ("avx2", Format::Q8_0 | Format::Q4_0) => {
-            rate!(32, "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\r, ymm\r, ymm13")
+            time!(32, "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\r, ymm\r, ymm13")
         }
-        ("avx2", _) => rate!(8, r"vfmadd231ps ymm\r, ymm14, ymm15"),
+        ("avx2", _) => time!(8, r"vfmadd231ps ymm\r, ymm14, ymm15"),
         _ => return None,
     })
 }
@@ -67,7 +68,7 @@ pub fn arithmetic(_kernels: &str, _format: Format, _threads: usize) -> Option<f6
 }
 
 /// `work` says how much it has done.
-fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
+fn rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
     let round = |_| {
         let (start, work) = (Instant::now(), &work);
         let done: usize = thread::scope(|scope| {
@@ -76,5 +77,5 @@ fn best_rate(threads: usize, work: impl Fn(usize) -> usize + Sync) -> f64 {
         });
         done as f64 / start.elapsed().as_secs_f64()
     };
-    (0..ROUNDS).map(round).fold(0.0, f64::max)
+    median(&[(); ROUNDS].map(round))
 }

@@ -29,10 +29,10 @@ pub fn run(ours: &Server, threads: usize, peers: &[String]) -> Result<()> {
     ];
     let is_on_cpu = ours.status()?.models[0].device == DeviceName::Cpu;
     for (name, measure, limit) in measures {
-        let (mut best, mut best_limit) = (vec![0.0; servers.len()], f64::NAN);
+        let (mut best, mut limits) = (vec![0.0; servers.len()], Vec::new());
         for _ in 0..ROUNDS {
             if let Some(limit) = limit.filter(|_| is_on_cpu) {
-                best_limit = limit(ours, threads)?.map_or(best_limit, |limit| limit.max(best_limit));
+                limits.extend(limit(ours, threads)?);
             }
             for (url, best) in servers.iter().zip(&mut best) {
                 // New connections, because a server may close the old ones while the others take their turns.
@@ -43,8 +43,8 @@ pub fn run(ours: &Server, threads: usize, peers: &[String]) -> Result<()> {
         if let Some(fastest) = best[1..].iter().copied().reduce(f64::max) {
             print!("   {:.2} times the fastest peer of {:.1?}", best[0] / fastest, &best[1..]);
         }
-        if best_limit.is_finite() {
-            print!("   {:.0}% of the machine's limit of {best_limit:.1}", best[0] / best_limit * 100.0);
+        if let Some(limit) = limits.iter().copied().reduce(f64::max) {
+            print!("   {:.0}% of the machine's limit, the best of {limits:.1?}", best[0] / limit * 100.0);
         }
         println!();
     }

@@ -11,8 +11,8 @@ use super::pool::Pool;
 use super::rows::Rows;
 use super::simd::{LANES, Line, Simd};
 use super::tile::{self, Ahead, Inputs, Sums, TILE_ROWS_MAX};
-use super::{kv, layout, math};
-use crate::{Attention, Format, PAGE_TOKENS, Span};
+use super::{kv, math};
+use crate::{Attention, PAGE_TOKENS, Span};
 
 thread_local! {
     /// A tile's queries and their scores.
@@ -112,16 +112,16 @@ impl Layer<'_> {
             let (qkv, offset) = (self.qkv.row(row), position % PAGE_TOKENS);
 
             math::rotate(&qkv[(heads + kv_head) * head_dim..][..head_dim], self.plan.turns.row(row), head);
-            let panel = &mut keys[offset / LANES * head_dim / 2..];
             for (chunk, lanes) in head.as_chunks().0.iter().enumerate() {
                 for (dimension, bits) in (chunk * LANES..head_dim).zip(to_finite_f16(simd, lanes)) {
-                    panel[dimension / 2].0[layout::place(Format::F16, offset % LANES, dimension)] = bits;
+                    keys[dimension].0[offset] = bits;
                 }
             }
 
             head[..head_dim].copy_from_slice(&qkv[(heads + kv_heads + kv_head) * head_dim..][..head_dim]);
-            for (panel, lanes) in values.chunks_mut(kv::VALUE_PANEL_LINES).zip(head.as_chunks().0) {
-                panel[offset / 2].0.as_chunks_mut().0[offset % 2] = to_finite_f16(simd, lanes);
+            for (panel, lanes) in head.as_chunks().0.iter().enumerate() {
+                values[panel / 2 * kv::VALUE_GROUP_LINES + offset].0.as_chunks_mut().0[panel % 2] =
+                    to_finite_f16(simd, lanes);
             }
         }
     }
@@ -188,9 +188,8 @@ impl Reader<'_> {
         scores.shape(count, page_count * PAGE_TOKENS);
         for page in 0..page_count {
             let next = if page + 1 < page_count { self.block(page + 1).0 } else { self.block(0).1 };
-            let panels = self.block(page).0.split_at(head_dim / 2).into();
             let mut sums = Sums::ZERO;
-            tile::multiply::<S, { tile::F16 }>(simd, inputs, panels, &mut sums, &mut fetch(next));
+            tile::multiply::<S, { tile::F16 }>(simd, inputs, self.block(page).0, &mut sums, &mut fetch(next));
             for (index, sums) in sums.0[..count].iter().enumerate() {
                 scores.row_mut(index)[page * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(sums.as_flattened());
             }
@@ -214,7 +213,7 @@ impl Reader<'_> {
 
     #[inline(always)]
     fn mix<S: Simd>(&self, simd: S, weights: &Rows, totals: &[f32], to: &Disjoint<'_, f32>, stride: usize) {
-        const GROUP_LINES: usize = 2 * kv::VALUE_PANEL_LINES;
+        const GROUP_LINES: usize = kv::VALUE_GROUP_LINES;
         let (head_dim, visible) = (self.layer.shape.head_dim, self.visible_max());
         let (page_count, groups) = (visible.div_ceil(PAGE_TOKENS), head_dim.div_ceil(2 * LANES));
         for group in 0..groups {
@@ -224,9 +223,8 @@ impl Reader<'_> {
                     true => &self.block(page + 1).1[group * GROUP_LINES..],
                     false => &self.block(0).1[(group + 1) * GROUP_LINES..],
                 };
-                let lines = (visible - page * PAGE_TOKENS).min(PAGE_TOKENS).div_ceil(2);
-                let values = &self.block(page).1[group * GROUP_LINES..];
-                let panels = [&values[..lines], &values[kv::VALUE_PANEL_LINES..][..lines]];
+                let lines = (visible - page * PAGE_TOKENS).min(PAGE_TOKENS);
+                let panels = &self.block(page).1[group * GROUP_LINES..][..lines];
                 let values = &weights.values()[page * PAGE_TOKENS..];
                 let inputs = Inputs { values, stride: weights.stride(), count: weights.count() };
                 tile::multiply::<S, { tile::F16 }>(simd, inputs, panels, &mut sums, &mut fetch(next));

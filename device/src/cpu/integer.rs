@@ -16,6 +16,8 @@ use crate::BLOCK;
 
 /// A block's weights are unpacked once for this many rows, whose sums stay in the first cache.
 pub const STRIP_ROWS: usize = 64;
+/// How far ahead weights are fetched. It runs on into the next group, which is usually the thread's next task.
+const AHEAD_BYTES: usize = 8192;
 /// With fewer, handing the rounding to other threads takes longer than doing it.
 const SHARED_ROWS_MIN: usize = 8;
 
@@ -62,9 +64,8 @@ impl Quantized {
         sums: &mut [[Lanes; 2]],
     ) {
         for (lines, blocks) in group.chunks_exact(block_lines(BITS)).zip(self.blocks.chunks_exact(self.rows)) {
-            // The thread's next task is usually the next group.
             for line in 0..block_lines(BITS) {
-                simd.prefetch(lines.as_ptr().wrapping_add(group.len() + line).cast());
+                simd.prefetch(lines.as_ptr().wrapping_add(line).wrapping_byte_add(AHEAD_BYTES).cast());
             }
             let halves = lines[0].0.as_chunks::<LANES>().0;
             let scales = [simd.widen_f16(&halves[0]), simd.widen_f16(&halves[1])];

@@ -12,7 +12,8 @@ use crate::{Attention, PAGE_TOKENS};
 
 const _: () = assert!(PAGE_TOKENS == 2 * LANES, "a page's keys are one group of panels");
 
-pub const VALUE_PANEL_LINES: usize = PAGE_TOKENS / 2;
+/// Of two panels, which hold 32 dimensions.
+pub const VALUE_GROUP_LINES: usize = PAGE_TOKENS;
 
 pub fn page_bytes(shape: &Attention) -> usize {
     shape.layers * shape.kv_heads * block_lines(shape) * size_of::<Line>()
@@ -23,7 +24,7 @@ pub fn key_lines(shape: &Attention) -> usize {
 }
 
 pub fn block_lines(shape: &Attention) -> usize {
-    key_lines(shape) + 2 * shape.head_dim.div_ceil(2 * LANES) * VALUE_PANEL_LINES
+    key_lines(shape) + shape.head_dim.div_ceil(2 * LANES) * VALUE_GROUP_LINES
 }
 
 /// The number of a block's first line.

@@ -21,9 +21,9 @@ pub fn pack<E: Send>(
     read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
     pack_rows(matrix, image, matrix.depth, read, |group, output, row| {
-        let panel = &mut group[output / LANES * panel_lines(matrix)..];
         for (step, &bits) in row.iter().enumerate() {
-            panel[step / 2].0[place(matrix.format, output % LANES, step)] = bits;
+            let (line, index) = place(matrix.format, output, step);
+            group[line].0[index] = bits;
         }
     })
 }
@@ -63,20 +63,19 @@ fn pack_rows<T: Clone + Default, E: Send>(
 
 /// Reads one output's weights back, which lets one matrix be both the embedding table and the output head.
 pub fn unpack_row(matrix: &Matrix, image: &[u8], output: usize, row: &mut [f32]) {
+    let (group, output) = (&lines(matrix, image)[output / (2 * LANES) * group_lines(matrix)..], output % (2 * LANES));
     if let Some(bits) = matrix.format.quantized_bits() {
-        let group = &lines(matrix, image)[output / (2 * LANES) * group_lines(matrix)..];
-        return blocks::unpack_row(group, bits, output % (2 * LANES), &mut row[..matrix.depth]);
+        return blocks::unpack_row(group, bits, output, &mut row[..matrix.depth]);
     }
-    let panel = &lines(matrix, image)[output / LANES * panel_lines(matrix)..];
     for (step, value) in row[..matrix.depth].iter_mut().enumerate() {
-        *value = matrix.format.widen(panel[step / 2].0[place(matrix.format, output % LANES, step)]);
+        let (line, index) = place(matrix.format, output, step);
+        *value = matrix.format.widen(group[line].0[index]);
     }
 }
 
-/// Where in its line a lane keeps a step of depth, in 16 bits.
-#[inline(always)]
-pub fn place(format: Format, lane: usize, step: usize) -> usize {
-    if format == Format::F16 { step % 2 * LANES + lane } else { 2 * lane + step % 2 }
+/// Where a 16-bit group keeps a step of one of its outputs: the line, and the place in it.
+fn place(format: Format, output: usize, step: usize) -> (usize, usize) {
+    if format == Format::F16 { (step, output) } else { (step / 2 * 2 + output / LANES, output % LANES * 2 + step % 2) }
 }
 
 pub fn lines<'a>(matrix: &Matrix, image: &'a [u8]) -> &'a [Line] {
@@ -89,9 +88,5 @@ pub fn groups(matrix: &Matrix) -> usize {
 
 pub fn group_lines(matrix: &Matrix) -> usize {
     let quantized = |bits| matrix.depth.div_ceil(BLOCK) * blocks::block_lines(bits);
-    matrix.format.quantized_bits().map_or(2 * panel_lines(matrix), quantized)
-}
-
-pub fn panel_lines(matrix: &Matrix) -> usize {
-    matrix.depth.div_ceil(2)
+    matrix.format.quantized_bits().map_or(matrix.depth.next_multiple_of(2), quantized)
 }

@@ -9,6 +9,9 @@ use super::tile::{self, Ahead, Encoding, Inputs, Sums};
 use super::{layout, math};
 use crate::{Format, Matrix};
 
+/// While memory is the limit, fetching further ahead than this is slower.
+const STREAM_AHEAD_BYTES: usize = 2048;
+
 pub struct Product<'a> {
     pub from: &'a Rows,
     pub matrix: &'a Matrix,
@@ -83,7 +86,7 @@ impl Product<'_> {
     fn all_groups<S: Simd, const E: Encoding>(&self, simd: S, pool: &mut Pool, from: &Rows, to: &mut Rows) {
         let (rows, stride) = (from.count(), to.stride());
         assert!(rows == to.count() && self.matrix.outputs <= stride && self.matrix.depth <= self.from.stride());
-        let (lines, panel_lines) = (layout::lines(self.matrix, self.image), layout::panel_lines(self.matrix));
+        let (lines, group_lines) = (layout::lines(self.matrix, self.image), layout::group_lines(self.matrix));
         let width = if self.matrix.gated { LANES } else { 2 * LANES };
         let tiles = rows.div_ceil(S::ROWS_SINGLE);
         let to = Disjoint::new(to.values_mut());
@@ -91,11 +94,12 @@ impl Product<'_> {
             simd.enter(
                 #[inline(always)]
                 || {
-                    let group_lines = &lines[group * 2 * panel_lines..][..2 * panel_lines];
-                    let panels = group_lines.split_at(panel_lines).into();
-                    // The thread's next task is usually the next group. Its tiles share the work of fetching it.
-                    let step = size_of::<Line>().div_ceil(tiles);
-                    let mut ahead = Ahead { address: group_lines.as_ptr_range().end.cast(), step };
+                    let panels = &lines[group * group_lines..][..group_lines];
+                    // With more rows there is time to fetch the next group, which is usually the thread's next task.
+                    let distance = if rows <= 2 { STREAM_AHEAD_BYTES } else { size_of_val(panels) };
+                    let address = panels.as_ptr().wrapping_byte_add(distance).cast();
+                    // The tiles share the work of fetching.
+                    let mut ahead = Ahead { address, step: size_of::<Line>().div_ceil(tiles) };
                     for index in 0..tiles {
                         // Even tiles: eight rows as four and four keep the multipliers busier than six and two.
                         let (first, end) = (index * rows / tiles, (index + 1) * rows / tiles);
@@ -129,7 +133,8 @@ impl Product<'_> {
 
 /// Rounds each two neighbours to BF16, ties to even, and keeps them in the bits of one `f32`.
 fn round_to_pairs<S: Simd>(simd: S, pool: &mut Pool, from: &Rows, to: &mut Rows) {
-    to.shape(from.count(), from.stride() / 2);
+    // An odd number of line pairs. Rows that lie a power of two apart would push each other out of the first cache.
+    to.shape(from.count(), (from.stride() / 2).next_multiple_of(2 * LANES) | (2 * LANES));
     pool.each_row(to, |row, out| {
         simd.enter(
             #[inline(always)]

@@ -21,6 +21,7 @@ mod sample;
 mod simd;
 #[cfg(test)]
 pub(crate) mod tests;
+#[allow(unsafe_code)]
 mod tile;
 
 use std::collections::HashSet;

@@ -1,7 +1,7 @@
 //! The one inner loop behind every product, in matrices and in attention.
 //!
-//! A *panel* holds sixteen outputs, one in each lane, as one [`Line`] for every two steps of depth. A lane adds its
-//! products strictly in order of depth, so a sum has the same bits however many rows share the tile.
+//! A *panel* holds sixteen outputs, one in each lane, and a *group* two panels, interleaved so that memory is read as one
+//! stream. A lane adds its products strictly in order of depth, so a sum has the same bits however many rows share the tile.
 
 use super::simd::{LANES, Lanes, Line, Simd};
 
@@ -30,31 +30,31 @@ pub struct Ahead {
     pub step: usize,
 }
 
-/// How a line is laid out and multiplied.
+/// How a group's lines are laid out and multiplied.
 pub type Encoding = u8;
-/// Sixteen F16 values for one step of depth, then sixteen for the next.
+/// A line for each step of depth, with both panels' F16 values.
 pub const F16: Encoding = 0;
-/// Each lane's two BF16 values side by side.
+/// For each two steps of depth, a line for each panel, with each lane's two BF16 values side by side.
 pub const BF16: Encoding = 1;
 /// As [`BF16`], and each input holds a pair of BF16 values too.
 pub const BF16_PAIRS: Encoding = 2;
 
-/// Adds `inputs × panels` to `sums`. There may be up to `S::ROWS_SINGLE` rows.
+/// Adds `inputs × group` to `sums`. There may be up to `S::ROWS_SINGLE` rows.
 #[inline(always)]
 pub fn multiply<S: Simd, const E: Encoding>(
     simd: S,
     inputs: Inputs<'_>,
-    panels: [&[Line]; 2],
+    group: &[Line],
     sums: &mut Sums,
     ahead: &mut Ahead,
 ) {
     macro_rules! by_row_count {
         ($($rows:literal)*) => {
             match inputs.count {
-                $($rows if $rows <= S::ROWS_PAIRED => tile::<S, E, $rows, 2>(simd, inputs, panels, sums, 0, ahead),
+                $($rows if $rows <= S::ROWS_PAIRED => tile::<S, E, $rows, 2>(simd, inputs, group, sums, 0, ahead),
                 $rows if $rows <= S::ROWS_SINGLE => {
-                    tile::<S, E, $rows, 1>(simd, inputs, [panels[0]], sums, 0, ahead);
-                    tile::<S, E, $rows, 1>(simd, inputs, [panels[1]], sums, 1, ahead);
+                    tile::<S, E, $rows, 1>(simd, inputs, group, sums, 0, ahead);
+                    tile::<S, E, $rows, 1>(simd, inputs, group, sums, 1, ahead);
                 })*
                 rows => unreachable!("a tile of {rows} rows"),
             }
@@ -68,7 +68,7 @@ pub fn multiply<S: Simd, const E: Encoding>(
 fn tile<S: Simd, const E: Encoding, const ROWS: usize, const PANELS: usize>(
     simd: S,
     inputs: Inputs<'_>,
-    mut panels: [&[Line]; PANELS],
+    group: &[Line],
     sums: &mut Sums,
     first_panel: usize,
     ahead: &mut Ahead,
@@ -76,49 +76,42 @@ fn tile<S: Simd, const E: Encoding, const ROWS: usize, const PANELS: usize>(
     simd.enter(
         #[inline(always)]
         move || {
-            // Cutting every slice to the same length here removes the bounds checks from the loop.
-            let lines = panels[0].len();
-            let mut singles: [&[f32]; ROWS] = [&[]; ROWS];
-            let mut doubles: [&[[f32; 2]]; ROWS] = [&[]; ROWS];
+            let count = if E == BF16_PAIRS { group.len() / 2 } else { group.len() };
+            let mut rows: [&[f32]; ROWS] = [&[]; ROWS];
             let mut totals = [[simd.splat(0.0); PANELS]; ROWS];
             for row in 0..ROWS {
-                let values = &inputs.values[row * inputs.stride..];
-                match E {
-                    BF16_PAIRS => singles[row] = &values[..lines],
-                    _ => doubles[row] = &values.as_chunks().0[..lines],
-                }
+                rows[row] = &inputs.values[row * inputs.stride..][..count];
                 for panel in 0..PANELS {
                     totals[row][panel] = simd.load(&sums.0[row][first_panel + panel]);
                 }
             }
-            for panel in 0..PANELS {
-                panels[panel] = &panels[panel][..lines];
-            }
 
             let Ahead { mut address, step } = *ahead;
-            for line in 0..lines {
-                for _ in 0..PANELS {
+            // One step of F16 in each turn: with two, the compiler loads all inputs first, and pushes sums out of registers.
+            for (turn, lines) in group.chunks_exact(if E == F16 { 1 } else { 2 }).enumerate() {
+                for _ in 0..lines.len().min(PANELS) {
                     simd.prefetch(address);
-                    address = address.wrapping_add(step);
+                    address = address.wrapping_add(if E == F16 { step * PANELS / 2 } else { step });
                 }
-                if E == BF16_PAIRS {
-                    for row in 0..ROWS {
-                        for panel in 0..PANELS {
-                            let total = &mut totals[row][panel];
-                            *total = simd.dot_bf16(&panels[panel][line], singles[row][line], *total);
-                        }
-                    }
-                    continue;
-                }
-                for half in 0..2 {
+                let halves = if E == BF16 { 2 } else { 1 };
+                for half in 0..halves {
                     let mut weights = [simd.splat(0.0); PANELS];
                     for panel in 0..PANELS {
-                        weights[panel] = widen::<S, E>(simd, &panels[panel][line], half);
+                        weights[panel] = match E {
+                            F16 => simd.widen_f16(&lines[0].0.as_chunks().0[first_panel + panel]),
+                            BF16 => simd.widen_bf16(&lines[first_panel + panel], half),
+                            _ => continue,
+                        };
                     }
                     for row in 0..ROWS {
-                        let input = simd.splat(doubles[row][line][half]);
+                        // SAFETY: a row has `count` values, which is `halves` for each turn.
+                        let input = unsafe { *rows[row].get_unchecked(turn * halves + half) };
                         for panel in 0..PANELS {
-                            totals[row][panel] = simd.mul_add(input, weights[panel], totals[row][panel]);
+                            let total = &mut totals[row][panel];
+                            *total = match E {
+                                BF16_PAIRS => simd.dot_bf16(&lines[first_panel + panel], input, *total),
+                                _ => simd.mul_add(simd.splat(input), weights[panel], *total),
+                            };
                         }
                     }
                 }
@@ -132,12 +125,4 @@ fn tile<S: Simd, const E: Encoding, const ROWS: usize, const PANELS: usize>(
             }
         },
     );
-}
-
-#[inline(always)]
-fn widen<S: Simd, const E: Encoding>(simd: S, line: &Line, half: usize) -> S::Vector {
-    match E {
-        F16 => simd.widen_f16(&line.0.as_chunks().0[half]),
-        _ => simd.widen_bf16(line, half),
-    }
 }

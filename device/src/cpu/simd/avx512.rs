@@ -26,9 +26,9 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     type Unpacked = [__m512i; QUADS];
 
     const NAME: &str = if BF16 { "avx512" } else { "avx512-vnni" };
-    // Twenty-four of the thirty-two registers hold sums.
-    const ROWS_SINGLE: usize = 12;
-    const ROWS_PAIRED: usize = 12;
+    // Twenty-four of the thirty-two registers hold sums. Widening BF16 instead needs half of those for inputs.
+    const ROWS_SINGLE: usize = if BF16 { 12 } else { 6 };
+    const ROWS_PAIRED: usize = Self::ROWS_SINGLE;
     const DOTS_BF16: bool = BF16;
 
     fn detect() -> Option<Self> {
