@@ -3,7 +3,7 @@
 //! Each has one token of prompt and one of reply, so its time is nearly all HTTP, the journal and the ledger.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -20,20 +20,36 @@ pub fn run(server: &Server) -> Result<()> {
     let address = server.client.url.trim_start_matches("http://");
     let rates = (0..ROUNDS).map(|_| Ok(round(address, None)?.len() as f64 / ROUND.as_secs_f64()));
     println!("{:.0} requests/s", median(&rates.collect::<Result<Vec<_>>>()?));
-    let paced = (0..ROUNDS).map(|_| round(address, Some(ROUND / PACED_PER_SECOND))).collect::<Result<Vec<_>>>()?;
-    let mut all = paced.concat();
-    all.sort_by(f64::total_cmp);
-    let percentile = |sorted: &[f64], percent: usize| sorted[sorted.len() * percent / 100];
-    println!(
-        "at {PACED_PER_SECOND}/s: p50 {:.3} ms, p99 {:.3} ms; the median second's p99 {:.3} ms",
-        percentile(&all, 50),
-        percentile(&all, 99),
-        median(&paced.iter().map(|round| percentile(round, 99)).collect::<Vec<_>>())
-    );
+    let (bare, gap) = (bare_server()?, Some(ROUND / PACED_PER_SECOND));
+    let mut times_ms = [Vec::new(), Vec::new()];
+    for _ in 0..ROUNDS {
+        for (address, times_ms) in [address, &bare].into_iter().zip(&mut times_ms) {
+            times_ms.extend(round(address, gap)?);
+        }
+    }
+    for (name, mut times_ms) in ["standfast", "a bare socket"].into_iter().zip(times_ms) {
+        times_ms.sort_by(f64::total_cmp);
+        let [p50, p99] = [50, 99].map(|percent| times_ms[times_ms.len() * percent / 100]);
+        println!("{name} at {PACED_PER_SECOND}/s: p50 {p50:.3} ms, p99 {p99:.3} ms");
+    }
     Ok(())
 }
 
-/// Each request's milliseconds, in order of length. With a `gap`, they count from the time that it was due.
+/// It answers whatever comes, at once. What the client and the machine add shows in its times.
+fn bare_server() -> Result<String> {
+    let listener = TcpListener::bind("127.0.0.1:0")?;
+    let address = listener.local_addr()?.to_string();
+    let answer = |mut socket: TcpStream| {
+        while socket.read(&mut [0; 1024])? > 0 {
+            socket.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")?;
+        }
+        std::io::Result::Ok(())
+    };
+    thread::spawn(move || listener.incoming().flatten().for_each(|socket| _ = thread::spawn(move || answer(socket))));
+    Ok(address)
+}
+
+/// Each request's milliseconds. With a `gap`, they count from the time that it was due.
 ///
 /// The driver of `standfast bench` would not do: its timer ticks once a millisecond.
 fn round(address: &str, gap: Option<Duration>) -> Result<Vec<f64>> {
@@ -60,9 +76,7 @@ fn round(address: &str, gap: Option<Duration>) -> Result<Vec<f64>> {
             (0..).zip(sockets).map(|(index, socket)| scope.spawn(move || client(index, socket))).collect();
         clients.into_iter().map(|client| client.join().expect("a client does not panic")).collect::<Result<Vec<_>>>()
     });
-    let mut times_ms = times_ms?.concat();
-    times_ms.sort_by(f64::total_cmp);
-    Ok(times_ms)
+    Ok(times_ms?.concat())
 }
 
 fn read_reply(socket: &mut BufReader<TcpStream>) -> Result<()> {

@@ -12,6 +12,8 @@ use crate::audit::next_page;
 use crate::{Result, Store, spell};
 
 const PAGE_REQUESTS: usize = 5000;
+/// About a tenth of a millisecond. A request that needs this core would otherwise wait for a whole time slice.
+const BILLS_PER_TURN: usize = 8;
 
 /// One request's line in the ledger. Of several with the same id, the first counts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -79,9 +81,13 @@ impl Store {
             return Ok(position);
         }
         let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        let mut position = imported(&transaction)?;
+        let (mut position, mut count) = (imported(&transaction)?, 0);
         while let Some(bill) = spool.next_bill(&mut position)? {
             insert(&transaction, &bill)?;
+            count += 1;
+            if count % BILLS_PER_TURN == 0 {
+                std::thread::yield_now();
+            }
         }
         transaction.execute("UPDATE spool SET position = ?", [position as i64])?;
         Ok(transaction.commit().map(|()| position)?)

@@ -68,7 +68,7 @@ impl Job {
             certain_tokens: (prompt.len() + asked.unwrap_or(1)) as u64,
         };
         let request = Request {
-            id: format!("{id_prefix}-{:032x}", fastrand::u128(..)),
+            id: format!("{id_prefix}-{:032x}", fresh_id()),
             tenant: caller.tenant.name.clone(),
             weight: caller.tenant.weight,
             cache_salt: cache_salt(&fields)?,
@@ -99,6 +99,11 @@ fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
         }
         _ => Ok(()),
     }
+}
+
+/// The time comes first, so that the ledger's index grows at its end, and a commit writes few pages.
+fn fresh_id() -> u128 {
+    (jiff::Timestamp::now().as_millisecond() as u128) << 80 | fastrand::u128(..1 << 80)
 }
 
 fn cache_salt(fields: &Fields<'_>) -> Result<String, ApiError> {
