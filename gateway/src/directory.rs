@@ -33,6 +33,7 @@ struct Configured {
 struct Roll {
     /// `None` for one that is deleted.
     tenants: HashMap<String, Option<Arc<Tenant>>>,
+    editions: HashMap<String, i64>,
     keys: HashMap<KeyDigest, Key>,
 }
 
@@ -59,6 +60,7 @@ impl Directory {
         let (mut roll, has_changed) =
             (self.stored.write().unwrap_or_else(PoisonError::into_inner), !news.tenants.is_empty());
         roll.tenants.extend(news.tenants.into_iter().map(|(name, tenant)| (name, tenant.map(Arc::new))));
+        roll.editions.extend(news.editions);
         for key in news.keys {
             if key.is_revoked {
                 roll.keys.remove(&key.digest)
@@ -72,6 +74,11 @@ impl Directory {
 
     pub fn tenant(&self, name: &str) -> Option<Arc<Tenant>> {
         self.configured.load().roll.tenants.get(name).cloned().or_else(|| self.stored().tenants.get(name).cloned())?
+    }
+
+    /// It differs between two stored tenants that have had one name.
+    pub fn edition(&self, name: &str) -> i64 {
+        self.stored().editions.get(name).copied().unwrap_or(0)
     }
 
     pub fn caller(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {

@@ -15,7 +15,7 @@ use crate::image::Image;
 
 /// From the cache if it can, and otherwise from the tensors and into the cache.
 pub fn fill(image: &Image<'_>, draft: &mut ImageDraft, files: &Files) -> Result<()> {
-    let (recipe, bytes) = (image.recipe(), image.bytes());
+    let (recipe, bytes) = (image.recipe()?, image.bytes());
     if restore(files, &recipe, draft, bytes)? {
         tracing::info!("the weights come from the cache");
         return Ok(());

@@ -119,7 +119,7 @@ impl Source {
             let repository = folder.strip_suffix('/').filter(|id| id.contains('/') && !Path::new(id).exists());
             let place = match repository.map(Repository::named).transpose()?.flatten() {
                 Some(repository) => Place::Hub(repository),
-                None if path.exists() => Place::Folder(folder.into()),
+                None if path.is_file() => Place::Folder(folder.into()),
                 None => bail!("there is no such file"),
             };
             return Ok(Self { place, gguf: Some(name.into()) });
@@ -156,7 +156,7 @@ impl Place {
         );
         let file = File::open(&target).with_context(context)?;
         if let Some(shelf) = shelf {
-            shelf.note(&file.metadata().with_context(context)?);
+            shelf.note(&target, &file.metadata().with_context(context)?);
         }
         Ok(Some((path.display().to_string(), file)))
     }

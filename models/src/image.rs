@@ -110,10 +110,17 @@ impl<'a> Image<'a> {
         matrix
     }
 
-    /// With the same tensors and the same recipe, this program makes the same bytes.
-    pub fn recipe(&self) -> String {
-        let plan = format!("{:?} {:?} {:?}", self.target, self.matrices, self.vectors);
-        hex::encode(Sha256::digest(plan))
+    /// Names the plan, and a row of each tensor: a read-only volume may give different files the same times.
+    pub fn recipe(&self) -> Result<String> {
+        let mut hasher = Sha256::new_with_prefix(format!("{:?} {:?} {:?}", self.target, self.matrices, self.vectors));
+        for (matrix, parts) in &self.matrices {
+            let mut row = vec![0.0; matrix.depth];
+            for (name, rows) in parts {
+                self.tensors.read(name, rows / 2, &mut row)?;
+                hasher.update(bytemuck::cast_slice(&row));
+            }
+        }
+        Ok(hex::encode(hasher.finalize()))
     }
 
     pub fn check(&self) -> Result<()> {

@@ -1,13 +1,13 @@
 //! The fetcher's side of the weight cache: a folder of packed images, of which the least recently used go first.
 //!
 //! An image's name is a hash of this program, the files that the loader was given, and what it says it makes of them.
-//! So no loader can reach another model's image, and nothing stale is ever found.
+//! So no loader can reach another model's image.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
@@ -27,14 +27,15 @@ pub struct Shelf {
 impl Shelf {
     pub fn new(folder: PathBuf, bytes_max: u64) -> io::Result<Self> {
         let mut shelf = Self { folder, bytes_max, inputs: Sha256::new(), draft: None };
-        shelf.note(&fs::metadata("/proc/self/exe")?);
+        let program = Path::new("/proc/self/exe");
+        shelf.note(program, &program.metadata()?);
         Ok(shelf)
     }
 
     /// Any write to a file changes its status time, which nobody can set back.
-    pub fn note(&mut self, input: &fs::Metadata) {
+    pub fn note(&mut self, path: &Path, input: &fs::Metadata) {
         let times = [input.mtime(), input.mtime_nsec(), input.ctime(), input.ctime_nsec()];
-        self.inputs.update(format!("{} {} {times:?}\n", input.ino(), input.len()));
+        self.inputs.update(format!("{path:?} {} {} {times:?}\n", input.ino(), input.len()));
     }
 
     pub fn find(&self, recipe: &str) -> Option<File> {
@@ -51,7 +52,6 @@ impl Shelf {
         }
         let begin = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.folder)?;
-            self.shrink_to(self.bytes_max - bytes)?;
             let disk = rustix::fs::statvfs(&self.folder)?;
             // The ledger may be on the same disk.
             ensure!(disk.f_bavail * disk.f_frsize / 2 >= bytes, "it would take over half of the disk's free space");
@@ -65,8 +65,10 @@ impl Shelf {
 
     pub fn keep(&mut self) -> Result<()> {
         let (file, path) = self.draft.take().context("no image was begun")?;
+        let room = self.bytes_max.checked_sub(file.metadata()?.len()).context("the image is larger than the cache")?;
         // One that is there was found damaged, or has just been made by another server.
         let _ = fs::remove_file(&path);
+        self.shrink_to(room)?;
         let handle = format!("/proc/self/fd/{}", file.as_raw_fd());
         rustix::fs::linkat(CWD, handle, CWD, &path, AtFlags::SYMLINK_FOLLOW).with_context(|| path.display().to_string())
     }

@@ -10,6 +10,8 @@ pub struct News {
     pub revision: i64,
     /// `None` for one that is deleted.
     pub tenants: Vec<(String, Option<Tenant>)>,
+    /// The revision that last changed each of those.
+    pub editions: Vec<(String, i64)>,
     pub keys: Vec<Key>,
 }
 
@@ -17,7 +19,14 @@ impl Store {
     pub fn news(&self, since: i64) -> Result<News> {
         let snapshot = self.database.unchecked_transaction()?;
         let revision = snapshot.query_row("SELECT coalesce(max(number), 0) FROM audit", [], |row| row.get(0))?;
-        Ok(News { revision, tenants: self.tenants_where("revision > ?", [since])?, keys: self.keys_since(since)? })
+        let mut editions = snapshot.prepare("SELECT name, revision FROM tenants WHERE revision > ?")?;
+        let editions = editions.query_map([since], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?;
+        Ok(News {
+            revision,
+            editions,
+            tenants: self.tenants_where("revision > ?", [since])?,
+            keys: self.keys_since(since)?,
+        })
     }
 
     pub fn has_had_tenants(&self) -> Result<bool> {

@@ -82,6 +82,8 @@ fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
     let refuses = |path: &Path, cause| drop(refuses_to_start(model(path), &["model.gguf", cause]));
     for (key, value, cause) in [
         ("general.architecture", text("mamba"), "unsupported architecture mamba"),
+        ("llama.attention.causal", Setting::Bool(false), "value of llama.attention.causal"),
+        ("llama.rope.scaling.attn_factor", Setting::F32(2.0), "value of llama.rope.scaling.attn_factor"),
         ("split.count", Setting::U16(3), "one of 3 parts"),
         ("llama.expert_count", Setting::U32(8), "8 experts"),
         ("llama.rope.scaling.type", text("yarn"), "`yarn`"),
@@ -115,6 +117,9 @@ fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
     refuses(&path, "Git LFS pointer");
     alter(&path, Vec::clear);
     refuses(&path, "not a GGUF file");
+    gguf.settings.insert("general.alignment", Setting::U32(0));
+    let log = model(&gguf.write(|_| BF16)).start().err().unwrap().to_string();
+    assert!(log.contains("general.alignment may be 0"), "{log}");
     drop(gguf);
     refuses(&path, "no such file");
 }

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use standfast_control::Role;
 use standfast_loadtest::{Client, Server};
 
-use crate::operator::replace;
+use crate::operator::{add_tenant, command, replace};
 use crate::support::*;
 
 const ROWS: &str = "standfast_step_tokens_total";
@@ -54,6 +54,18 @@ fn another_tenant_or_another_salt_finds_nothing() {
     }
     let refused = a.post(TEXT, &with(&salted, json!({"cache_salt": "x".repeat(1025)}))).unwrap();
     assert_eq!((refused.status, &refused.json["error"]["param"]), (400, &json!("cache_salt")));
+}
+
+#[test]
+fn a_new_tenant_with_a_deleted_ones_name_finds_nothing() {
+    let server = serve(TINY);
+    for _ in 0..2 {
+        let client = add_tenant(&server, "acme", json!({}));
+        assert_eq!(answer(&client, &long_prompt()).1, 0);
+        replace(&server, Role::Gateway);
+        assert_eq!(answer(&client, &long_prompt()).1, 192);
+        command(&server, &["tenant", "remove", "acme"]);
+    }
 }
 
 #[test]

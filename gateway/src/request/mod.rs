@@ -71,7 +71,7 @@ impl Job {
             id: format!("{id_prefix}-{:032x}", fresh_id()),
             tenant: caller.tenant.name.clone(),
             weight: caller.tenant.weight,
-            cache_salt: cache_salt(&fields)?,
+            cache_salt: format!("{} {}", gateway.directory.edition(&caller.tenant.name), cache_salt(&fields)?),
             key_id: caller.key_id.clone(),
             reserved_tokens,
             max_tokens: asked.unwrap_or(room),

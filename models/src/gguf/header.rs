@@ -7,16 +7,16 @@ use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
 use candle_core::quantized::gguf_file::{Content, Value};
 
-/// The largest vocabularies in use take about 16 MB.
-const HEADER_MAX: ByteSize = ByteSize::mib(64);
+/// The largest vocabularies in use take about 16 MB. Parsing a hostile header takes 32 times its size.
+const HEADER_MAX: ByteSize = ByteSize::mib(32);
 pub const SUPPORTED_TYPES: &str = "F32, F16, BF16, Q8_0, Q5_0, Q5_1, Q4_0, Q4_1 and Q2_K to Q6_K are";
 
 /// The tensor types that candle does not know, by their numbers.
 #[rustfmt::skip]
-const OTHER_TYPES: [(&str, &str); 17] = [
+const OTHER_TYPES: [(&str, &str); 18] = [
     ("16", "IQ2_XXS"), ("17", "IQ2_XS"), ("18", "IQ3_XXS"), ("19", "IQ1_S"), ("20", "IQ4_NL"), ("21", "IQ3_S"),
     ("22", "IQ2_S"), ("23", "IQ4_XS"), ("24", "I8"), ("25", "I16"), ("26", "I32"), ("27", "I64"), ("28", "F64"),
-    ("29", "IQ1_M"), ("34", "TQ1_0"), ("35", "TQ2_0"), ("39", "MXFP4"),
+    ("29", "IQ1_M"), ("34", "TQ1_0"), ("35", "TQ2_0"), ("39", "MXFP4"), ("133", "Q6_0"),
 ];
 
 pub struct Header(pub Content);
@@ -27,7 +27,9 @@ impl Header {
         file.take(HEADER_MAX.0).read_to_end(&mut start)?;
         ensure!(!start.starts_with(b"version "), "it is a Git LFS pointer; run `git lfs pull` to get the weights");
         ensure!(start.starts_with(b"GGUF"), "it is not a GGUF file");
-        Content::read(&mut Cursor::new(start)).map(Self).map_err(|error| {
+        // Candle divides by the alignment that the file states.
+        let content = std::panic::catch_unwind(|| Content::read(&mut Cursor::new(start)));
+        content.ok().context("its header is damaged; general.alignment may be 0")?.map(Self).map_err(|error| {
             // A backtrace may follow the first line.
             let error = error.to_string().lines().take(1).collect::<String>();
             let Some(number) = error.strip_prefix("unknown dtype for tensor ") else {

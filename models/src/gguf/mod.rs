@@ -37,6 +37,14 @@ fn config(header: &Header) -> Result<Config> {
     ensure!(architecture == "llama", "unsupported architecture {architecture}; only llama is supported");
     let experts = header.find::<usize>("llama.expert_count")?.unwrap_or(0);
     ensure!(experts <= 1, "it has {experts} experts; mixtures of experts are not supported");
+    let is_usual = [
+        ("llama.attention.causal", header.find("llama.attention.causal")? != Some(false)),
+        ("llama.rope.scaling.attn_factor", header.find("llama.rope.scaling.attn_factor")?.unwrap_or(1f32) == 1.0),
+        ("tokenizer.ggml.add_eos_token", header.find("tokenizer.ggml.add_eos_token")? != Some(true)),
+    ];
+    if let Some((key, _)) = is_usual.iter().find(|(_, is_usual)| !is_usual) {
+        bail!("its value of {key} is not supported");
+    }
     let factor = match header.find("llama.rope.scaling.type")? {
         Some("none") => None,
         None | Some("linear") => header.find("llama.rope.scaling.factor")?.or(header.find("llama.rope.scale_linear")?),
