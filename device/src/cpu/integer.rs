@@ -54,6 +54,17 @@ impl Quantized {
         });
     }
 
+    /// The products of the only row with one group of outputs. Its sums stay in registers.
+    #[inline(always)]
+    pub fn multiply_one<S: Simd, const BITS: usize>(&self, simd: S, group: &[Line]) -> [Lanes; 2] {
+        let mut sums = [[[0.0; LANES]; 2]];
+        for (lines, block) in group.chunks_exact(block_lines(BITS)).zip(&self.blocks) {
+            let (scales, weights) = open::<S, BITS>(simd, lines, S::ONE_ROW_AHEAD_BYTES);
+            add::<S, BITS, 1>(simd, &weights, scales, std::array::from_ref(block), &mut sums);
+        }
+        sums[0]
+    }
+
     /// Adds the products of some `rows` with one group of outputs to `sums`.
     #[inline(always)]
     pub fn multiply<S: Simd, const BITS: usize>(
@@ -64,13 +75,7 @@ impl Quantized {
         sums: &mut [[Lanes; 2]],
     ) {
         for (lines, blocks) in group.chunks_exact(block_lines(BITS)).zip(self.blocks.chunks_exact(self.rows)) {
-            for line in 0..block_lines(BITS) {
-                simd.prefetch(lines.as_ptr().wrapping_add(line).wrapping_byte_add(AHEAD_BYTES).cast());
-            }
-            let halves = lines[0].0.as_chunks::<LANES>().0;
-            let scales = [simd.widen_f16(&halves[0]), simd.widen_f16(&halves[1])];
-            let panels = lines[1..].as_chunks::<BITS>().0;
-            let weights = [simd.unpack(&panels[0]), simd.unpack(&panels[1])];
+            let (scales, weights) = open::<S, BITS>(simd, lines, AHEAD_BYTES);
             let ((fours, rest), (four_sums, rest_sums)) =
                 (blocks[rows.clone()].as_chunks::<4>(), sums.as_chunks_mut::<4>());
             for (blocks, sums) in fours.iter().zip(four_sums) {
@@ -81,6 +86,22 @@ impl Quantized {
             }
         }
     }
+}
+
+/// A block's scales and weights. It fetches as many lines from further on, a panel's worth at a time.
+#[inline(always)]
+fn open<S: Simd, const BITS: usize>(simd: S, lines: &[Line], ahead_bytes: usize) -> ([S::Vector; 2], [S::Unpacked; 2]) {
+    let (halves, panels) = (lines[0].0.as_chunks::<LANES>().0, lines[1..].as_chunks::<BITS>().0);
+    let scales = [simd.widen_f16(&halves[0]), simd.widen_f16(&halves[1])];
+    let ahead = lines.as_ptr().wrapping_byte_add(ahead_bytes);
+    for line in 0..BITS {
+        simd.prefetch(ahead.wrapping_add(line).cast());
+    }
+    let first = simd.unpack(&panels[0]);
+    for line in BITS..block_lines(BITS) {
+        simd.prefetch(ahead.wrapping_add(line).cast());
+    }
+    (scales, [first, simd.unpack(&panels[1])])
 }
 
 #[inline(always)]

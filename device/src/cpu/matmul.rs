@@ -62,16 +62,17 @@ impl Product<'_> {
             simd.enter(
                 #[inline(always)]
                 || {
+                    let lines = &lines[group * group_lines..][..group_lines];
+                    if rows == 1 {
+                        // SAFETY: as in `all_groups`.
+                        let out = unsafe { to.part(group * width, width) };
+                        return self.finish(simd, &inputs.multiply_one::<S, BITS>(simd, lines), out.as_chunks_mut().0);
+                    }
                     for first in (0..rows).step_by(STRIP_ROWS) {
                         let (strip, mut sums) =
                             (first..rows.min(first + STRIP_ROWS), StripSums([[[0.0; LANES]; 2]; STRIP_ROWS]));
                         let sums = &mut sums.0[..strip.len()];
-                        inputs.multiply::<S, BITS>(
-                            simd,
-                            strip.clone(),
-                            &lines[group * group_lines..][..group_lines],
-                            sums,
-                        );
+                        inputs.multiply::<S, BITS>(simd, strip.clone(), lines, sums);
                         for (row, sums) in strip.zip(sums) {
                             // SAFETY: as in `all_groups`.
                             let out = unsafe { to.part(row * stride + group * width, width) };

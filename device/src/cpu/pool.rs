@@ -5,6 +5,7 @@
 
 use std::hint::spin_loop;
 use std::io;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Barrier};
@@ -53,6 +54,15 @@ struct Shared {
 #[repr(align(128))]
 struct Cursor(AtomicUsize);
 
+impl Cursor {
+    /// A third of what is left before `end`. Each claim stalls the reads that are in flight, so there should be few.
+    fn claim(&self, end: usize) -> Option<Range<usize>> {
+        let count = end.saturating_sub(self.0.load(Relaxed)).div_ceil(3);
+        let first = (count > 0).then(|| self.0.fetch_add(count, Relaxed)).filter(|&first| first < end)?;
+        Some(first..end.min(first + count))
+    }
+}
+
 impl Pool {
     pub fn new(threads: usize, allowance: Allowance, heartbeat: Heartbeat) -> io::Result<Self> {
         assert!((1..=INSIDE_MASK as usize).contains(&threads));
@@ -81,7 +91,7 @@ impl Pool {
         self.offer(threads, &|thread| {
             for share in (thread..threads).chain(0..thread) {
                 let end = (share + 1) * count / threads;
-                while let Some(next) = Some(cursors[share].0.fetch_add(1, Relaxed)).filter(|&next| next < end) {
+                for next in std::iter::from_fn(|| cursors[share].claim(end)).flatten() {
                     task(next);
                     if thread == 0 {
                         heartbeat();

@@ -127,13 +127,17 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
         let mut quads: Self::Unpacked = bytemuck::Zeroable::zeroed();
-        for (quad, weights) in quads.iter_mut().enumerate() {
-            let bytes: &[__m256i; 2] = cast_ref(&lines[quad % BITS]);
-            *weights = both!(i => match (BITS, quad < BITS) {
-                (8, _) => _mm256_xor_si256(bytes[i], _mm256_set1_epi8(i8::MIN)),
-                (_, true) => _mm256_and_si256(bytes[i], _mm256_set1_epi8(0xf)),
-                (_, false) => _mm256_and_si256(_mm256_srli_epi32::<4>(bytes[i]), _mm256_set1_epi8(0xf)),
-            });
+        for (quad, line) in lines.iter().enumerate() {
+            let halves: &[__m256i; 2] = cast_ref(line);
+            // Volatile, to keep the loads in rising order. The processor's prefetcher follows no other.
+            // SAFETY: the pointers come from references.
+            let bytes = unsafe { [std::ptr::read_volatile(&halves[0]), std::ptr::read_volatile(&halves[1])] };
+            if BITS == 8 {
+                quads[quad] = both!(i => _mm256_xor_si256(bytes[i], _mm256_set1_epi8(i8::MIN)));
+            } else {
+                quads[quad] = both!(i => _mm256_and_si256(bytes[i], _mm256_set1_epi8(0xf)));
+                quads[quad + 4] = both!(i => _mm256_and_si256(_mm256_srli_epi32::<4>(bytes[i]), _mm256_set1_epi8(0xf)));
+            }
         }
         quads
     }

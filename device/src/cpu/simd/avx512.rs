@@ -30,6 +30,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     const ROWS_SINGLE: usize = if BF16 { 12 } else { 6 };
     const ROWS_PAIRED: usize = Self::ROWS_SINGLE;
     const DOTS_BF16: bool = BF16;
+    const ONE_ROW_AHEAD_BYTES: usize = 1024;
 
     fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
@@ -87,13 +88,16 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
 
     #[inline(always)]
     fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
-        // SAFETY: as in `methods`.
+        // SAFETY: as in `methods`, and the pointers come from references to aligned lines.
         unsafe {
             let mut quads = [_mm512_setzero_si512(); QUADS];
-            for (quad, weights) in quads.iter_mut().enumerate() {
-                let bytes = transmute::<Line, __m512i>(lines[quad % BITS]);
-                let bytes = if quad < BITS { bytes } else { _mm512_srli_epi32::<4>(bytes) };
-                *weights = if BITS == 8 { bytes } else { _mm512_and_si512(bytes, _mm512_set1_epi8(0xf)) };
+            for (quad, line) in lines.iter().enumerate() {
+                // Volatile, to keep the loads in rising order. The processor's prefetcher follows no other.
+                quads[quad] = std::ptr::from_ref(line).cast::<__m512i>().read_volatile();
+                if BITS == 4 {
+                    quads[quad + 4] = _mm512_and_si512(_mm512_srli_epi32::<4>(quads[quad]), _mm512_set1_epi8(0xf));
+                    quads[quad] = _mm512_and_si512(quads[quad], _mm512_set1_epi8(0xf));
+                }
             }
             quads
         }

@@ -44,6 +44,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const ROWS_PAIRED: usize;
     /// Whether products with BF16 weights use [`Simd::dot_bf16`].
     const DOTS_BF16: bool = false;
+    /// How far ahead one row's quantized weights are fetched. The fewer instructions a line takes, the nearer is best.
+    const ONE_ROW_AHEAD_BYTES: usize = 8192;
 
     fn detect() -> Option<Self>;
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
