@@ -84,8 +84,9 @@ fn read_reply(socket: &mut BufReader<TcpStream>) -> Result<()> {
     while !head.ends_with("\r\n\r\n") {
         ensure!(socket.read_line(&mut head)? > 0, "the server has hung up");
     }
-    ensure!(head.starts_with("HTTP/1.1 200"), head);
     let length =
         head.lines().find_map(|line| line.strip_prefix("content-length: ")).context("a reply has no length")?;
-    Ok(socket.read_exact(&mut vec![0; length.parse()?])?)
+    let body = std::io::read_to_string(socket.take(length.parse()?))?;
+    ensure!(head.starts_with("HTTP/1.1 200"), body);
+    Ok(())
 }

@@ -14,6 +14,8 @@ use crate::{Result, Store, spell};
 const PAGE_REQUESTS: usize = 5000;
 /// About a tenth of a millisecond. A request that needs this core would otherwise wait for a whole time slice.
 const BILLS_PER_TURN: usize = 8;
+/// Beyond these it hurries, so that the spool does not fill while the cores are busy.
+const LEISURELY_BILLS_MAX: usize = 800;
 
 /// One request's line in the ledger. Of several with the same id, the first counts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -85,7 +87,7 @@ impl Store {
         while let Some(bill) = spool.next_bill(&mut position)? {
             insert(&transaction, &bill)?;
             count += 1;
-            if count % BILLS_PER_TURN == 0 {
+            if count % BILLS_PER_TURN == 0 && count < LEISURELY_BILLS_MAX {
                 std::thread::yield_now();
             }
         }
