@@ -6,7 +6,7 @@ use standfast_device::Format;
 
 use crate::config::Config;
 use crate::image::Tensors;
-use crate::text::{TextSources, byte_symbol};
+use crate::text::{TextSources, added_token, byte_symbol};
 
 const START: &str = "<|im_start|>";
 const END: &str = "<|im_end|>";
@@ -45,15 +45,10 @@ fn byte_text(vocabulary: usize) -> TextSources {
     let words = (258..).map(|id| format!("{}w{id}", byte_symbol(b' ')));
     let symbols = bytes.chain([START.into(), END.into()]).chain(words);
     let ids: Map<_, _> = symbols.zip(0..vocabulary).map(|(symbol, id)| (symbol, id.into())).collect();
-    let control = |content: &str| {
-        json!({
-            "id": ids[content], "content": content, "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        })
-    };
+    let controls = [added_token(256, START, true), added_token(257, END, true)];
     let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     let tokenizer = json!({
-        "added_tokens": [control(START), control(END)], "pre_tokenizer": byte_level, "decoder": byte_level,
+        "added_tokens": controls, "pre_tokenizer": byte_level, "decoder": byte_level,
         "model": {"type": "BPE", "vocab": ids, "merges": []},
     });
     TextSources {

@@ -213,18 +213,17 @@ impl Reader<'_> {
 
     #[inline(always)]
     fn mix<S: Simd>(&self, simd: S, weights: &Rows, totals: &[f32], to: &Disjoint<'_, f32>, stride: usize) {
-        const GROUP_LINES: usize = kv::VALUE_GROUP_LINES;
         let (head_dim, visible) = (self.layer.shape.head_dim, self.visible_max());
         let (page_count, groups) = (visible.div_ceil(PAGE_TOKENS), head_dim.div_ceil(2 * LANES));
         for group in 0..groups {
             let mut sums = Sums::ZERO;
             for page in 0..page_count {
                 let next = match page + 1 < page_count {
-                    true => &self.block(page + 1).1[group * GROUP_LINES..],
-                    false => &self.block(0).1[(group + 1) * GROUP_LINES..],
+                    true => &self.block(page + 1).1[group * kv::VALUE_GROUP_LINES..],
+                    false => &self.block(0).1[(group + 1) * kv::VALUE_GROUP_LINES..],
                 };
                 let lines = (visible - page * PAGE_TOKENS).min(PAGE_TOKENS);
-                let panels = &self.block(page).1[group * GROUP_LINES..][..lines];
+                let panels = &self.block(page).1[group * kv::VALUE_GROUP_LINES..][..lines];
                 let values = &weights.values()[page * PAGE_TOKENS..];
                 let inputs = Inputs { values, stride: weights.stride(), count: weights.count() };
                 tile::multiply::<S, { tile::F16 }>(simd, inputs, panels, &mut sums, &mut fetch(next));

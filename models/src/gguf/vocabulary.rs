@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 
 use super::header::Header;
-use crate::text::TextSources;
+use crate::text::{TextSources, added_token};
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 
@@ -36,13 +36,8 @@ pub fn text(header: &Header) -> Result<TextSources> {
         other => bail!("the tokenizer model `{other}` is not supported; gpt2 and llama are"),
     };
     let vocab: Map<_, _> = tokens.iter().enumerate().map(|(id, token)| (token.to_string(), id.into())).collect();
-    let added = (0..tokens.len()).filter(|&id| matches!(kinds[id], UNKNOWN | CONTROL | USER_DEFINED)).map(|id| {
-        json!({
-            "id": id, "content": tokens[id], "special": kinds[id] != USER_DEFINED,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        })
-    });
-    tokenizer["added_tokens"] = added.collect();
+    let added = (0..tokens.len()).filter(|&id| matches!(kinds[id], UNKNOWN | CONTROL | USER_DEFINED));
+    tokenizer["added_tokens"] = added.map(|id| added_token(id, tokens[id], kinds[id] != USER_DEFINED)).collect();
     if header.find("tokenizer.ggml.add_bos_token")?.unwrap_or(usually_adds_bos) {
         let bos = named_tokens.get("bos_token").context("it lacks the start token that its prompts begin with")?;
         let parts = json!([{"SpecialToken": {"id": bos, "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]);

@@ -11,6 +11,7 @@ mod tests;
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 pub use sources::TextSources;
+pub(crate) use sources::added_token;
 pub(crate) use spelling::byte_symbol;
 use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer};
 

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::files::Files;
 
@@ -34,6 +34,14 @@ impl TextSources {
         });
         Ok(Self { tokenizer, chat_template, named_tokens: named_tokens.collect() })
     }
+}
+
+/// An entry of a `tokenizer.json`'s `added_tokens`, which matches exactly its own text.
+pub(crate) fn added_token(id: usize, content: &str, is_control: bool) -> Value {
+    json!({
+        "id": id, "content": content, "special": is_control,
+        "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+    })
 }
 
 /// The setting is one template, or a list of named ones.
