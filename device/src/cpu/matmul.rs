@@ -9,8 +9,9 @@ use super::tile::{self, Ahead, Encoding, Inputs, Sums};
 use super::{layout, math};
 use crate::{Format, Matrix};
 
-/// While memory is the limit, fetching further ahead than this is slower.
+/// How far ahead weights are fetched for one or two rows, and for one tile of more. Further than that is slower.
 const STREAM_AHEAD_BYTES: usize = 2048;
+const TILE_AHEAD_BYTES: usize = 6144;
 
 pub struct Product<'a> {
     pub from: &'a Rows,
@@ -96,8 +97,12 @@ impl Product<'_> {
                 #[inline(always)]
                 || {
                     let panels = &lines[group * group_lines..][..group_lines];
-                    // With more rows there is time to fetch the next group, which is usually the thread's next task.
-                    let distance = if rows <= 2 { STREAM_AHEAD_BYTES } else { size_of_val(panels) };
+                    let distance = match (rows, tiles) {
+                        (..=2, _) => STREAM_AHEAD_BYTES,
+                        (_, 1) => TILE_AHEAD_BYTES,
+                        // There is time to fetch the next group, which is usually the thread's next task.
+                        _ => size_of_val(panels),
+                    };
                     let address = panels.as_ptr().wrapping_byte_add(distance).cast();
                     // The tiles share the work of fetching.
                     let mut ahead = Ahead { address, step: size_of::<Line>().div_ceil(tiles) };
