@@ -75,6 +75,9 @@ pub struct Flags {
     /// Serve requests that carry no valid key
     #[arg(long)]
     no_auth: bool,
+    /// Let web pages from this origin, such as https://app.example or *, call the API; may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    cors_origin: Vec<String>,
     /// Run executors and loaders without seccomp and Landlock, and with the whole environment
     #[arg(long)]
     no_sandbox: bool,
@@ -99,6 +102,7 @@ struct File {
     cpu_kernels: Option<String>,
     no_speculation: bool,
     no_auth: bool,
+    cors_origins: Vec<String>,
     limits: Limits,
     models: Vec<ModelSettings>,
     tenants: Vec<Tenant>,
@@ -132,12 +136,14 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         kernels,
         no_speculation: flags.no_speculation || file.no_speculation,
         no_auth: flags.no_auth || file.no_auth,
+        cors_origins: if flags.cors_origin.is_empty() { file.cors_origins } else { flags.cors_origin },
         limits: file.limits,
         models,
         tenants: file.tenants,
     };
     ensure!(settings.threads <= WRITER_THREADS_MAX, "threads must be at most {WRITER_THREADS_MAX}");
     check_limits(&settings.limits)?;
+    settings.cors_origins.iter().try_for_each(|origin| check_origin(origin))?;
     check_tenants(&mut settings.tenants, &model_ids(&settings.models)?)?;
     Ok(Settings { lineage: lineage(&settings, &text), ..settings })
 }
@@ -196,6 +202,18 @@ fn check_limits(limits: &Limits) -> Result<()> {
     let range = ByteSize::kib(1)..=ByteSize::mib(256);
     ensure!(range.contains(&limits.max_body_size), "limits.max_body_size must be from 1 KiB to 256 MiB");
     Ok(())
+}
+
+/// A browser's spelling is compared with it byte for byte.
+fn check_origin(origin: &str) -> Result<()> {
+    let spelled = |url: reqwest::Url| url.origin().is_tuple().then(|| url.origin().ascii_serialization());
+    match origin.parse().map(spelled) {
+        _ if origin == "*" => Ok(()),
+        Ok(Some(spelled)) if spelled != origin => bail!("the CORS origin {origin:?} must be written as {spelled}"),
+        Ok(None) if !origin.contains("://") => bail!("the CORS origin {origin:?} needs a scheme, such as http://"),
+        Ok(_) => Ok(()),
+        Err(_) => bail!("the CORS origin {origin:?} must be * or look like https://app.example"),
+    }
 }
 
 /// It also replaces the keys with their digests.

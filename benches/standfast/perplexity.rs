@@ -16,7 +16,7 @@ const CHUNK_TOKENS: usize = 512;
 
 pub fn run(server: &Server, threads: usize, text: &Path, chunks: usize) -> Result<()> {
     let tokenizer = Text::new(&server.shared_memory("text")?.read_json()?)?;
-    let tokens = tokenizer.encode_prompt(&standfast_models::read_text(text)?)?;
+    let tokens = tokenizer.encode_prompt(&standfast_models::read_text(text)?, true)?;
     ensure!(tokens.len() >= chunks * CHUNK_TOKENS, "the text has only {} tokens", tokens.len());
     let (program, pages): (_, Vec<_>) = (crate::program(server)?, (0..(CHUNK_TOKENS / PAGE_TOKENS) as u32).collect());
     let mut device = server.status()?.models[0].kernels.parse::<Kernels>()?.open(Parts {

@@ -22,7 +22,7 @@ pub use tls::TlsSettings;
 
 /// Names the layout of all that outlives a process: these messages, the keepsakes, the journal, pulses, transcripts,
 /// weight images and KV pages. Raise it with any change that an older process would misread.
-pub static FORMAT: &str = "standfast's shared formats, version 2";
+pub static FORMAT: &str = "standfast's shared formats, version 3";
 
 /// An idle executor or gateway shows this often that it is awake.
 pub const BEAT_INTERVAL: Duration = Duration::from_millis(200);
@@ -159,6 +159,8 @@ pub struct GatewaySettings {
     pub instance: u64,
     pub connections: ConnectionLimits,
     pub tls: Option<TlsSettings>,
+    /// The web pages that may call the public port, as origins or `*`.
+    pub cors_origins: Vec<String>,
 }
 
 /// Whether a request without a tenant's key is served.
@@ -238,6 +240,8 @@ pub enum Report {
 pub struct ModelFacts {
     pub weight_bytes: u64,
     pub vocabulary: usize,
+    /// Of an encoder's embeddings. Zero for a model that generates.
+    pub vector_len: usize,
     pub context_max: usize,
     pub page_tokens: usize,
     pub page_bytes: u64,
@@ -250,5 +254,19 @@ pub struct ModelFacts {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Model<P> {
     pub program: P,
+    pub vocabulary: usize,
     pub end_tokens: Vec<u32>,
+    /// For grammars: each token's bytes in hexadecimal, with commas between.
+    pub spellings: String,
+    /// For an encoder.
+    pub pooling: Option<Pooling>,
+}
+
+/// How a text's rows become one vector.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Pooling {
+    /// Instead of their mean.
+    pub first_row_only: bool,
+    /// To unit length.
+    pub normalizes: bool,
 }

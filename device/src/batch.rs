@@ -1,3 +1,5 @@
+use crate::Program;
+
 /// One forward pass. Its rows are the tokens of its spans, in order.
 #[derive(Debug, Default)]
 pub struct Batch<'a> {
@@ -25,14 +27,19 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// A draw adjusts each token of its sequence once, and then up to `biases_max` more.
     pub fn new(
+        program: &Program,
         (sequences, prompt_chunk): (usize, usize),
         context: usize,
-        vocabulary: usize,
         biases_max: usize,
     ) -> Self {
-        Self { rows: sequences + prompt_chunk, sequences, context, adjustments: context.min(vocabulary) + biases_max }
+        if !program.attention.is_causal {
+            // An encoder cannot cut a sequence into spans.
+            return Self { rows: prompt_chunk.max(context), sequences, context, adjustments: 0 };
+        }
+        // A draw adjusts each token of its sequence once, and then up to `biases_max` more.
+        let adjustments = context.min(program.result_width()) + biases_max;
+        Self { rows: sequences + prompt_chunk, sequences, context, adjustments }
     }
 }
 

@@ -15,7 +15,7 @@ use std::io;
 
 pub use batch::{Adjustment, Batch, Capacity, Chosen, Draw, Output, Pick, Span};
 pub use levels::{BLOCK, Levels};
-pub use program::{Attention, Buffer, Format, Matrix, Op, Program, Vector};
+pub use program::{Activation, Attention, Buffer, Format, Matrix, Op, Program, Vector};
 pub use target::{ALIGNMENT_BYTES, ImageDraft, Target};
 
 /// Positions in one KV page.
@@ -35,6 +35,9 @@ pub trait Device {
     /// It writes KV only at the batch's own positions, so running a batch again is harmless. The caller must be
     /// the only one, in any process, to use the KV pages.
     fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError>;
+
+    /// Computes an encoder's whole sequences, and returns each row's result. Their KV pages are only scratch.
+    fn encode(&mut self, batch: &Batch<'_>) -> Result<Vec<f32>, DeviceError>;
 
     /// Calls `enlist`, with numbers from 0, once on each other thread that may write KV pages.
     fn enlist_writers(&mut self, _enlist: &(dyn Fn(usize) + Sync)) {}

@@ -5,12 +5,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use standfast_control::{BIASES_MAX, Limits, Verdict, WEIGHTS};
-use standfast_device::{Batch, Chosen, Device, DeviceError, Output, PAGE_TOKENS, Pick, Span};
+use standfast_device::{Batch, Chosen, Device, DeviceError, Draw, Output, PAGE_TOKENS, Pick, Span};
 use standfast_ipc::thread_time;
 use standfast_journal::{Damaged, End, Fenced, Journal, Place, Prefix, Progress, Pulse, Writer};
 
+use crate::guides::Compiler;
+use crate::review::review;
 use crate::scheduler::{Plan, Pool, Scheduler, Work};
-use crate::sequence::Sequence;
+use crate::sequence::{Guidance, Sequence};
 
 pub struct Rules {
     pub vocabulary: usize,
@@ -21,6 +23,7 @@ pub struct Rules {
     /// How many pages the prefix cache may keep for itself.
     pub idle_pages_max: usize,
     pub speculates: bool,
+    pub compiler: Compiler,
 }
 
 pub struct Engine<'a, F> {
@@ -153,8 +156,11 @@ impl<'a, F: Fn()> Engine<'a, F> {
             }
         }
         for index in (0..self.scheduler.sequences().len()).rev() {
-            let sequence = &self.scheduler.sequences()[index];
-            if let Some(verdict) = self.review(sequence.place, sequence.progress()) {
+            let sequence = self.scheduler.sequence_mut(index);
+            let (place, progress) = (sequence.place, sequence.progress());
+            if sequence.poll_guide().is_err() {
+                self.end(place, progress, End::Failed);
+            } else if let Some(verdict) = self.review(place, progress) {
                 self.scheduler.sequence_mut(index).is_suspect = verdict == Verdict::Suspect;
             }
         }
@@ -162,19 +168,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
 
     /// Ends a request that is not to go on. Otherwise it says what is held against it.
     fn review(&mut self, place: Place, progress: Progress) -> Option<Verdict> {
-        // The tickets differ only in a slot that has been damaged.
-        if self.journal.is_closed(place.slot) || self.journal.place(place.slot) != place {
-            self.end(place, progress, End::Closed);
-            return None;
-        }
-        let verdict = self.journal.verdict(place.slot, progress);
-        if verdict == Verdict::Culprit {
-            let id = self.journal.request(place.slot).map(|request| request.id).ok();
-            tracing::error!(id, "a request keeps crashing executors, and is given up");
-            self.end(place, progress, End::Failed);
-            return None;
-        }
-        Some(verdict)
+        review(self.journal, place, progress).map_err(|end| self.end(place, progress, end)).ok()
     }
 
     fn take_in(&mut self, place: Place, recorded: Option<Progress>) {
@@ -205,6 +199,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             && progress.generated < request.max_tokens
             && request.max_tokens <= self.journal.geometry().context - prompt_len
             && request.logprobs.is_none_or(|top| top <= standfast_journal::TOP_LOGPROBS_MAX)
+            && (request.logprobs.is_some() || !request.scores_prompt)
             && WEIGHTS.contains(&request.weight)
             && request.logit_bias.len() <= BIASES_MAX
             && named_tokens.all(|&token| (token as usize) < self.rules.vocabulary);
@@ -213,6 +208,9 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         let (prompt, reply) = tokens.split_at(prompt_len);
         let mut sequence = Sequence::new(place, request, prompt, reply);
+        if let Some(grammar) = sequence.request.grammar.take() {
+            sequence.guidance = Guidance::Awaited((self.rules.compiler)(&sequence.request.tenant, &grammar, reply));
+        }
         // A sequence whose pages are in any doubt starts without them, and computes the same ones again.
         let covered = if progress.cached + 1 == tokens.len() { progress.cached } else { tokens.len() };
         if progress.cached < tokens.len()
@@ -249,7 +247,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.journal.counters().preemptions.fetch_add(plan.preempted.len() as u64, Relaxed);
     }
 
-    /// One result for each last token and each guess. `None` if the device had no memory for the batch.
+    /// One result for each scored token, each last token and each guess. `None` if the device had no memory for the batch.
     fn run(&mut self, plan: &Plan) -> Result<Option<Vec<Option<Chosen>>>, DeviceError> {
         let inputs = |work: &Work| {
             let sequence = &self.scheduler.sequences()[work.sequence];
@@ -257,19 +255,17 @@ impl<'a, F: Fn()> Engine<'a, F> {
         };
         let inputs: Vec<_> = plan.work.iter().map(inputs).collect();
         let (mut batch, mut rows) = (Batch::default(), 0);
-        for (lane, (work, tokens)) in plan.work.iter().zip(&inputs).enumerate() {
-            let sequence = &self.scheduler.sequences()[work.sequence];
+        for (lane, work) in plan.work.iter().enumerate() {
+            let sequence = self.scheduler.sequence_mut(work.sequence);
             let task = self.journal.task(sequence.place.slot, sequence.progress(), sequence.cached + work.tokens);
             self.pulse.begin(lane, task);
+            batch.outputs.extend(outputs(sequence, work, rows));
+            rows += work.tokens + work.draft.len();
+            self.pulse.beat();
+        }
+        for (work, tokens) in plan.work.iter().zip(&inputs) {
+            let sequence = &self.scheduler.sequences()[work.sequence];
             batch.spans.push(Span { tokens, start: sequence.cached, pages: &sequence.pages });
-            if work.tokens == sequence.uncached() {
-                batch.outputs.extend((0..=work.draft.len()).map(|guessed| Output {
-                    row: rows + work.tokens - 1 + guessed,
-                    pick: Pick::Draw(sequence.draw(&work.draft[..guessed])),
-                    logprobs: sequence.request.logprobs,
-                }));
-            }
-            rows += tokens.len();
         }
         self.journal.counters().steps.fetch_add(1, Relaxed);
         self.journal.counters().rows.fetch_add(rows as u64, Relaxed);
@@ -304,17 +300,21 @@ impl<'a, F: Fn()> Engine<'a, F> {
     /// tokens are those of plain decoding.
     fn advance(&mut self, work: &Work, chosen: &mut &[Option<Chosen>]) -> Option<End> {
         let (sequence, counters) = (self.scheduler.sequence_mut(work.sequence), self.journal.counters());
+        let scored = sequence.scored(work.tokens);
         sequence.cached += work.tokens;
-        if sequence.uncached() > 0 {
-            return None;
+        let drawn = if sequence.uncached() == 0 { 1 + work.draft.len() } else { 0 };
+        let results = chosen.split_off(..scored.len() + drawn).expect("a device answers each output");
+        let (scores, results) = results.split_at(scored.len());
+        for (position, score) in scored.zip(scores) {
+            let Some(Chosen { logprobs, .. }) = score else { return Some(End::Failed) };
+            self.writer.append_logprobs(sequence.place.slot, position, logprobs);
         }
         counters.guesses.fetch_add(work.draft.len() as u64, Relaxed);
-        let results = chosen.split_off(..=work.draft.len()).expect("a device answers each output");
         for (index, result) in results.iter().enumerate() {
             let Some(Chosen { token, logprobs }) = result else { return Some(End::Failed) };
             self.writer.append_token(sequence.place, sequence.tokens.len(), *token);
             if !logprobs.is_empty() {
-                self.writer.append_logprobs(sequence.place.slot, sequence.generated(), logprobs);
+                self.writer.append_logprobs(sequence.place.slot, sequence.tokens.len(), logprobs);
             }
             sequence.push(*token);
             let end = self.rules.end_after(sequence, *token);
@@ -324,7 +324,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             sequence.cached += 1;
             counters.right_guesses.fetch_add(1, Relaxed);
         }
-        unreachable!("the last result follows the whole draft")
+        None
     }
 
     fn end(&mut self, place: Place, progress: Progress, end: End) {
@@ -346,6 +346,22 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         Ok(())
     }
+}
+
+/// For work whose rows begin at `first_row`.
+fn outputs(sequence: &mut Sequence, work: &Work, first_row: usize) -> Vec<Output> {
+    let logprobs = sequence.request.logprobs;
+    let given = |(row, position)| Output { row, pick: Pick::Given(sequence.tokens[position]), logprobs };
+    let mut outputs: Vec<_> = (first_row..).zip(sequence.scored(work.tokens)).map(given).collect();
+    if work.tokens == sequence.uncached() {
+        let mut masks = sequence.masks(&work.draft).into_iter();
+        outputs.extend((0..=work.draft.len()).map(|guessed| Output {
+            row: first_row + work.tokens - 1 + guessed,
+            pick: Pick::Draw(Draw { allowed: masks.next(), ..sequence.draw(&work.draft[..guessed]) }),
+            logprobs,
+        }));
+    }
+    outputs
 }
 
 impl Rules {

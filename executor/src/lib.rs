@@ -2,8 +2,11 @@
 //!
 //! It knows nothing of HTTP, keys, text or checkpoints.
 
+mod embedder;
 mod engine;
 mod guesser;
+mod guides;
+mod review;
 mod scheduler;
 mod sequence;
 mod shift;
@@ -23,6 +26,7 @@ use standfast_device::{Capacity, Device, DeviceError, Program, Target};
 use standfast_ipc::{Bell, Handles, SealedBytes, SharedMemory, Tether, monotonic_now};
 use standfast_journal::{Journal, Pulse, Seat, ShareBoard};
 
+use self::embedder::{Embedder, Encoder};
 use self::engine::{Engine, Rules};
 use self::shift::Shift;
 use self::turns::Turns;
@@ -71,38 +75,49 @@ fn serve(
     has_lease: &mut bool,
 ) -> Result<()> {
     let shift = Shift::begin(tether)?;
-    let Model::<Program> { program, end_tokens } = handles.take::<SharedMemory>()?.read_json()?;
+    let Model::<Program> { program, vocabulary, end_tokens, spellings, pooling } =
+        handles.take::<SharedMemory>()?.read_json()?;
     let memories = [handles.take()?, handles.take()?];
-    let (request_bell, token_bell): (Bell, Bell) = (handles.take()?, handles.take()?);
+    let (request_bell, token_bell): (Arc<Bell>, Bell) = (Arc::new(handles.take()?), handles.take()?);
     let seat = Seat { index: order.seat, device: order.device.number() };
     let turns = Arc::new(Turns { board: ShareBoard::open(handles.take()?)?, seat });
     let is_on_gpu = matches!(order.hardware, Hardware::Gpu { .. });
-    let rules = rules(order, &program, end_tokens);
-    let context = journal.geometry().context;
-    let mut device = shift.work(|| open_device(order, program, memories, context, &turns, pulse))?;
+    let capacity = Capacity::new(&program, order.limits.batch_shape(), journal.geometry().context, BIASES_MAX);
+    let bell = Arc::clone(&request_bell);
+    let compiler = guides::start(spellings, end_tokens.clone(), move || bell.ring())?;
+    let rules = rules(order, &program, end_tokens, compiler);
+    let mut device = shift.work(|| open_device(order, program, memories, capacity, &turns, pulse))?;
 
     tether.declare(&Report::Standby);
     journal.leases()[0].hold()?;
     *has_lease = true;
     let since = monotonic_now();
     fence_writers(journal, &mut *device)?;
-    let mut engine = shift.work(|| Engine::take_over(journal, pulse, device, rules, || token_bell.ring()))?;
-    tether.declare(&Report::Active { since, ready: monotonic_now(), takeover: engine.takeover() });
-
     let take_turn = |weight| {
         turns.set_weight(weight);
         if is_on_gpu {
             turns.wait_for_gpu();
         }
     };
-    loop {
-        while shift.work(|| engine.step(take_turn))? {}
-        turns.set_weight(0.0);
-        request_bell.wait(BEAT_INTERVAL)?;
+    let work = |takeover, step: &mut dyn FnMut() -> Result<bool>| {
+        tether.declare(&Report::Active { since, ready: monotonic_now(), takeover });
+        loop {
+            while shift.work(&mut *step)? {}
+            turns.set_weight(0.0);
+            request_bell.wait(BEAT_INTERVAL)?;
+        }
+    };
+    let announce = || token_bell.ring();
+    if let Some(pooling) = pooling {
+        let mut embedder =
+            Embedder::take_over(journal, pulse, Encoder { device, capacity, vocabulary, pooling }, announce);
+        return work(embedder.takeover(), &mut || embedder.step(take_turn));
     }
+    let mut engine = shift.work(|| Engine::take_over(journal, pulse, device, rules, announce))?;
+    work(engine.takeover(), &mut || engine.step(take_turn))
 }
 
-fn rules(order: &ExecuteOrder, program: &Program, end_tokens: Vec<u32>) -> Rules {
+fn rules(order: &ExecuteOrder, program: &Program, end_tokens: Vec<u32>, compiler: guides::Compiler) -> Rules {
     let (target, saturating_rows, cache_bytes) = match order.hardware {
         Hardware::Cpu { .. } => (Target::Cpu, SATURATING_ROWS_CPU, PREFIX_CACHE_BYTES_CPU),
         Hardware::Gpu { kv_bytes, .. } => (Target::Cuda, SATURATING_ROWS_GPU, kv_bytes),
@@ -110,27 +125,35 @@ fn rules(order: &ExecuteOrder, program: &Program, end_tokens: Vec<u32>) -> Rules
     let ExecuteOrder { limits, speculates, .. } = *order;
     let cache_bytes = limits.prefix_cache.map_or(cache_bytes, |size| size.0);
     let idle_pages_max = (cache_bytes as usize).div_ceil(target.page_bytes(&program.attention));
-    Rules { vocabulary: program.vocabulary(), end_tokens, limits, saturating_rows, idle_pages_max, speculates }
+    Rules {
+        vocabulary: program.result_width(),
+        end_tokens,
+        limits,
+        saturating_rows,
+        idle_pages_max,
+        speculates,
+        compiler,
+    }
 }
 
 fn open_device(
     order: &ExecuteOrder,
     program: Program,
     [weights, kv]: [OwnedFd; 2],
-    context: usize,
+    capacity: Capacity,
     turns: &Arc<Turns>,
     pulse: &'static Pulse,
 ) -> Result<Box<dyn Device>> {
     match order.hardware {
         Hardware::Cpu { ref kernels, threads } => {
             let (weights, turns) = (Arc::new(SealedBytes::map(&weights.into())?), Arc::clone(turns));
-            warm_up(Arc::clone(&weights));
+            let cold = Arc::clone(&weights);
+            in_background(move || cold.populate());
             let (allowance, heartbeat) = (Box::new(move || turns.wait_for_threads(threads)), Arc::new(|| pulse.beat()));
             let parts = Parts { program, weights, kv: kv.into(), threads, allowance, heartbeat };
             Ok(kernels.parse::<Kernels>()?.open(parts)?)
         }
         Hardware::Gpu { weight_bytes, kv_bytes } => {
-            let capacity = Capacity::new(order.limits.batch_shape(), context, program.vocabulary(), BIASES_MAX);
             let memory = |handle, bytes: u64| GpuMemory { handle, bytes: bytes as usize };
             let gpu = Cuda::open(program, capacity, &memory(weights, weight_bytes), &memory(kv, kv_bytes))?;
             tracing::debug!("opened the GPU in {:?}", gpu.timings);
@@ -147,11 +170,11 @@ fn fence_writers(journal: &'static Journal, device: &mut dyn Device) -> Result<(
     Ok(())
 }
 
-/// Maps the weights in the background, so that it delays neither a takeover nor the executor that is at work.
-fn warm_up(weights: Arc<SealedBytes>) {
+/// For warming up, so that it delays neither a takeover nor the executor that is at work.
+fn in_background(work: impl FnOnce() + Send + 'static) {
     thread::spawn(move || {
         // On Linux this lowers the priority of the calling thread alone.
         let _ = rustix::process::nice(19);
-        weights.populate();
+        work();
     });
 }

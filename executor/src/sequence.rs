@@ -1,7 +1,10 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::mpsc::{Receiver, TryRecvError};
 
 use standfast_device::{Adjustment, Draw, PAGE_TOKENS};
+use standfast_grammar::Guide;
 use standfast_journal::{Place, Prefix, Progress, Request};
 
 use crate::guesser::Guesser;
@@ -27,11 +30,19 @@ pub struct Sequence {
     pub account: usize,
     /// The last plan in which it had work.
     pub last_step: u64,
+    pub guidance: Guidance,
     /// For each token that a penalty may touch, how often it occurs in the reply.
     occurrences: BTreeMap<u32, u32>,
     // Made when they are first needed, which keeps a takeover quick.
     prefixes: Vec<Prefix>,
     guesser: Option<Guesser>,
+}
+
+pub enum Guidance {
+    Free,
+    /// Its grammar is being compiled, and it cannot run.
+    Awaited(Receiver<Guide>),
+    Ready(Box<Guide>),
 }
 
 impl Sequence {
@@ -51,6 +62,7 @@ impl Sequence {
             is_suspect: false,
             account: 0,
             last_step: 0,
+            guidance: Guidance::Free,
             occurrences,
             prefixes: Vec::new(),
             guesser: None,
@@ -63,6 +75,36 @@ impl Sequence {
         self.tokens.push(token);
         count(&self.request, &mut self.occurrences, token);
         self.guesser.iter_mut().for_each(|guesser| guesser.follow(&self.tokens));
+        if let Guidance::Ready(guide) = &mut self.guidance {
+            guide.follow(token);
+        }
+    }
+
+    pub fn awaits_guide(&self) -> bool {
+        matches!(self.guidance, Guidance::Awaited(_))
+    }
+
+    /// Fails if its guide will never come.
+    pub fn poll_guide(&mut self) -> Result<(), TryRecvError> {
+        let Guidance::Awaited(guide) = &self.guidance else { return Ok(()) };
+        match guide.try_recv() {
+            Err(TryRecvError::Empty) => Ok(()),
+            guide => guide.map(|guide| self.guidance = Guidance::Ready(Box::new(guide))),
+        }
+    }
+
+    /// For the next token, and for the one after each of the `draft`. Empty without a grammar.
+    pub fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
+        if let Guidance::Ready(guide) = &mut self.guidance { guide.masks(draft) } else { Vec::new() }
+    }
+
+    pub fn is_scoring(&self) -> bool {
+        self.request.scores_prompt && self.generated() == 0
+    }
+
+    /// The prompt's positions whose log-probabilities come from computing its next `tokens`.
+    pub fn scored(&self, tokens: usize) -> Range<usize> {
+        if self.is_scoring() { self.cached + 1..self.prompt_len.min(self.cached + tokens + 1) } else { 0..0 }
     }
 
     /// One for each of the first `pages`, which its tokens must fill.
@@ -151,7 +193,9 @@ mod tests {
 
     #[test]
     fn repetition_counts_the_prompt_but_presence_and_frequency_only_the_reply() {
-        let place = Journal::create(Geometry { slots: 1, context: 1, pages: 1, page_tokens: 1 }).unwrap().place(0);
+        let place = Journal::create(Geometry { slots: 1, context: 1, pages: 1, page_tokens: 1, vector_len: 0 })
+            .unwrap()
+            .place(0);
         let request = Request {
             presence_penalty: 0.5,
             frequency_penalty: 0.25,

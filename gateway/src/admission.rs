@@ -20,17 +20,28 @@ use crate::state::{Gateway, Model};
 #[derive(Serialize, Deserialize)]
 pub struct Admission {
     pub lane: u64,
-    pub place: Place,
+    /// One for each choice.
+    pub places: Vec<Place>,
     pub id: String,
     pub tenant: String,
-    pub prompt_tokens: usize,
-    pub top_logprobs: Option<usize>,
+    pub prompt_lens: Vec<usize>,
     pub form: Form,
     pub created_unix_s: u64,
     /// On the monotonic clock.
     pub arrival: Duration,
     /// What was left of the tenant's limits.
     pub headers: Vec<(String, String)>,
+}
+
+impl Admission {
+    pub fn prompt_len(&self, choice: usize) -> usize {
+        self.prompt_lens[choice / self.form.n]
+    }
+
+    /// Each prompt counts once.
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_lens.iter().sum()
+    }
 }
 
 #[derive(Clone)]
@@ -44,9 +55,9 @@ pub struct Admitted {
 }
 
 impl Admitted {
-    /// Should the gateway die before this is recorded, the next one gives up the slot and admits the request afresh.
+    /// Should the gateway die before this is recorded, the next one gives up the slots and admits the request afresh.
     pub fn submit(gateway: &Gateway, tenant: &Tenant, job: Job) -> Result<Self, ApiError> {
-        let Job { model: encoded_for, mut request, prompt, demand, form } = job;
+        let Job { model: encoded_for, mut choices, demand, form, .. } = job;
         // Its lane may have been replaced while it was being encoded.
         let model = gateway.model_for(tenant, Some(&encoded_for.id))?;
         if model.origin != encoded_for.origin
@@ -56,18 +67,21 @@ impl Admitted {
             return Err(ApiError::Overloaded("the model is being replaced"));
         }
         gateway.books.check(tenant, demand)?;
-        // This shortens only a reply without `max_tokens`. Any other has just been found to fit.
-        let affordable = gateway.books.budget_left(tenant).saturating_sub(prompt.len() as u64).max(1);
-        request.max_tokens = affordable.min(request.max_tokens as u64) as usize;
-        let claim = model.desk.submit(&request, &prompt, gateway.limits().requests_max());
+        let prompt_lens: Vec<_> = choices.iter().step_by(form.n).map(|(_, prompt)| prompt.len()).collect();
+        // This shortens only replies without `max_tokens`. Any others have just been found to fit.
+        let left = gateway.books.budget_left(tenant).saturating_sub(prompt_lens.iter().sum::<usize>() as u64);
+        let affordable = (left / choices.len() as u64).max(1);
+        choices
+            .iter_mut()
+            .for_each(|(request, _)| request.max_tokens = affordable.min(request.max_tokens as u64) as usize);
+        let claim = model.desk.submit(&choices, gateway.limits().requests_max());
         let claim = claim.ok_or(ApiError::Overloaded("this model's queue is full"))?;
         let admission = Admission {
             lane: model.lane,
-            place: claim.place,
-            id: request.id,
-            tenant: request.tenant,
-            prompt_tokens: prompt.len(),
-            top_logprobs: request.logprobs,
+            places: claim.places.clone(),
+            id: choices.swap_remove(0).0.id,
+            tenant: tenant.name.clone(),
+            prompt_lens,
             form,
             created_unix_s: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             arrival: monotonic_now(),
@@ -83,7 +97,7 @@ impl Admitted {
 
     pub fn inherit(gateway: &Gateway, admission: Admission, cursor: Option<Cursor>) -> io::Result<Self> {
         let model = gateway.model(admission.lane).ok_or_else(|| io::Error::other("its model is not served"))?;
-        let claim = model.desk.inherit(admission.place).map(Arc::new);
+        let claim = model.desk.inherit(&admission.places).map(Arc::new);
         Ok(Self { admission: Arc::new(admission), model, claim, cursor })
     }
 }

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-/// A request that has a place. The later ones have higher `order`.
+/// A place that a request has. The later requests have higher `order`.
+#[derive(Clone, Copy)]
 pub struct Occupant<'a> {
     pub tenant: &'a str,
     pub weight: f64,
@@ -11,7 +12,7 @@ pub struct Occupant<'a> {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Room {
+enum Room {
     None,
     /// In one of the slots that a journal has beyond its limit.
     Spare,
@@ -19,8 +20,32 @@ pub enum Room {
     InsteadOf(usize),
 }
 
+/// Finds all the `wanted` places or none, and returns the `order` of each request that is turned away for them.
+pub fn make_room<'a>(
+    mut occupants: Vec<Occupant<'a>>,
+    tenant: &'a str,
+    weight: f64,
+    wanted: usize,
+    places: usize,
+) -> Option<Vec<u64>> {
+    let mut displaced = Vec::new();
+    for _ in 0..wanted {
+        match (occupants.len() >= places).then(|| find_room(&occupants, tenant, weight)) {
+            None | Some(Room::Spare) => {}
+            Some(Room::None) => return None,
+            Some(Room::InsteadOf(index)) => {
+                let order = occupants[index].order;
+                occupants.retain(|occupant| occupant.order != order);
+                displaced.push(order);
+            }
+        }
+        occupants.push(Occupant { tenant, weight, order: u64::MAX, has_started: true });
+    }
+    Some(displaced)
+}
+
 /// A tenant may fill the queue, but gives places up to any that has fewer for its weight.
-pub fn find_room(occupants: &[Occupant<'_>], tenant: &str, weight: f64) -> Room {
+fn find_room(occupants: &[Occupant<'_>], tenant: &str, weight: f64) -> Room {
     let mut counts = HashMap::<_, f64>::new();
     occupants.iter().for_each(|occupant| *counts.entry(occupant.tenant).or_default() += 1.0);
     let own = counts.get(tenant).copied().unwrap_or(0.0);
@@ -43,6 +68,14 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+
+    #[test]
+    fn a_request_with_several_choices_gets_in_whole_and_is_turned_away_whole() {
+        let queue = [1, 2, 2, 2, 3, 3].map(|order| Occupant { tenant: "a", weight: 1.0, order, has_started: false });
+        let displaced = |tenant, wanted| make_room(queue.to_vec(), tenant, 1.0, wanted, 6);
+        assert_eq!([displaced("b", 2), displaced("b", 3)], [Some(vec![3]), Some(vec![3, 2])]);
+        assert_eq!([displaced("a", 1), displaced("b", 6)], [None, None]);
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]

@@ -1,6 +1,6 @@
 //! The gateway's side of one journal: it hands out slots, and wakes a request when the executor has moved it on.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
@@ -13,11 +13,14 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::books::{Books, Charge};
-use crate::crowding::{Occupant, Room, find_room};
+use crate::crowding::{Occupant, make_room};
 use crate::readiness;
 
 /// How often to look without a ring, since damage to a slot rings no bell.
 const PATROL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// One for each of a request's slots.
+pub type Progresses = Vec<Option<Progress>>;
 
 pub struct Desk {
     model: String,
@@ -30,7 +33,7 @@ pub struct Desk {
     retired: CancellationToken,
 }
 
-/// Each slot is in exactly one of these.
+/// Each slot is in exactly one of these. A request is listed under its first, which also has its tab.
 #[derive(Default)]
 struct Slots {
     /// The lowest goes first, which keeps the journal's memory small.
@@ -43,20 +46,20 @@ struct Slots {
 }
 
 struct Open {
-    place: Place,
+    places: Vec<Place>,
     tenant: String,
     weight: f64,
     /// `None` once it is settled.
     charge: Option<Charge>,
-    progress: watch::Sender<Option<Progress>>,
+    progress: watch::Sender<Progresses>,
     displaced: CancellationToken,
 }
 
-/// One request's slot. Dropping it, for whatever reason, stops the work on the request.
+/// One request's slots. Dropping it, for whatever reason, stops the work on the request.
 pub struct Claim {
     desk: Arc<Desk>,
-    pub place: Place,
-    pub progress: watch::Receiver<Option<Progress>>,
+    pub places: Vec<Place>,
+    pub progress: watch::Receiver<Progresses>,
     /// Another tenant has a better claim to its place in the queue.
     pub displaced: CancellationToken,
 }
@@ -81,61 +84,82 @@ impl Desk {
         self.retired.cancel();
     }
 
-    /// `None` if `open_max` requests are in already, and their tenants have as good a claim.
-    pub fn submit(self: &Arc<Self>, request: &Request, prompt: &[u32], open_max: usize) -> Option<Claim> {
+    /// `None` if they do not fit among `open_max` slots, and the tenants that are in have as good a claim.
+    pub fn submit(self: &Arc<Self>, choices: &[(Request, Arc<[u32]>)], open_max: usize) -> Option<Claim> {
         let mut slots = self.slots();
-        if slots.free.is_empty() || !slots.make_room(request, open_max) {
+        if slots.free.len() < choices.len() || !slots.make_room(&choices[0].0, choices.len(), open_max) {
             return None;
         }
-        let place = self.journal.submit(slots.free.pop_first()?, request, prompt);
+        let free = std::iter::from_fn(|| slots.free.pop_first());
+        let submitted = choices
+            .iter()
+            .zip(free)
+            .map(|((request, prompt), slot)| (request, self.journal.submit(slot, request, prompt)));
+        let submitted: Vec<_> = submitted.collect();
         self.request_bell.ring();
-        Some(self.claim(&mut slots, self.take_up(place, request)))
+        Some(self.claim(&mut slots, self.take_up(&submitted)))
     }
 
     /// `None` unless an earlier gateway has left that request open.
-    pub fn inherit(self: &Arc<Self>, place: Place) -> Option<Claim> {
-        let mut slots = self.slots();
-        slots.unclaimed.get(&place.slot).filter(|open| open.place == place)?;
-        let open = slots.unclaimed.remove(&place.slot)?;
-        open.progress.send_replace(self.progress(place));
+    pub fn inherit(self: &Arc<Self>, places: &[Place]) -> Option<Claim> {
+        let (mut slots, first) = (self.slots(), places.first()?.slot);
+        slots.unclaimed.get(&first).filter(|open| open.places == places)?;
+        let open = slots.unclaimed.remove(&first)?;
+        self.publish(&open);
         Some(self.claim(&mut slots, open))
     }
 
     /// Call it once all of the earlier gateway's connections have come.
     pub fn close_unclaimed(self: &Arc<Self>) {
         let mut slots = self.slots();
-        while let Some((slot, mut open)) = slots.unclaimed.pop_first() {
+        while let Some((_, mut open)) = slots.unclaimed.pop_first() {
             self.settle(&mut open, Outcome::HungUp);
-            self.close(&mut slots, slot);
+            self.close(&mut slots, &open.places);
         }
     }
 
-    fn take_up(&self, place: Place, request: &Request) -> Open {
-        let is_due = self.journal.tab(place) != Tab::Settled;
-        let charge = is_due.then(|| self.books.charge(request, self.journal.prompt_len(place.slot), &self.model));
-        let (tenant, weight) = (request.tenant.clone(), request.weight);
-        Open { place, tenant, weight, charge, progress: watch::Sender::new(None), displaced: CancellationToken::new() }
+    fn take_up(&self, choices: &[(&Request, Place)]) -> Open {
+        let (request, first) = choices[0];
+        let is_due = self.journal.tab(first) != Tab::Settled;
+        Open {
+            places: choices.iter().map(|&(_, place)| place).collect(),
+            tenant: request.tenant.clone(),
+            weight: request.weight,
+            charge: is_due.then(|| self.books.charge(choices, &self.journal, &self.model)),
+            progress: watch::Sender::new(vec![None; choices.len()]),
+            displaced: CancellationToken::new(),
+        }
     }
 
     fn claim(self: &Arc<Self>, slots: &mut Slots, open: Open) -> Claim {
-        let (place, progress, displaced) = (open.place, open.progress.subscribe(), open.displaced.clone());
-        slots.open.insert(place.slot, open);
-        Claim { desk: Arc::clone(self), place, progress, displaced }
+        let (places, progress, displaced) = (open.places.clone(), open.progress.subscribe(), open.displaced.clone());
+        slots.open.insert(places[0].slot, open);
+        Claim { desk: Arc::clone(self), places, progress, displaced }
     }
 
     fn settle(&self, open: &mut Open, outcome: Outcome) {
         if let Some(charge) = open.charge.take() {
-            self.books.settle(charge, outcome, &self.journal, open.place);
+            self.books.settle(charge, outcome, &self.journal, open.places[0]);
         }
     }
 
-    fn close(&self, slots: &mut Slots, slot: usize) {
-        self.journal.close(slot);
-        if self.journal.is_live(slot) {
+    fn close(&self, slots: &mut Slots, places: &[Place]) {
+        places.iter().for_each(|place| self.journal.close(place.slot));
+        if places.iter().any(|place| self.journal.is_live(place.slot)) {
             self.request_bell.ring();
         }
-        slots.closing.push(slot);
+        slots.closing.extend(places.iter().map(|place| place.slot));
         self.reclaim(slots);
+    }
+
+    fn publish(&self, open: &Open) {
+        open.progress.send_if_modified(|seen| {
+            let update = |(seen, &place)| {
+                let progress = self.progress(place);
+                std::mem::replace(seen, progress) != progress
+            };
+            seen.iter_mut().zip(&open.places).map(update).filter(|&has_changed| has_changed).count() > 0
+        });
     }
 
     /// A slot whose ticket has changed is damaged.
@@ -155,10 +179,7 @@ impl Desk {
             }
             self.token_bell.forget_rings();
             let mut slots = self.slots();
-            for Open { place, progress: sender, .. } in slots.open.values() {
-                let progress = self.progress(*place);
-                sender.send_if_modified(|seen| std::mem::replace(seen, progress) != progress);
-            }
+            slots.open.values().for_each(|open| self.publish(open));
             self.reclaim(&mut slots);
         }
     }
@@ -177,12 +198,18 @@ impl Desk {
             let (closing, unclaimed): (_, Vec<_>) =
                 (0..self.journal.geometry().slots).partition(|&slot| self.journal.is_closed(slot));
             let mut slots = Slots { closing, ..Slots::default() };
+            let mut requests = HashMap::<_, Vec<_>>::new();
             for place in unclaimed.into_iter().map(|slot| self.journal.place(slot)) {
                 match self.journal.request(place.slot) {
-                    Ok(request) => _ = slots.unclaimed.insert(place.slot, self.take_up(place, &request)),
+                    Ok(request) => requests.entry(request.id.clone()).or_default().push((request, place)),
                     // Nobody could be billed for it.
-                    Err(_) => self.close(&mut slots, place.slot),
+                    Err(_) => self.close(&mut slots, &[place]),
                 }
+            }
+            for choices in requests.values_mut() {
+                choices.sort_by_key(|(_, place)| place.ticket);
+                let open = self.take_up(&Vec::from_iter(choices.iter().map(|(request, place)| (request, *place))));
+                slots.unclaimed.insert(open.places[0].slot, open);
             }
             self.reclaim(&mut slots);
             // The last gateway may have died between a write and its ring.
@@ -201,24 +228,23 @@ impl Desk {
 }
 
 impl Slots {
-    fn make_room(&self, request: &Request, open_max: usize) -> bool {
-        if self.open.len() + self.unclaimed.len() < open_max {
+    fn make_room(&self, request: &Request, wanted: usize, open_max: usize) -> bool {
+        let all = || self.open.values().chain(self.unclaimed.values());
+        if all().map(|open| open.places.len()).sum::<usize>() + wanted <= open_max {
             return true;
         }
-        let staying = self.open.values().chain(self.unclaimed.values()).filter(|open| !open.displaced.is_cancelled());
-        let staying: Vec<_> = staying.collect();
-        let occupants = staying.iter().map(|open| Occupant {
-            tenant: &open.tenant,
-            weight: open.weight,
-            order: open.place.ticket.number(),
-            has_started: open.progress.borrow().is_some() || self.unclaimed.contains_key(&open.place.slot),
+        let staying = all().filter(|open| !open.displaced.is_cancelled());
+        let order = |open: &Open| open.places[0].ticket.number();
+        let occupants = staying.flat_map(|open| {
+            let has_started =
+                open.progress.borrow().iter().any(Option::is_some) || self.unclaimed.contains_key(&open.places[0].slot);
+            let occupant = Occupant { tenant: &open.tenant, weight: open.weight, order: order(open), has_started };
+            std::iter::repeat_n(occupant, open.places.len())
         });
-        match find_room(&occupants.collect::<Vec<_>>(), &request.tenant, request.weight) {
-            _ if staying.len() < open_max => {}
-            Room::None => return false,
-            Room::Spare => {}
-            Room::InsteadOf(index) => staying[index].displaced.cancel(),
-        }
+        let Some(displaced) = make_room(occupants.collect(), &request.tenant, request.weight, wanted, open_max) else {
+            return false;
+        };
+        all().filter(|open| displaced.contains(&order(open))).for_each(|open| open.displaced.cancel());
         true
     }
 }
@@ -226,12 +252,21 @@ impl Slots {
 impl Claim {
     /// The reply has this many tokens so far, which a hang-up is billed for.
     pub fn note_tokens(&self, tokens: usize) {
-        self.desk.journal.advance_tab(self.place, Tab::Running(tokens as u32));
+        self.desk.journal.advance_tab(self.places[0], Tab::Running(tokens as u32));
+    }
+
+    pub fn halt(&self, choice: usize) {
+        self.desk.journal.halt(self.places[choice].slot);
     }
 
     /// Call it before the reply's end is recorded. Only the first call counts.
     pub fn settle(&self, outcome: Outcome) {
-        self.desk.slots().open.get_mut(&self.place.slot).into_iter().for_each(|open| self.desk.settle(open, outcome));
+        self.desk
+            .slots()
+            .open
+            .get_mut(&self.places[0].slot)
+            .into_iter()
+            .for_each(|open| self.desk.settle(open, outcome));
     }
 }
 
@@ -239,7 +274,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         self.settle(Outcome::HungUp);
         let mut slots = self.desk.slots();
-        slots.open.remove(&self.place.slot);
-        self.desk.close(&mut slots, self.place.slot);
+        slots.open.remove(&self.places[0].slot);
+        self.desk.close(&mut slots, &self.places);
     }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use hyper::Method;
-use hyper::header::{CONNECTION, HeaderValue};
+use hyper::header::{CONNECTION, HeaderValue, ORIGIN};
 use standfast_control::Port;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tower::util::BoxCloneSyncService;
 use tower::{ServiceBuilder, service_fn};
+use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::body::{Request, Response};
 use crate::conversation::LINGER;
@@ -20,6 +21,9 @@ use crate::state::Gateway;
 use crate::{admin, observe, public};
 
 type Service = BoxCloneSyncService<Request, Response, Infallible>;
+
+/// How long a browser may rely on the answer to its preflight request.
+const PREFLIGHT_LIFE: Duration = Duration::from_mins(10);
 
 pub struct Ports {
     pub gateway: Arc<Gateway>,
@@ -41,7 +45,8 @@ impl Ports {
         let shared = Arc::clone(&gateway);
         let routes = move |request| public::route(Arc::clone(&shared), request);
         // Outside the conversion of errors, so that refusals are counted too.
-        let public = ServiceBuilder::new().map_response(observe::note_response).service(answer_errors(routes));
+        let public = ServiceBuilder::new().map_response(observe::note_response).layer(cors(&gateway));
+        let public = public.service(answer_errors(routes));
         let shared = Arc::clone(&gateway);
         let admin = answer_errors(move |request| admin::route(Arc::clone(&shared), admin_is_loopback, request));
         let limits = gateway.connection_limits;
@@ -81,6 +86,16 @@ impl Seat {
 pub fn require_method(request: &Request, method: &'static str) -> Result<(), ApiError> {
     let asked = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
     if asked == method { Ok(()) } else { Err(ApiError::WrongMethod(method)) }
+}
+
+/// Errors pass through it too, so that a page can read them. The origins are looked up afresh, for reloads.
+fn cors(gateway: &Arc<Gateway>) -> CorsLayer {
+    let gateway = Arc::clone(gateway);
+    let origins = AllowOrigin::predicate(move |origin, _| {
+        gateway.settings.load().cors_origins.iter().any(|allowed| allowed == "*" || allowed == origin)
+    });
+    let layer = CorsLayer::new().allow_origin(origins).allow_methods([Method::GET, Method::POST]);
+    layer.allow_headers(AllowHeaders::mirror_request()).expose_headers(Any).max_age(PREFLIGHT_LIFE).vary([ORIGIN])
 }
 
 /// A panic fails its own request, at less cost to the others than a new gateway.

@@ -3,19 +3,20 @@
 use std::sync::Arc;
 
 use hyper::HeaderMap;
-use serde_json::json;
+use percent_encoding::percent_decode_str;
+use serde_json::{Value, json};
 use standfast_control::{ModelStatus, Role};
 
 use crate::admission::Admitted;
-use crate::body::{self, Request, Response};
+use crate::body::{self, Request, RequestBody, Response};
 use crate::books::Demand;
 use crate::conversation::Exchange;
 use crate::directory::{Caller, Directory};
 use crate::error::ApiError;
 use crate::observe::Refusal;
 use crate::ports::require_method;
-use crate::request::{Api, Job};
-use crate::state::Gateway;
+use crate::request::{Api, Job, tokens};
+use crate::state::{Gateway, Model};
 use crate::{encoders, reply};
 
 /// A larger request takes long enough to encode that it would delay the streams on its thread.
@@ -24,6 +25,11 @@ const LARGE_BODY_BYTES: usize = 2 << 10;
 const HUGE_BODY_BYTES: usize = 64 << 10;
 
 type Identify = fn(&Directory, &HeaderMap) -> Result<Caller, ApiError>;
+
+enum Route {
+    Job(Api),
+    Tokens(tokens::Route),
+}
 
 pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, ApiError> {
     let exchange = exchange_of(&request);
@@ -40,16 +46,23 @@ pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, 
 
 pub async fn openai(gateway: Arc<Gateway>, identify: Identify, request: Request) -> Result<Response, ApiError> {
     let caller = identify(&gateway.directory, request.headers());
-    let api = match request.uri().path() {
+    let route = match request.uri().path() {
         "/v1/models" => {
             return require_method(&request, "GET").and(caller).map(|caller| list_models(&gateway, &caller));
         }
-        "/v1/chat/completions" => Api::Chat,
-        "/v1/completions" => Api::Text,
+        path if let Some(id) = path.strip_prefix("/v1/models/") => {
+            return require_method(&request, "GET").and(caller).and_then(|caller| show_model(&gateway, &caller, id));
+        }
+        "/v1/chat/completions" => Route::Job(Api::Chat),
+        "/v1/completions" => Route::Job(Api::Text),
+        "/v1/responses" => Route::Job(Api::Responses),
+        "/v1/embeddings" => Route::Job(Api::Embeddings),
+        "/tokenize" => Route::Tokens(tokens::tokenize),
+        "/detokenize" => Route::Tokens(tokens::detokenize),
         _ => return Err(ApiError::UnknownRoute),
     };
     let tenant = caller?.tenant;
-    let mut response = complete(Arc::clone(&gateway), &tenant.name, identify, api, request)
+    let mut response = post(Arc::clone(&gateway), &tenant.name, identify, route, request)
         .await
         .unwrap_or_else(ApiError::into_response);
     if let Some(refusal) = response.extensions_mut().get_mut::<Refusal>() {
@@ -81,20 +94,29 @@ fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
 }
 
 fn list_models(gateway: &Gateway, caller: &Caller) -> Response {
-    let models = gateway.models_of(&caller.tenant).into_iter().map(|model| {
-        json!({
-            "id": model.id, "object": "model", "created": model.created_unix_s, "owned_by": "standfast",
-            "max_model_len": model.context(),
-        })
-    });
-    body::json(&json!({"object": "list", "data": models.collect::<Vec<_>>()}))
+    let models: Vec<_> = gateway.models_of(&caller.tenant).iter().map(|model| describe(model)).collect();
+    body::json(&json!({"object": "list", "data": models}))
 }
 
-async fn complete(
+/// The slashes of an id may be escaped or not.
+fn show_model(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Response, ApiError> {
+    let id = percent_decode_str(id).decode_utf8_lossy();
+    let model = gateway.models_of(&caller.tenant).into_iter().find(|model| model.id == id);
+    model.map(|model| body::json(&describe(&model))).ok_or_else(|| ApiError::unknown_model(&id))
+}
+
+fn describe(model: &Model) -> Value {
+    json!({
+        "id": model.id, "object": "model", "created": model.created_unix_s, "owned_by": "standfast",
+        "max_model_len": model.context(),
+    })
+}
+
+async fn post(
     gateway: Arc<Gateway>,
     tenant: &str,
     identify: Identify,
-    api: Api,
+    route: Route,
     request: Request,
 ) -> Result<Response, ApiError> {
     let exchange = exchange_of(&request);
@@ -104,26 +126,44 @@ async fn complete(
     // Again, since a body can take minutes to come, and the key may be revoked by now.
     let caller = identify(&gateway.directory, &head.headers)?;
     let tenant = Arc::clone(&caller.tenant);
+    let api = match route {
+        Route::Job(api) => api,
+        Route::Tokens(answer) => {
+            let answer = move |gateway: &Gateway, body: &[u8]| Ok(body::json(&answer(gateway, &caller, body)?));
+            return digest(&gateway, &tenant.name, &exchange, body, answer).await;
+        }
+    };
     // A tenant that is at a limit costs no encoding.
     gateway.books.check(&tenant, Demand::LEAST)?;
-    let body_bytes = body.bytes.len();
-    let prepare = {
-        let gateway = Arc::clone(&gateway);
-        move || Job::prepare(&gateway, &caller, api, &body)
-    };
-    let job = if body_bytes > LARGE_BODY_BYTES {
-        let prepare_and_tidy = move || {
-            let job = prepare();
-            if body_bytes > HUGE_BODY_BYTES {
-                standfast_ipc::trim_heap();
-            }
-            job
-        };
-        encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), prepare_and_tidy).await?
-    } else {
-        prepare()?
-    };
+    let prepare = move |gateway: &Gateway, body: &[u8]| Job::prepare(gateway, &caller, api, body);
+    let mut job = digest(&gateway, &tenant.name, &exchange, body, prepare).await?;
+    if job.has_grammar() {
+        job = encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), || job.check_grammar()).await?;
+    }
     let admitted = Admitted::submit(&gateway, &tenant, job)?;
     exchange.admit(admitted.clone());
     reply::respond(gateway, admitted, exchange).await
+}
+
+/// Does `work` on a body: at once if it is small, and otherwise on an encoder's thread.
+async fn digest<T: Send + 'static>(
+    gateway: &Arc<Gateway>,
+    tenant: &str,
+    exchange: &Exchange,
+    body: RequestBody,
+    work: impl FnOnce(&Gateway, &[u8]) -> Result<T, ApiError> + Send + 'static,
+) -> Result<T, ApiError> {
+    let (shared, body_bytes) = (Arc::clone(gateway), body.bytes.len());
+    if body_bytes <= LARGE_BODY_BYTES {
+        return work(gateway, &body.bytes);
+    }
+    let work_and_tidy = move || {
+        let outcome = work(&shared, &body.bytes);
+        drop(body);
+        if body_bytes > HUGE_BODY_BYTES {
+            standfast_ipc::trim_heap();
+        }
+        outcome
+    };
+    encoders::run(Arc::clone(gateway), tenant, exchange.task(), work_and_tidy).await
 }

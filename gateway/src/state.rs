@@ -180,6 +180,10 @@ impl Model {
         Ok(Self { lane: number, origin, id, vocabulary, created_unix_s, text, desk })
     }
 
+    pub fn is_encoder(&self) -> bool {
+        self.desk.journal().geometry().vector_len > 0
+    }
+
     pub fn context(&self) -> usize {
         self.desk.journal().geometry().context
     }

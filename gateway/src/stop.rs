@@ -73,5 +73,14 @@ mod tests {
             let (sent, was_stopped) = filter(&stops, &pieces);
             prop_assert_eq!((was_stopped, sent.concat()), (stopped.is_some(), stopped.unwrap_or(pieces.concat())));
         }
+
+        #[test]
+        fn a_stop_string_is_found_wherever_the_text_is_split(stop in "[abé]{1,4}", text in "[abé]{1,12}") {
+            let expected = text.split_once(&stop).map_or((&*text, false), |(before, _)| (before, true));
+            for (position, _) in text.char_indices() {
+                let (sent, was_stopped) = filter(&[&stop], &[&text[..position], &text[position..]]);
+                prop_assert_eq!((&*sent.concat(), was_stopped), expected);
+            }
+        }
     }
 }

@@ -8,12 +8,12 @@ impl Characters {
         Self(UTF_8.new_decoder_without_bom_handling())
     }
 
-    /// Must not be called again after the `last` bytes.
     /// Whether no character is half read. Not after the last bytes.
     pub fn is_clear(&self) -> bool {
         self.0.latin1_byte_compatible_up_to(&[]).is_some()
     }
 
+    /// Must not be called again after the `last` bytes.
     pub fn push(&mut self, bytes: &[u8], last: bool) -> String {
         let capacity = self.0.max_utf8_buffer_length(bytes.len()).expect("a token is short");
         let mut text = String::with_capacity(capacity);
@@ -25,7 +25,26 @@ impl Characters {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn bytes_give_the_same_text_wherever_they_are_split(parts in vec(("(?s:.)", 1..6usize), 1..8)) {
+            // Some characters lack their last bytes.
+            let bytes: Vec<_> = parts.iter().flat_map(|(character, kept)| character.bytes().take(*kept)).collect();
+            for position in 0..=bytes.len() {
+                let mut characters = Characters::new();
+                let text = characters.push(&bytes[..position], false) + &characters.push(&bytes[position..], true);
+                prop_assert_eq!(text, String::from_utf8_lossy(&bytes));
+            }
+        }
+    }
 
     #[test]
     fn it_is_clear_only_between_characters() {

@@ -11,7 +11,10 @@ use crate::Journal;
 use crate::records::{Header, PageRecord, SlotRecord};
 
 /// The most that an encoded [`crate::Request`] may take.
-pub const REQUEST_BYTES_MAX: usize = 1 << 20;
+pub const REQUEST_BYTES_MAX: usize = 2 << 20;
+/// Of one request to an encoder.
+pub const INPUTS_MAX: usize = 2048;
+pub const INPUT_TOKENS_MAX: usize = 300_000;
 pub const TOP_LOGPROBS_MAX: usize = 20;
 pub const WRITER_THREADS_MAX: usize = 512;
 
@@ -19,7 +22,6 @@ pub const LEASES_OFFSET: usize = size_of::<Header>();
 pub const SLOTS_OFFSET: usize = LEASES_OFFSET + WRITER_THREADS_MAX * size_of::<Lease>();
 /// A seal, the token that was drawn, and the likeliest ones.
 const LOGPROB_ROW_WORDS: usize = 2 + TOP_LOGPROBS_MAX;
-pub const LOGPROB_ROW_BYTES: usize = LOGPROB_ROW_WORDS * size_of::<AtomicU64>();
 
 /// The largest base page of any Linux, so that a slot's memory can be released whole.
 const SLOT_ALIGNMENT_BYTES: usize = 64 << 10;
@@ -31,6 +33,23 @@ pub struct Geometry {
     pub context: usize,
     pub pages: usize,
     pub page_tokens: usize,
+    /// Of an encoder's embeddings. Zero for a model that generates.
+    pub vector_len: usize,
+}
+
+impl Geometry {
+    fn slot_tokens(self) -> usize {
+        if self.vector_len > 0 { INPUT_TOKENS_MAX } else { self.context }
+    }
+
+    /// How many a slot has, and the words in each: a position's log-probabilities, or a seal and an input's vector.
+    pub(crate) fn output_rows(self) -> (usize, usize) {
+        if self.vector_len > 0 {
+            (INPUTS_MAX, 1 + self.vector_len.div_ceil(2))
+        } else {
+            (self.context, LOGPROB_ROW_WORDS)
+        }
+    }
 }
 
 pub struct Layout {
@@ -41,7 +60,7 @@ pub struct Layout {
     // Inside a slot's data, after its request.
     tokens: usize,
     page_table: usize,
-    logprobs: usize,
+    outputs: usize,
 }
 
 impl Layout {
@@ -50,11 +69,11 @@ impl Layout {
         let slot_data =
             (page_records + geometry.pages * size_of::<PageRecord>()).next_multiple_of(SLOT_ALIGNMENT_BYTES);
         let tokens = REQUEST_BYTES_MAX;
-        let page_table = tokens + geometry.context * size_of::<AtomicU64>();
+        let page_table = tokens + geometry.slot_tokens() * size_of::<AtomicU64>();
         let page_table_bytes = geometry.context.div_ceil(geometry.page_tokens) * size_of::<AtomicU64>();
-        let logprobs = page_table + page_table_bytes;
-        let slot_bytes = (logprobs + geometry.context * LOGPROB_ROW_BYTES).next_multiple_of(SLOT_ALIGNMENT_BYTES);
-        Self { geometry, page_records, slot_data, slot_bytes, tokens, page_table, logprobs }
+        let (outputs, (rows, row_words)) = (page_table + page_table_bytes, geometry.output_rows());
+        let slot_bytes = (outputs + rows * row_words * size_of::<AtomicU64>()).next_multiple_of(SLOT_ALIGNMENT_BYTES);
+        Self { geometry, page_records, slot_data, slot_bytes, tokens, page_table, outputs }
     }
 
     pub fn total_bytes(&self) -> usize {
@@ -68,14 +87,8 @@ impl Layout {
 
     pub fn slot_extents(&self, slot: usize) -> [Range<usize>; 5] {
         let (record, Range { start, end }) = (SLOTS_OFFSET + slot * size_of::<SlotRecord>(), self.slot_data(slot));
-        let [tokens, page_table, logprobs] = [self.tokens, self.page_table, self.logprobs].map(|offset| start + offset);
-        [
-            record..record + size_of::<SlotRecord>(),
-            start..tokens,
-            tokens..page_table,
-            page_table..logprobs,
-            logprobs..end,
-        ]
+        let [tokens, page_table, outputs] = [self.tokens, self.page_table, self.outputs].map(|offset| start + offset);
+        [record..record + size_of::<SlotRecord>(), start..tokens, tokens..page_table, page_table..outputs, outputs..end]
     }
 }
 
@@ -89,7 +102,7 @@ impl Journal {
     }
 
     pub(crate) fn token_cells(&self, slot: usize) -> &[AtomicU64] {
-        self.bytes.records(self.layout.slot_data(slot).start + self.layout.tokens, self.geometry().context)
+        self.bytes.records(self.layout.slot_data(slot).start + self.layout.tokens, self.geometry().slot_tokens())
     }
 
     pub(crate) fn page_table(&self, slot: usize) -> &[AtomicU64] {
@@ -97,12 +110,13 @@ impl Journal {
         self.bytes.records(self.layout.slot_data(slot).start + self.layout.page_table, context.div_ceil(page_tokens))
     }
 
-    /// Empty if `index` is beyond the context.
-    pub(crate) fn logprob_cells(&self, slot: usize, index: usize) -> &[AtomicU64] {
-        if index >= self.geometry().context {
+    /// Empty if there is no such row.
+    pub(crate) fn output_cells(&self, slot: usize, row: usize) -> &[AtomicU64] {
+        let (rows, words) = self.geometry().output_rows();
+        if row >= rows {
             return &[];
         }
-        let offset = self.layout.slot_data(slot).start + self.layout.logprobs + index * LOGPROB_ROW_BYTES;
-        self.bytes.records(offset, LOGPROB_ROW_WORDS)
+        let offset = self.layout.slot_data(slot).start + self.layout.outputs + row * words * size_of::<AtomicU64>();
+        self.bytes.records(offset, words)
     }
 }

@@ -25,7 +25,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 pub use board::{Seat, ShareBoard};
-pub use layout::{Geometry, REQUEST_BYTES_MAX, TOP_LOGPROBS_MAX, WRITER_THREADS_MAX};
+pub use layout::{Geometry, INPUT_TOKENS_MAX, INPUTS_MAX, REQUEST_BYTES_MAX, TOP_LOGPROBS_MAX, WRITER_THREADS_MAX};
 pub use meters::{Bucket, Meter, Meters};
 pub use pages::Prefix;
 pub use pulse::Pulse;
@@ -39,7 +39,7 @@ use self::layout::Layout;
 use self::records::{Commit, Header, SlotRecord, seal};
 
 /// "stndfst" and the format's version.
-const FORMAT: u64 = u64::from_le_bytes(*b"stndfst2");
+const FORMAT: u64 = u64::from_le_bytes(*b"stndfst3");
 /// A value that damage is unlikely to write.
 const SHUT: u64 = u64::from_le_bytes(*b"shutshut");
 
@@ -84,7 +84,7 @@ impl Journal {
     }
 
     /// The bytes that are one slot's alone, for tests that damage it: its record, request, tokens, page table and
-    /// log-probabilities.
+    /// outputs.
     pub fn slot_extents(&self, slot: usize) -> [Range<usize>; 5] {
         self.layout.slot_extents(slot)
     }
@@ -130,6 +130,15 @@ impl Journal {
         self.set(&self.slot(slot).closed, self.ticket(slot).0);
     }
 
+    /// Says that this slot's request has tokens enough. They stay readable until it is closed.
+    pub fn halt(&self, slot: usize) {
+        self.set(&self.slot(slot).halted, self.ticket(slot).0);
+    }
+
+    pub fn is_halted(&self, slot: usize) -> bool {
+        self.slot(slot).halted.load(Acquire) == self.ticket(slot).0
+    }
+
     /// Says that no request will be submitted any more.
     pub fn shut(&self) {
         self.set(&self.header().shut, SHUT);
@@ -162,8 +171,9 @@ impl Journal {
     pub fn trim(&self, slot: usize) -> io::Result<()> {
         let generated = self.progress(slot).map_or(0, |progress| progress.generated);
         // Whether or not it asked for log-probabilities: beside so many tokens, one needless call costs nothing.
-        let used_bytes =
-            self.request_len(slot) + self.prompt_len(slot) * size_of::<u64>() + generated * layout::LOGPROB_ROW_BYTES;
+        let rows = generated + if self.geometry().vector_len > 0 { 0 } else { self.prompt_len(slot) };
+        let words = self.prompt_len(slot) + rows * self.geometry().output_rows().1;
+        let used_bytes = self.request_len(slot) + words * size_of::<u64>();
         if used_bytes > SLOT_KEPT_BYTES {
             self.memory().release(self.layout.slot_data(slot))?;
         }
@@ -216,14 +226,20 @@ impl Journal {
         positions.zip(cells).map(unpack).collect::<Option<_>>().ok_or(Damaged)
     }
 
-    /// For the generated token at `index`: that token, then the `top` likeliest, each with its log-probability.
-    pub fn logprobs(&self, slot: usize, index: usize, top: usize) -> Result<Vec<(u32, f32)>, Damaged> {
-        let (row_seal, cells) = self.logprob_cells(slot, index).split_first().ok_or(Damaged)?;
-        let words: Vec<_> = cells.get(..=top).ok_or(Damaged)?.iter().map(|cell| cell.load(Relaxed)).collect();
-        if row_seal.load(Relaxed) != seal(words.iter().copied()) {
-            return Err(Damaged);
-        }
-        Ok(words.into_iter().map(records::unpack_logprob).collect())
+    /// For the token at `position`: that token, then the `top` likeliest, each with its log-probability.
+    pub fn logprobs(&self, slot: usize, position: usize, top: usize) -> Result<Vec<(u32, f32)>, Damaged> {
+        Ok(self.output(slot, position, 1 + top)?.into_iter().map(records::unpack_logprob).collect())
+    }
+
+    pub fn vector(&self, slot: usize, input: usize) -> Result<Vec<f32>, Damaged> {
+        let len = self.geometry().vector_len;
+        Ok(bytemuck::cast_slice(&self.output(slot, input, len.div_ceil(2))?)[..len].to_vec())
+    }
+
+    fn output(&self, slot: usize, row: usize, words: usize) -> Result<Vec<u64>, Damaged> {
+        let (row_seal, cells) = self.output_cells(slot, row).split_first().ok_or(Damaged)?;
+        let words: Vec<_> = cells.get(..words).ok_or(Damaged)?.iter().map(|cell| cell.load(Relaxed)).collect();
+        if row_seal.load(Relaxed) == seal(words.iter().copied()) { Ok(words) } else { Err(Damaged) }
     }
 
     fn request_len(&self, slot: usize) -> usize {

@@ -1,7 +1,7 @@
 //! The fixed-size records. Zero is the initial value of every field.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use standfast_ipc::Record;
 
@@ -11,7 +11,7 @@ use crate::{End, Geometry, Journal, Progress, Ticket};
 pub struct Header {
     // Written once, by the keeper.
     pub format: AtomicU64,
-    geometry: [AtomicU32; 4],
+    geometry: [AtomicU64; 5],
     /// Written by the keeper: a takeover whose predecessors have no work left on the device.
     pub ended_before: AtomicU64,
     /// Raised by the keeper or an executor.
@@ -47,6 +47,7 @@ pub struct Counters {
 pub struct SlotRecord {
     // Written by the gateway.
     pub submitted: AtomicU64,
+    pub halted: AtomicU64,
     pub closed: AtomicU64,
     pub request_len: AtomicU64,
     pub prompt_len: AtomicU64,
@@ -92,13 +93,14 @@ unsafe impl Record for PageRecord {}
 
 impl Header {
     pub fn geometry(&self) -> Geometry {
-        let [slots, context, pages, page_tokens] = self.geometry.each_ref().map(|field| field.load(Relaxed) as usize);
-        Geometry { slots, context, pages, page_tokens: page_tokens.max(1) }
+        let [slots, context, pages, page_tokens, vector_len] =
+            self.geometry.each_ref().map(|field| field.load(Relaxed) as u32 as usize);
+        Geometry { slots, context, pages, page_tokens: page_tokens.max(1), vector_len }
     }
 
-    pub fn set_geometry(&self, Geometry { slots, context, pages, page_tokens }: Geometry) {
-        for (field, value) in self.geometry.iter().zip([slots, context, pages, page_tokens]) {
-            field.store(value.try_into().expect("a journal's dimensions fit in 32 bits"), Relaxed);
+    pub fn set_geometry(&self, Geometry { slots, context, pages, page_tokens, vector_len }: Geometry) {
+        for (field, value) in self.geometry.iter().zip([slots, context, pages, page_tokens, vector_len]) {
+            field.store(u32::try_from(value).expect("a journal's dimensions fit in 32 bits").into(), Relaxed);
         }
     }
 }

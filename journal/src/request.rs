@@ -3,7 +3,10 @@ use serde::{Deserialize, Serialize};
 /// What the executor needs besides the prompt. Together they determine every token of the reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
+    /// A request with several choices has a slot for each, all with its id.
     pub id: String,
+    /// An earlier one of those has the same prompt, and pays for it.
+    pub repeats_prompt: bool,
     pub tenant: String,
     pub weight: f64,
     /// Only requests with the same tenant and salt share KV pages.
@@ -26,6 +29,12 @@ pub struct Request {
     pub logit_bias: Vec<(u32, f32)>,
     /// Asks for each token's log-probability, and for this many alternatives.
     pub logprobs: Option<usize>,
+    /// Asks for those of the prompt's tokens too.
+    pub scores_prompt: bool,
+    /// The reply's text must match it.
+    pub grammar: Option<String>,
+    /// For an encoder: the lengths of the texts that make up the prompt.
+    pub inputs: Vec<usize>,
 }
 
 /// One token, drawn from the model's own distribution.
@@ -33,6 +42,7 @@ impl Default for Request {
     fn default() -> Self {
         Self {
             id: String::new(),
+            repeats_prompt: false,
             tenant: String::new(),
             weight: 1.0,
             cache_salt: String::new(),
@@ -50,6 +60,9 @@ impl Default for Request {
             repetition_penalty: 1.0,
             logit_bias: Vec::new(),
             logprobs: None,
+            scores_prompt: false,
+            grammar: None,
+            inputs: Vec::new(),
         }
     }
 }
@@ -76,6 +89,7 @@ pub struct Place {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
+    /// Tokens, or an encoder's vectors.
     pub generated: usize,
     /// Positions whose keys and values are in the KV pages.
     pub cached: usize,
@@ -92,7 +106,7 @@ pub enum End {
     /// The last token is one of the model's end tokens.
     Stop = 1,
     Length,
-    /// The gateway closed the slot first.
+    /// The gateway closed or halted the slot first.
     Closed,
     Failed,
 }

@@ -3,7 +3,8 @@ use std::thread;
 use super::*;
 
 fn journal_with_two_requests() -> Journal {
-    let journal = Journal::create(Geometry { slots: 2, context: 10_000, pages: 8, page_tokens: 2 }).unwrap();
+    let journal =
+        Journal::create(Geometry { slots: 2, context: 10_000, pages: 8, page_tokens: 2, vector_len: 0 }).unwrap();
     journal.submit(0, &Request::default(), &[5, 6, 7]);
     journal.submit(1, &Request::default(), &[8]);
     journal

@@ -40,11 +40,20 @@ impl<'a> Writer<'a> {
         self.journal.set(&self.journal.token_cells(slot)[position], records::pack_token(ticket, position, token));
     }
 
-    /// The same, for the generated token at `index`.
-    pub fn append_logprobs(&mut self, slot: usize, index: usize, logprobs: &[(u32, f32)]) {
-        let words = || logprobs.iter().copied().map(records::pack_logprob);
-        let row = [seal(words())].into_iter().chain(words());
-        self.journal.logprob_cells(slot, index).iter().zip(row).for_each(|(cell, word)| self.journal.set(cell, word));
+    /// The same, for the log-probabilities of the token at `position`.
+    pub fn append_logprobs(&mut self, slot: usize, position: usize, logprobs: &[(u32, f32)]) {
+        self.append_output(slot, position, logprobs.iter().copied().map(records::pack_logprob));
+    }
+
+    /// The same, for an input's embedding.
+    pub fn append_vector(&mut self, slot: usize, input: usize, vector: &[f32]) {
+        let word = |pair: &[f32]| bytemuck::cast([pair[0], pair[pair.len() - 1]]);
+        self.append_output(slot, input, vector.chunks(2).map(word));
+    }
+
+    fn append_output(&mut self, slot: usize, row: usize, words: impl Iterator<Item = u64> + Clone) {
+        let sealed = [seal(words.clone())].into_iter().chain(words);
+        self.journal.output_cells(slot, row).iter().zip(sealed).for_each(|(cell, word)| self.journal.set(cell, word));
     }
 
     /// Sets what the request's progress will be after the next commit.

@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use bytesize::ByteSize;
 use serde_json::json;
 use standfast_control::DeviceName;
+use standfast_control::ModelFacts;
 
 use crate::Settings;
 use crate::model::{Identity, Model, Tenure};
@@ -42,7 +43,7 @@ pub fn print(supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr,
             ByteSize(facts.weight_bytes),
         );
         let max_tokens = (geometry.context / 4).clamp(1, 64);
-        example.get_or_insert_with(|| curl(&public, settings.id(), facts.has_chat_template, max_tokens, needs_key));
+        example.get_or_insert_with(|| curl(&public, settings.id(), &facts, max_tokens, needs_key));
     }
     let example = example.unwrap_or_else(|| format!("curl '{public}/v1/models'"));
     let _ = write!(text, "Status at {admin}/admin/status\nConsole at {admin}/\n\nTry it:\n{example}\n\n");
@@ -61,8 +62,9 @@ fn url(mut address: SocketAddr, has_tls: bool) -> String {
     format!("{}://{address}", if has_tls { "https" } else { "http" })
 }
 
-fn curl(url: &str, model: &str, chats: bool, max_tokens: usize, needs_key: bool) -> String {
-    let (route, body) = match chats {
+fn curl(url: &str, model: &str, facts: &ModelFacts, max_tokens: usize, needs_key: bool) -> String {
+    let (route, body) = match facts.has_chat_template {
+        _ if facts.vector_len > 0 => ("embeddings", json!({"model": model, "input": "Hello!"})),
         true => {
             let messages = json!([{"role": "user", "content": "Hello!"}]);
             ("chat/completions", json!({"model": model, "messages": messages, "max_tokens": max_tokens}))

@@ -77,6 +77,7 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
         admin_token: state_dir.admin_token()?,
         connections: sizing::connections(maximum.unwrap_or(u64::MAX), settings.models.len(), &settings.limits)?,
         tls: settings.tls.clone(),
+        cors_origins: settings.cors_origins.clone(),
     };
     state_dir.remember(&settings.tenants)?;
     if gateway.connections.public < settings.limits.max_connections.get().into() {

@@ -22,6 +22,7 @@ pub struct Settings {
     pub kernels: String,
     pub no_speculation: bool,
     pub no_auth: bool,
+    pub cors_origins: Vec<String>,
     pub limits: Limits,
     pub models: Vec<ModelSettings>,
     pub tenants: Vec<Tenant>,

@@ -42,7 +42,7 @@ impl Budget {
 
 /// The pool always holds one whole context, so that any request that is admitted can be finished.
 pub fn geometry(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, budget: Budget) -> Result<Geometry> {
-    let ModelFacts { context_max, page_tokens, page_bytes, .. } = *facts;
+    let ModelFacts { context_max, page_tokens, page_bytes, vector_len, .. } = *facts;
     let bytes_for = |tokens: usize| ByteSize(tokens.div_ceil(page_tokens) as u64 * page_bytes);
     let context = settings.max_model_len.map(usize::from);
     let (context_least, context_most) = (context.unwrap_or(1), context.unwrap_or(context_max));
@@ -69,7 +69,7 @@ pub fn geometry(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, b
     let pages = (kv_memory.0 / page_bytes).min(1 << 20) as usize;
     // A request that a stop string has ended keeps its slot until the end of the executor's step.
     let slots = limits.requests_max() + running;
-    Ok(Geometry { slots, context: context_most.min(pages * page_tokens), pages, page_tokens })
+    Ok(Geometry { slots, context: context_most.min(pages * page_tokens), pages, page_tokens, vector_len })
 }
 
 /// Connections must never take the descriptors that replacing a process needs. Each takes two.
@@ -102,6 +102,7 @@ mod tests {
         let facts = ModelFacts {
             weight_bytes: 0,
             vocabulary: 1,
+            vector_len: 0,
             context_max: 320,
             page_tokens: 32,
             page_bytes: 1000,

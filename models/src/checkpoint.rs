@@ -15,9 +15,9 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use standfast_device::Format;
 
+use crate::families;
 use crate::files::{Files, OpenFile};
 use crate::image::{self, Tensors};
-use crate::llama;
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
@@ -115,7 +115,8 @@ impl Tensors for Checkpoint {
             ensure!(is_float, "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported");
         }
         let wanted: HashSet<_> = wanted.iter().map(|&(name, _)| name).collect();
-        match self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !llama::is_redundant(name)).min() {
+        match self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !families::is_redundant(name)).min()
+        {
             Some(name) => bail!("config.json has no place for {name} in {}", self.tensors[name].shard.path.display()),
             None => Ok(()),
         }

@@ -4,11 +4,15 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
+use crate::families::Family;
 use crate::files::{Files, parse_json};
 use crate::rope::Rope;
+use crate::sentences::Sentences;
 
 #[derive(Debug, Deserialize)]
 pub struct Config {
+    #[serde(skip)]
+    pub family: Family,
     pub vocab_size: usize,
     pub hidden_size: usize,
     pub intermediate_size: usize,
@@ -32,10 +36,29 @@ pub struct Config {
     #[serde(skip)]
     pub rope_divisors: Vec<f32>,
 
+    // Mistral and Qwen.
+    #[serde(default = "default_window")]
+    pub sliding_window: Option<usize>,
+    #[serde(default)]
+    use_sliding_window: bool,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<LayerType>>,
+
+    // Encoders.
+    #[serde(default = "default_layer_epsilon")]
+    pub layer_norm_eps: f32,
+    #[serde(default = "default_token_types")]
+    pub type_vocab_size: usize,
+    pad_token_id: Option<i32>,
+    #[serde(skip)]
+    pub sentences: Option<Sentences>,
+
     // Read only to refuse them: ignoring any of these would give wrong answers.
     hidden_act: Option<String>,
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
+    is_decoder: Option<bool>,
+    position_embedding_type: Option<String>,
     quantization_config: Option<IgnoredAny>,
 }
 
@@ -47,8 +70,27 @@ fn default_epsilon() -> f32 {
     1e-6
 }
 
+fn default_window() -> Option<usize> {
+    Some(4096)
+}
+
+fn default_layer_epsilon() -> f32 {
+    1e-12
+}
+
+fn default_token_types() -> usize {
+    2
+}
+
+#[derive(Debug, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum LayerType {
+    FullAttention,
+    SlidingAttention,
+}
+
 #[derive(Deserialize)]
-struct Family {
+struct Names {
     model_type: Option<String>,
     architectures: Option<Vec<String>>,
 }
@@ -71,10 +113,12 @@ impl Config {
         let file = files.require("config.json")?;
         let (text, path) = (file.read_text()?, file.path);
         // First, because another family's file would otherwise be blamed for a missing field.
-        parse_json::<Family>(&text, &path)?.check()?;
-        let mut config: Self = parse_json(&text, &path)?;
+        let Names { model_type, architectures } = parse_json(&text, &path)?;
+        let family = Family::named(model_type.as_deref(), architectures.iter().flatten().next().map(String::as_str))?;
+        let mut config = Self { family, ..parse_json(&text, &path)? };
         config.check().with_context(|| path.display().to_string())?;
         config.generation = files.find_json("generation_config.json")?.unwrap_or_default();
+        config.sentences = family.is_encoder().then(|| Sentences::read(files)).transpose()?;
         Ok(config)
     }
 
@@ -83,7 +127,26 @@ impl Config {
     }
 
     pub fn head_dim(&self) -> usize {
-        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads.max(1))
+        let usual = if self.family == Family::Qwen3 { 128 } else { self.hidden_size / self.num_attention_heads.max(1) };
+        self.head_dim.unwrap_or(usual)
+    }
+
+    pub fn context_max(&self) -> usize {
+        let positions = self.max_position_embeddings.saturating_sub(self.first_position());
+        self.sentences.and_then(|sentences| sentences.tokens_max).map_or(positions, |tokens| tokens.min(positions))
+    }
+
+    /// RoBERTa counts on from its padding token.
+    pub fn first_position(&self) -> usize {
+        if self.family == Family::Roberta { self.pad_token_id.unwrap_or(1).max(0) as usize + 1 } else { 0 }
+    }
+
+    pub fn qwen_window(&self, layer: usize) -> Option<usize> {
+        let slides = match &self.layer_types {
+            Some(types) => types.get(layer) == Some(&LayerType::SlidingAttention),
+            None => layer >= self.max_window_layers.unwrap_or(28),
+        };
+        self.sliding_window.filter(|_| self.use_sliding_window && slides)
     }
 
     pub fn end_tokens(&self) -> Vec<u32> {
@@ -111,7 +174,9 @@ impl Config {
             ("num_attention_heads", self.num_attention_heads, 1 << 10),
             ("num_key_value_heads", self.kv_heads(), 1 << 10),
             ("head_dim", self.head_dim(), 1 << 12),
-            ("max_position_embeddings", self.max_position_embeddings, 1 << 24),
+            ("max_position_embeddings", self.context_max(), 1 << 24),
+            ("sliding_window", self.sliding_window.unwrap_or(1), 1 << 24),
+            ("type_vocab_size", self.type_vocab_size, 1 << 10),
         ];
         for (name, size, max) in sizes {
             ensure!((1..=max).contains(&size), "{name} is {size}, but must be from 1 to {max}");
@@ -122,26 +187,22 @@ impl Config {
         );
         ensure!(self.head_dim().is_multiple_of(2), "head_dim is {}, but must be even", self.head_dim());
         ensure!((0.0..1.0).contains(&self.rms_norm_eps), "rms_norm_eps must be from 0 to 1");
-        if let Some(activation) = self.hidden_act.as_deref().filter(|name| !["silu", "swish"].contains(name)) {
-            bail!("hidden_act `{activation}` is not supported; only silu is");
+        ensure!((0.0..1.0).contains(&self.layer_norm_eps), "layer_norm_eps must be from 0 to 1");
+        let activations = if self.family.is_encoder() { &["gelu"][..] } else { &["silu", "swish"] };
+        if let Some(activation) = self.hidden_act.as_deref().filter(|name| !activations.contains(name)) {
+            bail!("hidden_act `{activation}` is not supported; only {} is", activations[0]);
+        }
+        if self.family.is_encoder() {
+            let heads_fill_it = self.head_dim() * self.num_attention_heads == self.hidden_size;
+            ensure!(heads_fill_it, "hidden_size must be num_attention_heads times the size of a head");
+            ensure!(self.max_position_embeddings <= 1 << 15, "max_position_embeddings must be at most 32768");
+            ensure!(self.is_decoder != Some(true), "is_decoder is not supported");
+            let is_absolute = self.position_embedding_type.as_ref().is_none_or(|kind| kind == "absolute");
+            ensure!(is_absolute, "only the position_embedding_type `absolute` is supported");
         }
         ensure!(self.attention_bias != Some(true), "attention_bias is not supported");
         ensure!(self.mlp_bias != Some(true), "mlp_bias is not supported");
         ensure!(self.quantization_config.is_none(), "quantized checkpoints are not supported; use BF16, F16 or F32");
         self.rope_frequencies().map(drop)
-    }
-}
-
-impl Family {
-    fn check(&self) -> Result<()> {
-        let architecture = self.architectures.as_ref().and_then(|names| names.first()).map(String::as_str);
-        match (architecture, self.model_type.as_deref()) {
-            (Some("LlamaForCausalLM" | "LLaMAForCausalLM"), None | Some("llama")) | (None, Some("llama")) => Ok(()),
-            (architecture, model_type) => bail!(
-                "unsupported architecture {} (model_type {}) in config.json; only LlamaForCausalLM is supported",
-                architecture.unwrap_or("unnamed"),
-                model_type.unwrap_or("unnamed"),
-            ),
-        }
     }
 }

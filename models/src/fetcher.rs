@@ -12,12 +12,12 @@ use standfast_control::FetchOrder;
 use standfast_ipc::Link;
 
 use crate::checkpoint::INDEX_FILE;
-use crate::gguf;
 use crate::hub::Repository;
 use crate::shelf::Shelf;
+use crate::{gguf, sentences};
 
 /// With the weights, all that a loader may have. A model's folder can hold anything else.
-const TEXT_FILES: [&str; 7] = [
+const TEXT_FILES: [&str; 10] = [
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
@@ -25,6 +25,9 @@ const TEXT_FILES: [&str; 7] = [
     "tokenizer.json",
     "tokenizer_config.json",
     INDEX_FILE,
+    sentences::MODULES_FILE,
+    sentences::POOLING_FILE,
+    sentences::SETTINGS_FILE,
 ];
 
 #[derive(Serialize, Deserialize)]

@@ -55,11 +55,15 @@ impl Files {
     }
 
     pub fn find_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
-        self.find(name)?.map(|file| parse_json(&file.read_text()?, &file.path)).transpose()
+        self.find(name)?.map(|file| file.read_json()).transpose()
     }
 }
 
 impl OpenFile {
+    pub fn read_json<T: DeserializeOwned>(&self) -> Result<T> {
+        parse_json(&self.read_text()?, &self.path)
+    }
+
     /// Reads UTF-8, or the encoding that a byte-order mark names.
     pub fn read_text(&self) -> Result<String> {
         let (mut bytes, path) = (Vec::new(), self.path.display());

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use half::{bf16, f16};
 use sha2::{Digest, Sha256};
-use standfast_device::{ALIGNMENT_BYTES, Format, ImageDraft, Levels, Matrix, Target, Vector};
+use standfast_device::{ALIGNMENT_BYTES, Activation, Format, ImageDraft, Levels, Matrix, Target, Vector};
 
 /// A source of named tensors. A vector is one row.
 pub trait Tensors: Sync {
@@ -62,7 +62,8 @@ pub struct Image<'a> {
     tensors: &'a dyn Tensors,
     bytes: usize,
     matrices: Vec<(Matrix, Parts)>,
-    vectors: Vec<(Vector, String)>,
+    /// Each is the first row of a tensor with that shape.
+    vectors: Vec<(Vector, String, Vec<usize>)>,
 }
 
 impl<'a> Image<'a> {
@@ -75,28 +76,58 @@ impl<'a> Image<'a> {
     }
 
     pub fn vector(&mut self, tensor: String, len: usize) -> Vector {
+        self.stacked_vector([(tensor, len)])
+    }
+
+    pub fn stacked_vector<const N: usize>(&mut self, parts: [(String, usize); N]) -> Vector {
+        let whole = self.place_vector(parts.iter().map(|(_, len)| len).sum());
+        let mut offset = whole.offset;
+        for (tensor, len) in parts {
+            self.vectors.push((Vector { offset, len }, tensor, vec![len]));
+            offset += len * size_of::<f32>();
+        }
+        whole
+    }
+
+    pub fn first_row(&mut self, tensor: &str, rows: usize, len: usize) -> Vector {
+        let vector = self.place_vector(len);
+        self.vectors.push((vector, tensor.into(), vec![rows, len]));
+        vector
+    }
+
+    fn place_vector(&mut self, len: usize) -> Vector {
         let vector = Vector { offset: self.bytes, len };
         self.bytes += (len * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES);
-        self.vectors.push((vector, tensor));
         vector
     }
 
     /// Tensors that multiply the same input, stacked into one product.
     pub fn matrix<const N: usize>(&mut self, parts: [(String, usize); N], depth: usize) -> Matrix {
         let outputs = parts.iter().map(|(_, rows)| rows).sum();
-        self.place(parts.into(), [outputs, depth], false, self.quantize)
+        self.place(parts.into(), [outputs, depth], Activation::None, self.quantize)
     }
 
     /// An embedding table or an output head. Fewer than eight bits do most harm here.
     pub fn vocabulary_matrix(&mut self, tensor: &str, outputs: usize, depth: usize) -> Matrix {
-        self.place(vec![(tensor.into(), outputs)], [outputs, depth], false, self.quantize.and(Some(Format::Q8_0)))
+        self.place(
+            vec![(tensor.into(), outputs)],
+            [outputs, depth],
+            Activation::None,
+            self.quantize.and(Some(Format::Q8_0)),
+        )
     }
 
     pub fn gated_matrix(&mut self, gate: String, up: String, outputs: usize, depth: usize) -> Matrix {
-        self.place(vec![(gate, outputs), (up, outputs)], [outputs, depth], true, self.quantize)
+        self.place(vec![(gate, outputs), (up, outputs)], [outputs, depth], Activation::Gate, self.quantize)
     }
 
-    fn place(&mut self, parts: Parts, [outputs, depth]: [usize; 2], gated: bool, quantize: Option<Format>) -> Matrix {
+    fn place(
+        &mut self,
+        parts: Parts,
+        [outputs, depth]: [usize; 2],
+        activation: Activation,
+        quantize: Option<Format>,
+    ) -> Matrix {
         let stored = parts.iter().map(|(name, _)| self.tensors.format(name)).reduce(common_format);
         let format = match (stored.expect("a matrix has parts"), quantize) {
             (Format::Q4_0, _) => Format::Q4_0,
@@ -104,7 +135,7 @@ impl<'a> Image<'a> {
             (Format::F16, None) if self.target == Target::Cuda => Format::Bf16,
             (stored, None) => stored,
         };
-        let matrix = Matrix { offset: self.bytes, outputs, depth, format, gated };
+        let matrix = Matrix { offset: self.bytes, outputs, depth, format, bias: None, activation };
         self.bytes += self.target.packed_bytes(&matrix);
         self.matrices.push((matrix, parts));
         matrix
@@ -124,7 +155,7 @@ impl<'a> Image<'a> {
     }
 
     pub fn check(&self) -> Result<()> {
-        let mut wanted: Vec<_> = self.vectors.iter().map(|(vector, name)| (name.as_str(), vec![vector.len])).collect();
+        let mut wanted: Vec<_> = self.vectors.iter().map(|(_, name, shape)| (name.as_str(), shape.clone())).collect();
         for (matrix, parts) in &self.matrices {
             wanted.extend(parts.iter().map(|(name, rows)| (name.as_str(), vec![*rows, matrix.depth])));
         }
@@ -133,7 +164,7 @@ impl<'a> Image<'a> {
 
     /// After [`Self::check`].
     pub fn fill(&self, draft: &mut ImageDraft) -> Result<()> {
-        for (vector, name) in &self.vectors {
+        for (vector, name, _) in &self.vectors {
             let mut values = vec![0.0; vector.len];
             self.tensors.read(name, 0, &mut values)?;
             draft.write_vector(vector.offset, &values)?;

@@ -5,13 +5,14 @@
 mod cache;
 mod checkpoint;
 mod config;
+mod families;
 mod fetcher;
 mod files;
 mod gguf;
 mod hub;
 mod image;
-mod llama;
 mod rope;
+mod sentences;
 mod shelf;
 mod synthetic;
 pub mod text;
@@ -68,7 +69,7 @@ fn plan<'a>(
         Quantization::Q4_0 => Format::Q4_0,
     });
     let mut image = Image::new(target(order), quantize, tensors);
-    let program = llama::plan(config, &mut image);
+    let program = families::plan(config, &mut image);
     image.check()?;
     check_fit(config, ByteSize(image.bytes() as u64), order, gpu)?;
     Ok((program, image))
@@ -102,13 +103,17 @@ fn convert(
     gpu: Option<Allocator>,
 ) -> Result<(ModelFacts, [OwnedFd; 3])> {
     // Parsed here too, so that a bad tokenizer fails its own model and not the gateway.
-    let (tokens, tokenizer_end) = Text::new(text).map(|text| (text.base_vocabulary(), text.end_token()))?;
-    let vocab_size = config.vocab_size;
+    let parsed = Text::new(text)?;
+    let (tokens, vocab_size) = (parsed.base_vocabulary(), config.vocab_size);
     ensure!(
         tokens <= vocab_size,
         "tokenizer.json has {tokens} tokens, but the vocab_size in config.json is {vocab_size}"
     );
-    let end_tokens = config.end_tokens().into_iter().chain(tokenizer_end).collect();
+    let end_tokens = config.end_tokens().into_iter().chain(parsed.end_token()).collect();
+    let pooling = config.sentences.map(|sentences| sentences.pooling);
+    let spelled = (0..vocab_size as u32).filter(|_| pooling.is_none());
+    let spellings = spelled.map(|token| hex::encode(parsed.reply_bytes(token, true))).collect::<Vec<_>>().join(",");
+    drop(parsed);
     let (program, image) = plan(config, tensors, order, gpu.as_ref())?;
     let mut draft = ImageDraft::create(gpu, image.bytes()).context("cannot get memory for the weights")?;
     match cache {
@@ -116,16 +121,18 @@ fn convert(
         None => image.fill(&mut draft)?,
     }
     let (weights, weight_bytes) = draft.finish()?;
-    let capacity = Capacity::new(order.limits.batch_shape(), config.max_position_embeddings, vocab_size, BIASES_MAX);
+    let capacity = Capacity::new(&program, order.limits.batch_shape(), config.context_max(), BIASES_MAX);
     let facts = ModelFacts {
         weight_bytes: weight_bytes as u64,
-        vocabulary: program.vocabulary(),
-        context_max: config.max_position_embeddings,
+        vocabulary: vocab_size,
+        vector_len: pooling.map_or(0, |_| program.result_width()),
+        context_max: config.context_max(),
         page_tokens: PAGE_TOKENS,
         page_bytes: target(order).page_bytes(&program.attention) as u64,
         workspace_bytes: if order.on_gpu { cuda::workspace_bytes(&program, &capacity) as u64 } else { 0 },
         has_chat_template: text.chat_template.is_some(),
     };
-    let model = SharedMemory::from_json("model", &Model { program, end_tokens })?;
+    let model =
+        SharedMemory::from_json("model", &Model { program, vocabulary: vocab_size, end_tokens, spellings, pooling })?;
     Ok((facts, [weights, model.into(), SharedMemory::from_json("text", text)?.into()]))
 }

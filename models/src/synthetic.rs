@@ -54,6 +54,7 @@ fn byte_text(vocabulary: usize) -> TextSources {
     TextSources {
         tokenizer: tokenizer.to_string(),
         chat_template: Some(CHAT_TEMPLATE.into()),
+        tool_template: None,
         named_tokens: [("eos_token".into(), END.into())].into(),
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use half::{bf16, f16};
 use safetensors::tensor::TensorView;
@@ -28,10 +29,12 @@ impl Folder {
     }
 
     pub fn tiny_llama() -> Self {
+        Self::copy_of("tiny-llama")
+    }
+
+    pub fn copy_of(name: &str) -> Self {
         let folder = Self::empty();
-        for entry in fs::read_dir(fixture("tiny-llama")).unwrap().map(Result::unwrap) {
-            fs::copy(entry.path(), folder.as_ref().join(entry.file_name())).unwrap();
-        }
+        assert!(Command::new("cp").arg("-rT").args([&fixture(name), folder.as_ref()]).status().unwrap().success());
         folder
     }
 

@@ -23,7 +23,7 @@ pub fn request(version: &str, headers: &str, body: &Value) -> String {
 /// within a reply.
 pub fn raw_replies(socket: impl Read) -> String {
     let blank = |reply: &str| {
-        [("cmpl-", 32), ("req-", 32), ("\"created\":", 10), ("date: ", 29)].iter().fold(
+        [("cmpl-", 32), ("embd-", 32), ("req-", 32), ("\"created\":", 10), ("date: ", 29)].iter().fold(
             reply.to_owned(),
             |reply, &(label, length)| {
                 reply
@@ -39,7 +39,8 @@ pub fn raw_replies(socket: impl Read) -> String {
 fn spinning_server() -> Server {
     let folder = Folder::tiny_llama();
     folder.edit("config.json", json!({"max_position_embeddings": 4096}));
-    let spin = "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}";
+    // Few steps, so that their limit does not end it, but each takes long.
+    let spin = "{% for i in range(9999) %}{{ range(99999) | sort | length }}{% endfor %}";
     folder.write("chat_template.jinja", format!("{{% if messages[0].content == 'spin' %}}{spin}{{% endif %}}hello"));
     serve(&folder)
 }

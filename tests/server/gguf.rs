@@ -26,6 +26,14 @@ fn a_file_in_any_float_format_matches_the_reference_and_chats_like_its_checkpoin
     }
 }
 
+#[test]
+fn qwen_files_match_their_references() {
+    for architecture in ["qwen2", "qwen3"] {
+        let mut gguf = Gguf::tiny_qwen(architecture);
+        check_tiny(&serve(gguf.write(|_| BF16)).client, &fixture(&format!("tiny-{architecture}")));
+    }
+}
+
 /// Some tokens' log-probabilities after one prompt.
 fn logprobs(path: &Path) -> Vec<f64> {
     let server = serve(path);

@@ -71,6 +71,23 @@ impl Gguf {
         Self { settings: settings.into(), tensors, folder: Folder::empty() }
     }
 
+    /// Their heads are not reordered.
+    pub fn tiny_qwen(architecture: &str) -> Self {
+        let (mut gguf, source) = (Self::tiny_llama(), fixture(&format!("tiny-{architecture}")));
+        let files = fs::read_dir(&source).unwrap().map(|entry| entry.unwrap().path());
+        let shards = files.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
+        let tensors = shards.flat_map(|path| candle_core::safetensors::load(path, &Device::Cpu).unwrap());
+        gguf.tensors = tensors.map(|(name, tensor)| (rename(&name), tensor.to_dtype(DType::F32).unwrap())).collect();
+        let head_dim = read_json(source.join("config.json"))["head_dim"].as_u64().unwrap_or(32);
+        gguf.settings.extend([
+            ("general.architecture", text(architecture)),
+            ("llama.attention.key_length", Value::U32(head_dim as u32)),
+            ("llama.rope.freq_base", Value::F32(10_000.0)),
+        ]);
+        let renamed = |(key, value): (&str, _)| (&*key.replace("llama", architecture).leak(), value);
+        Self { settings: gguf.settings.into_iter().map(renamed).collect(), ..gguf }
+    }
+
     /// Random weights, in rows that are whole blocks of any type.
     pub fn wide() -> Self {
         let (mut gguf, mut rng) = (Self::tiny_llama(), fastrand::Rng::with_seed(1));

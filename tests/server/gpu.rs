@@ -10,18 +10,55 @@ use standfast_loadtest::wait_for;
 
 use crate::api::check_failure;
 use crate::checkpoints::Folder;
+use crate::embeddings::check_vectors;
 use crate::gpu_support::*;
-use crate::operator::add_tenant;
+use crate::operator::{add_tenant, replace};
 use crate::reference::check_tiny;
 use crate::support::*;
 
 #[test]
 #[ignore = "needs scripts/soft-gpu"]
-fn tiny_llamas_match_from_machine_code_and_from_ptx() {
-    for (name, capability) in [("tiny-llama", "90"), ("tiny-llama-odd", "80")] {
+fn every_family_matches_from_machine_code_and_from_ptx() {
+    for (name, capability) in [
+        ("tiny-llama", "90"),
+        ("tiny-llama-odd", "80"),
+        ("tiny-mistral", "90"),
+        ("tiny-qwen2", "90"),
+        ("tiny-qwen3", "90"),
+    ] {
         let machine = Machine::new();
         let server = machine.launch(model(&fixture(name))).env("SOFT_GPU_CAPABILITY", capability).start().unwrap();
         check_tiny(&server.client, &fixture(name));
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn encoders_match_and_give_the_same_bits_after_a_kill() {
+    for name in ["tiny-bert", "tiny-roberta"] {
+        let machine = Machine::new();
+        let server = machine.launch(model(&fixture(name))).start().unwrap();
+        let vectors = check_vectors(&server.client, name);
+        replace(&server, Role::Executor);
+        assert_eq!(check_vectors(&server.client, name), vectors);
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn schemas_and_scored_prompts_stay_within_a_step_of_few_outputs() {
+    let machine = Machine::new();
+    let server = machine.launch(model(TINY)).config("limits.max_running = 4").unwrap().start().unwrap();
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": [1, 1, 1, 1, 1, 1]}}});
+    let body =
+        json!({"prompt": "abcdefghijklmnopqrstuvwxyz", "n": 3, "echo": true, "logprobs": 1, "response_format": format});
+    for choice in post(&server.client, &body)["choices"].as_array().unwrap() {
+        assert_eq!(choice["text"].as_str().unwrap()[26..].split_whitespace().collect::<String>(), "[1,1,1,1,1,1]");
+        assert!(
+            choice["logprobs"]["token_logprobs"].as_array().unwrap()[1..]
+                .iter()
+                .all(|logprob| logprob.as_f64().unwrap() < 0.0)
+        );
     }
 }
 

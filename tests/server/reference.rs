@@ -54,14 +54,36 @@ pub fn check_tiny(client: &Client, folder: &Path) {
 }
 
 #[test]
-fn tiny_llamas_match_on_every_instruction_path() {
-    for folder in [fixture("tiny-llama"), fixture("tiny-llama-odd")] {
+fn every_family_matches_on_every_instruction_path() {
+    for folder in ["tiny-llama", "tiny-llama-odd", "tiny-mistral", "tiny-qwen2", "tiny-qwen3"].map(fixture) {
         for kernels in Kernels::available().iter().map(Kernels::to_string) {
             let server = model(&folder).args(["--cpu-kernels", &kernels]).start().unwrap();
             assert_eq!(server.status().unwrap().models[0].kernels, kernels);
             check_tiny(&server.client, &folder);
         }
     }
+}
+
+#[test]
+fn qwen_slides_only_in_the_layers_that_its_config_names() {
+    let logprobs = |changes: Value| {
+        let (folder, body) = (
+            Folder::copy_of("tiny-qwen2"),
+            json!({"prompt": "abcdefgh", "echo": true, "max_tokens": 0, "logprobs": 0}),
+        );
+        folder.edit(
+            "config.json",
+            with(&json!({"sliding_window": 3, "use_sliding_window": true, "layer_types": null}), changes),
+        );
+        post(&serve(&folder).client, &body)["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap().clone()
+    };
+    let (full, sliding) = (
+        logprobs(json!({"use_sliding_window": false, "max_window_layers": 0})),
+        logprobs(json!({"max_window_layers": 1})),
+    );
+    assert!(full[..4] == sliding[..4] && full[4] != sliding[4]);
+    assert_eq!(logprobs(json!({"max_window_layers": 2})), full);
+    assert_eq!(logprobs(json!({"layer_types": ["full_attention", "sliding_attention"]})), sliding);
 }
 
 #[test]

@@ -16,20 +16,21 @@ fn a_bad_field_is_a_400_that_names_it() {
         assert!(reply.text.len() < 1000);
     };
     let shared = json!({
-        "model": [7], "stream": ["yes"], "stream_options": [true], "ignore_eos": [1], "n": [2, 0, "1"], "best_of": [2],
+        "model": [7], "stream": ["yes"], "stream_options": [true], "ignore_eos": [1], "n": [129, 0, "1"], "best_of": [2],
         "temperature": [-0.1, 2.1, "hot", 1e300, "x".repeat(5000)], "top_p": [-1, 1.5], "top_k": [-2, 1.5], "min_p": [2],
         "presence_penalty": [3], "frequency_penalty": [-3], "repetition_penalty": [0, -1], "seed": ["a", 1.5, 1e30],
-        "max_tokens": [0, -1, 1.5, "5", 1e30], "max_completion_tokens": [0], "echo": [true], "min_tokens": [5],
-        "stop": [5, [5], ["x".repeat(1025)], vec!["x"; 65]], "response_format": [{"type": "json_object"}],
+        "max_tokens": [0, -1, 1.5, "5", 1e30], "max_completion_tokens": [0], "min_tokens": [5],
+        "stop": [5, [5], ["x".repeat(1025)], vec!["x"; 65]], "response_format": ["json"],
         "logit_bias": [[1], {"a": 1}, {"258": 1}, {"-1": 1}, {"1": 101}, {"1": "x"}],
     });
     let of_text = json!({
-        "prompt": [null, "", [], [[]], [""], 5, {}, [258], [-1], [1.5], [4_294_967_297u64], ["a", "b"], [1, "a"]],
-        "logprobs": [-1, 21, true], "suffix": ["end"],
+        "prompt": [null, "", [], [[]], [""], 5, {}, [258], [-1], [1.5], [4_294_967_297u64], ["a", ""], [1, "a"], vec!["a"; 129]],
+        "logprobs": [-1, 21, true], "suffix": ["end"], "echo": [1],
     });
     let of_chat = json!({
-        "messages": [null, [], "hi", {}], "logprobs": [1], "top_logprobs": [3, 21], "tools": [[{"type": "function"}]],
+        "messages": [null, [], "hi", {}], "logprobs": [1], "top_logprobs": [3, 21], "tools": [{}], "echo": [true],
         "tool_choice": ["required"], "functions": [[{}]], "audio": [{}], "modalities": [["audio"]],
+        "chat_template_kwargs": [[], {"messages": []}, {"a": "x".repeat(70_000)}], "parallel_tool_calls": [1],
     });
     for (path, base, own) in [(TEXT, json!({"prompt": "hi"}), of_text), (CHAT, chat("hi"), of_chat)] {
         for (name, values) in with(&shared, own).as_object().unwrap() {
@@ -43,10 +44,11 @@ fn a_bad_field_is_a_400_that_names_it() {
         (json!({"role": "user"}), "messages[0].content"),
         (json!({"role": "user", "content": 5}), "messages[0].content"),
         (json!({"role": "user", "content": [{"type": "image_url"}]}), "messages[0].content[0].type"),
-        (json!({"role": "assistant", "tool_calls": [{}]}), "messages[0].tool_calls"),
+        (json!({"role": "assistant", "tool_calls": [{}]}), "messages[0].tool_calls[0].function"),
+        (json!({"role": "user", "content": [{"type": "input_audio"}]}), "messages[0].content[0].type"),
         (
             json!({"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": " ".repeat(600_000)}}]}),
-            "messages[0].tool_calls",
+            "messages[0].tool_calls[0].function.arguments",
         ),
     ] {
         check(CHAT, json!({"messages": [message]}), param);

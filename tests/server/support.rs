@@ -10,6 +10,8 @@ pub const TINY: &str = "synthetic:tiny";
 pub const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
+pub const RESPONSES: &str = "/v1/responses";
+pub const EMBEDDINGS: &str = "/v1/embeddings";
 
 /// A limit for tests that freeze a process themselves.
 pub const PATIENT: &str = "hang_timeout = '1h'";
@@ -124,7 +126,12 @@ impl Answer {
 }
 
 pub fn route(body: &Value) -> &'static str {
-    if body.get("messages").is_some() { CHAT } else { TEXT }
+    match ["messages", "instructions", "input"].map(|field| body.get(field).is_some()) {
+        [true, ..] => CHAT,
+        [_, true, _] => RESPONSES,
+        [.., true] => EMBEDDINGS,
+        _ => TEXT,
+    }
 }
 
 #[track_caller]
@@ -169,6 +176,16 @@ pub fn assert_error(reply: &Reply, status: u16, code: &str) {
     assert_eq!((reply.status, reply.json["error"]["code"].as_str()), (status, Some(code)), "{}", reply.text);
     assert!(reply.json["error"]["message"].is_string() && reply.json["error"]["type"].is_string());
     assert_eq!(reply.headers.contains_key("retry-after"), [429, 503].contains(&status));
+}
+
+/// Returns the message.
+#[track_caller]
+pub fn assert_refused(client: &Client, body: &Value, param: &str) -> String {
+    let reply = client.post(route(body), body).unwrap();
+    assert_error(&reply, 400, "invalid_value");
+    assert_eq!(reply.json["error"]["param"], param, "{}", reply.text);
+    assert!(reply.text.len() < 1000);
+    reply.json["error"]["message"].as_str().unwrap().into()
 }
 
 #[track_caller]

@@ -1,4 +1,4 @@
-//! Causal grouped-query attention over KV pages.
+//! Grouped-query attention over KV pages.
 //!
 //! A query's scores are all computed, then exponentiated, then applied to the values in order of position. Positions
 //! that it may not see weigh exactly zero, so the other queries of its tile leave no trace in its result.
@@ -62,6 +62,7 @@ pub struct Layer<'a> {
     pub spans: &'a [Span<'a>],
     pub plan: &'a Plan,
     pub qkv: &'a Rows,
+    pub window: Option<usize>,
 }
 
 impl Layer<'_> {
@@ -142,28 +143,31 @@ struct Reader<'a> {
     pages: &'a [Line],
 }
 
-/// Where a query lies in the batch, and how many positions it sees.
+/// Where a query lies in the batch, and which positions it sees.
 struct Query {
     row: usize,
     column: usize,
-    visible: usize,
+    visible: Range<usize>,
 }
 
 impl Reader<'_> {
     #[inline(always)]
     fn query(&self, number: usize) -> Query {
         let shape = self.layer.shape;
-        let sharing = shape.heads / shape.kv_heads;
+        let (sharing, span) = (shape.heads / shape.kv_heads, &self.layer.spans[self.tile.span]);
+        let end = span.start + if shape.is_causal { number / sharing + 1 } else { span.tokens.len() };
         Query {
             row: self.layer.plan.first_rows[self.tile.span] + number / sharing,
             column: (self.kv_head * sharing + number % sharing) * shape.head_dim,
-            visible: self.layer.spans[self.tile.span].start + number / sharing + 1,
+            visible: end.saturating_sub(self.layer.window.unwrap_or(end))..end,
         }
     }
 
+    /// The positions that any of its queries sees, from the start of a page. A row of scores begins there too.
     #[inline(always)]
-    fn visible_max(&self) -> usize {
-        self.query(self.tile.queries.end - 1).visible
+    fn visible(&self) -> Range<usize> {
+        let first = self.query(self.tile.queries.start).visible.start;
+        first - first % PAGE_TOKENS..self.query(self.tile.queries.end - 1).visible.end
     }
 
     /// The keys and the values of the sequence's page at `index`.
@@ -184,12 +188,12 @@ impl Reader<'_> {
             math::rotate(head, self.layer.plan.turns.row(row), queries.row_mut(index));
         }
         let inputs = Inputs { values: queries.values(), stride: queries.stride(), count };
-        let page_count = self.visible_max().div_ceil(PAGE_TOKENS);
+        let (first, page_count) = (self.visible().start / PAGE_TOKENS, self.visible().len().div_ceil(PAGE_TOKENS));
         scores.shape(count, page_count * PAGE_TOKENS);
         for page in 0..page_count {
-            let next = if page + 1 < page_count { self.block(page + 1).0 } else { self.block(0).1 };
+            let next = if page + 1 < page_count { self.block(first + page + 1).0 } else { self.block(first).1 };
             let mut sums = Sums::ZERO;
-            tile::multiply::<S, { tile::F16 }>(simd, inputs, self.block(page).0, &mut sums, &mut fetch(next));
+            tile::multiply::<S, { tile::F16 }>(simd, inputs, self.block(first + page).0, &mut sums, &mut fetch(next));
             for (index, sums) in sums.0[..count].iter().enumerate() {
                 scores.row_mut(index)[page * PAGE_TOKENS..][..PAGE_TOKENS].copy_from_slice(sums.as_flattened());
             }
@@ -200,10 +204,11 @@ impl Reader<'_> {
     #[inline(always)]
     fn weigh<S: Simd>(&self, simd: S, scores: &mut Rows) -> [f32; TILE_ROWS_MAX] {
         let scale = (self.layer.shape.head_dim as f32).sqrt().recip();
-        let mut totals = [0.0; TILE_ROWS_MAX];
+        let (mut totals, first) = ([0.0; TILE_ROWS_MAX], self.visible().start);
         for (index, number) in self.tile.queries.clone().enumerate() {
-            let scores = scores.row_mut(index);
-            scores[self.query(number).visible..].fill(f32::NEG_INFINITY);
+            let (scores, visible) = (scores.row_mut(index), self.query(number).visible);
+            scores[..visible.start - first].fill(f32::NEG_INFINITY);
+            scores[visible.end - first..].fill(f32::NEG_INFINITY);
             let scores = scores.as_chunks_mut().0;
             let max = math::max(simd, scores);
             totals[index] = math::exponentiate(simd, scores, max, scale);
@@ -213,17 +218,18 @@ impl Reader<'_> {
 
     #[inline(always)]
     fn mix<S: Simd>(&self, simd: S, weights: &Rows, totals: &[f32], to: &Disjoint<'_, f32>, stride: usize) {
-        let (head_dim, visible) = (self.layer.shape.head_dim, self.visible_max());
+        let (head_dim, visible) = (self.layer.shape.head_dim, self.visible().len());
+        let first_page = self.visible().start / PAGE_TOKENS;
         let (page_count, groups) = (visible.div_ceil(PAGE_TOKENS), head_dim.div_ceil(2 * LANES));
         for group in 0..groups {
             let mut sums = Sums::ZERO;
             for page in 0..page_count {
                 let next = match page + 1 < page_count {
-                    true => &self.block(page + 1).1[group * kv::VALUE_GROUP_LINES..],
-                    false => &self.block(0).1[(group + 1) * kv::VALUE_GROUP_LINES..],
+                    true => &self.block(first_page + page + 1).1[group * kv::VALUE_GROUP_LINES..],
+                    false => &self.block(first_page).1[(group + 1) * kv::VALUE_GROUP_LINES..],
                 };
                 let lines = (visible - page * PAGE_TOKENS).min(PAGE_TOKENS);
-                let panels = &self.block(page).1[group * kv::VALUE_GROUP_LINES..][..lines];
+                let panels = &self.block(first_page + page).1[group * kv::VALUE_GROUP_LINES..][..lines];
                 let values = &weights.values()[page * PAGE_TOKENS..];
                 let inputs = Inputs { values, stride: weights.stride(), count: weights.count() };
                 tile::multiply::<S, { tile::F16 }>(simd, inputs, panels, &mut sums, &mut fetch(next));

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 
 use super::blocks;
 use super::simd::{LANES, Line};
-use crate::{BLOCK, Format, Levels, Matrix};
+use crate::{BLOCK, Format, Levels, Matrix, Vector};
 
 pub fn packed_bytes(matrix: &Matrix) -> usize {
     groups(matrix) * group_lines(matrix) * size_of::<Line>()
@@ -51,7 +51,7 @@ fn pack_rows<T: Clone + Default, E: Send>(
         let mut row = vec![T::default(); row_len];
         for (panel, lane) in (0..2).flat_map(|panel| (0..LANES).map(move |lane| (panel, lane))) {
             let (output, part) =
-                if matrix.gated { (index * LANES + lane, panel) } else { ((2 * index + panel) * LANES + lane, 0) };
+                if matrix.is_gated() { (index * LANES + lane, panel) } else { ((2 * index + panel) * LANES + lane, 0) };
             if output < matrix.outputs {
                 read(part * matrix.outputs + output, &mut row)?;
                 write(group, panel * LANES + lane, &row);
@@ -82,8 +82,12 @@ pub fn lines<'a>(matrix: &Matrix, image: &'a [u8]) -> &'a [Line] {
     bytemuck::cast_slice(&image[matrix.offset..][..packed_bytes(matrix)])
 }
 
+pub fn values<'a>(vector: &Vector, image: &'a [u8]) -> &'a [f32] {
+    bytemuck::cast_slice(&image[vector.offset..][..vector.len * size_of::<f32>()])
+}
+
 pub fn groups(matrix: &Matrix) -> usize {
-    matrix.outputs.div_ceil(if matrix.gated { LANES } else { 2 * LANES })
+    matrix.outputs.div_ceil(if matrix.is_gated() { LANES } else { 2 * LANES })
 }
 
 pub fn group_lines(matrix: &Matrix) -> usize {

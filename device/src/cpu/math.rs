@@ -31,6 +31,20 @@ pub fn gate<S: Simd>(simd: S, gate: S::Vector, up: S::Vector) -> S::Vector {
     simd.div(simd.mul(gate, up), simd.add(simd.splat(1.0), decay))
 }
 
+/// With the error function of Abramowitz and Stegun's formula 7.1.26, which is good to seven digits.
+#[inline(always)]
+pub fn gelu<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    let (zero, one) = (simd.splat(0.0), simd.splat(1.0));
+    let size = simd.max(x, simd.sub(zero, x));
+    let t = simd.div(one, simd.mul_add(size, simd.splat(0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2), one));
+    let mut series = simd.splat(1.061_405_4);
+    for coefficient in [-1.453_152, 1.421_413_7, -0.284_496_74, 0.254_829_6] {
+        series = simd.mul_add(series, t, simd.splat(coefficient));
+    }
+    let tails = simd.mul(simd.mul(series, t), exp(simd, simd.mul(simd.mul(x, x), simd.splat(-0.5))));
+    simd.mul_add(simd.mul(size, simd.splat(-0.5)), tails, simd.max(zero, x))
+}
+
 #[inline(always)]
 pub fn max<S: Simd>(simd: S, values: &[Lanes]) -> f32 {
     let mut max = simd.splat(f32::NEG_INFINITY);
@@ -64,6 +78,39 @@ pub fn rms_norm<S: Simd>(simd: S, row: &[f32], scale: &[f32], epsilon: f32, out:
     for ((out, value), scale) in out.iter_mut().zip(row).zip(scale) {
         *out = value * factor * scale;
     }
+}
+
+#[inline(always)]
+pub fn rms_norm_in_place(row: &mut [f32], scale: &[f32], epsilon: f32) {
+    let factor = (mean(row, true) + epsilon).sqrt().recip();
+    for (value, scale) in row.iter_mut().zip(scale) {
+        *value = *value * factor * scale;
+    }
+}
+
+#[inline(always)]
+pub fn layer_norm(row: &mut [f32], scale: &[f32], shift: &[f32], epsilon: f32) {
+    let centre = mean(row, false);
+    for value in row.iter_mut() {
+        *value -= centre;
+    }
+    rms_norm_in_place(row, scale, epsilon);
+    for (value, shift) in row.iter_mut().zip(shift) {
+        *value += shift;
+    }
+}
+
+/// For a row without padding.
+#[inline(always)]
+fn mean(row: &[f32], of_squares: bool) -> f32 {
+    let (mut sums, (whole, rest)) = ([0.0; LANES], row.as_chunks::<LANES>());
+    for lanes in whole {
+        for (sum, &value) in sums.iter_mut().zip(lanes) {
+            *sum += if of_squares { value * value } else { value };
+        }
+    }
+    let rest = rest.iter().map(|&value| if of_squares { value * value } else { value });
+    sums.into_iter().chain(rest).sum::<f32>() / row.len() as f32
 }
 
 /// Rotates dimension `i` of a head with dimension `i + half`. `turns` holds the cosines, then the sines.

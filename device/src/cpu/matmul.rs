@@ -4,10 +4,10 @@ use super::disjoint::Disjoint;
 use super::integer::{Quantized, STRIP_ROWS};
 use super::pool::Pool;
 use super::rows::Rows;
-use super::simd::{LANES, Line, Simd};
+use super::simd::{LANES, Lanes, Line, Simd};
 use super::tile::{self, Ahead, Encoding, Inputs, Sums};
 use super::{layout, math};
-use crate::{Format, Matrix};
+use crate::{Activation, Format, Matrix, Vector};
 
 /// How far ahead weights are fetched for one or two rows, and for one tile of more. Further than that is slower.
 const STREAM_AHEAD_BYTES: usize = 2048;
@@ -57,7 +57,7 @@ impl Product<'_> {
         assert!(rows == to.count() && self.matrix.outputs <= stride);
         inputs.fill(simd, pool, self.from, self.matrix.depth, BITS);
         let (lines, group_lines) = (layout::lines(self.matrix, self.image), layout::group_lines(self.matrix));
-        let width = if self.matrix.gated { LANES } else { 2 * LANES };
+        let width = if self.matrix.is_gated() { LANES } else { 2 * LANES };
         let to = Disjoint::new(to.values_mut());
         pool.run(layout::groups(self.matrix), |group| {
             simd.enter(
@@ -67,7 +67,12 @@ impl Product<'_> {
                     if rows == 1 {
                         // SAFETY: as in `all_groups`.
                         let out = unsafe { to.part(group * width, width) };
-                        return self.finish(simd, &inputs.multiply_one::<S, BITS>(simd, lines), out.as_chunks_mut().0);
+                        return self.finish(
+                            simd,
+                            group,
+                            &inputs.multiply_one::<S, BITS>(simd, lines),
+                            out.as_chunks_mut().0,
+                        );
                     }
                     for first in (0..rows).step_by(STRIP_ROWS) {
                         let (strip, mut sums) =
@@ -77,7 +82,7 @@ impl Product<'_> {
                         for (row, sums) in strip.zip(sums) {
                             // SAFETY: as in `all_groups`.
                             let out = unsafe { to.part(row * stride + group * width, width) };
-                            self.finish(simd, sums, out.as_chunks_mut().0);
+                            self.finish(simd, group, sums, out.as_chunks_mut().0);
                         }
                     }
                 },
@@ -89,7 +94,7 @@ impl Product<'_> {
         let (rows, stride) = (from.count(), to.stride());
         assert!(rows == to.count() && self.matrix.outputs <= stride && self.matrix.depth <= self.from.stride());
         let (lines, group_lines) = (layout::lines(self.matrix, self.image), layout::group_lines(self.matrix));
-        let width = if self.matrix.gated { LANES } else { 2 * LANES };
+        let width = if self.matrix.is_gated() { LANES } else { 2 * LANES };
         let tiles = rows.div_ceil(S::ROWS_SINGLE);
         let to = Disjoint::new(to.values_mut());
         pool.run(layout::groups(self.matrix), |group| {
@@ -117,7 +122,7 @@ impl Product<'_> {
                             // SAFETY: these columns belong to this group, which the pool gives to one thread.
                             // They stay inside the row, because the stride is a whole number of groups.
                             let out = unsafe { to.part(row * stride + group * width, width) };
-                            self.finish(simd, sums, out.as_chunks_mut().0);
+                            self.finish(simd, group, sums, out.as_chunks_mut().0);
                         }
                     }
                 },
@@ -126,10 +131,17 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn finish<S: Simd>(&self, simd: S, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
+    fn finish<S: Simd>(&self, simd: S, group: usize, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
         let mut results = [simd.load(&sums[0]), simd.load(&sums[1])];
-        if self.matrix.gated {
-            results[0] = math::gate(simd, results[0], results[1]);
+        if let Some(Vector { offset, .. }) = self.matrix.bias {
+            let bias: &[Lanes] =
+                bytemuck::cast_slice(&self.image[offset + group * size_of_val(sums)..][..size_of_val(sums)]);
+            results = [simd.add(results[0], simd.load(&bias[0])), simd.add(results[1], simd.load(&bias[1]))];
+        }
+        match self.matrix.activation {
+            Activation::None => {}
+            Activation::Gate => results[0] = math::gate(simd, results[0], results[1]),
+            Activation::Gelu => results = [math::gelu(simd, results[0]), math::gelu(simd, results[1])],
         }
         for (out, result) in out.iter_mut().zip(results) {
             *out = simd.store(if self.accumulate { simd.add(simd.load(out), result) } else { result });

@@ -38,7 +38,7 @@ use self::matmul::{Product, Scratch};
 use self::pool::Pool;
 use self::rows::Rows;
 use self::simd::Simd;
-use crate::{Batch, Buffer, Chosen, Device, DeviceError, Op, PAGE_TOKENS, Program};
+use crate::{Attention, Batch, Buffer, Chosen, Device, DeviceError, Op, PAGE_TOKENS, Program};
 
 /// What a CPU device is made of.
 pub struct Parts {
@@ -66,6 +66,13 @@ impl<S: Simd> Device for Cpu<S> {
         self.claim_pages(batch)?;
         self.forward(batch);
         Ok(self.sample(batch))
+    }
+
+    fn encode(&mut self, batch: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
+        self.claim_pages(batch)?;
+        self.forward(batch);
+        let (result, width) = (&self.buffers[self.program.result.0], self.program.result_width());
+        Ok((0..batch.rows()).map(|row| &result.row(row)[..width]).collect::<Vec<_>>().concat())
     }
 
     fn enlist_writers(&mut self, enlist: &(dyn Fn(usize) + Sync)) {
@@ -114,7 +121,10 @@ impl<S: Simd> Cpu<S> {
                 }
                 _ if rows == 0 => return,
                 Op::Embed { to, .. }
+                | Op::AddPosition { to, .. }
                 | Op::Norm { to, .. }
+                | Op::NormHeads { qkv: to, .. }
+                | Op::LayerNorm { buffer: to, .. }
                 | Op::Project { to, .. }
                 | Op::ProjectAdd { to, .. }
                 | Op::Attend { to, .. } => to,
@@ -136,9 +146,40 @@ impl<S: Simd> Cpu<S> {
                     out[table.depth..].fill(0.0);
                 });
             }
+            Op::AddPosition { table, first, .. } => {
+                let positions: Vec<_> =
+                    batch.spans.iter().flat_map(|span| span.start..span.start + span.tokens.len()).collect();
+                self.pool.each_row(out, |row, out| {
+                    let mut values = vec![0.0; table.depth];
+                    layout::unpack_row(table, image, first + positions[row], &mut values);
+                    for more in [&values[..]].into_iter().chain(table.bias.map(|bias| layout::values(&bias, image))) {
+                        out.iter_mut().zip(more).for_each(|(out, more)| *out += more);
+                    }
+                });
+            }
+            Op::NormHeads { query_scale, key_scale, epsilon, .. } => {
+                let Attention { heads, kv_heads, head_dim, .. } = self.program.attention;
+                self.pool.each_row(out, |_, out| {
+                    for (index, head) in out.chunks_mut(head_dim).take(heads + kv_heads).enumerate() {
+                        let scale = layout::values(if index < heads { query_scale } else { key_scale }, image);
+                        simd.enter(
+                            #[inline(always)]
+                            || math::rms_norm_in_place(head, scale, *epsilon),
+                        );
+                    }
+                });
+            }
+            Op::LayerNorm { scale, shift, epsilon, .. } => {
+                let [scale, shift] = [scale, shift].map(|vector| layout::values(vector, image));
+                self.pool.each_row(out, |_, out| {
+                    simd.enter(
+                        #[inline(always)]
+                        || math::layer_norm(&mut out[..scale.len()], scale, shift, *epsilon),
+                    );
+                });
+            }
             Op::Norm { from, scale, epsilon, .. } => {
-                let from = &self.buffers[from.0];
-                let scale = bytemuck::cast_slice(&image[scale.offset..][..scale.len * size_of::<f32>()]);
+                let (from, scale) = (&self.buffers[from.0], layout::values(scale, image));
                 self.pool.each_row(out, |row, out| {
                     simd.enter(
                         #[inline(always)]
@@ -151,9 +192,9 @@ impl<S: Simd> Cpu<S> {
                 let product = Product { from: &self.buffers[from.0], matrix, image, accumulate };
                 product.compute(simd, &mut self.pool, &mut self.scratch, out);
             }
-            &Op::Attend { layer: index, qkv, .. } => {
+            &Op::Attend { layer: index, qkv, window, .. } => {
                 let (shape, qkv) = (&self.program.attention, &self.buffers[qkv.0]);
-                let layer = attention::Layer { index, shape, spans: &batch.spans, plan: &self.plan, qkv };
+                let layer = attention::Layer { index, shape, spans: &batch.spans, plan: &self.plan, qkv, window };
                 layer.compute(simd, &mut self.pool, self.kv.lines(), out);
             }
             Op::KeepOutputRows { .. } => unreachable!("it has no destination"),
@@ -161,9 +202,9 @@ impl<S: Simd> Cpu<S> {
     }
 
     fn sample(&mut self, batch: &Batch<'_>) -> Vec<Option<Chosen>> {
-        let (simd, vocabulary) = (self.simd, self.program.vocabulary());
+        let (simd, vocabulary) = (self.simd, self.program.result_width());
         let chosen: Vec<_> = batch.outputs.iter().map(|_| OnceLock::new()).collect();
-        let logits = &mut self.buffers[self.program.logits.0];
+        let logits = &mut self.buffers[self.program.result.0];
         logits.shape(batch.outputs.len(), vocabulary);
         self.pool.each_row(logits, |row, logits| {
             let choice = simd.enter(

@@ -1,6 +1,7 @@
 //! From one row of logits to one token.
 
 use std::cmp::Ordering;
+use std::iter;
 
 use super::math;
 use super::simd::Simd;
@@ -52,6 +53,7 @@ fn sample<S: Simd>(simd: S, logits: &mut [f32], draw: &Draw) -> Option<u32> {
     drawn.or(candidates.last()).map(|&(token, _)| token)
 }
 
+#[inline(always)]
 fn adjust(logits: &mut [f32], draw: &Draw) {
     for adjustment in &draw.adjustments {
         let logit = &mut logits[adjustment.token as usize];
@@ -59,9 +61,9 @@ fn adjust(logits: &mut [f32], draw: &Draw) {
         *logit = (penalized + adjustment.bias).clamp(f32::MIN, f32::MAX);
     }
     if let Some(allowed) = &draw.allowed {
-        for (token, logit) in logits.iter_mut().enumerate() {
-            if allowed.get(token / 32).is_none_or(|bits| bits >> (token % 32) & 1 == 0) {
-                *logit = f32::NEG_INFINITY;
+        for (logits, bits) in logits.as_chunks_mut::<32>().0.iter_mut().zip(allowed.iter().chain(iter::repeat(&0))) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if bits >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
             }
         }
     }

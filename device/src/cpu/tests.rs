@@ -100,7 +100,7 @@ fn check_same_bits<S: Simd>(simd: S, thread_counts: &[usize], longest_spans: &[u
     let logit_bits = |cpu: &mut Cpu<S>, batch: &Batch<'_>| -> Vec<Vec<u32>> {
         cpu.claim_pages(batch).unwrap();
         cpu.forward(batch);
-        let logits = &cpu.buffers[cpu.program.logits.0];
+        let logits = &cpu.buffers[cpu.program.result.0];
         assert!(batch.outputs.is_empty() || logits.values().iter().all(|logit| logit.is_finite()));
         (0..batch.outputs.len()).map(|row| bytemuck::cast_slice(&logits.row(row)[..VOCABULARY]).to_vec()).collect()
     };

@@ -11,6 +11,7 @@ pub const SPLITS: usize = 8;
 /// The tallest product reads this many rows at a time, used or not.
 pub const ROWS_ALIGNMENT: usize = 64;
 
+const WARP: u32 = 32;
 const PRODUCT_THREADS: u32 = 256;
 const ATTEND_THREADS: u32 = 128;
 const SAMPLE_THREADS: u32 = 1024;
@@ -40,6 +41,7 @@ pub struct NormOutput {
 pub enum Finish {
     Store,
     Gate,
+    Gelu,
     Add,
 }
 
@@ -48,6 +50,7 @@ pub enum Finish {
 pub struct ProductArgs {
     pub step: Address,
     pub weights: Weights,
+    pub bias: Address,
     pub from: Address,
     pub from_squares: Address,
     pub to: Address,
@@ -69,6 +72,46 @@ pub struct EmbedArgs {
     pub norm: NormOutput,
     pub depth: u32,
     pub bits: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct PositionArgs {
+    pub step: Address,
+    pub table: Weights,
+    pub bias: Address,
+    pub to: Address,
+    pub depth: u32,
+    pub bits: u32,
+    pub first: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct NormHeadsArgs {
+    pub step: Address,
+    pub qkv: Address,
+    pub query_scale: Address,
+    pub key_scale: Address,
+    pub heads: u32,
+    pub head_dim: u32,
+    pub stride: u32,
+    pub epsilon: f32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct LayerNormArgs {
+    pub step: Address,
+    pub values: Address,
+    pub narrow: Address,
+    pub scale: Address,
+    pub shift: Address,
+    pub width: u32,
+    pub stride: u32,
+    pub epsilon: f32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -98,6 +141,8 @@ pub struct AttentionArgs {
     pub padded_dim: u32,
     pub qkv_stride: u32,
     pub to_stride: u32,
+    pub window: u32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -113,6 +158,9 @@ pub struct SampleArgs {
 
 pub enum Launch {
     Embed(EmbedArgs),
+    AddPosition(PositionArgs),
+    NormHeads { args: NormHeadsArgs, kv_heads: u32 },
+    LayerNorm(LayerNormArgs),
     Product { args: ProductArgs, groups: u32, bits: u32 },
     Attention(AttentionArgs),
     Keep(KeepArgs),
@@ -121,6 +169,9 @@ pub enum Launch {
 
 pub struct Kernels {
     embed: Function,
+    add_position: Function,
+    norm_heads: Function,
+    layer_norm: Function,
     /// For weights of 4, 8 and 16 bits, and then for 8, 16, 32 and 64 rows.
     products: [Vec<Function>; 3],
     store_kv: Function,
@@ -139,6 +190,9 @@ impl Kernels {
         let find_all = |names: [_; 4]| names.into_iter().map(find).collect::<Result<_>>();
         Ok(Self {
             embed: find(c"embed")?,
+            add_position: find(c"add_position")?,
+            norm_heads: find(c"norm_heads")?,
+            layer_norm: find(c"layer_norm")?,
             products: [
                 find_all([c"product_q4_8", c"product_q4_16", c"product_q4_32", c"product_q4_64"])?,
                 find_all([c"product_q8_8", c"product_q8_16", c"product_q8_32", c"product_q8_64"])?,
@@ -160,6 +214,14 @@ impl Kernels {
                     let blocks = args.depth.div_ceil(PRODUCT_THREADS);
                     context.launch(self.embed, [rows[0], blocks, 1], PRODUCT_THREADS, args)
                 }
+                Launch::AddPosition(args) => {
+                    let blocks = args.depth.div_ceil(PRODUCT_THREADS);
+                    context.launch(self.add_position, [rows[0], blocks, 1], PRODUCT_THREADS, args)
+                }
+                Launch::NormHeads { args, kv_heads } => {
+                    context.launch(self.norm_heads, [rows[0], args.heads + kv_heads, 1], WARP, args)
+                }
+                Launch::LayerNorm(args) => context.launch(self.layer_norm, [rows[0], 1, 1], WARP, args),
                 Launch::Product { args, groups, bits } if rows[args.phase as usize] > 0 => {
                     let rows = rows[args.phase as usize];
                     let height = rows.next_power_of_two().clamp(8, ROWS_ALIGNMENT as u32);

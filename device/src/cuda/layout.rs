@@ -20,7 +20,7 @@ pub fn padded(width: usize) -> usize {
 }
 
 pub fn groups(matrix: &Matrix) -> usize {
-    matrix.outputs.div_ceil(if matrix.gated { PANEL } else { GROUP })
+    matrix.outputs.div_ceil(if matrix.is_gated() { PANEL } else { GROUP })
 }
 
 pub fn weight_bits(matrix: &Matrix) -> usize {
@@ -93,7 +93,7 @@ pub fn pack_levels<E: Send>(
 fn sources(matrix: &Matrix, group: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..GROUP).filter_map(move |row| {
         let (output, part) =
-            if matrix.gated { (group * PANEL + row % PANEL, row / PANEL) } else { (group * GROUP + row, 0) };
+            if matrix.is_gated() { (group * PANEL + row % PANEL, row / PANEL) } else { (group * GROUP + row, 0) };
         (output < matrix.outputs).then_some((row, part * matrix.outputs + output))
     })
 }

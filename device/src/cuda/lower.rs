@@ -1,10 +1,13 @@
 //! From a program to kernel launches over buffers. All memory is placed here, once, so no step can run out of it.
 
+use std::iter::Peekable;
+use std::slice::Iter;
+
 use super::driver::Address;
 use super::launch::*;
 use super::layout::{self, GROUP, padded};
 use super::step::{self, Choice};
-use crate::{Buffer, Capacity, Matrix, Op, Program};
+use crate::{Activation, Buffer, Capacity, Matrix, Op, Program, Vector};
 
 /// Where the three memories begin.
 #[derive(Clone, Copy, Default)]
@@ -20,7 +23,8 @@ pub struct Lowered {
     pub workspace_bytes: usize,
     pub step: Address,
     pub frequencies: Address,
-    pub choices: Address,
+    /// A decoder's choices, or an encoder's rows.
+    pub results: Address,
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +33,8 @@ struct Binding {
     row_bytes: usize,
     /// For a norm's result: its sums of squares, and its epsilon.
     pending_norm: Option<(Address, f32)>,
+    /// After a layer norm: the copy in BF16 that products read.
+    narrow: Option<Address>,
 }
 
 struct Lowering<'a> {
@@ -42,36 +48,66 @@ struct Lowering<'a> {
     workspace_bytes: usize,
 }
 
-/// Panics unless a norm follows each writer of the residual stream, and nothing else: that is how they are fused.
+/// Panics unless each RMS norm follows the writer of its input: that is how they are fused.
 pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
     let rows = [capacity.rows, capacity.sequences].map(|rows| rows.next_multiple_of(ROWS_ALIGNMENT));
     let bindings = vec![None; program.widths.len()];
     let mut this = Lowering { program, bases, rows, phase: 0, step: bases.workspace, bindings, workspace_bytes: 0 };
-    let (shape, vocabulary) = (&program.attention, program.vocabulary());
+    let (shape, vocabulary) = (&program.attention, program.result_width());
     let step = this.place(4 * step::words_max(capacity, shape, vocabulary));
     let frequencies = this.place(size_of_val(&program.rope_frequencies[..]));
     let padded_dim = padded(shape.head_dim);
     let queries = this.place(2 * rows[0] * shape.heads * padded_dim);
     let partials = this.place(4 * rows[0] * shape.heads * SPLITS * (padded_dim + 2));
 
-    let (mut launches, mut ops) = (Vec::new(), program.ops.iter());
+    let (mut launches, mut ops) = (Vec::new(), program.ops.iter().peekable());
     while let Some(&op) = ops.next() {
         match op {
             Op::Embed { table, to } => {
-                let (norm, depth) = (this.fuse_norm(to, ops.next()), table.depth as u32);
+                let (norm, depth) = (this.fuse_norm(to, &mut ops), table.depth as u32);
                 let bits = layout::weight_bits(&table) as u32;
                 let (table, to) = (this.weights(&table), this.bind(to, 4).address);
                 launches.push(Launch::Embed(EmbedArgs { step, table, to, norm, depth, bits }));
             }
+            Op::AddPosition { table, first, to } => launches.push(Launch::AddPosition(PositionArgs {
+                step,
+                table: this.weights(&table),
+                bias: this.bias(&table),
+                to: this.bind(to, 4).address,
+                depth: table.depth as u32,
+                bits: layout::weight_bits(&table) as u32,
+                first: first as u32,
+                padding: 0,
+            })),
+            Op::NormHeads { qkv, query_scale, key_scale, epsilon } => {
+                let args = NormHeadsArgs {
+                    step,
+                    qkv: this.bind(qkv, 4).address,
+                    query_scale: this.vector(query_scale),
+                    key_scale: this.vector(key_scale),
+                    heads: shape.heads as u32,
+                    head_dim: shape.head_dim as u32,
+                    stride: this.stride(qkv),
+                    epsilon,
+                };
+                launches.push(Launch::NormHeads { args, kv_heads: shape.kv_heads as u32 });
+            }
+            Op::LayerNorm { buffer, scale, shift, epsilon } => {
+                launches.push(this.layer_norm(buffer, scale, shift, epsilon));
+            }
             Op::Project { from, matrix, to } => {
-                let finish = if matrix.gated { Finish::Gate } else { Finish::Store };
+                let finish = match matrix.activation {
+                    Activation::None => Finish::Store,
+                    Activation::Gate => Finish::Gate,
+                    Activation::Gelu => Finish::Gelu,
+                };
                 launches.push(this.product(from, &matrix, to, finish, NormOutput::default()));
             }
             Op::ProjectAdd { from, matrix, to } => {
-                let norm = this.fuse_norm(to, ops.next());
+                let norm = this.fuse_norm(to, &mut ops);
                 launches.push(this.product(from, &matrix, to, Finish::Add, norm));
             }
-            Op::Attend { layer, qkv, to } => launches.push(Launch::Attention(AttentionArgs {
+            Op::Attend { layer, qkv, window, to } => launches.push(Launch::Attention(AttentionArgs {
                 step,
                 qkv: this.bind(qkv, 4).address,
                 frequencies,
@@ -86,6 +122,8 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
                 padded_dim: padded_dim as u32,
                 qkv_stride: this.stride(qkv),
                 to_stride: this.stride(to),
+                window: window.map_or(step::NONE, |window| window as u32),
+                padding: 0,
             })),
             Op::KeepOutputRows { buffers } => {
                 this.phase = 1;
@@ -95,11 +133,14 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
         }
     }
 
-    let Binding { address: logits, row_bytes, .. } = this.bind(program.logits, 4);
+    let Binding { address: logits, row_bytes, .. } = this.bind(program.result, 4);
+    if !shape.is_causal {
+        return Lowered { launches, workspace_bytes: this.workspace_bytes, step, frequencies, results: logits };
+    }
     let (scratch, choices) = (this.place(rows[1] * row_bytes), this.place(rows[1] * size_of::<Choice>()));
-    let (vocabulary, stride) = (vocabulary as u32, this.stride(program.logits));
+    let (vocabulary, stride) = (vocabulary as u32, this.stride(program.result));
     launches.push(Launch::Sample(SampleArgs { step, logits, scratch, choices, vocabulary, stride }));
-    Lowered { launches, workspace_bytes: this.workspace_bytes, step, frequencies, choices }
+    Lowered { launches, workspace_bytes: this.workspace_bytes, step, frequencies, results: choices }
 }
 
 impl Lowering<'_> {
@@ -114,6 +155,14 @@ impl Lowering<'_> {
         Weights { values, scales: values + layout::slabs_bytes(matrix) as u64 }
     }
 
+    fn vector(&self, vector: Vector) -> Address {
+        self.bases.weights + vector.offset as u64
+    }
+
+    fn bias(&self, matrix: &Matrix) -> Address {
+        matrix.bias.map_or(0, |bias| self.vector(bias))
+    }
+
     fn stride(&self, buffer: Buffer) -> u32 {
         padded(self.program.widths[buffer.0]) as u32
     }
@@ -125,32 +174,54 @@ impl Lowering<'_> {
             address: self.place(self.rows[self.phase] * row_bytes),
             row_bytes,
             pending_norm: None,
+            narrow: None,
         });
         assert_eq!(binding.row_bytes, row_bytes, "a buffer is used in two formats");
         *self.bindings[buffer.0].insert(binding)
     }
 
-    fn fuse_norm(&mut self, stream: Buffer, next: Option<&Op>) -> NormOutput {
-        let Some(&Op::Norm { from, scale, epsilon, to }) = next else {
-            panic!("the stream is written but not normalized")
+    fn fuse_norm(&mut self, stream: Buffer, ops: &mut Peekable<Iter<'_, Op>>) -> NormOutput {
+        let Some(&Op::Norm { from, scale, epsilon, to }) = ops.next_if(|op| matches!(op, Op::Norm { .. })) else {
+            return NormOutput::default();
         };
         assert_eq!(from.0, stream.0);
         let binding = self.bind(to, 2);
         let parts = self.stride(to) as usize / GROUP;
         let squares = binding.pending_norm.map_or_else(|| self.place(4 * self.rows[self.phase] * parts), |norm| norm.0);
         self.bindings[to.0] = Some(Binding { pending_norm: Some((squares, epsilon)), ..binding });
-        NormOutput { scale: self.bases.weights + scale.offset as u64, scaled: binding.address, squares }
+        NormOutput { scale: self.vector(scale), scaled: binding.address, squares }
+    }
+
+    fn layer_norm(&mut self, buffer: Buffer, scale: Vector, shift: Vector, epsilon: f32) -> Launch {
+        assert_eq!(self.phase, 0, "a layer norm works on all rows");
+        let binding = self.bind(buffer, 4);
+        let narrow = binding.narrow.unwrap_or_else(|| self.place(self.rows[0] * binding.row_bytes / 2));
+        self.bindings[buffer.0] = Some(Binding { narrow: Some(narrow), ..binding });
+        Launch::LayerNorm(LayerNormArgs {
+            step: self.step,
+            values: binding.address,
+            narrow,
+            scale: self.vector(scale),
+            shift: self.vector(shift),
+            width: scale.len as u32,
+            stride: self.stride(buffer),
+            epsilon,
+            padding: 0,
+        })
     }
 
     fn product(&mut self, from: Buffer, matrix: &Matrix, to: Buffer, finish: Finish, norm: NormOutput) -> Launch {
-        let from = self.bind(from, 2);
-        let (from_squares, epsilon) = from.pending_norm.unwrap_or_default();
+        let (from, (from_squares, epsilon)) = match self.bindings[from.0].and_then(|binding| binding.narrow) {
+            Some(narrow) => (narrow, Default::default()),
+            None => (self.bind(from, 2).address, self.bind(from, 2).pending_norm.unwrap_or_default()),
+        };
         let args = ProductArgs {
             step: self.step,
             weights: self.weights(matrix),
-            from: from.address,
+            bias: self.bias(matrix),
+            from,
             from_squares,
-            to: self.bind(to, if matrix.gated { 2 } else { 4 }).address,
+            to: self.bind(to, if matrix.activation == Activation::None { 4 } else { 2 }).address,
             norm,
             phase: self.phase as u32,
             finish: finish as u32,

@@ -80,26 +80,36 @@ impl Cuda {
         lap("graphs");
         Ok(Self { context, kernels, program, lowered, graphs, capacity, kv, words: Vec::new(), timings })
     }
-}
 
-impl Device for Cuda {
-    fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError> {
-        let (shape, vocabulary) = (&self.program.attention, self.program.vocabulary());
+    fn enqueue(&mut self, batch: &Batch<'_>) -> Result<(), CudaError> {
+        let (shape, vocabulary) = (&self.program.attention, self.program.result_width());
         let extent = step::encode(batch, shape, vocabulary, &mut self.words);
         assert!(batch.rows() <= self.capacity.rows && batch.outputs.len() <= self.capacity.sequences);
         assert!(self.words.len() <= step::words_max(&self.capacity, shape, vocabulary));
         self.context.upload(self.lowered.step, &self.words)?;
         match self.graphs.iter().find(|(rows, _)| batch.rows() <= *rows) {
-            Some((_, graph)) => self.context.replay(graph)?,
-            None => self
-                .lowered
-                .launches
-                .iter()
-                .try_for_each(|launch| self.kernels.enqueue(&self.context, launch, extent))?,
+            Some((_, graph)) => self.context.replay(graph),
+            None => {
+                self.lowered.launches.iter().try_for_each(|launch| self.kernels.enqueue(&self.context, launch, extent))
+            }
         }
-        let mut choices = vec![Choice::zeroed(); batch.outputs.len()];
-        self.context.download(self.lowered.choices, &mut choices)?;
+    }
+}
+
+impl Device for Cuda {
+    fn run(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<Chosen>>, DeviceError> {
+        self.enqueue(batch)?;
+        let (mut choices, vocabulary) = (vec![Choice::zeroed(); batch.outputs.len()], self.program.result_width());
+        self.context.download(self.lowered.results, &mut choices)?;
         Ok(choices.iter().zip(&batch.outputs).map(|(choice, output)| choice.decode(output, vocabulary)).collect())
+    }
+
+    fn encode(&mut self, batch: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
+        self.enqueue(batch)?;
+        let width = self.program.result_width();
+        let mut rows = vec![0.0; batch.rows() * layout::padded(width)];
+        self.context.download(self.lowered.results, &mut rows)?;
+        Ok(rows.chunks(layout::padded(width)).map(|row| &row[..width]).collect::<Vec<_>>().concat())
     }
 
     fn lingering(&mut self) -> Option<&mut dyn Lingering> {

@@ -4,12 +4,12 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::{Attention, Batch, Capacity, Chosen, Draw, Output, PAGE_TOKENS, Pick};
 
-const NONE: u32 = u32::MAX;
+pub const NONE: u32 = u32::MAX;
 const TILE_QUERIES: usize = 16;
 const TOP_LOGPROBS_MAX: usize = 20;
 
 const HEADER_WORDS: usize = 6;
-const ROW_WORDS: usize = 3;
+const ROW_WORDS: usize = 4;
 const TILE_WORDS: usize = 3;
 const OUTPUT_WORDS: usize = 11;
 const ADJUSTMENT_WORDS: usize = 3;
@@ -45,7 +45,9 @@ pub fn encode(batch: &Batch<'_>, shape: &Attention, vocabulary: usize, words: &m
     for span in &batch.spans {
         let (first_row, end) = (rows.len() as u32, span.start + span.tokens.len());
         let pages_at = append(words, &span.pages[..end.div_ceil(PAGE_TOKENS)]);
-        rows.extend((span.start as u32..).zip(span.tokens).map(|(position, &token)| [token, position, pages_at]));
+        let row =
+            |(position, &token)| [token, position, pages_at, if shape.is_causal { position + 1 } else { end as u32 }];
+        rows.extend((span.start as u32..).zip(span.tokens).map(row));
         let queries = span.tokens.len() * shape.heads / shape.kv_heads;
         let tile = |first: usize| [first_row, first as u32, (queries - first).min(TILE_QUERIES) as u32];
         tiles.extend((0..queries).step_by(TILE_QUERIES).map(tile));

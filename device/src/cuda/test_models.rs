@@ -8,7 +8,8 @@ use half::{bf16, f16};
 use super::Allocator;
 use crate::tests::model::{Model, VOCABULARY, model};
 use crate::{
-    ALIGNMENT_BYTES, Attention, BLOCK, Buffer, Format, ImageDraft, Levels, Matrix, Op, Program, Target, Vector,
+    ALIGNMENT_BYTES, Activation, Attention, BLOCK, Buffer, Format, ImageDraft, Levels, Matrix, Op, Program, Target,
+    Vector,
 };
 
 /// Its matrices take the formats in turn.
@@ -33,7 +34,7 @@ pub fn mixed_model(formats: &[Format], shape: [usize; 4]) -> Model {
 pub fn table_model(format: Format, depth: usize) -> Model {
     let scale = Vector { offset: 0, len: depth };
     let offset = (depth * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES);
-    let table = Matrix { offset, outputs: VOCABULARY, depth, format, gated: false };
+    let table = Matrix { offset, outputs: VOCABULARY, depth, format, bias: None, activation: Activation::None };
     let bytes = offset + Target::Cuda.packed_bytes(&table);
     let mut image = ImageDraft::create(Some(Allocator::open().unwrap()), bytes).unwrap();
     image.write_vector(0, &vec![1.0; depth]).unwrap();
@@ -46,8 +47,8 @@ pub fn table_model(format: Format, depth: usize) -> Model {
             Op::Project { from: normed, matrix: table, to: logits },
         ],
         widths: vec![depth, depth, VOCABULARY],
-        logits,
-        attention: Attention { layers: 1, heads: 1, kv_heads: 1, head_dim: 2 },
+        result: logits,
+        attention: Attention { layers: 1, heads: 1, kv_heads: 1, head_dim: 2, is_causal: true },
         rope_frequencies: vec![1.0],
     };
     let plain = HashMap::from([(0, vec![1.0; depth]), (offset, weights)]);
@@ -56,7 +57,7 @@ pub fn table_model(format: Format, depth: usize) -> Model {
 
 /// Returns the plain weights.
 fn write_random(image: &mut ImageDraft, matrix: &Matrix, rng: &mut fastrand::Rng) -> Vec<f64> {
-    let (rows, depth) = (matrix.outputs * (1 + usize::from(matrix.gated)), matrix.depth);
+    let (rows, depth) = (matrix.outputs * (1 + usize::from(matrix.is_gated())), matrix.depth);
     let random = |rng: &mut fastrand::Rng| (rng.f32() - 0.5) * 4.0 / (depth as f32).sqrt();
     let Some(bits) = matrix.format.quantized_bits() else {
         let weights: Vec<_> = (0..rows * depth).map(|_| bf16::from_f32(random(rng))).collect();

@@ -107,7 +107,7 @@ impl Bench<'_> {
             Launch::Attention(args) => {
                 let qkv = self.read::<f32>(args.qkv, rows[0], args.qkv_stride as usize);
                 for (row, actual) in self.read::<bf16>(args.to, rows[0], args.to_stride as usize).iter().enumerate() {
-                    assert_close(actual, &reference_attention(&self.model.program, &qkv, row), ATTENDED);
+                    assert_close(actual, &reference_attention(&self.model.program, &qkv, row, None), ATTENDED);
                 }
             }
             Launch::Keep(args) => {
@@ -117,6 +117,8 @@ impl Bench<'_> {
             }
             // The sampler has tests of its own, which it shares with the CPU's.
             Launch::Product { .. } | Launch::Sample(_) => {}
+            // The tests of whole programs cover these.
+            Launch::AddPosition(_) | Launch::NormHeads { .. } | Launch::LayerNorm(_) => {}
         }
     }
 }
@@ -126,7 +128,7 @@ fn begin<'a>(gpu: &mut Cuda, tokens: &'a [u32]) -> (Batch<'a>, Extent) {
     let output = |row| Output { row, pick: Pick::Given(0), logprobs: None };
     let outputs = (0..tokens.len()).step_by(3).map(output).collect();
     let batch = Batch { spans: vec![Span { tokens, start: 0, pages: &[9, 2, 5, 0] }], outputs };
-    let extent = step::encode(&batch, &gpu.program.attention, gpu.program.vocabulary(), &mut gpu.words);
+    let extent = step::encode(&batch, &gpu.program.attention, gpu.program.result_width(), &mut gpu.words);
     gpu.context.upload(gpu.lowered.step, &gpu.words).unwrap();
     (batch, extent)
 }

@@ -1,7 +1,7 @@
 //! The CUDA kernels, on a GPU or under `scripts/soft-gpu`.
 
-use super::model::{Model, VOCABULARY, model, models};
-use super::{KV_PAGES, check_against_reference, feed, logprobs, random_tokens};
+use super::model::{Model, VOCABULARY, encoders, model, models, ornate};
+use super::{KV_PAGES, check_against_reference, check_encoder, feed, logprobs, random_tokens};
 use crate::cuda::test_models::mixed_model;
 use crate::cuda::{Allocator, Cuda, GpuMemory};
 use crate::{Batch, Capacity, Device, Format, Output, Pick, Span, Target};
@@ -60,7 +60,21 @@ fn quantized_results_have_the_same_bits_in_any_batch_with_any_chunks() {
     check_same_bits([Format::Q8_0, Format::Q4_0].map(|format| mixed_model(&[format], [45, 3, 1, 18])));
 }
 
-fn check_same_bits(models: [Model; 2]) {
+#[test]
+#[ignore = "needs a GPU"]
+fn results_within_a_window_have_the_same_bits_in_any_batch_with_any_chunks() {
+    check_same_bits([ornate(Target::Cuda)]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn encoders_agree_with_the_reference() {
+    for model in encoders(Target::Cuda) {
+        check_encoder("cuda", &mut *open(&model, 8), &model, 0.05);
+    }
+}
+
+fn check_same_bits(models: impl IntoIterator<Item = Model>) {
     let mut rng = fastrand::Rng::with_seed(2);
     for model in models {
         // The first is long enough for a second split.

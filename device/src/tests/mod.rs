@@ -5,7 +5,7 @@ pub mod model;
 pub mod reference;
 mod sampling;
 
-use self::model::{Model, VOCABULARY, models};
+use self::model::{Model, VOCABULARY, encoders, models};
 use crate::{Batch, Device, Output, PAGE_TOKENS, Pick, Span, Target, cpu};
 
 pub const KV_PAGES: usize = 64;
@@ -79,6 +79,33 @@ fn every_cpu_path_agrees_with_the_reference() {
             let rounded = if name.ends_with("avx512") { 0.1 } else { 0.01 };
             let tolerance = if model.format.quantized_bits().is_some() { 0.4 } else { rounded };
             check_against_reference(&name, &mut *device, &model, random_tokens(&mut rng), tolerance);
+        }
+    }
+}
+
+/// Each sequence also has the same bits alone as beside the others.
+#[track_caller]
+fn check_encoder(name: &str, device: &mut dyn Device, model: &Model, tolerance: f64) {
+    let (mut rng, pages) = (fastrand::Rng::with_seed(5), Vec::from_iter(0..KV_PAGES as u32));
+    let sequences = [1, 150, 33].map(|len| Vec::from_iter((0..len).map(|_| rng.u32(..VOCABULARY as u32))));
+    let mut encode = |sequences: &[Vec<u32>]| {
+        let spans = sequences.iter().zip(pages.chunks(5)).map(|(tokens, pages)| Span { tokens, start: 0, pages });
+        device.encode(&Batch { spans: spans.collect(), outputs: Vec::new() }).unwrap()
+    };
+    let together = encode(&sequences);
+    assert!(together == sequences.chunks(1).flat_map(encode).collect::<Vec<_>>(), "{name}");
+    let expected: Vec<_> = sequences.iter().flat_map(|tokens| reference::results(model, tokens)).flatten().collect();
+    assert_eq!(together.len(), expected.len());
+    for (actual, expected) in together.into_iter().zip(expected) {
+        assert!((f64::from(actual) - expected).abs() < tolerance, "{name} has {actual} for {expected}");
+    }
+}
+
+#[test]
+fn every_cpu_path_encodes_like_the_reference() {
+    for model in encoders(Target::Cpu) {
+        for (name, mut device) in cpu::tests::devices(&model) {
+            check_encoder(&name, &mut *device, &model, if name.ends_with("avx512") { 0.05 } else { 0.005 });
         }
     }
 }

@@ -8,7 +8,8 @@ use half::{bf16, f16};
 
 use crate::cuda::Allocator;
 use crate::{
-    ALIGNMENT_BYTES, Attention, BLOCK, Buffer, Format, ImageDraft, Levels, Matrix, Op, Program, Target, Vector,
+    ALIGNMENT_BYTES, Activation, Attention, BLOCK, Buffer, Format, ImageDraft, Levels, Matrix, Op, Program, Target,
+    Vector,
 };
 
 pub const VOCABULARY: usize = 75;
@@ -29,10 +30,32 @@ pub fn models(target: Target) -> impl Iterator<Item = Model> {
         &[Format::Bf16]
     };
     let shapes = [[64, 4, 2, 32], [45, 3, 3, 18], [70, 7, 1, 80]];
-    formats.iter().flat_map(move |&format| shapes.map(|shape| model(target, format, VOCABULARY, shape)))
+    let plain = formats.iter().flat_map(move |&format| shapes.map(|shape| model(target, format, VOCABULARY, shape)));
+    plain.chain([ornate(target)])
 }
 
-pub fn model(
+pub fn ornate(target: Target) -> Model {
+    model_of(Kind::Ornate, target, Format::Bf16, VOCABULARY, [45, 3, 1, 18])
+}
+
+pub fn encoders(target: Target) -> [Model; 2] {
+    [[64, 2, 2, 32], [45, 3, 3, 18]].map(|shape| model_of(Kind::Encoder, target, Format::Bf16, VOCABULARY, shape))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Plain,
+    /// With biases, norms of heads, and a window that is no whole number of pages.
+    Ornate,
+    Encoder,
+}
+
+pub fn model(target: Target, format: Format, vocabulary: usize, shape: [usize; 4]) -> Model {
+    model_of(Kind::Plain, target, format, vocabulary, shape)
+}
+
+pub fn model_of(
+    kind: Kind,
     target: Target,
     format: Format,
     vocabulary: usize,
@@ -45,8 +68,18 @@ pub fn model(
     image.write_vector(0, &values).unwrap();
     let mut plain = HashMap::from([(0, values.into_iter().map(f64::from).collect())]);
     let mut offset = (4 * hidden).next_multiple_of(ALIGNMENT_BYTES);
-    let mut matrix = |outputs: usize, depth: usize, gated| {
-        let matrix = Matrix { offset, outputs, depth, format, gated };
+    let widths = vec![hidden, hidden, (heads + 2 * kv_heads) * head_dim, heads * head_dim, hidden + 7, vocabulary];
+    let mut vectors = HashMap::new();
+    for len in [hidden, widths[2], widths[4], head_dim].into_iter().filter(|_| kind != Kind::Plain) {
+        let values: Vec<f32> = (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect();
+        image.write_vector(offset, &values).unwrap();
+        plain.insert(offset, values.into_iter().map(f64::from).collect());
+        vectors.insert(len, Vector { offset, len });
+        offset += (4 * len).next_multiple_of(ALIGNMENT_BYTES);
+    }
+    let mut matrix = |outputs: usize, depth: usize, activation| {
+        let bias = vectors.get(&outputs).copied().filter(|_| activation != Activation::Gate);
+        let matrix = Matrix { offset, outputs, depth, format, bias, activation };
         offset += target.packed_bytes(&matrix);
         let random = |_| match ((rng.f32() - 0.5) * 4.0 / (depth as f32).sqrt(), format) {
             (value, Format::F16) => (f16::from_f32(value).to_bits(), f16::from_f32(value).to_f64()),
@@ -77,26 +110,34 @@ pub fn model(
         matrix
     };
 
-    let widths = vec![hidden, hidden, (heads + 2 * kv_heads) * head_dim, heads * head_dim, hidden + 7, vocabulary];
     let [stream, normed, qkv, attended, inner, logits] = std::array::from_fn(Buffer);
-    let norm = Op::Norm { from: stream, scale, epsilon: 1e-5, to: normed };
-    let table = matrix(vocabulary, hidden, false);
+    let table = matrix(vocabulary, hidden, Activation::None);
     let mut ops = vec![Op::Embed { table, to: stream }];
+    let (norm, from, activation) = match kind {
+        Kind::Encoder => {
+            let table = Matrix { bias: Some(vectors[&hidden]), ..matrix(300, hidden, Activation::None) };
+            ops.push(Op::AddPosition { table, first: 2, to: stream });
+            (Op::LayerNorm { buffer: stream, scale, shift: vectors[&hidden], epsilon: 1e-5 }, stream, Activation::Gelu)
+        }
+        _ => (Op::Norm { from: stream, scale, epsilon: 1e-5, to: normed }, normed, Activation::Gate),
+    };
+    let (is_causal, window) = (kind != Kind::Encoder, (kind == Kind::Ornate).then_some(37));
     for layer in 0..2 {
-        ops.extend([norm, Op::Project { from: normed, matrix: matrix(widths[2], hidden, false), to: qkv }]);
-        ops.push(Op::Attend { layer, qkv, to: attended });
-        ops.extend((layer == 1).then_some(Op::KeepOutputRows { buffers: [stream, attended] }));
-        ops.push(Op::ProjectAdd { from: attended, matrix: matrix(hidden, widths[3], false), to: stream });
-        ops.extend([norm, Op::Project { from: normed, matrix: matrix(widths[4], hidden, true), to: inner }]);
-        ops.push(Op::ProjectAdd { from: inner, matrix: matrix(hidden, widths[4], false), to: stream });
+        ops.extend([norm, Op::Project { from, matrix: matrix(widths[2], hidden, Activation::None), to: qkv }]);
+        if kind == Kind::Ornate {
+            let query_scale = vectors[&head_dim];
+            ops.push(Op::NormHeads { qkv, query_scale, key_scale: Vector { len: head_dim, ..scale }, epsilon: 1e-5 });
+        }
+        ops.push(Op::Attend { layer, qkv, window, to: attended });
+        ops.extend((layer == 1 && is_causal).then_some(Op::KeepOutputRows { buffers: [stream, attended] }));
+        ops.push(Op::ProjectAdd { from: attended, matrix: matrix(hidden, widths[3], Activation::None), to: stream });
+        ops.extend([norm, Op::Project { from, matrix: matrix(widths[4], hidden, activation), to: inner }]);
+        ops.push(Op::ProjectAdd { from: inner, matrix: matrix(hidden, widths[4], Activation::None), to: stream });
     }
-    ops.extend([norm, Op::Project { from: normed, matrix: table, to: logits }]);
-    let attention = Attention { layers: 2, heads, kv_heads, head_dim };
+    ops.push(norm);
+    ops.extend(is_causal.then_some(Op::Project { from, matrix: table, to: logits }));
+    let attention = Attention { layers: 2, heads, kv_heads, head_dim, is_causal };
     let rope_frequencies = (0..head_dim / 2).map(|i| 0.7f32.powi(i as i32)).collect();
-    Model {
-        program: Program { ops, widths, logits, attention, rope_frequencies },
-        format,
-        weights: image.finish().unwrap(),
-        plain,
-    }
+    let program = Program { ops, widths, result: if is_causal { logits } else { stream }, attention, rope_frequencies };
+    Model { program, format, weights: image.finish().unwrap(), plain }
 }

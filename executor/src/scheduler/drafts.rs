@@ -15,7 +15,7 @@ impl Scheduler {
         let (mut cost, mut gain) = ((rows + self.saturating_rows / 2) as f32, rows as f32);
         let mut offers: Vec<_> = (0..plan.work.len()).filter_map(|index| self.offer(plan, index, 1.0)).collect();
         // Each guess needs an output, and a device has room for so many.
-        for _ in plan.work.len()..self.running_max {
+        for _ in plan.outputs()..self.running_max {
             let best = (0..offers.len()).max_by(|&left, &right| offers[left].chance.total_cmp(&offers[right].chance));
             let Some(best) = best.filter(|&best| offers[best].chance * cost > gain) else { return };
             let Offer { work, token, chance } = offers.swap_remove(best);

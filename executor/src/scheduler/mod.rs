@@ -13,7 +13,7 @@ use standfast_journal::{Place, Prefix};
 
 use self::planner::Planner;
 pub use self::pool::Pool;
-use self::shares::Shares;
+pub use self::shares::{PROMPT_TOKEN_COST, Shares};
 use crate::sequence::Sequence;
 
 pub struct Scheduler {
@@ -34,6 +34,15 @@ pub struct Plan {
     pub work: Vec<Work>,
     /// These lost their pages, and will compute them again.
     pub preempted: Vec<usize>,
+    /// Beyond one for each piece of work: those that score a prompt.
+    pub further_outputs: usize,
+}
+
+impl Plan {
+    /// At most. A device has room for `running_max`.
+    fn outputs(&self) -> usize {
+        self.work.len() + self.further_outputs
+    }
 }
 
 pub struct Work {
@@ -149,7 +158,7 @@ impl Scheduler {
         let preempted: Vec<_> = (0..self.sequences.len()).filter(|&index| self.sequences[index].is_running()).collect();
         preempted.iter().for_each(|&index| self.preempt(index));
         self.pool.forget_all();
-        Plan { preempted, work: Vec::new() }
+        Plan { preempted, ..Plan::default() }
     }
 
     /// Plans one forward pass: for the oldest suspect that can run, or else for all who are not suspected.
@@ -157,20 +166,33 @@ impl Scheduler {
         self.steps += 1;
         self.shares.lift();
         for suspect in 0..self.sequences.len() {
-            if self.sequences[suspect].is_suspect {
+            if self.sequences[suspect].is_suspect && !self.sequences[suspect].awaits_guide() {
                 let plan = Planner::plan(self, |index, _| index == suspect);
                 if !plan.work.is_empty() || !plan.preempted.is_empty() {
                     return plan;
                 }
             }
         }
-        Planner::plan(self, |_, sequence| !sequence.is_suspect)
+        Planner::plan(self, |_, sequence| !sequence.is_suspect && !sequence.awaits_guide())
     }
 
     /// The cached pages that a waiting sequence could begin with. Its last token is always computed, for the logits.
     fn reusable(&mut self, index: usize) -> Vec<u32> {
         let sequence = &mut self.sequences[index];
-        self.pool.find(sequence.prefixes((sequence.tokens.len() - 1) / PAGE_TOKENS))
+        let pages = if sequence.is_scoring() { 0 } else { (sequence.tokens.len() - 1) / PAGE_TOKENS };
+        self.pool.find(sequence.prefixes(pages))
+    }
+
+    /// Whether another choice of its request is computing pages that it could then share.
+    fn awaits_sibling(&self, index: usize) -> bool {
+        let sequence = &self.sequences[index];
+        let is_computing = |other: &Sequence| {
+            other.request.id == sequence.request.id
+                && other.is_running()
+                && other.published < (other.prompt_len - 1) / PAGE_TOKENS
+                && other.tokens[..other.prompt_len] == sequence.tokens[..sequence.prompt_len]
+        };
+        sequence.request.repeats_prompt && self.sequences[..index].iter().any(is_computing)
     }
 
     fn reuse(&mut self, index: usize, pages: Vec<u32>) {

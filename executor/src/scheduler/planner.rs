@@ -61,7 +61,7 @@ impl<'a> Planner<'a> {
         let takers = self.queues.iter().filter(|(_, queue)| queue.takes_part);
         let mut turns: BinaryHeap<_> = takers.map(|(&account, _)| self.turn(account)).collect();
         while let Some(Reverse((.., account))) = turns.pop()
-            && self.plan.work.len() < self.scheduler.running_max
+            && self.plan.outputs() < self.scheduler.running_max
         {
             let served = self.scheduler.shares[account].served;
             let is_ahead = pace.is_some_and(|(setter, reach)| setter != account && served >= reach);
@@ -113,7 +113,13 @@ impl<'a> Planner<'a> {
         let pages_before = self.scheduler.sequences[index].pages.len();
         if pages_before > 0 || self.admit(account, index) {
             let uncached = self.scheduler.sequences[index].uncached();
-            let tokens = uncached.min(self.prompt_budget).min(rows_max);
+            let mut tokens = uncached.min(self.prompt_budget).min(rows_max);
+            if self.scheduler.sequences[index].is_scoring() {
+                // Each of its tokens takes an output, and must leave one for every stream.
+                let decodes: usize = self.queues.values().map(|queue| queue.decodes.len()).sum();
+                tokens = tokens.min(self.scheduler.running_max.saturating_sub(self.plan.outputs() + decodes).max(1));
+                self.plan.further_outputs += tokens - 1;
+            }
             self.prompt_budget -= tokens;
             // Computing its pages again is no service to a preempted request.
             let is_new = self.scheduler.sequences[index].generated() == 0;
@@ -157,7 +163,12 @@ impl<'a> Planner<'a> {
         let has_place = self.running < places || (queue.running.len() as f64) < share;
         let may_pass = queue.running.is_empty() || would_hold <= self.pages_bar;
         // Admitting after a preemption could rewrite a page table that the journal still shows as in use.
-        if queue.is_blocked || !has_place || !may_pass || !self.plan.preempted.is_empty() {
+        if queue.is_blocked
+            || !has_place
+            || !may_pass
+            || !self.plan.preempted.is_empty()
+            || self.scheduler.awaits_sibling(index)
+        {
             return false;
         }
         let reusable = self.scheduler.reusable(index);

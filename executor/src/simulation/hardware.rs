@@ -60,6 +60,13 @@ pub fn cell_of(pages: &[u32], position: usize) -> usize {
     pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
 }
 
+/// What it gives as the log-probability of any known token after these.
+pub fn score(tokens: &[u32]) -> f32 {
+    let mut hasher = DefaultHasher::new();
+    tokens.iter().for_each(|token| token.hash(&mut hasher));
+    hasher.finish() as u16 as f32
+}
+
 impl Hardware {
     /// Until `work` has returned, a death leaves `cells` exposed.
     fn writing<T>(&mut self, cells: impl Iterator<Item = usize>, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -100,15 +107,28 @@ impl Device for HashingDevice {
         let hashes: Vec<_> =
             hardware.writing(cells, |hardware| spans().flat_map(|span| hardware.compute(span)).collect());
         let choose = |output: &Output| {
-            let (Pick::Draw(draw), (mut hasher, echo)) = (&output.pick, hashes[output.row].clone()) else {
-                unreachable!()
+            let (mut hasher, echo) = hashes[output.row].clone();
+            let draw = match &output.pick {
+                Pick::Draw(draw) => draw,
+                &Pick::Given(token) => {
+                    return Some(Chosen { token, logprobs: vec![(token, hasher.finish() as u16 as f32)] });
+                }
             };
             (draw.uniform.to_bits(), draw.adjustments.iter().map(|a| a.bias).sum::<f32>().to_bits()).hash(&mut hasher);
             let echoes = draw.temperature == 0.0 && hasher.finish() >> 60 > 0;
             let token = if echoes { echo % POISON } else { (hasher.finish() % u64::from(POISON)) as u32 };
+            let is_allowed = |token: &u32| {
+                let word = |mask: &Vec<u32>| mask.get(*token as usize / 32).copied().unwrap_or(0);
+                draw.allowed.as_ref().is_none_or(|mask| word(mask) >> (token % 32) & 1 == 1)
+            };
+            let token = (token..POISON).chain(0..token).find(is_allowed)?;
             Some(Chosen { token, logprobs: output.logprobs.iter().map(|_| (token, -(token as f32))).collect() })
         };
         Ok(batch.outputs.iter().map(choose).collect())
+    }
+
+    fn encode(&mut self, _: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
+        unreachable!("it generates")
     }
 
     fn lingering(&mut self) -> Option<&mut dyn Lingering> {

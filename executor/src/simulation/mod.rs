@@ -9,13 +9,16 @@ mod storm;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, channel};
 
 use standfast_control::{Limits, Task};
 use standfast_device::PAGE_TOKENS;
+use standfast_grammar::{Guide, Lexicon};
 use standfast_journal::{End, Geometry, Journal, Pulse, Request};
 
-use self::hardware::{Death, Hardware, HashingDevice, VOCABULARY, after_write, as_process, cell_of};
+use self::hardware::{Death, Hardware, HashingDevice, POISON, VOCABULARY, after_write, as_process, cell_of, score};
 use crate::engine::{Engine, Rules};
 
 const END_TOKEN: u32 = 0;
@@ -47,7 +50,8 @@ fn memory(pages: usize) -> Memory {
 }
 
 fn memory_with(slots: usize, pages: usize) -> Memory {
-    let mut journal = Journal::create(Geometry { slots, context: CONTEXT, pages, page_tokens: PAGE_TOKENS }).unwrap();
+    let mut journal =
+        Journal::create(Geometry { slots, context: CONTEXT, pages, page_tokens: PAGE_TOKENS, vector_len: 0 }).unwrap();
     journal.observe_writes(after_write);
     Memory { journal, pulse: Pulse::create(slots).unwrap() }
 }
@@ -86,6 +90,7 @@ impl<'a> Sim<'a> {
                     saturating_rows: 4,
                     idle_pages_max: self.idle_pages_max,
                     speculates: self.speculates,
+                    compiler: Box::new(compile),
                 };
                 let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
                 Engine::take_over(self.journal, self.pulse, device, rules, (|| ()) as fn()).unwrap()
@@ -156,6 +161,16 @@ impl<'a> Sim<'a> {
             held.len()
         );
     }
+}
+
+/// Each token but the poison is spelled as its number and a space.
+fn compile(_: &str, grammar: &str, reply: &[u32]) -> Receiver<Guide> {
+    static LEXICON: LazyLock<Lexicon> =
+        LazyLock::new(|| Lexicon::new((0..POISON).map(|token| format!("{token} ").into()).collect(), &[END_TOKEN]));
+    let (mut guide, (answer, answered)) = (LEXICON.guide(grammar), channel());
+    reply.iter().for_each(|&token| guide.follow(token));
+    answer.send(guide).unwrap();
+    answered
 }
 
 fn undisturbed(request: &Request, prompt: &[u32]) -> (Vec<u32>, End) {

@@ -135,7 +135,8 @@ fn a_damaged_slot_fails_alone_or_is_computed_again_but_never_gives_a_wrong_token
         assert!([0, 2].iter().all(|&slot| sim.reply(slot).as_ref() == Some(&expected[slot])));
         // As the gateway reads it.
         let end = if journal.place(1) == places[1] { journal.progress(1).unwrap().end.unwrap() } else { End::Failed };
-        let read = |index| journal.tokens(1, 40 + index..41 + index).ok().zip(journal.logprobs(1, index, 0).ok());
+        let read =
+            |index: usize| journal.tokens(1, 40 + index..41 + index).ok().zip(journal.logprobs(1, 40 + index, 0).ok());
         let read: Vec<_> = (0..12).map_while(read).collect();
         assert!(
             read.iter()

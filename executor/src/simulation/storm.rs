@@ -60,6 +60,11 @@ fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
         let (seed, ignore_eos, logprobs) = (rng.u64(..), rng.bool(), rng.bool().then_some(0));
         let temperature = f32::from(rng.bool());
         let request = Request { seed, weight, temperature, ignore_eos, logprobs, frequency_penalty: 0.5, ..base };
+        // An odd token, then an even one, and so on. All have the same id, so one may wait for another's pages.
+        let grammar = (index % 6 == 1).then(|| "start: (/[0-9]*[13579] / /[0-9]*[02468] /)*".into());
+        let (scores_prompt, repeats_prompt) = (logprobs.is_some() && index % 3 == 2, index % 2 == 1);
+        let request =
+            Request { ignore_eos: ignore_eos && grammar.is_none(), grammar, scores_prompt, repeats_prompt, ..request };
         Case { expected: undisturbed(&request, &prompt), request, prompt }
     };
     (0..12).map(case).collect()
@@ -134,7 +139,18 @@ fn audit_tokens(journal: &Journal, open: &mut [Option<(&Case, usize)>]) {
             "slot {slot} ends wrongly"
         );
         for index in (*seen..tokens.len()).filter(|_| case.request.logprobs.is_some()) {
-            assert_eq!(journal.logprobs(slot, index, 0).unwrap(), [(tokens[index], -(tokens[index] as f32))]);
+            assert_eq!(
+                journal.logprobs(slot, journal.prompt_len(slot) + index, 0).unwrap(),
+                [(tokens[index], -(tokens[index] as f32))]
+            );
+        }
+        assert!(
+            case.request.grammar.is_none()
+                || (1..).zip(&tokens).all(|(at, &token)| token % 2 == at % 2 || token == END_TOKEN)
+        );
+        for position in (1..start).filter(|_| case.request.scores_prompt && *seen == 0 && !tokens.is_empty()) {
+            let expected = (case.prompt[position], score(&case.prompt[..position]));
+            assert_eq!(journal.logprobs(slot, position, 0).unwrap(), [expected]);
         }
         *seen = tokens.len();
     }

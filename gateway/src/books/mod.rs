@@ -50,6 +50,8 @@ pub struct Charge {
     tenant: String,
     key: String,
     model: String,
+    /// The first choice of each prompt.
+    payers: Vec<Place>,
     prompt_tokens: u32,
     /// By the limit for a minute, and by the budget.
     counted_tokens: u64,
@@ -108,23 +110,39 @@ impl Books {
     }
 
     /// For a new request, or one that an earlier gateway has left unsettled.
-    pub fn charge(&self, request: &Request, prompt_tokens: usize, model: &str) -> Charge {
+    pub fn charge(&self, choices: &[(&Request, Place)], journal: &Journal, model: &str) -> Charge {
+        let payers: Vec<_> =
+            choices.iter().filter(|(request, _)| !request.repeats_prompt).map(|&(_, place)| place).collect();
+        let prompt_tokens: u64 = payers.iter().map(|place| journal.prompt_len(place.slot) as u64).sum();
+        let total = |tokens: fn(&Request) -> u64| {
+            prompt_tokens + choices.iter().map(|(request, _)| tokens(request)).sum::<u64>()
+        };
         let (counted_tokens, tokens_max) =
-            (prompt_tokens as u64 + request.reserved_tokens, (prompt_tokens + request.max_tokens) as u64);
+            (total(|request| request.reserved_tokens), total(|request| request.max_tokens as u64));
+        let request = choices[0].0;
         let mut state = self.state();
         let in_flight = state.in_flight.entry(request.tenant.clone()).or_default();
         (in_flight.requests, in_flight.tokens) = (in_flight.requests + 1, in_flight.tokens + tokens_max);
         let (id, tenant, key) = (request.id.clone(), request.tenant.clone(), request.key_id.clone());
-        Charge { id, tenant, key, model: model.into(), prompt_tokens: prompt_tokens as u32, counted_tokens, tokens_max }
+        Charge {
+            id,
+            tenant,
+            key,
+            model: model.into(),
+            payers,
+            prompt_tokens: prompt_tokens as u32,
+            counted_tokens,
+            tokens_max,
+        }
     }
 
     /// A request that has never left the queue gets no bill, and one that has failed gets a bill for nothing.
     pub fn settle(&self, charge: Charge, outcome: Outcome, journal: &Journal, place: Place) {
-        let Charge { id, tenant, key, model, prompt_tokens, counted_tokens, tokens_max } = charge;
+        let Charge { id, tenant, key, model, payers, prompt_tokens, counted_tokens, tokens_max } = charge;
         let used = if let Tab::Running(tokens) = journal.tab(place) { Some((prompt_tokens, tokens)) } else { None };
         let (prompt_tokens, completion_tokens) = used.filter(|_| outcome != Outcome::Failed).unwrap_or_default();
-        let cached_tokens =
-            journal.progress(place.slot).map_or(0, |progress| prompt_tokens.min(progress.reused as u32));
+        let reused = payers.iter().filter_map(|payer| journal.progress(payer.slot)).map(|progress| progress.reused);
+        let cached_tokens = prompt_tokens.min(reused.sum::<usize>() as u32);
         let time = Timestamp::now();
         let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens, completion_tokens };
         if used.is_some() {

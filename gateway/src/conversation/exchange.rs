@@ -10,7 +10,7 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use hyper::body::Body;
-use hyper::header::CONNECTION;
+use hyper::header::{CONNECTION, ORIGIN};
 use hyper::rt::{Read, ReadBufCursor, Write};
 use standfast_control::Task;
 
@@ -33,7 +33,7 @@ pub(super) struct State {
     pub wants_input: bool,
     /// From hyper, but not recorded yet.
     pub output: Vec<u8>,
-    /// A request without a body that gets a reply in the same framing as the real one.
+    /// A request without a body that gets a reply with the same framing and CORS headers as the real one.
     pub stand_in: String,
     /// It keeps the journal's slot until the whole reply is recorded.
     pub admitted: Option<Admitted>,
@@ -61,8 +61,9 @@ impl Exchange {
         let mut state = self.state();
         state.request_bytes =
             request.body().size_hint().exact().map(|body| state.given_bytes.saturating_add(body as usize));
-        let options = request.headers().get_all(CONNECTION).iter().filter_map(|options| options.to_str().ok());
-        let headers: String = options.map(|options| format!("connection: {options}\r\n")).collect();
+        let kept = request.headers().iter().filter(|(name, _)| [CONNECTION, ORIGIN].contains(name));
+        let headers: String =
+            kept.filter_map(|(name, value)| Some(format!("{name}: {}\r\n", value.to_str().ok()?))).collect();
         state.stand_in = format!("GET / {:?}\r\n{headers}\r\n", request.version());
     }
 

@@ -8,45 +8,52 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 use standfast_models::text::Text;
 
+use crate::choice::Score;
 use crate::request::Api;
 
 #[derive(Serialize)]
 #[serde(untagged)]
 pub enum Logprobs {
-    Chat { content: Vec<Box<RawValue>>, refusal: () },
-    Text { tokens: Vec<String>, token_logprobs: Vec<f64>, top_logprobs: Vec<Box<RawValue>>, text_offset: Vec<usize> },
+    Chat {
+        content: Vec<Box<RawValue>>,
+        refusal: (),
+    },
+    Text {
+        tokens: Vec<String>,
+        token_logprobs: Vec<Option<f64>>,
+        top_logprobs: Vec<Box<RawValue>>,
+        text_offset: Vec<usize>,
+    },
 }
 
 impl Logprobs {
     pub fn new(api: Api) -> Self {
         match api {
-            Api::Chat => Self::Chat { content: vec![], refusal: () },
             Api::Text => {
                 Self::Text { tokens: vec![], token_logprobs: vec![], top_logprobs: vec![], text_offset: vec![] }
             }
+            _ => Self::Chat { content: vec![], refusal: () },
         }
     }
 
-    /// `offset` counts the characters of the reply's tokens, and is moved past this one.
-    pub fn push(&mut self, text: &Text, chosen: (u32, f32), likeliest: &[(u32, f32)], offset: &mut usize) {
+    pub fn push(&mut self, text: &Text, score: &Score) {
         let raw = |value: Value| to_raw_value(&value).expect("a value is valid JSON");
+        let chosen = score.logprob.map(|logprob| (score.token, logprob));
         match self {
             Self::Chat { content, .. } => {
                 let entry = |&(token, logprob): &(u32, f32)| json!({"token": name(text, token), "logprob": logprob, "bytes": text.token_bytes(token)});
-                let mut chosen = entry(&chosen);
-                chosen["top_logprobs"] = likeliest.iter().map(entry).collect();
+                let mut chosen = entry(&chosen.expect("a chat's reply follows a prompt"));
+                chosen["top_logprobs"] = score.likeliest.iter().map(entry).collect();
                 content.push(raw(chosen));
             }
             Self::Text { tokens, token_logprobs, top_logprobs, text_offset } => {
-                tokens.push(name(text, chosen.0));
-                token_logprobs.push(chosen.1.into());
+                tokens.push(name(text, score.token));
+                token_logprobs.push(score.logprob.map(f64::from));
                 // The likeliest tokens, and then the chosen one if it is not among them.
                 let top =
-                    likeliest.iter().chain([&chosen]).map(|&(token, logprob)| (name(text, token), logprob.into()));
-                top_logprobs.push(raw(top.collect::<Map<_, _>>().into()));
-                text_offset.push(*offset);
-                let bytes = if text.is_control(chosen.0) { Vec::new() } else { text.token_bytes(chosen.0) };
-                *offset += bytes.iter().filter(|byte| !(0x80..0xC0).contains(*byte)).count();
+                    score.likeliest.iter().chain(&chosen).map(|&(token, logprob)| (name(text, token), logprob.into()));
+                top_logprobs.push(raw(chosen.map(|_| top.collect::<Map<_, _>>()).into()));
+                text_offset.push(score.text_offset);
             }
         }
     }

@@ -1,9 +1,10 @@
-//! The one shape behind both APIs' replies and chunks. A field that is `None` is left out, unless OpenAI sends `null`.
+//! The one shape behind both completion APIs' replies and chunks. A field that is `None` is left out, unless OpenAI sends `null`.
 
 use serde::Serialize;
 
 use super::logprobs::Logprobs;
-use crate::generation::Finish;
+use crate::choice::Finish;
+use crate::generation;
 
 #[derive(Serialize)]
 pub struct Envelope<'a> {
@@ -20,7 +21,7 @@ pub struct Envelope<'a> {
 
 #[derive(Serialize)]
 pub struct Choice<'a> {
-    pub index: u32,
+    pub index: usize,
     #[serde(flatten)]
     pub content: Content,
     pub logprobs: Option<Logprobs>,
@@ -35,17 +36,43 @@ pub struct Choice<'a> {
 #[serde(rename_all = "lowercase")]
 pub enum Content {
     Text(String),
-    Message {
-        role: &'static str,
-        content: String,
-        refusal: (),
-    },
-    Delta {
-        #[serde(skip_serializing_if = "Option::is_none")]
-        role: Option<&'static str>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        content: Option<String>,
-    },
+    Message(Message),
+    Delta(Message),
+}
+
+#[derive(Serialize)]
+pub struct Message {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content: Option<Option<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<()>,
+    /// The same text twice, since clients know it by one name or the other.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning_content: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reasoning: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<ToolCall>,
+}
+
+#[derive(Serialize)]
+pub struct ToolCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub r#type: Option<&'static str>,
+    pub function: Function,
+}
+
+#[derive(Serialize)]
+pub struct Function {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
+    pub arguments: String,
 }
 
 #[derive(Serialize)]
@@ -59,4 +86,11 @@ pub struct Usage {
 #[derive(Serialize)]
 pub struct PromptDetails {
     pub cached_tokens: usize,
+}
+
+impl From<generation::Usage> for Usage {
+    fn from(generation::Usage { prompt_tokens, cached_tokens, completion_tokens }: generation::Usage) -> Self {
+        let total_tokens = prompt_tokens + completion_tokens;
+        Self { prompt_tokens, completion_tokens, total_tokens, prompt_tokens_details: PromptDetails { cached_tokens } }
+    }
 }

@@ -2,6 +2,7 @@ use std::collections::HashMap;
 use std::fmt::Display;
 use std::ops::RangeInclusive;
 
+use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
@@ -28,6 +29,41 @@ impl<'a> Fields<'a> {
     pub fn nested(param: &str, value: &'a RawValue) -> Result<Self, ApiError> {
         let values = serde_json::from_str(value.get()).map_err(|_| ApiError::invalid(param, "must be an object"))?;
         Ok(Self { path: format!("{param}."), values })
+    }
+
+    pub fn object(&self, name: &str) -> Result<Option<Self>, ApiError> {
+        self.raw(name).map(|value| Self::nested(&self.param(name), value)).transpose()
+    }
+
+    pub fn require_object(&self, name: &str) -> Result<Self, ApiError> {
+        self.object(name)?.ok_or_else(|| ApiError::missing(self.param(name)))
+    }
+
+    /// The objects of a list, each parsed only when its turn comes.
+    pub fn objects(
+        &self,
+        name: &str,
+        count_max: usize,
+    ) -> Result<impl Iterator<Item = Result<Self, ApiError>> + use<'a>, ApiError> {
+        let (param, values) = (self.param(name), self.get::<Vec<&RawValue>>(name)?.unwrap_or_default());
+        if values.len() > count_max {
+            return Err(self.invalid(name, format!("may have at most {count_max} entries")));
+        }
+        Ok(values.into_iter().enumerate().map(move |(index, value)| Self::nested(&format!("{param}[{index}]"), value)))
+    }
+
+    /// For a field that is parsed whole, which can take seventy times its size.
+    pub fn limit_size(&self, name: &str, size_max: ByteSize) -> Result<(), ApiError> {
+        match self.raw(name) {
+            Some(value) if value.get().len() as u64 > size_max.0 => {
+                Err(self.invalid(name, format!("is larger than {size_max}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn starts_with(&self, name: &str, character: char) -> bool {
+        self.raw(name).is_some_and(|value| value.get().starts_with(character))
     }
 
     pub fn param(&self, name: &str) -> String {

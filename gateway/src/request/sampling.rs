@@ -1,4 +1,4 @@
-//! The fields that steer generation, which both APIs share.
+//! The fields that steer generation, which all APIs share.
 
 use std::collections::BTreeMap;
 
@@ -6,16 +6,19 @@ use serde::Deserialize;
 use standfast_control::BIASES_MAX;
 use standfast_journal::{REQUEST_BYTES_MAX, Request};
 
-use super::{Fields, outside_vocabulary};
+use super::Fields;
+use super::grammar::GRAMMAR_BYTES_MAX;
+use super::prompts::outside_vocabulary;
 use crate::error::ApiError;
 
 const STOPS_MAX: usize = 64;
 const STOP_BYTES_MAX: usize = 1024;
-// An encoded bias takes under 32 bytes, which leaves half of a slot's room for the other fields.
-const _: () = assert!(BIASES_MAX * 32 <= REQUEST_BYTES_MAX / 2);
+/// In a slot.
+pub const BIAS_BYTES_MAX: usize = 32;
+// Escapes can double a grammar. The rest is for the other fields.
+const _: () = assert!(BIASES_MAX * BIAS_BYTES_MAX + 2 * GRAMMAR_BYTES_MAX < REQUEST_BYTES_MAX / 8 * 7);
 
-pub fn parse(fields: &Fields<'_>, vocabulary: usize) -> Result<Request, ApiError> {
-    let default = Request::default();
+pub fn parse(fields: &Fields<'_>, vocabulary: usize, default: Request) -> Result<Request, ApiError> {
     Ok(Request {
         ignore_eos: fields.flag("ignore_eos")?,
         // Chosen now, so that an executor's successor draws the same tokens.

@@ -1,36 +1,29 @@
 //! The fields of `/v1/completions`.
 
-use serde_json::value::RawValue;
 use standfast_journal::TOP_LOGPROBS_MAX;
 
-use super::{Fields, check_text_size, outside_vocabulary};
+use super::choices::{self, CHOICES_MAX, Wish};
+use super::grammar::{self, Shape};
+use super::prompts::{self, Prompt};
+use super::{Api, Fields, Form};
 use crate::error::ApiError;
 use crate::state::Model;
 
-pub fn logprobs(fields: &Fields<'_>) -> Result<Option<usize>, ApiError> {
-    Ok(fields.within("logprobs", 0..=TOP_LOGPROBS_MAX as i64)?.map(|top| top as usize))
-}
-
-pub fn prompt(fields: &Fields<'_>, model: &Model) -> Result<Vec<u32>, ApiError> {
+pub fn parse(fields: &Fields<'_>, model: &Model) -> Result<Wish, ApiError> {
     fields.unsupported("suffix", &[r#""""#])?;
-    let invalid = |problem: &str| fields.invalid("prompt", problem);
-    let mut prompt = fields.require::<&RawValue>("prompt")?.get();
-    // Many clients send a list of prompts even for one.
-    if let Ok([only]) = serde_json::from_str::<[&RawValue; 1]>(prompt)
-        && only.get().starts_with(['"', '['])
-    {
-        prompt = only.get();
+    let top_logprobs = fields.within("logprobs", 0..=TOP_LOGPROBS_MAX as i64)?.map(|top| top as usize);
+    let mut form = Form { api: Api::Text, n: choices::n(fields)?, top_logprobs, ..Form::default() };
+    let grammar = Shape { answer: grammar::response_format(fields)?, ..Shape::default() }.grammar(&form.syntax)?;
+    let (mut prompts, echoes) = (Vec::new(), fields.flag("echo")?);
+    for prompt in prompts::parse(fields, "prompt", model, CHOICES_MAX)? {
+        prompts.push(prompt.encode_within(fields, "prompt", model, 1)?);
+        match prompt {
+            _ if !echoes => {}
+            Prompt::Text(text) => form.echoes.push(text),
+            Prompt::Tokens(tokens) => {
+                form.echoes.push(model.text.decode(&tokens).map_err(|error| fields.invalid("prompt", error))?)
+            }
+        }
     }
-    if let Ok(tokens) = serde_json::from_str::<Vec<i64>>(prompt) {
-        let narrow = |token: i64| token.try_into().map_err(|_| invalid(&outside_vocabulary(token, model.vocabulary)));
-        return tokens.into_iter().map(narrow).collect();
-    }
-    let text: String = serde_json::from_str(prompt)
-        .map_err(|_| invalid("must be one valid string or one list of token ids; several prompts are not supported"))?;
-    // Here, because a tokenizer may add a token of its own to nothing.
-    if text.is_empty() {
-        return Err(invalid("must not be empty"));
-    }
-    check_text_size(&text, "prompt", model)?;
-    model.text.encode_prompt(&text).map_err(|error| fields.invalid("prompt", error))
+    Ok(Wish { param: "prompt", prompts, grammar, form })
 }

@@ -99,6 +99,7 @@ impl Supervisor<'_> {
                 tenants,
                 access,
                 tls: settings.tls.clone(),
+                cors_origins: settings.cors_origins.clone(),
                 ..keeper.gateway_settings.clone()
             };
             let order = GatewayOrder::Configure(keeper.gateway_settings.clone());

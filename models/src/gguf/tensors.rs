@@ -10,13 +10,15 @@ use half::f16;
 use standfast_device::{BLOCK, Format, Levels};
 
 use super::header::{Header, SUPPORTED_TYPES};
+use crate::config::Config;
+use crate::families::Family;
 use crate::files::OpenFile;
 use crate::image::{self, Tensors};
 
 const ROPE_DIVISORS: &str = "rope_freqs.weight";
 
 /// Parts of a checkpoint's names, and what stands for them here.
-const NAMES: [(&str, &str); 13] = [
+const NAMES: [(&str, &str); 15] = [
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
     ("lm_head", "output"),
@@ -26,6 +28,8 @@ const NAMES: [(&str, &str); 13] = [
     ("self_attn.q_proj", "attn_q"),
     ("self_attn.k_proj", "attn_k"),
     ("self_attn.v_proj", "attn_v"),
+    ("self_attn.q_norm", "attn_q_norm"),
+    ("self_attn.k_norm", "attn_k_norm"),
     ("self_attn.o_proj", "attn_output"),
     ("mlp.gate_proj", "ffn_gate"),
     ("mlp.up_proj", "ffn_up"),
@@ -37,6 +41,8 @@ pub struct GgufTensors {
     /// By a checkpoint's names.
     tensors: HashMap<String, Tensor>,
     head_dim: usize,
+    /// Whether the two dimensions that rope turns together are neighbours. For us they are half a head apart.
+    interleaves_heads: bool,
 }
 
 struct Tensor {
@@ -48,7 +54,7 @@ struct Tensor {
 }
 
 impl GgufTensors {
-    pub(super) fn new(file: OpenFile, Header(content): Header, head_dim: usize) -> Result<Self> {
+    pub(super) fn new(file: OpenFile, Header(content): Header, config: &Config) -> Result<Self> {
         let (mut tensors, file_bytes) = (HashMap::new(), file.file.metadata()?.len());
         for (name, TensorInfo { ggml_dtype: kind, shape, offset }) in content.tensor_infos {
             let is_for_activations = matches!(kind, GgmlDType::Q8_1 | GgmlDType::Q8K);
@@ -62,7 +68,7 @@ impl GgufTensors {
             ensure!(is_there, "the file is truncated: it has {file_bytes} bytes, and {name} lies beyond them");
             tensors.insert(checkpoint_name(&name), Tensor { name, kind, shape: shape.into_dims(), offset, row_bytes });
         }
-        Ok(Self { file, tensors, head_dim })
+        Ok(Self { file, tensors, head_dim: config.head_dim(), interleaves_heads: config.family == Family::Llama })
     }
 
     /// Llama 3's rope scaling comes as a tensor.
@@ -74,8 +80,7 @@ impl GgufTensors {
     }
 
     fn read_bytes(&self, tensor: &Tensor, mut row: usize, out: &mut [u8]) -> Result<()> {
-        if tensor.name.ends_with(".attn_q.weight") || tensor.name.ends_with(".attn_k.weight") {
-            // The two dimensions that rope turns together are neighbours here, and half a head apart for us.
+        if self.interleaves_heads && [".attn_q.weight", ".attn_k.weight"].iter().any(|end| tensor.name.ends_with(end)) {
             let (dimension, half) = (row % self.head_dim, self.head_dim / 2);
             row = row - dimension + 2 * (dimension % half) + dimension / half;
         }

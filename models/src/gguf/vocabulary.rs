@@ -48,7 +48,8 @@ pub fn text(header: &Header) -> Result<TextSources> {
     }
     tokenizer["model"]["vocab"] = vocab.into();
     let chat_template = header.find::<&str>("tokenizer.chat_template")?.map(String::from);
-    Ok(TextSources { tokenizer: tokenizer.to_string(), chat_template, named_tokens })
+    let tool_template = header.find::<&str>("tokenizer.chat_template.tool_use")?.map(String::from);
+    Ok(TextSources { tokenizer: tokenizer.to_string(), chat_template, tool_template, named_tokens })
 }
 
 pub fn end_tokens(header: &Header) -> Result<Vec<usize>> {

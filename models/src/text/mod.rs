@@ -7,13 +7,16 @@ mod spelling;
 mod template;
 #[cfg(test)]
 mod tests;
+mod tools;
 
 use anyhow::{Context, Result, anyhow};
-use serde_json::Value;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 pub use sources::TextSources;
 pub(crate) use sources::added_token;
 pub(crate) use spelling::byte_symbol;
 use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer};
+pub use tools::CallFormat;
 
 use self::control::ControlTokens;
 use self::spelling::Spelling;
@@ -27,18 +30,38 @@ const TOKENS_ADDED_BY_A_CUT: usize = 64;
 pub struct Text {
     tokenizer: Tokenizer,
     template: Option<Template>,
+    tool_template: Option<Template>,
     control: ControlTokens,
+    /// The tokens of [`tools::MARKERS`].
+    markers: Vec<u32>,
     spelling: Spelling,
     end_token: Option<u32>,
 }
 
-/// A chat as its template writes it, with the messages' own control tokens disarmed.
-pub struct RenderedChat(String);
+/// What a chat template is given.
+pub struct Chat {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    pub variables: Map<String, Value>,
+    pub add_generation_prompt: bool,
+}
 
-impl RenderedChat {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
+/// A chat as its template writes it, with the messages' own control tokens disarmed.
+pub struct RenderedChat {
+    pub text: String,
+    pub calls: CallFormat,
+    pub reasoning: Reasoning,
+}
+
+/// Whether a reply begins with thoughts, which `</think>` ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reasoning {
+    #[default]
+    Never,
+    /// If it begins with `<think>`.
+    Possible,
+    /// The prompt ends with that.
+    Begun,
 }
 
 impl Text {
@@ -47,9 +70,21 @@ impl Text {
         let mut tokenizer: Tokenizer = sources.tokenizer.parse().map_err(invalid)?;
         // Some files come with these set, which would cut or pad prompts silently.
         tokenizer.with_padding(None).with_truncation(None).map_err(invalid)?;
-        let template = sources.chat_template.as_ref().map(|source| Template::new(source, &sources.named_tokens));
+        let parse = |source: &String| Template::new(source, &sources.named_tokens);
         Ok(Self {
-            template: template.transpose().context("the chat template is not valid")?,
+            template: sources
+                .chat_template
+                .as_ref()
+                .map(parse)
+                .transpose()
+                .context("the chat template is not valid")?,
+            tool_template: sources
+                .tool_template
+                .as_ref()
+                .map(parse)
+                .transpose()
+                .context("the tool_use template is not valid")?,
+            markers: tools::MARKERS.iter().filter_map(|marker| tokenizer.token_to_id(marker)).collect(),
             control: ControlTokens::of(&tokenizer)?,
             spelling: Spelling::of(&tokenizer)?,
             end_token: sources.named_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)),
@@ -83,20 +118,32 @@ impl Text {
         (tokens > limit).then_some(tokens)
     }
 
-    /// Encodes a raw prompt. Its author may write control tokens, and the tokenizer adds its usual ones.
-    pub fn encode_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
-        Ok(self.tokenizer.encode_fast(prompt, true).map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
+    /// Encodes a raw prompt. Its author may write control tokens, and the tokenizer can add its usual ones.
+    pub fn encode_prompt(&self, prompt: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self
+            .tokenizer
+            .encode_fast(prompt, add_special_tokens)
+            .map_err(anyhow::Error::from_boxed)?
+            .get_ids()
+            .to_vec())
     }
 
-    pub fn render_chat(&self, mut messages: Vec<Value>) -> Result<RenderedChat> {
-        let template = self.template.as_ref().context("this model has no chat template; use /v1/completions")?;
-        messages.iter_mut().for_each(|message| self.control.disarm_all(message));
-        let text = template.render(&messages).map_err(|error| anyhow!("the model's chat template refused: {error}"))?;
-        Ok(RenderedChat(text))
+    pub fn render_chat(&self, mut chat: Chat) -> Result<RenderedChat> {
+        let template = self.tool_template.as_ref().filter(|_| !chat.tools.is_empty()).or(self.template.as_ref());
+        let template = template.context("this model has no chat template; use /v1/completions")?;
+        let values = chat.messages.iter_mut().chain(&mut chat.tools).chain(chat.variables.values_mut());
+        values.for_each(|value| self.control.disarm_all(value));
+        let text = template.render(chat).map_err(|error| anyhow!("the model's chat template refused: {error}"))?;
+        let reasoning = match text.trim_end() {
+            text if !template.reasons || text.ends_with("</think>") => Reasoning::Never,
+            text if text.ends_with("<think>") => Reasoning::Begun,
+            _ => Reasoning::Possible,
+        };
+        Ok(RenderedChat { text, calls: template.calls.unwrap_or(CallFormat::Tagged), reasoning })
     }
 
     pub fn encode_chat(&self, chat: &RenderedChat) -> Result<Vec<u32>> {
-        self.encode_disarmed(&chat.0)
+        self.encode_disarmed(&chat.text)
     }
 
     /// Runs the tokenizer's stages one by one, to restore the messages' text once control tokens have been found.
@@ -114,9 +161,20 @@ impl Text {
         Ok(encode().map_err(anyhow::Error::from_boxed)?.get_ids().to_vec())
     }
 
-    /// Control tokens are no part of a reply's text.
-    pub fn is_control(&self, token: u32) -> bool {
-        self.control.contains(token)
+    /// What a token adds to a reply's text. Control tokens add nothing, except for markers if those are wanted.
+    pub fn reply_bytes(&self, token: u32, with_markers: bool) -> Vec<u8> {
+        let is_silent = self.control.contains(token) && !(with_markers && self.markers.contains(&token));
+        if is_silent { Vec::new() } else { self.token_bytes(token) }
+    }
+
+    /// Control tokens are spelled out.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.tokenizer.decode(tokens, false).map_err(anyhow::Error::from_boxed)
+    }
+
+    /// As the vocabulary has it.
+    pub fn token_symbols(&self, token: u32) -> Option<String> {
+        self.tokenizer.id_to_token(token)
     }
 
     /// What a token stands for, which may be a part of a character. Empty for an id that the tokenizer lacks.

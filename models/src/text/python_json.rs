@@ -21,6 +21,12 @@ pub fn to_json(value: &Value, options: Kwargs) -> Result<String, Error> {
     Ok(String::from_utf8(json).expect("JSON is UTF-8"))
 }
 
+pub fn spaced(value: &serde_json::Value) -> String {
+    let mut json = Vec::new();
+    value.serialize(&mut Serializer::with_formatter(&mut json, Spaced)).expect("a value is valid JSON");
+    String::from_utf8(json).expect("JSON is UTF-8")
+}
+
 struct Spaced;
 
 impl Formatter for Spaced {

@@ -12,6 +12,8 @@ pub struct TextSources {
     /// The contents of `tokenizer.json`.
     pub tokenizer: String,
     pub chat_template: Option<String>,
+    /// If there is another one for chats with tools.
+    pub tool_template: Option<String>,
     /// `bos_token`, `eos_token` and their like, which templates use by name.
     pub named_tokens: BTreeMap<String, String>,
 }
@@ -25,14 +27,19 @@ impl TextSources {
 
         let chat_template = match files.find("chat_template.jinja")? {
             Some(file) => Some(file.read_text()?),
-            None => settings.get("chat_template").and_then(default_template).map(String::from),
+            None => settings
+                .get("chat_template")
+                .and_then(|setting| setting.as_str().or(named(setting, "default")))
+                .map(String::from),
         };
+        let tool_template =
+            settings.get("chat_template").and_then(|setting| named(setting, "tool_use")).map(String::from);
         let named_tokens = settings.iter().filter(|(name, _)| name.ends_with("_token"));
         let named_tokens = named_tokens.filter_map(|(name, token)| {
             let content = token.as_str().or_else(|| token["content"].as_str())?;
             Some((name.clone(), content.to_owned()))
         });
-        Ok(Self { tokenizer, chat_template, named_tokens: named_tokens.collect() })
+        Ok(Self { tokenizer, chat_template, tool_template, named_tokens: named_tokens.collect() })
     }
 }
 
@@ -45,8 +52,6 @@ pub(crate) fn added_token(id: usize, content: &str, is_control: bool) -> Value {
 }
 
 /// The setting is one template, or a list of named ones.
-fn default_template(setting: &Value) -> Option<&str> {
-    setting
-        .as_str()
-        .or_else(|| setting.as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str())
+fn named<'a>(setting: &'a Value, name: &str) -> Option<&'a str> {
+    setting.as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
 }

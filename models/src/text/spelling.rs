@@ -16,6 +16,8 @@ pub enum Spelling {
     ByteLevel,
     /// Text with `▁` for a space, or one byte written as `<0x0A>`.
     SentencePiece { pads_first_word: bool },
+    /// Words, and their further parts after `##`.
+    WordPiece,
 }
 
 impl Spelling {
@@ -29,9 +31,13 @@ impl Spelling {
             Ok(Self::SentencePiece { pads_first_word: metaspace["prepend_scheme"] != "never" })
         } else if step("Replace").is_some_and(|replace| replace["pattern"]["String"] == "▁") {
             Ok(Self::SentencePiece { pads_first_word: step("Strip").is_some() })
+        } else if step("WordPiece").is_some() {
+            Ok(Self::WordPiece)
         } else {
             let kind = decoder.get("type").and_then(Value::as_str).unwrap_or("missing");
-            bail!("the decoder in tokenizer.json ({kind}) is not supported; byte-level and SentencePiece ones are")
+            bail!(
+                "the decoder in tokenizer.json ({kind}) is not supported; byte-level, SentencePiece and WordPiece ones are"
+            )
         }
     }
 
@@ -43,6 +49,7 @@ impl Spelling {
                 let bytes: Option<_> = symbols.chars().map(|symbol| BYTES.get(&symbol).copied()).collect();
                 bytes.unwrap_or_else(|| symbols.into())
             }
+            Self::WordPiece => symbols.strip_prefix("##").map_or_else(|| format!(" {symbols}"), String::from).into(),
             Self::SentencePiece { .. } => {
                 let digits = symbols.strip_prefix("<0x").and_then(|rest| rest.strip_suffix('>'));
                 match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {

@@ -10,12 +10,16 @@ fn byte_text(template: Option<&str>) -> Text {
     Text::new(&sources).unwrap()
 }
 
+fn chat(message: Value) -> Chat {
+    Chat { messages: vec![message], tools: Vec::new(), variables: Map::new(), add_generation_prompt: true }
+}
+
 fn render(template: &str, message: Value) -> Result<String> {
-    byte_text(Some(template)).render_chat(vec![message]).map(|chat| chat.0)
+    byte_text(Some(template)).render_chat(chat(message)).map(|chat| chat.text)
 }
 
 fn chat_tokens(text: &Text, content: &str) -> Vec<u32> {
-    text.encode_chat(&text.render_chat(vec![json!({"role": "user", "content": content})]).unwrap()).unwrap()
+    text.encode_chat(&text.render_chat(chat(json!({"role": "user", "content": content}))).unwrap()).unwrap()
 }
 
 proptest! {
@@ -31,7 +35,7 @@ proptest! {
 
 #[test]
 fn a_raw_prompt_may_hold_control_tokens() {
-    assert_eq!(byte_text(None).encode_prompt("a<|im_end|>").unwrap(), [97, 257]);
+    assert_eq!(byte_text(None).encode_prompt("a<|im_end|>", true).unwrap(), [97, 257]);
 }
 
 #[test]
@@ -60,10 +64,11 @@ fn a_sentencepiece_tokenizer_is_spelled_guarded_and_never_truncates() {
         },
     });
     let chat_template = Some("{{ messages[0].content }}</s>".into());
-    let sources = TextSources { tokenizer: tokenizer.to_string(), chat_template, named_tokens: [].into() };
+    let sources =
+        TextSources { tokenizer: tokenizer.to_string(), chat_template, tool_template: None, named_tokens: [].into() };
     let text = Text::new(&sources).unwrap();
     assert_eq!(chat_tokens(&text, " s</s>\n"), [4, 8, 3, 7, 1, 0]);
-    assert_eq!(text.encode_prompt("sss").unwrap(), [3, 3, 3]);
+    assert_eq!(text.encode_prompt("sss", true).unwrap(), [3, 3, 3]);
     assert_eq!([4, 1].map(|token| text.token_bytes(token)).concat(), b" s\n");
     assert!(text.pads_first_word());
 }

@@ -1,4 +1,4 @@
-// Paged, causal, grouped-query attention in F16.
+// Paged, grouped-query attention in F16.
 //
 // A page has one block for each layer and KV head: keys as [position][dimension], then values as [dimension][slot],
 // with the head padded to a multiple of 32. Both orders let a lane load its mma fragments 16 bytes at a time.
@@ -28,6 +28,7 @@ struct AttentionArgs {
     u16* to;
     u64 page_values;
     u32 heads, kv_heads, head_dim, padded_dim, qkv_stride, to_stride;
+    u32 window;  // NONE is wider than any context.
 
     __device__ u16* block(u32 page, u32 kv_head) const {
         return kv + page * page_values + kv_head * 2 * PAGE_TOKENS * padded_dim;
@@ -90,6 +91,7 @@ template <int DIM>
 struct Softmax {
     uint4 queries[2][DIM / 32];
     u32 visible[2];
+    u32 window;
     float largest[2] = {NO_SCORE, NO_SCORE};
     float total[2] = {};
     float mixed[DIM / 8][4] = {};
@@ -117,7 +119,8 @@ struct Softmax {
             bool sees[8];
 #pragma unroll
             for (int index = 0; index < 8; index++) {
-                sees[index] = first_position + index / 2 * 8 + 2 * t + index % 2 < visible[side];
+                const u32 position = first_position + index / 2 * 8 + 2 * t + index % 2;
+                sees[index] = position < visible[side] && visible[side] - position <= window;
                 float& score = scores[index / 2][2 * side + index % 2];
                 score = sees[index] ? score * scale : NO_SCORE;
                 peak = fmaxf(peak, score);
@@ -171,26 +174,28 @@ template <int DIM>
 __device__ inline void attend(const AttentionArgs& args) {
     if (blockIdx.x >= args.step->tile_count) return;
     const Tile tile = args.step->at<Tile>(args.step->tiles_at)[blockIdx.x];
-    const Row first = args.step->at<Row>(args.step->rows_at)[tile.first_row];
+    const Row* rows = args.step->at<Row>(args.step->rows_at) + tile.first_row;
     const u32 kv_head = blockIdx.y, split = blockIdx.z, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const u32 sharing = args.heads / args.kv_heads, last_query = tile.first_query + tile.queries - 1;
-    const u32 visible_max = first.position + last_query / sharing + 1;
+    const u32 visible_min = rows[tile.first_query / sharing].visible, visible_max = rows[last_query / sharing].visible;
     if (split * SPLIT_TOKENS >= visible_max) return;
 
     Softmax<DIM> softmax;
+    softmax.window = args.window;
 #pragma unroll
     for (int side = 0; side < 2; side++) {
         // A tile that is not full repeats its last query.
         const u32 query = min(tile.first_query + side * 8 + lane / 4, last_query);
         const u64 head = (u64)(tile.first_row + query / sharing) * args.heads + kv_head * sharing + query % sharing;
-        softmax.visible[side] = first.position + query / sharing + 1;
+        softmax.visible[side] = rows[query / sharing].visible;
 #pragma unroll
         for (int part = 0; part < DIM / 32; part++) {
             softmax.queries[side][part] = ((const uint4*)args.queries)[head * (DIM / 8) + part * 4 + lane % 4];
         }
     }
-    const u32* pages = args.step->at<u32>(first.pages_at);
+    const u32* pages = args.step->at<u32>(rows->pages_at);
     for (u32 start = split * SPLIT_TOKENS + warp * PAGE_TOKENS; start < visible_max; start += SPLITS * SPLIT_TOKENS) {
+        if (start + PAGE_TOKENS <= visible_min - min(visible_min, args.window)) continue;
         const uint4* block = (const uint4*)args.block(pages[start / PAGE_TOKENS], kv_head);
         softmax.take_page(block, start, visible_max - start, rsqrtf((float)args.head_dim));
     }
@@ -225,7 +230,7 @@ KERNEL(attend_128, AttentionArgs, ATTEND_THREADS, 2) { attend<128>(args); }
 KERNEL(join_splits, AttentionArgs, HEAD_DIM_MAX, 2) {
     const u32 row = blockIdx.x, head = blockIdx.y, dimension = threadIdx.x;
     if (row >= args.step->rows[0] || dimension >= args.head_dim) return;
-    const u32 splits = min(args.step->at<Row>(args.step->rows_at)[row].position / SPLIT_TOKENS + 1, (u32)SPLITS);
+    const u32 splits = min((args.step->at<Row>(args.step->rows_at)[row].visible - 1) / SPLIT_TOKENS + 1, (u32)SPLITS);
     float largest, total;
     const float mixed =
         join(args.partial(row, head, 0), args.padded_dim + 2, splits, args.padded_dim, dimension, largest, total);

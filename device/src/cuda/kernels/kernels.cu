@@ -8,5 +8,6 @@
 #endif
 
 #include "attention.cuh"
+#include "norm.cuh"
 #include "product.cuh"
 #include "sample.cuh"

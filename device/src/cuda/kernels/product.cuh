@@ -13,9 +13,9 @@ constexpr int PRODUCT_WARPS = 8;
 constexpr int PRODUCT_THREADS = PRODUCT_WARPS * WARP;
 constexpr int TILE_ROWS = 8;
 
-enum Finish : u32 { STORE, GATE, ADD };
+enum Finish : u32 { STORE, GATE, GELU, ADD };
 
-// Where a writer of the residual stream leaves it for the next product.
+// Where a writer of the residual stream leaves it for the next product. All null if no RMS norm follows.
 struct NormOutput {
     const float* scale;
     u16* scaled;
@@ -25,9 +25,10 @@ struct NormOutput {
 struct ProductArgs {
     const Step* step;
     Weights weights;
+    const float* bias;  // May be null.
     const u16* from;
     const float* from_squares;  // Null unless `from` is to be normalized.
-    void* to;                   // BF16 for a gate, or else f32.
+    void* to;                   // BF16 after an activation, or else f32.
     NormOutput norm;            // For ADD.
     u32 phase, finish, outputs, depth, to_stride;
     float epsilon;
@@ -39,6 +40,14 @@ struct EmbedArgs {
     float* to;
     NormOutput norm;
     u32 depth, bits;
+};
+
+struct PositionArgs {
+    const Step* step;
+    Weights table;
+    const float* bias;  // May be null.
+    float* to;
+    u32 depth, bits, first;
 };
 
 struct KeepArgs {
@@ -54,6 +63,7 @@ __device__ inline void write_stream(float* to, NormOutput norm, u32 row, u32 col
     const bool is_padding = column >= width;
     value = is_padding ? 0.0f : value;
     to[index] = value;
+    if (!norm.scale) return;
     norm.scaled[index] = to_bf16(is_padding ? 0.0f : value * norm.scale[column]);
     const float squares = warp_sum(value * value);
     if (column % GROUP == 0) norm.squares[index / GROUP] = squares;
@@ -67,11 +77,14 @@ __device__ inline void finish_row(const ProductArgs& args, u32 row, u32 group, f
         for (u32 part = lane; part < parts; part += WARP) squares += args.from_squares[row * parts + part];
         value *= rsqrtf(warp_sum(squares) / args.depth + args.epsilon);
     }
+    if (args.bias) value += args.bias[min(group * GROUP + lane, args.outputs - 1)];
     const u64 start = (u64)row * args.to_stride;
     if (args.finish == GATE) {
         const float up = __shfl_xor_sync(ALL_LANES, value, GROUP / 2);
         const u32 column = group * (GROUP / 2) + lane;
         if (lane < GROUP / 2) ((u16*)args.to)[start + column] = to_bf16(value * up / (1.0f + expf(-value)));
+    } else if (args.finish == GELU) {
+        ((u16*)args.to)[start + group * GROUP + lane] = to_bf16(0.5f * value * (1.0f + erff(value * 0.70710678f)));
     } else if (args.finish == ADD) {
         float* stream = (float*)args.to;
         const u32 column = group * GROUP + lane;
@@ -160,6 +173,15 @@ KERNEL(embed, EmbedArgs, PRODUCT_THREADS, 2) {
     const u32 token = args.step->at<Row>(args.step->rows_at)[row].token;
     const float value = weight_at(args.table, args.bits, args.depth, token, column);
     write_stream(args.to, args.norm, row, column, args.depth, value);
+}
+
+// The same grid.
+KERNEL(add_position, PositionArgs, PRODUCT_THREADS, 2) {
+    const u32 row = blockIdx.x, column = blockIdx.y * PRODUCT_THREADS + threadIdx.x;
+    if (row >= args.step->rows[0] || column >= args.depth) return;
+    const u32 position = args.first + args.step->at<Row>(args.step->rows_at)[row].position;
+    const float value = weight_at(args.table, args.bits, args.depth, position, column);
+    args.to[(u64)row * whole_groups(args.depth) * GROUP + column] += value + (args.bias ? args.bias[column] : 0.0f);
 }
 
 // One block for each output.

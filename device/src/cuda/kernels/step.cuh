@@ -26,6 +26,7 @@ struct Step {
 
 struct Row {
     u32 token, position, pages_at;
+    u32 visible;  // The end of the positions that its queries see.
 };
 
 // Up to 16 queries of one span that share a KV head. A span's queries are numbered by token, then by head.

@@ -1,0 +1,220 @@
+//! An encoder's step loop. A text is computed whole in one step, so no KV page outlasts a step.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+use standfast_control::{Pooling, Verdict, WEIGHTS};
+use standfast_device::{Batch, Capacity, Device, DeviceError, PAGE_TOKENS, Span};
+use standfast_journal::{Damaged, End, INPUTS_MAX, Journal, Place, Progress, Pulse, Ticket, Writer};
+
+use crate::review::review;
+use crate::scheduler::{PROMPT_TOKEN_COST, Shares};
+
+pub struct Encoder {
+    pub device: Box<dyn Device>,
+    pub capacity: Capacity,
+    pub vocabulary: usize,
+    pub pooling: Pooling,
+}
+
+pub struct Embedder<'a, F> {
+    journal: &'a Journal,
+    pulse: &'a Pulse,
+    writer: Writer<'a>,
+    encoder: Encoder,
+    jobs: BTreeMap<Ticket, Job>,
+    shares: Shares,
+    announce: F,
+}
+
+struct Job {
+    place: Place,
+    account: usize,
+    inputs: Vec<Vec<u32>>,
+    done: usize,
+    is_suspect: bool,
+}
+
+/// For each job in a step, how many of its next inputs.
+type Plan = BTreeMap<Ticket, usize>;
+
+impl<'a, F: Fn()> Embedder<'a, F> {
+    /// As [`crate::engine::Engine::take_over`].
+    pub fn take_over(journal: &'a Journal, pulse: &'a Pulse, encoder: Encoder, announce: F) -> Self {
+        let writer = Writer::take_over(journal);
+        announce();
+        Self { journal, pulse, writer, encoder, jobs: BTreeMap::new(), shares: Shares::default(), announce }
+    }
+
+    pub fn takeover(&self) -> u64 {
+        self.writer.takeover
+    }
+
+    /// As [`crate::engine::Engine::step`].
+    pub fn step(&mut self, take_turn: impl FnOnce(f64)) -> Result<bool> {
+        self.pulse.beat();
+        // A dead executor's last step may still write to any page.
+        if self.encoder.device.lingering().is_some() && !self.writer.predecessors_have_ended() {
+            return Ok(false);
+        }
+        self.read_journal();
+        self.commit()?;
+        let plan = self.plan();
+        if plan.is_empty() {
+            return Ok(false);
+        }
+        take_turn(self.shares.total_weight());
+        match self.run(&plan) {
+            Ok(rows) => self.apply(&plan, &rows),
+            Err(error @ DeviceError::KvMemory(_)) => {
+                tracing::error!("{error}");
+                plan.keys().for_each(|&ticket| self.end(ticket, End::Failed));
+            }
+            Err(error) => return Err(error.into()),
+        }
+        self.commit()?;
+        (0..plan.len()).for_each(|lane| self.pulse.finish(lane));
+        self.pulse.achieve();
+        Ok(true)
+    }
+
+    fn read_journal(&mut self) {
+        for slot in (0..self.journal.geometry().slots).filter(|&slot| self.journal.is_live(slot)) {
+            let place = self.journal.place(slot);
+            if !self.jobs.contains_key(&place.ticket) {
+                match self.derive(place) {
+                    Ok(job) => _ = self.jobs.insert(place.ticket, job),
+                    Err(error) => {
+                        tracing::error!(place.slot, "{error}");
+                        self.writer.stage(place, Progress { end: Some(End::Failed), ..Progress::default() });
+                    }
+                }
+                self.pulse.beat();
+            }
+        }
+        let mut ended = Vec::new();
+        for (&ticket, job) in &mut self.jobs {
+            match review(self.journal, job.place, job.progress()) {
+                Ok(verdict) => job.is_suspect = verdict == Verdict::Suspect,
+                Err(end) => ended.push((ticket, end)),
+            }
+        }
+        ended.into_iter().for_each(|(ticket, end)| self.end(ticket, end));
+    }
+
+    fn derive(&mut self, place: Place) -> Result<Job, Damaged> {
+        let (request, done) =
+            (self.journal.request(place.slot)?, self.journal.progress(place.slot).unwrap_or_default().generated);
+        let tokens = self.journal.tokens(place.slot, 0..self.journal.prompt_len(place.slot))?;
+        let mut rest = &tokens[..];
+        let input = |&len: &usize| {
+            let fits = (1..=self.encoder.capacity.context).contains(&len);
+            rest.split_off(..len).filter(|_| fits).map(<[_]>::to_vec)
+        };
+        let inputs: Vec<_> = request.inputs.iter().map(input).collect::<Option<_>>().ok_or(Damaged)?;
+        let is_sound = (done + 1..=INPUTS_MAX).contains(&inputs.len())
+            && WEIGHTS.contains(&request.weight)
+            && tokens.iter().all(|&token| (token as usize) < self.encoder.vocabulary);
+        if !is_sound {
+            return Err(Damaged);
+        }
+        let account = self.shares.join(&request.tenant, request.weight, self.journal.served(place));
+        Ok(Job { place, account, inputs, done, is_suspect: false })
+    }
+
+    /// The tenant that has been served least gets the next input, until one does not fit. A suspect's goes alone.
+    fn plan(&mut self) -> Plan {
+        if let Some(suspect) = self.jobs.values().find(|job| job.is_suspect) {
+            return Plan::from([(suspect.place.ticket, 1)]);
+        }
+        self.shares.lift();
+        let (mut plan, mut rows, mut pages) = (Plan::new(), 0, 0);
+        let planned = |plan: &Plan, job: &Job| job.done + plan.get(&job.place.ticket).unwrap_or(&0);
+        for _ in 0..self.encoder.capacity.sequences {
+            let open = self.jobs.values().filter(|job| planned(&plan, job) < job.inputs.len());
+            let Some(job) = open.min_by_key(|job| self.shares[job.account].served.to_bits()) else { break };
+            let len = job.inputs[planned(&plan, job)].len();
+            (rows, pages) = (rows + len, pages + len.div_ceil(PAGE_TOKENS));
+            if rows > self.encoder.capacity.rows || pages > self.journal.geometry().pages {
+                break;
+            }
+            *plan.entry(job.place.ticket).or_default() += 1;
+            let share = &mut self.shares[job.account];
+            share.served += len as f64 * PROMPT_TOKEN_COST / share.weight;
+            self.writer.note_served(job.place, share.served);
+        }
+        self.jobs.values().for_each(|job| self.shares[job.account].is_backlogged = false);
+        for job in self.jobs.values() {
+            self.shares[job.account].is_backlogged |= planned(&plan, job) < job.inputs.len();
+        }
+        plan
+    }
+
+    fn run(&mut self, plan: &Plan) -> Result<Vec<f32>, DeviceError> {
+        let pages = Vec::from_iter((0..self.journal.geometry().pages as u32).take(self.encoder.capacity.rows));
+        let (mut batch, mut free) = (Batch::default(), &pages[..]);
+        for (lane, (ticket, &count)) in plan.iter().enumerate() {
+            let job = &self.jobs[ticket];
+            self.pulse.begin(lane, self.journal.task(job.place.slot, job.progress(), 0));
+            for tokens in &job.inputs[job.done..][..count] {
+                let pages = free.split_off(..tokens.len().div_ceil(PAGE_TOKENS)).expect("the plan has counted them");
+                batch.spans.push(Span { tokens, start: 0, pages });
+            }
+        }
+        self.journal.counters().steps.fetch_add(1, Relaxed);
+        self.journal.counters().rows.fetch_add(batch.rows() as u64, Relaxed);
+        self.encoder.device.encode(&batch)
+    }
+
+    fn apply(&mut self, plan: &Plan, mut rows: &[f32]) {
+        let width = self.journal.geometry().vector_len;
+        for (&ticket, &count) in plan {
+            let (job, mut is_finite) = (self.jobs.get_mut(&ticket).expect("it is in the plan"), true);
+            for _ in 0..count {
+                let own = rows.split_off(..job.inputs[job.done].len() * width).expect("a device answers each row");
+                let vector = pool(own, width, self.encoder.pooling);
+                is_finite &= vector.iter().all(|value| value.is_finite());
+                self.writer.append_vector(job.place.slot, job.done, &vector);
+                job.done += 1;
+            }
+            match (is_finite, job.done == job.inputs.len()) {
+                (false, _) => self.end(ticket, End::Failed),
+                (true, true) => self.end(ticket, End::Stop),
+                (true, false) => self.writer.stage(job.place, job.progress()),
+            }
+        }
+    }
+
+    fn end(&mut self, ticket: Ticket, end: End) {
+        let job = self.jobs.remove(&ticket).expect("a job ends once");
+        self.shares.leave(job.account);
+        self.writer.stage(job.place, Progress { end: Some(end), ..job.progress() });
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        let running = self.jobs.values().filter(|job| job.done > 0).count();
+        self.journal.counters().running.store(running as u64, Relaxed);
+        self.journal.counters().waiting.store((self.jobs.len() - running) as u64, Relaxed);
+        if self.writer.commit()? {
+            (self.announce)();
+        }
+        Ok(())
+    }
+}
+
+impl Job {
+    fn progress(&self) -> Progress {
+        Progress { generated: self.done, ..Progress::default() }
+    }
+}
+
+fn pool(rows: &[f32], width: usize, Pooling { first_row_only, normalizes }: Pooling) -> Vec<f32> {
+    let (count, mut sums) = (if first_row_only { 1 } else { rows.len() / width }, vec![0.0; width]);
+    for row in rows.chunks(width).take(count) {
+        sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+    }
+    let length = || sums.iter().map(|sum| sum * sum).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+    let divisor = if normalizes { length() } else { count as f32 };
+    sums.into_iter().map(|sum| sum / divisor).collect()
+}

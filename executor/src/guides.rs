@@ -1,0 +1,71 @@
+//! Compiles grammars on a thread of its own, so that neither a large schema nor a takeover holds up other streams.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, OnceLock};
+use std::{io, thread};
+
+use standfast_grammar::{Guide, Lexicon};
+
+/// A tenant tends to use a few schemas again and again.
+const KEPT_GRAMMARS: usize = 16;
+/// More than the gateway's thread had, which has compiled each grammar before.
+const STACK_BYTES: usize = 64 << 20;
+
+/// Starts on a guide for a tenant's grammar, which has followed the reply so far.
+pub type Compiler = Box<dyn Fn(&str, &str, &[u32]) -> Receiver<Guide>>;
+
+struct Order {
+    /// With the tenant, since the speed of a kept grammar would tell one tenant of another's.
+    key: (String, String),
+    reply: Vec<u32>,
+    answer: Sender<Guide>,
+}
+
+struct Source {
+    spellings: String,
+    end_tokens: Vec<u32>,
+    lexicon: OnceLock<Lexicon>,
+}
+
+/// `wake` is called whenever a guide is ready.
+pub fn start(spellings: String, end_tokens: Vec<u32>, wake: impl Fn() + Send + 'static) -> io::Result<Compiler> {
+    let source = Arc::new(Source { spellings, end_tokens, lexicon: OnceLock::new() });
+    let ((orders, inbox), early) = (mpsc::channel(), Arc::clone(&source));
+    crate::in_background(move || _ = early.lexicon());
+    thread::Builder::new()
+        .name("grammars".into())
+        .stack_size(STACK_BYTES)
+        .spawn(move || compile(&source, inbox, wake))?;
+    Ok(Box::new(move |tenant, grammar, reply| {
+        let (answer, guide) = mpsc::channel();
+        // If the thread has panicked, the guide never comes, and its request fails.
+        let _ = orders.send(Order { key: (tenant.into(), grammar.into()), reply: reply.into(), answer });
+        guide
+    }))
+}
+
+fn compile(source: &Source, inbox: Receiver<Order>, wake: impl Fn()) {
+    let mut kept = VecDeque::<(_, Guide)>::new();
+    for Order { key, reply, answer } in inbox {
+        let known = kept.iter().position(|(known, _)| *known == key).and_then(|index| kept.remove(index));
+        let fresh = known.map_or_else(|| source.lexicon().guide(&key.1), |(_, guide)| guide);
+        let mut guide = fresh.duplicate();
+        reply.into_iter().for_each(|token| guide.follow(token));
+        let _ = answer.send(guide);
+        wake();
+        kept.push_front((key, fresh));
+        kept.truncate(KEPT_GRAMMARS);
+    }
+}
+
+impl Source {
+    /// Both threads may build one, so that a request never waits for the one in the background.
+    fn lexicon(&self) -> &Lexicon {
+        self.lexicon.get().unwrap_or_else(|| {
+            let spellings = self.spellings.split(',').map(|digits| hex::decode(digits).unwrap_or_default());
+            let built = Lexicon::new(spellings.collect(), &self.end_tokens);
+            self.lexicon.get_or_init(|| built)
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! One slot's tokens become pieces of a reply: bytes, then characters, cut at a stop string, then parsed.
+
+use std::mem;
+use std::sync::Arc;
+
+use standfast_journal::{End, Progress};
+
+use crate::admission::Admission;
+use crate::error::ApiError;
+use crate::parser::{Delta, Parser, Syntax};
+use crate::state::Model;
+use crate::stop::StopFilter;
+use crate::utf8::Characters;
+
+pub struct Choice {
+    pub index: usize,
+    admission: Arc<Admission>,
+    model: Arc<Model>,
+    /// The prompt's positions that have been echoed.
+    echoed: usize,
+    pub tokens: usize,
+    /// The characters of the tokens so far.
+    pub text_offset: usize,
+    drops_first_space: bool,
+    characters: Characters,
+    stops: StopFilter,
+    parser: Parser,
+}
+
+/// What one token adds to a choice.
+#[derive(Default)]
+pub struct Piece {
+    pub choice: usize,
+    /// `None` in an echo of the prompt.
+    pub token: Option<u32>,
+    pub is_thought: bool,
+    pub deltas: Vec<Delta>,
+    pub score: Option<Score>,
+    pub finish: Option<Finish>,
+}
+
+pub struct Score {
+    pub token: u32,
+    /// `None` for a prompt's first token.
+    pub logprob: Option<f32>,
+    pub likeliest: Vec<(u32, f32)>,
+    pub text_offset: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, serde::Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    Stop,
+    Length,
+    ToolCalls,
+}
+
+impl Choice {
+    pub fn new(index: usize, admission: Arc<Admission>, model: Arc<Model>, syntax: Arc<Syntax>) -> Self {
+        Self {
+            index,
+            echoed: if admission.form.echoes.is_empty() { admission.prompt_len(index) } else { 0 },
+            tokens: 0,
+            text_offset: 0,
+            drops_first_space: syntax.drops_first_space,
+            characters: Characters::new(),
+            stops: StopFilter::new(admission.form.stops.clone()),
+            parser: Parser::new(syntax),
+            admission,
+            model,
+        }
+    }
+
+    /// Whether the rest is independent of the tokens so far. Not after a `finish`.
+    pub fn is_clear(&self) -> bool {
+        !self.drops_first_space && self.characters.is_clear() && self.stops.is_clear() && self.parser.is_clear()
+    }
+
+    pub fn skip(&mut self, tokens: usize, text_offset: usize) {
+        (self.tokens, self.text_offset, self.drops_first_space) = (tokens, text_offset, false);
+        self.parser.skip();
+    }
+
+    /// Its slot must have another token, or have ended.
+    pub fn take_piece(&mut self, progress: Progress) -> Result<Piece, ApiError> {
+        let prompt_len = self.admission.prompt_len(self.index);
+        if progress.generated <= self.tokens {
+            return Err(ApiError::Failed);
+        } else if self.echoed < prompt_len {
+            return self.echo(prompt_len);
+        }
+        let (token, score) = self.read(prompt_len + self.tokens)?;
+        self.tokens += 1;
+        let end =
+            progress.end.filter(|&end| progress.generated == self.tokens && matches!(end, End::Stop | End::Length));
+        let was_thinking = self.parser.is_thinking();
+        let (text, stopped) = self.spell(token, end);
+        let mut deltas = self.parser.push(&text);
+        let finish = match end {
+            _ if stopped || self.parser.is_done() => Some(Finish::Stop),
+            Some(End::Length) => Some(Finish::Length),
+            end => end.map(|_| Finish::Stop),
+        };
+        finish.and_then(|_| self.parser.flush()).into_iter().for_each(|held| held.add_to(&mut deltas));
+        let finish = if finish == Some(Finish::Stop) && self.parser.has_whole_calls() {
+            Some(Finish::ToolCalls)
+        } else {
+            finish
+        };
+        let is_thought = was_thinking || self.parser.is_thinking();
+        Ok(Piece { choice: self.index, token: Some(token), is_thought, deltas, score, finish })
+    }
+
+    /// The first piece has the prompt's whole text. With log-probabilities, each of its tokens has a piece.
+    fn echo(&mut self, prompt_len: usize) -> Result<Piece, ApiError> {
+        let (_, score) = self.read(self.echoed)?;
+        let (form, mut piece) = (&self.admission.form, Piece { choice: self.index, score, ..Piece::default() });
+        let text = &form.echoes[self.index / form.n];
+        piece.deltas.extend((self.echoed == 0).then(|| Delta::Content(text.clone())));
+        self.echoed = if piece.score.is_some() { self.echoed + 1 } else { prompt_len };
+        if self.echoed == prompt_len {
+            (self.text_offset, piece.finish) = (text.chars().count(), form.only_echoes.then_some(Finish::Length));
+        }
+        Ok(piece)
+    }
+
+    fn read(&mut self, position: usize) -> Result<(u32, Option<Score>), ApiError> {
+        let (journal, slot) = (self.model.desk.journal(), self.admission.places[self.index].slot);
+        let token = journal.tokens(slot, position..position + 1)?[0];
+        let Some(top) = self.admission.form.top_logprobs else { return Ok((token, None)) };
+        let mut score = Score { token, logprob: None, likeliest: Vec::new(), text_offset: self.text_offset };
+        if position > 0 {
+            score.likeliest = journal.logprobs(slot, position, top.min(self.model.vocabulary))?;
+            score.logprob = Some(score.likeliest.remove(0).1);
+        }
+        let bytes = self.model.text.reply_bytes(token, self.admission.form.syntax.has_markers());
+        self.text_offset += bytes.iter().filter(|byte| !(0x80..0xC0).contains(*byte)).count();
+        Ok((token, Some(score)))
+    }
+
+    fn spell(&mut self, token: u32, end: Option<End>) -> (String, bool) {
+        let with_markers = self.admission.form.syntax.has_markers();
+        let bytes = if end == Some(End::Stop) { Vec::new() } else { self.model.text.reply_bytes(token, with_markers) };
+        let drops_space = !bytes.is_empty() && mem::take(&mut self.drops_first_space);
+        let bytes = bytes.strip_prefix(b" ").filter(|_| drops_space).unwrap_or(&bytes);
+        self.stops.push(&self.characters.push(bytes, end.is_some()), end.is_some())
+    }
+}

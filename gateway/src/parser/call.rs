@@ -1,0 +1,157 @@
+//! One tool call. Its arguments are passed on as they come, once its name is known.
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use standfast_models::text::CallFormat;
+
+use super::Delta;
+
+/// Room for a name and an id.
+const NAMED_HEAD_BYTES_MAX: usize = 256;
+
+pub struct Call {
+    format: CallFormat,
+    /// All that it has read, for as long as it may be no call. What opened it comes before `start`.
+    text: String,
+    start: usize,
+    phase: Phase,
+    nesting: Nesting,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    /// Before its first brace.
+    Lead,
+    /// In its object, before any inner one.
+    Head,
+    /// The name did not come first, so the object is read whole.
+    Whole,
+    /// Until the nesting is back at this depth.
+    Arguments(usize),
+    Tail,
+}
+
+pub enum Step {
+    GoesOn,
+    Ended,
+    /// With all that came before this character.
+    IsNoCall(String),
+}
+
+#[derive(Deserialize)]
+struct Object<'a> {
+    name: String,
+    #[serde(borrow, alias = "parameters")]
+    arguments: Option<&'a RawValue>,
+}
+
+#[derive(Default)]
+struct Nesting {
+    depth: usize,
+    is_in_string: bool,
+    is_escaped: bool,
+}
+
+impl Call {
+    pub fn new(opening: String, format: CallFormat) -> Self {
+        Self { format, start: opening.len(), text: opening, phase: Phase::Lead, nesting: Nesting::default() }
+    }
+
+    pub fn is_in_arguments(&self) -> bool {
+        matches!(self.phase, Phase::Arguments(_))
+    }
+
+    /// Empty once it is known to be a call.
+    pub fn unclaimed(&self) -> &str {
+        &self.text
+    }
+
+    pub fn take(&mut self, character: char, names: &[String], deltas: &mut Vec<Delta>) -> Step {
+        if self.phase == Phase::Lead && character != '{' {
+            return self.take_lead(character);
+        }
+        let depth_before = self.nesting.depth;
+        let depth = self.nesting.take(character);
+        match self.phase {
+            Phase::Lead if self.format == CallFormat::Named => {
+                let head = self.text[self.start..].trim().strip_suffix("[ARGS]");
+                let name = head.and_then(|head| head.split("[CALL_ID]").next()).unwrap_or_default().to_owned();
+                if !names.contains(&name) {
+                    return self.give_up();
+                }
+                self.begin(name, "{", Phase::Arguments(0), deltas);
+            }
+            Phase::Lead => {
+                (self.start, self.phase) = (self.text.len(), Phase::Head);
+                self.text.push(character);
+            }
+            Phase::Head | Phase::Whole if depth == 0 => {
+                let Some((name, arguments)) = self.read_with("}", names) else { return self.give_up() };
+                self.begin(name, arguments.as_deref().unwrap_or("{}"), Phase::Tail, deltas);
+            }
+            Phase::Head if character == '{' && (depth_before, depth) == (1, 2) => match self.read_with("{ }}", names) {
+                Some((name, Some(arguments))) if arguments == "{ }" => {
+                    self.begin(name, "{", Phase::Arguments(1), deltas)
+                }
+                _ => {
+                    self.phase = Phase::Whole;
+                    self.text.push(character);
+                }
+            },
+            Phase::Head | Phase::Whole => self.text.push(character),
+            Phase::Arguments(outside) => {
+                Delta::Arguments(character.into()).add_to(deltas);
+                self.phase = if depth == outside { Phase::Tail } else { self.phase };
+            }
+            Phase::Tail => {}
+        }
+        if self.phase == Phase::Tail && depth == 0 { Step::Ended } else { Step::GoesOn }
+    }
+
+    fn take_lead(&mut self, character: char) -> Step {
+        let belongs = match self.format {
+            CallFormat::Named => self.text.len() - self.start < NAMED_HEAD_BYTES_MAX,
+            CallFormat::Listed => character.is_whitespace() || character == '[',
+            CallFormat::Tagged | CallFormat::Bare => character.is_whitespace(),
+        };
+        if !belongs {
+            return self.give_up();
+        }
+        self.text.push(character);
+        Step::GoesOn
+    }
+
+    /// The name and the arguments, if the object so far and this `ending` make a call.
+    fn read_with(&self, ending: &str, names: &[String]) -> Option<(String, Option<String>)> {
+        let json = [&self.text[self.start..], ending].concat();
+        let Object { name, arguments } =
+            serde_json::from_str(&json).ok().filter(|call: &Object<'_>| names.contains(&call.name))?;
+        // Some models write the object as a string.
+        Some((name, arguments.map(|raw| serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().into()))))
+    }
+
+    fn begin(&mut self, name: String, arguments: &str, phase: Phase, deltas: &mut Vec<Delta>) {
+        deltas.push(Delta::Call(name));
+        Delta::Arguments(arguments.into()).add_to(deltas);
+        (self.text, self.phase) = (String::new(), phase);
+    }
+
+    fn give_up(&mut self) -> Step {
+        Step::IsNoCall(std::mem::take(&mut self.text))
+    }
+}
+
+impl Nesting {
+    /// Returns the depth in braces after it.
+    fn take(&mut self, character: char) -> usize {
+        match character {
+            _ if self.is_escaped => self.is_escaped = false,
+            '\\' => self.is_escaped = self.is_in_string,
+            '"' => self.is_in_string = !self.is_in_string,
+            '{' if !self.is_in_string => self.depth += 1,
+            '}' if !self.is_in_string => self.depth -= 1,
+            _ => {}
+        }
+        self.depth
+    }
+}

@@ -1,0 +1,226 @@
+//! Divides a reply's text into thoughts, content and tool calls.
+//!
+//! It reads one character at a time, so the result does not depend on where the tokens end. Whatever looks like a
+//! call at first and then is none becomes content, exactly as it was written.
+
+mod call;
+mod scanner;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use standfast_models::text::{CallFormat, Reasoning};
+
+use self::call::{Call, Step};
+use self::scanner::{Found, Scanner};
+
+/// What a reply may have besides content.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Syntax {
+    pub reasoning: Reasoning,
+    pub calls: Option<Calls>,
+    pub has_grammar: bool,
+    /// The first token carries a space that is no part of the text.
+    pub drops_first_space: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Calls {
+    pub format: CallFormat,
+    pub names: Vec<String>,
+    pub is_parallel: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Delta {
+    Thoughts(String),
+    Content(String),
+    /// Begins a call to this function.
+    Call(String),
+    Arguments(String),
+}
+
+pub struct Parser {
+    syntax: Arc<Syntax>,
+    state: State,
+    scanner: Scanner,
+    calls: usize,
+    deltas: Vec<Delta>,
+}
+
+enum State {
+    /// Nothing but blanks has come, so thoughts may.
+    Opening,
+    Thinking {
+        has_begun: bool,
+    },
+    /// Nothing but thoughts and blanks has come.
+    Beginning {
+        follows_thoughts: bool,
+    },
+    Prose,
+    Calling(Call),
+    BetweenCalls,
+    /// It has made the only call that it may.
+    Done,
+}
+
+impl Syntax {
+    /// Whether the tokens that mark thoughts and calls are text, even where they are control tokens.
+    pub fn has_markers(&self) -> bool {
+        self.has_grammar || self.calls.is_some() || self.reasoning != Reasoning::Never
+    }
+}
+
+impl Parser {
+    pub fn new(syntax: Arc<Syntax>) -> Self {
+        let state = match syntax.reasoning {
+            Reasoning::Possible => State::Opening,
+            Reasoning::Begun => State::Thinking { has_begun: false },
+            Reasoning::Never => State::Beginning { follows_thoughts: false },
+        };
+        Self { syntax, state, scanner: Scanner::default(), calls: 0, deltas: Vec::new() }
+    }
+
+    /// Whether it holds nothing back, and would go on as one that has been told to [`Self::skip`].
+    pub fn is_clear(&self) -> bool {
+        matches!(self.state, State::Prose) && self.scanner.is_clear() && self.calls == 0
+    }
+
+    pub fn skip(&mut self) {
+        self.state = State::Prose;
+    }
+
+    pub fn is_thinking(&self) -> bool {
+        matches!(self.state, State::Thinking { .. })
+    }
+
+    pub fn is_done(&self) -> bool {
+        matches!(self.state, State::Done)
+    }
+
+    /// Whether there is a call, and the last one has all its arguments.
+    pub fn has_whole_calls(&self) -> bool {
+        match &self.state {
+            State::Calling(call) if call.unclaimed().is_empty() => !call.is_in_arguments(),
+            _ => self.calls > 0,
+        }
+    }
+
+    pub fn push(&mut self, text: &str) -> Vec<Delta> {
+        text.chars().for_each(|character| self.take(character));
+        std::mem::take(&mut self.deltas)
+    }
+
+    /// What it has held back, at the end of the reply.
+    pub fn flush(&mut self) -> Option<Delta> {
+        let held = self.scanner.flush();
+        let delta = match &self.state {
+            State::Thinking { has_begun: false } => Delta::Thoughts(held.trim().into()),
+            State::Thinking { .. } => Delta::Thoughts(held.trim_end().into()),
+            State::Beginning { follows_thoughts: true } | State::BetweenCalls => {
+                Delta::Content(held.trim_start().into())
+            }
+            State::Calling(call) => Delta::Content(call.unclaimed().into()),
+            State::Opening | State::Beginning { .. } | State::Prose | State::Done => Delta::Content(held),
+        };
+        Some(delta).filter(|delta| !delta.text().is_empty())
+    }
+
+    fn take(&mut self, character: char) {
+        if let State::Calling(call) = &mut self.state {
+            let calls = self.syntax.calls.as_ref().expect("only then is there a call");
+            match call.take(character, &calls.names, &mut self.deltas) {
+                Step::GoesOn => {}
+                Step::Ended => {
+                    self.calls += 1;
+                    self.state = if calls.is_parallel { State::BetweenCalls } else { State::Done };
+                }
+                Step::IsNoCall(text) => {
+                    self.state = State::Prose;
+                    Delta::Content(text).add_to(&mut self.deltas);
+                    self.take(character);
+                }
+            }
+            return;
+        }
+        match self.scanner.take(character, self.markers()) {
+            Found::Nothing => {}
+            Found::Marker { blanks, marker } => self.take_marker(blanks, marker),
+            Found::Text { text, rest } => {
+                self.take_text(text);
+                rest.chars().for_each(|character| self.take(character));
+            }
+        }
+    }
+
+    /// What can end the present state.
+    fn markers(&self) -> &'static [&'static str] {
+        use CallFormat::{Bare, Listed, Named, Tagged};
+        match (&self.state, self.syntax.calls.as_ref().map(|calls| calls.format)) {
+            (State::Opening, _) => &["<think>"],
+            (State::Thinking { .. }, _) => &["</think>"],
+            (State::Done, _) | (_, None) | (State::Prose, Some(Bare)) => &[],
+            (State::BetweenCalls, Some(Tagged)) => &["<tool_call>", "</tool_call>"],
+            (State::BetweenCalls, Some(Bare)) => &["<|python_tag|>", "{", ",", ";"],
+            (State::BetweenCalls, Some(Listed)) => &["[TOOL_CALLS]", "{", ",", "]"],
+            (_, Some(Tagged)) => &["<tool_call>"],
+            (_, Some(Bare)) => &["<|python_tag|>", "{"],
+            (_, Some(Listed | Named)) => &["[TOOL_CALLS]"],
+        }
+    }
+
+    fn take_marker(&mut self, blanks: String, marker: &'static str) {
+        let format = self.syntax.calls.as_ref().map(|calls| calls.format);
+        let follows_thoughts = matches!(self.state, State::Beginning { follows_thoughts: true });
+        let blanks = if follows_thoughts { String::new() } else { blanks };
+        match (marker, format) {
+            ("<think>", _) => self.state = State::Thinking { has_begun: false },
+            ("</think>", _) => self.state = State::Beginning { follows_thoughts: true },
+            ("</tool_call>" | "," | ";" | "]", _) | (_, None) => {}
+            ("{", Some(_)) => {
+                self.state = State::Calling(Call::new(blanks, CallFormat::Bare));
+                self.take('{');
+            }
+            (_, Some(format)) => self.state = State::Calling(Call::new(blanks + marker, format)),
+        }
+    }
+
+    fn take_text(&mut self, text: String) {
+        let delta = match self.state {
+            State::Opening => {
+                self.state = State::Beginning { follows_thoughts: false };
+                return text.chars().for_each(|character| self.take(character));
+            }
+            State::Thinking { has_begun } => Delta::Thoughts(if has_begun { text } else { text.trim_start().into() }),
+            State::Beginning { follows_thoughts: true } | State::BetweenCalls if text.trim_start().is_empty() => return,
+            State::Beginning { follows_thoughts: true } | State::BetweenCalls => {
+                Delta::Content(text.trim_start().into())
+            }
+            State::Beginning { .. } | State::Prose => Delta::Content(text),
+            State::Calling(_) | State::Done => return,
+        };
+        self.state = if self.is_thinking() { State::Thinking { has_begun: true } } else { State::Prose };
+        delta.add_to(&mut self.deltas);
+    }
+}
+
+impl Delta {
+    pub fn text(&self) -> &str {
+        let (Self::Thoughts(text) | Self::Content(text) | Self::Call(text) | Self::Arguments(text)) = self;
+        text
+    }
+
+    /// Joins it to the last one, if that is text of its kind.
+    pub fn add_to(self, deltas: &mut Vec<Self>) {
+        match (deltas.last_mut(), self) {
+            (_, delta) if delta.text().is_empty() => {}
+            (Some(Self::Thoughts(text)), Self::Thoughts(more))
+            | (Some(Self::Content(text)), Self::Content(more))
+            | (Some(Self::Arguments(text)), Self::Arguments(more)) => *text += &more,
+            (_, delta) => deltas.push(delta),
+        }
+    }
+}

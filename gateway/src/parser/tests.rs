@@ -1,0 +1,126 @@
+use CallFormat::{Bare, Listed, Named, Tagged};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+
+use super::*;
+
+const FORMATS: [CallFormat; 4] = [Tagged, Bare, Listed, Named];
+
+fn syntax(format: CallFormat, reasoning: Reasoning) -> Syntax {
+    let calls = Calls { format, names: vec!["f".into(), "g".into()], is_parallel: true };
+    Syntax { reasoning, calls: Some(calls), ..Syntax::default() }
+}
+
+/// The same wherever the text is split, and also for a successor that goes on from a clear place.
+#[track_caller]
+fn parse(syntax: &Syntax, text: &str) -> Vec<Delta> {
+    let split_at = |position| {
+        let (first, second) = text.split_at(position);
+        let new = || Parser::new(Arc::new(syntax.clone()));
+        let mut parser = new();
+        let mut deltas = parser.push(first);
+        if parser.is_clear() {
+            parser = new();
+            parser.skip();
+        }
+        parser.push(second).into_iter().chain(parser.flush()).for_each(|delta| delta.add_to(&mut deltas));
+        deltas
+    };
+    let whole = split_at(0);
+    text.char_indices().for_each(|(position, _)| assert_eq!(split_at(position), whole, "{text:?} at {position}"));
+    whole
+}
+
+fn call(name: &str, arguments: &str) -> Vec<Delta> {
+    vec![Delta::Call(name.into()), Delta::Arguments(arguments.into())]
+}
+
+fn content(text: &str) -> Vec<Delta> {
+    vec![Delta::Content(text.into())]
+}
+
+fn write(format: CallFormat, calls: &[(&str, String)]) -> String {
+    let each = |write: fn(&str, &str) -> String| {
+        calls.iter().map(|(name, arguments)| write(name, arguments)).collect::<Vec<_>>()
+    };
+    match format {
+        Tagged => {
+            each(|n, a| format!("<tool_call>\n{{\"name\": \"{n}\", \"arguments\": {a}}}\n</tool_call>")).join("\n")
+        }
+        Bare => each(|n, a| format!(r#"{{"name": "{n}", "parameters": {a}}}"#)).join("; "),
+        Listed => format!(
+            "[TOOL_CALLS] [{}]",
+            each(|n, a| format!(r#"{{"name": "{n}", "arguments": {a}, "id": "123456789"}}"#)).join(", ")
+        ),
+        Named => each(|n, a| format!("[TOOL_CALLS]{n}[CALL_ID]123456789[ARGS]{a}")).concat(),
+    }
+}
+
+#[test]
+fn calls_are_read_as_models_really_write_them() {
+    for (format, text, expected) in [
+        (
+            Tagged,
+            "Sure.\n<tool_call>{\"arguments\": {\"a\": {}}, \"name\": \"f\"}</tool_call>\nDone.",
+            [content("Sure."), call("f", r#"{"a": {}}"#), content("Done.")].concat(),
+        ),
+        (Tagged, r#"<tool_call>{"name": "f"}"#, call("f", "{}")),
+        (Tagged, r#"<tool_call>{"name": "f", "arguments": "{\"a\": 1}"}</tool_call>"#, call("f", r#"{"a": 1}"#)),
+        (Tagged, r#"<tool_call>{"name": "f", "arguments": {"a": "cut"#, call("f", r#"{"a": "cut"#)),
+        (Bare, r#"<|python_tag|>{"type": "function", "name": "g", "parameters": {}}"#, call("g", "{}")),
+        (Named, r#"Well[TOOL_CALLS]f[ARGS]{"a": 1}"#, [content("Well"), call("f", r#"{"a": 1}"#)].concat()),
+    ] {
+        assert_eq!(parse(&syntax(format, Reasoning::Never), text), expected);
+    }
+}
+
+#[test]
+fn arguments_come_before_their_call_ends_and_a_lone_call_ends_the_reply() {
+    let mut syntax = syntax(Tagged, Reasoning::Never);
+    syntax.calls.as_mut().unwrap().is_parallel = false;
+    let mut parser = Parser::new(Arc::new(syntax));
+    assert_eq!(parser.push(r#"<tool_call>{"name": "f", "arguments": {"a"#), call("f", r#"{"a"#));
+    assert!(!parser.has_whole_calls());
+    assert_eq!(parser.push(r#"": 1}}</tool_call><tool_call>{"name": "g"}"#), [Delta::Arguments(r#"": 1}"#.into())]);
+    assert!(parser.is_done() && parser.has_whole_calls() && parser.flush().is_none());
+}
+
+#[test]
+fn thoughts_count_only_at_the_start() {
+    let thoughts = |text: &str| vec![Delta::Thoughts(text.into())];
+    for (reasoning, text, expected) in [
+        (Reasoning::Possible, "<think>\na <b>\n</think>\n\n c ", [thoughts("a <b>"), content("c ")].concat()),
+        (Reasoning::Possible, "<think>\n\n</think>\n\nc", content("c")),
+        (Reasoning::Possible, " <thin<think>a</think>", content(" <thin<think>a</think>")),
+        (Reasoning::Begun, "a <tool_call></thi", thoughts("a <tool_call></thi")),
+        (Reasoning::Never, "<think>a</think>", content("<think>a</think>")),
+    ] {
+        assert_eq!(parse(&syntax(Tagged, reasoning), text), expected);
+        assert_eq!(parse(&Syntax { reasoning, ..Syntax::default() }, text), expected);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, cases: 64, ..Default::default() })]
+
+    #[test]
+    fn any_arguments_come_back_as_written(texts in vec(r#"(["\\{}\]é, ]|</tool_call>|\[TOOL_CALLS\]|</think>){0,6}"#, 1..4), thinks: bool) {
+        let calls: Vec<_> = texts.iter().zip(["f", "g", "f"]).map(|(text, name)| (name, json!({text: [{"a": text}]}).to_string())).collect();
+        for format in FORMATS {
+            let text = format!("{}{}", if thinks { "<think>hm</think>\n" } else { "" }, write(format, &calls));
+            let expected = thinks.then(|| Delta::Thoughts("hm".into())).into_iter().chain(calls.iter().flat_map(|(name, arguments)| call(name, arguments)));
+            prop_assert_eq!(parse(&syntax(format, Reasoning::Possible), &text), expected.collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn what_is_no_call_loses_no_byte(
+        text in r#"([\n "\\{}\[\]<é,;:]|</?tool_call>|<tool|\[TOOL_CALLS\]|\[ARGS\]|<\|python_tag\|>|\{"name": "h"|"arguments": ){1,16}"#,
+    ) {
+        for format in FORMATS {
+            prop_assert_eq!(parse(&syntax(format, Reasoning::Possible), &text), content(&text));
+        }
+    }
+}

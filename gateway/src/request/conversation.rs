@@ -1,0 +1,121 @@
+//! Messages and tools, whichever API they came by, on their way through the chat template.
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+use standfast_models::text::{Chat, RenderedChat};
+
+use super::choices::Wish;
+use super::grammar::{Answer, Shape};
+use super::tools::Tools;
+use super::{Fields, Form, prompts};
+use crate::error::ApiError;
+use crate::parser::Syntax;
+use crate::state::Model;
+
+pub const MESSAGES_MAX: usize = 16_384;
+/// Of all tool calls together. Parsed, they can take seventy times this.
+const ARGUMENTS_MAX: ByteSize = ByteSize::kib(512);
+const CALLS_MAX: usize = 16_384;
+const VARIABLES_MAX: ByteSize = ByteSize::kib(64);
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    #[serde(alias = "developer")]
+    System,
+    User,
+    Assistant,
+    Tool,
+}
+
+pub struct Conversation {
+    /// The field that the messages come from.
+    param: &'static str,
+    /// In the form that chat templates expect.
+    pub messages: Vec<Value>,
+    pub tools: Tools,
+    calls: usize,
+    argument_bytes: usize,
+}
+
+impl Conversation {
+    pub fn new(param: &'static str, tools: Tools) -> Self {
+        Self { param, messages: Vec::new(), tools, calls: 0, argument_bytes: 0 }
+    }
+
+    /// Adds a call to the last message. `function` has its name and arguments.
+    pub fn add_call(&mut self, id: Option<String>, function: &Fields<'_>) -> Result<(), ApiError> {
+        let (name, arguments): (String, String) = (function.require("name")?, function.require("arguments")?);
+        (self.calls, self.argument_bytes) = (self.calls + 1, self.argument_bytes + arguments.len());
+        if self.calls > CALLS_MAX || self.argument_bytes as u64 > ARGUMENTS_MAX.0 {
+            let problem = format!("a chat may have {CALLS_MAX} calls, with {ARGUMENTS_MAX} of arguments in all");
+            return Err(function.invalid("arguments", problem));
+        }
+        // The API carries arguments as text, and templates want the object.
+        let arguments = serde_json::from_str(&arguments).unwrap_or(Value::String(arguments));
+        let call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}});
+        match &mut self.messages.last_mut().expect("the caller has added one")["tool_calls"] {
+            Value::Array(calls) => calls.push(call),
+            absent => *absent = json!([call]),
+        }
+        Ok(())
+    }
+
+    pub fn render(&mut self, fields: &Fields<'_>, model: &Model) -> Result<RenderedChat, ApiError> {
+        if self.messages.is_empty() {
+            return Err(fields.invalid(self.param, "must have at least one message"));
+        }
+        fields.unsupported("chat_template", &[])?;
+        fields.unsupported("continue_final_message", &["false"])?;
+        fields.unsupported("documents", &["[]"])?;
+        fields.limit_size("chat_template_kwargs", VARIABLES_MAX)?;
+        let variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+        if let Some(name) =
+            ["messages", "tools", "add_generation_prompt"].iter().find(|&&name| variables.contains_key(name))
+        {
+            return Err(fields
+                .invalid("chat_template_kwargs", format!("may not set `{name}`, which is a field of the request")));
+        }
+        let (messages, tools) = (std::mem::take(&mut self.messages), self.tools.for_template());
+        let add_generation_prompt = fields.get("add_generation_prompt")?.unwrap_or(true);
+        let chat = Chat { messages, tools, variables, add_generation_prompt };
+        model.text.render_chat(chat).map_err(|error| fields.invalid(self.param, error))
+    }
+
+    pub fn into_wish(
+        mut self,
+        fields: &Fields<'_>,
+        model: &Model,
+        answer: Option<Answer>,
+        form: Form,
+    ) -> Result<Wish, ApiError> {
+        let (chat, param) = (self.render(fields, model)?, self.param);
+        prompts::check_text_size(&chat.text, param, model)?;
+        let tokens = model.text.encode_chat(&chat).map_err(|error| fields.invalid(param, error))?;
+        let prompt = prompts::check_fit(prompts::check_tokens(tokens, param, model)?, param, model, 1)?;
+        // A chat's reply is a text of its own, rather than the prompt's continuation.
+        let drops_first_space = model.text.pads_first_word();
+        let syntax = Syntax {
+            reasoning: chat.reasoning,
+            calls: self.tools.calls(chat.calls),
+            drops_first_space,
+            has_grammar: false,
+        };
+        let grammar = Shape { answer, tools: self.tools }.grammar(&syntax)?;
+        Ok(Wish { param, prompts: vec![prompt], grammar, form: Form { syntax, ..form } })
+    }
+}
+
+/// A string, or a list of text parts.
+pub fn content(fields: &Fields<'_>, name: &str) -> Result<String, ApiError> {
+    if !fields.starts_with(name, '[') {
+        return fields.require(name);
+    }
+    let text = |part: Fields<'_>| match part.require::<String>("type")?.as_str() {
+        "text" | "input_text" | "output_text" | "reasoning_text" => part.require::<String>("text"),
+        "refusal" => part.require("refusal"),
+        _ => Err(part.invalid("type", "only text parts are supported")),
+    };
+    fields.objects(name, usize::MAX)?.map(|part| text(part?)).collect()
+}

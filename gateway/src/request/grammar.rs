@@ -1,0 +1,133 @@
+//! From schemas and tools to the grammar that a reply must match. What it allows, `parser` must read.
+
+use bytesize::ByteSize;
+use serde_json::{Map, Value, json};
+use standfast_grammar::{json, literal};
+use standfast_models::text::{CallFormat, Reasoning};
+
+use super::tools::{Tool, Tools};
+use super::{Api, Fields};
+use crate::error::ApiError;
+use crate::parser::Syntax;
+
+/// Of a response format, and of all tools together.
+pub const SCHEMAS_MAX: ByteSize = ByteSize::kib(512);
+pub const GRAMMAR_BYTES_MAX: usize = 600 << 10;
+
+const TEXT: &str = "/(?s:.*)/";
+const MISTRAL_ID: &str = "/[a-zA-Z0-9]{9}/";
+
+/// The schema of a reply that is no call.
+pub struct Answer {
+    param: &'static str,
+    schema: Map<String, Value>,
+}
+
+#[derive(Default)]
+pub struct Shape {
+    pub answer: Option<Answer>,
+    pub tools: Tools,
+}
+
+pub fn response_format(fields: &Fields<'_>) -> Result<Option<Answer>, ApiError> {
+    fields.limit_size("response_format", SCHEMAS_MAX)?;
+    fields.object("response_format")?.map_or(Ok(None), |format| answer(&format, Api::Chat))
+}
+
+pub fn answer(format: &Fields<'_>, api: Api) -> Result<Option<Answer>, ApiError> {
+    let schema = match format.require::<String>("type")?.as_str() {
+        "text" => return Ok(None),
+        "json_object" => Map::from_iter([("type".into(), "object".into())]),
+        "json_schema" if api == Api::Responses => format.require("schema")?,
+        "json_schema" => format.require_object("json_schema")?.require("schema")?,
+        _ => return Err(format.invalid("type", "must be text, json_object or json_schema")),
+    };
+    Ok(Some(Answer { param: if api == Api::Responses { "text.format" } else { "response_format" }, schema }))
+}
+
+impl Shape {
+    /// With the field to blame for it. `None` if the reply is free.
+    pub fn grammar(self, syntax: &Syntax) -> Result<Option<(&'static str, String)>, ApiError> {
+        let Self { answer, tools } = self;
+        let answer = answer.filter(|_| !tools.is_required);
+        if answer.is_none() && !tools.is_required && !tools.allowed().any(|tool| tool.is_strict) {
+            return Ok(None);
+        }
+        let param = answer.as_ref().map_or("tools", |answer| answer.param);
+        let format = syntax.calls.as_ref().map(|calls| calls.format);
+        let thoughts = match syntax.reasoning {
+            Reasoning::Never => "",
+            Reasoning::Possible => r#"("<think>" thoughts /\n{1,2}/?)?"#,
+            Reasoning::Begun => r"thoughts /\n{1,2}/?",
+        };
+        let space = if syntax.drops_first_space { r#"" "?"# } else { "" };
+        let body = match (&answer, format) {
+            (_, None) => "answer",
+            (Some(_), _) => "answer | opener calls",
+            _ if tools.is_required => "opener calls",
+            (_, Some(CallFormat::Bare)) => "NO_CALL | opener calls",
+            _ => "TEXT | text_and_opener calls",
+        };
+        let mut rules = vec![format!("start: {space} {thoughts} ({body})"), format!("TEXT: {TEXT}")];
+        rules.push(r#"thoughts[lazy]: TEXT "</think>""#.into());
+        rules.extend(answer.map(|answer| format!("answer: {}", json(answer.schema))));
+        rules.extend(format.into_iter().flat_map(|format| call_rules(format, &tools)));
+        match rules.join("\n") {
+            grammar if grammar.len() <= GRAMMAR_BYTES_MAX => Ok(Some((param, grammar))),
+            _ => Err(ApiError::invalid(param, format!("all schemas together may take {SCHEMAS_MAX}"))),
+        }
+    }
+}
+
+fn call_rules(format: CallFormat, tools: &Tools) -> Vec<String> {
+    let opener = literal(format.opener());
+    let (before, between, after) = match format {
+        CallFormat::Tagged => ("", r#""\n<tool_call>""#, ""),
+        CallFormat::Bare => ("", r#""; ""#, ""),
+        CallFormat::Listed => (r#"" "? "[""#, r#"", ""#, r#""]""#),
+        CallFormat::Named => ("", &*opener, ""),
+    };
+    let more = if tools.is_parallel { format!("({between} call)*") } else { String::new() };
+    let call = |(index, Tool { name, .. }): (usize, &Tool)| {
+        let head = |start, key| literal(&format!(r#"{start}{{"name": "{name}", "{key}": "#));
+        match format {
+            CallFormat::Tagged => format!(r#"{} arguments_{index} "}}\n</tool_call>""#, head("\n", "arguments")),
+            CallFormat::Bare => format!(r#"{} arguments_{index} "}}""#, head("", "parameters")),
+            CallFormat::Listed => {
+                format!(r#"{} arguments_{index} (", \"id\": \"" {MISTRAL_ID} "\"")? "}}""#, head("", "arguments"))
+            }
+            CallFormat::Named => format!(r#"{} ("[CALL_ID]" {MISTRAL_ID})? "[ARGS]" arguments_{index}"#, literal(name)),
+        }
+    };
+    let arguments = |(index, tool): (usize, &Tool)| {
+        // A call that the model has chosen to make is held to its schema only if its tool asks for that.
+        let parameters =
+            tool.parameters.clone().map(|schema| if tools.is_required || tool.is_strict { schema } else { Map::new() });
+        format!("arguments_{index}: {}", json(arguments_schema(parameters)))
+    };
+    let rules = [
+        format!("opener: {opener}{}", if format == CallFormat::Bare { "?" } else { "" }),
+        format!("text_and_opener[lazy]: TEXT {opener}"),
+        r"NO_CALL: TEXT & ~/\s*(<\|python_tag\|>\s*)?\{(?s:.*)/".into(),
+        format!("calls: {before} call {more} {after}"),
+        format!("call: {}", tools.allowed().enumerate().map(call).collect::<Vec<_>>().join(" | ")),
+    ];
+    rules.into_iter().chain(tools.allowed().enumerate().map(arguments)).collect()
+}
+
+/// A plain list of parameters is taken to be complete, since a function cannot use others.
+fn arguments_schema(parameters: Option<Map<String, Value>>) -> Map<String, Value> {
+    let mut schema = parameters.unwrap_or_else(|| Map::from_iter([("properties".into(), json!({}))]));
+    let plain_keys = ["type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"];
+    let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
+    let is_plain = schema.keys().all(|key| plain_keys.contains(&key.as_str()))
+        && schema.get("properties").is_some_and(|properties| required.all(|name| properties.get(name).is_some()));
+    schema.extend(is_plain.then(|| ("additionalProperties".into(), false.into())));
+    schema.insert("type".into(), "object".into());
+    schema
+}
+
+/// Without the place in our grammar, which the caller has never seen.
+pub fn cause(error: &anyhow::Error) -> String {
+    error.to_string()
+}

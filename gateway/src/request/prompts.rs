@@ -1,0 +1,102 @@
+//! Raw prompts: a text, a list of token ids, or a list of either.
+
+use std::fmt::Display;
+
+use serde_json::value::RawValue;
+
+use super::Fields;
+use crate::error::ApiError;
+use crate::state::Model;
+
+pub enum Prompt {
+    Text(String),
+    Tokens(Vec<u32>),
+}
+
+/// None of them is empty.
+pub fn parse(
+    fields: &Fields<'_>,
+    param: &'static str,
+    model: &Model,
+    count_max: usize,
+) -> Result<Vec<Prompt>, ApiError> {
+    let whole = fields.require::<&RawValue>(param)?;
+    let is_list = whole.get().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['"', '[']));
+    let entries = if is_list { fields.require(param)? } else { vec![whole] };
+    if entries.len() > count_max {
+        return Err(fields.invalid(param, format!("may have at most {count_max} entries")));
+    }
+    let parse = |entry: &RawValue| match (
+        serde_json::from_str::<String>(entry.get()),
+        serde_json::from_str::<Vec<i64>>(entry.get()),
+    ) {
+        // Here, because a tokenizer may add a token of its own to nothing.
+        (Ok(text), _) if !text.is_empty() => Ok(Prompt::Text(text)),
+        (_, Ok(tokens)) => check_tokens(tokens, param, model).map(Prompt::Tokens),
+        (Ok(_), _) => Err(fields.invalid(param, "must not be empty")),
+        _ => Err(fields.invalid(param, "must be a valid string, a list of token ids, or a list of either")),
+    };
+    entries.into_iter().map(parse).collect()
+}
+
+impl Prompt {
+    pub fn encode(&self, fields: &Fields<'_>, param: &'static str, model: &Model) -> Result<Vec<u32>, ApiError> {
+        match self {
+            Self::Tokens(tokens) => Ok(tokens.clone()),
+            Self::Text(text) => {
+                let tokens = model.text.encode_prompt(text, fields.get("add_special_tokens")?.unwrap_or(true));
+                check_tokens(tokens.map_err(|error| fields.invalid(param, error))?, param, model)
+            }
+        }
+    }
+
+    /// It must leave `spare` tokens of the context.
+    pub fn encode_within(
+        &self,
+        fields: &Fields<'_>,
+        param: &'static str,
+        model: &Model,
+        spare: usize,
+    ) -> Result<Vec<u32>, ApiError> {
+        if let Self::Text(text) = self {
+            check_text_size(text, param, model)?;
+        }
+        self.encode(fields, param, model).and_then(|tokens| check_fit(tokens, param, model, spare))
+    }
+}
+
+pub fn check_fit(tokens: Vec<u32>, param: &'static str, model: &Model, spare: usize) -> Result<Vec<u32>, ApiError> {
+    let demand = match tokens.len() {
+        len if len + spare <= model.context() => return Ok(tokens),
+        len if spare == 0 => format!("an input has {len}; split it, or set `truncate_prompt_tokens`"),
+        len => format!("the prompt has {len}, and the reply needs at least one more"),
+    };
+    Err(ApiError::ContextExceeded { param, context: model.context(), demand })
+}
+
+/// Refuses a large text that cannot possibly fit, without the time and memory of encoding it.
+pub fn check_text_size(text: &str, param: &'static str, model: &Model) -> Result<(), ApiError> {
+    let context = model.context();
+    let refusal =
+        |tokens| ApiError::ContextExceeded { param, context, demand: format!("the prompt has at least {tokens}") };
+    model.text.exceeds(text, context).map(refusal).map_or(Ok(()), Err)
+}
+
+pub fn check_tokens<T: Copy + Display + TryInto<u32>>(
+    tokens: Vec<T>,
+    param: &str,
+    model: &Model,
+) -> Result<Vec<u32>, ApiError> {
+    if tokens.is_empty() {
+        return Err(ApiError::invalid(param, "must not be empty"));
+    }
+    let check = |token: T| {
+        let known = token.try_into().ok().filter(|&token| (token as usize) < model.vocabulary);
+        known.ok_or_else(|| ApiError::invalid(param, outside_vocabulary(token, model.vocabulary)))
+    };
+    tokens.into_iter().map(check).collect()
+}
+
+pub fn outside_vocabulary(token: impl Display, vocabulary: usize) -> String {
+    format!("{token} is not a token id of this model, whose ids are from 0 to {}", vocabulary - 1)
+}

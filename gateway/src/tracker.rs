@@ -1,0 +1,117 @@
+//! Follows one request through its slots: it waits for the executor, keeps the tab, and feeds the metrics.
+
+use std::sync::{Arc, Weak};
+
+use standfast_ipc::monotonic_now;
+use standfast_journal::Progress;
+use standfast_store::Outcome;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until, timeout_at};
+
+use crate::admission::{Admission, Admitted};
+use crate::desk::{Claim, Progresses};
+use crate::error::ApiError;
+use crate::observe::Meter;
+use crate::state::Gateway;
+
+pub struct Tracker {
+    gateway: Arc<Gateway>,
+    admission: Arc<Admission>,
+    /// Weak, so that the slots are closed by the thread that serves.
+    claim: Weak<Claim>,
+    /// `None` if the request has lost its slots.
+    progress: Option<watch::Receiver<Progresses>>,
+    /// How far it had come under an earlier gateway, whose metrics have counted that.
+    inherited: Progresses,
+    arrival: Instant,
+    pub completion_tokens: usize,
+    meter: Meter,
+}
+
+impl Tracker {
+    pub fn new(gateway: Arc<Gateway>, Admitted { admission, model, claim, .. }: &Admitted) -> Self {
+        let progress = claim.as_ref().map(|claim| claim.progress.clone());
+        let arrival = Instant::now() - monotonic_now().saturating_sub(admission.arrival);
+        Self {
+            meter: Meter::new(&model.id, gateway.tenant_labels.of(&admission.tenant), arrival),
+            gateway,
+            claim: claim.as_ref().map(Arc::downgrade).unwrap_or_default(),
+            admission: Arc::clone(admission),
+            inherited: progress.as_ref().map(|progress| progress.borrow().clone()).unwrap_or_default(),
+            progress,
+            arrival,
+            completion_tokens: 0,
+        }
+    }
+
+    /// Returns once the executor has started on the job, so that a wait in vain can still get its HTTP status.
+    pub async fn start(&mut self) -> Result<(), ApiError> {
+        self.leave_queue().await.inspect_err(|_| self.settle(Outcome::Failed))
+    }
+
+    /// Waits until `find` finds something in the slots' progress.
+    pub async fn wait<T>(&mut self, find: impl Fn(&[Option<Progress>]) -> Option<T>) -> Result<T, ApiError> {
+        let (progress, patience) =
+            (self.progress.as_mut().ok_or(ApiError::Failed)?, self.gateway.limits().request_timeout);
+        tokio::select! {
+            biased;
+            progress = progress.wait_for(|progress| find(progress).is_some()) => {
+                progress.ok().and_then(|progress| find(&progress)).ok_or(ApiError::Failed)
+            }
+            () = sleep_until(self.arrival + patience) => Err(ApiError::RequestTimeout(patience)),
+            () = self.gateway.aborting.cancelled() => Err(ApiError::ShuttingDown),
+        }
+    }
+
+    /// The reply has gained this choice's token at `index`.
+    pub fn count_token(&mut self, choice: usize, index: usize) {
+        self.completion_tokens += 1;
+        self.claim.upgrade().inspect(|claim| claim.note_tokens(self.completion_tokens));
+        match self.inherited[choice] {
+            Some(inherited) if index < inherited.generated => self.meter.skip_token(),
+            _ => self.meter.token(),
+        }
+    }
+
+    pub fn skip_tokens(&mut self, tokens: usize) {
+        self.completion_tokens = tokens;
+        self.meter.skip_token();
+    }
+
+    /// The gateway has ended this choice, and others go on.
+    pub fn halt(&self, choice: usize) {
+        self.claim.upgrade().inspect(|claim| claim.halt(choice));
+    }
+
+    pub fn settle(&self, outcome: Outcome) {
+        self.claim.upgrade().inspect(|claim| claim.settle(outcome));
+    }
+
+    /// Each prompt counts once.
+    pub fn cached_tokens(&self) -> usize {
+        let sum = |progress: &Progresses| {
+            progress.iter().step_by(self.admission.form.n).flatten().map(|first| first.reused).sum()
+        };
+        self.progress.as_ref().map_or(0, |progress| sum(&progress.borrow()))
+    }
+
+    async fn leave_queue(&mut self) -> Result<(), ApiError> {
+        let patience = self.gateway.limits().queue_timeout;
+        let displaced = self.claim.upgrade().ok_or(ApiError::Failed)?.displaced.clone();
+        let progress = tokio::select! {
+            biased;
+            () = displaced.cancelled() => Err(ApiError::Overloaded("this model's queue is full, and this tenant has more than its share of it")),
+            started = timeout_at(self.arrival + patience, self.wait(|progress| progress.iter().find_map(|slot| *slot))) => {
+                started.unwrap_or(Err(ApiError::QueueTimeout(patience)))
+            }
+        }?;
+        self.claim.upgrade().inspect(|claim| claim.note_tokens(0));
+        if progress.generated == 0 && progress.end.is_some() {
+            return Err(ApiError::Failed);
+        }
+        if self.inherited.iter().all(Option::is_none) {
+            self.meter.started(self.admission.prompt_tokens());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,150 @@
+//! Grammars in llguidance's Lark syntax, and the tokens that they allow.
+//!
+//! A grammar speaks only of text. So the gateway can [`check`] one without a model, and an executor needs nothing
+//! of a tokenizer but each token's bytes.
+
+use std::sync::{Arc, LazyLock};
+
+use anyhow::Result;
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Map, Value, json};
+
+/// A model's tokens, indexed for masks. Building it takes a noticeable time.
+pub struct Lexicon {
+    factory: ParserFactory,
+    vocabulary: u32,
+    end_tokens: Arc<[u32]>,
+}
+
+/// Follows one reply through its grammar. After an error it allows nothing.
+pub struct Guide {
+    matcher: Matcher,
+    /// The matcher's own end token, which lies just beyond the model's tokens.
+    end: u32,
+    end_tokens: Arc<[u32]>,
+}
+
+impl Lexicon {
+    /// A token without bytes is never allowed, unless it is one of the `end_tokens`.
+    pub fn new(mut spellings: Vec<Vec<u8>>, end_tokens: &[u32]) -> Self {
+        let vocabulary = spellings.len() as u32;
+        for (token, bytes) in (0..).zip(&mut spellings) {
+            // That byte is in no text, and llguidance has another use for it.
+            if end_tokens.contains(&token) || bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) {
+                bytes.clear();
+            }
+        }
+        spellings.push([&[TokTrie::SPECIAL_TOKEN_MARKER][..], b"<end>"].concat());
+        let trie = TokTrie::from(&TokRxInfo::new(vocabulary + 1, vocabulary), &spellings);
+        let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+        let mut factory = ParserFactory::new_simple(&tokens).expect("llguidance's own patterns are valid");
+        // They would quote the grammar and the reply.
+        factory.quiet().limits_mut().verbose_errors = false;
+        Self {
+            factory,
+            vocabulary,
+            end_tokens: end_tokens.iter().copied().filter(|&token| token < vocabulary).collect(),
+        }
+    }
+
+    pub fn guide(&self, grammar: &str) -> Guide {
+        let matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
+        Guide { matcher, end: self.vocabulary, end_tokens: Arc::clone(&self.end_tokens) }
+    }
+}
+
+impl Guide {
+    /// One that shares nothing with this one, so that neither's work counts against the other's limits.
+    pub fn duplicate(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), end: self.end, end_tokens: Arc::clone(&self.end_tokens) }
+    }
+
+    pub fn follow(&mut self, token: u32) {
+        // The error stays in the matcher.
+        let _ = self.matcher.consume_token(token);
+    }
+
+    /// What may come next, and after each token of the `draft`, as one bit for each token.
+    pub fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
+        let mut masks = vec![self.mask()];
+        if !draft.is_empty() {
+            let mut ahead =
+                Self { matcher: self.matcher.clone(), end: self.end, end_tokens: Arc::clone(&self.end_tokens) };
+            for &token in draft {
+                // A token that is not allowed is never drawn, so nothing after it counts.
+                let goes_on = masks.last().is_some_and(|mask| has(mask, token)) && !self.end_tokens.contains(&token);
+                masks.push(if goes_on {
+                    ahead.follow(token);
+                    ahead.mask()
+                } else {
+                    Vec::new()
+                });
+            }
+        }
+        masks
+    }
+
+    fn mask(&mut self) -> Vec<u32> {
+        let Ok(mask) = self.matcher.compute_mask_or_eos() else { return Vec::new() };
+        let mut words = mask.as_slice().to_vec();
+        if has(&words, self.end) {
+            words[self.end as usize / 32] ^= 1 << (self.end % 32);
+            self.end_tokens.iter().for_each(|&token| words[token as usize / 32] |= 1 << (token % 32));
+        }
+        words
+    }
+}
+
+fn has(mask: &[u32], token: u32) -> bool {
+    mask.get(token as usize / 32).is_some_and(|bits| bits >> (token % 32) & 1 == 1)
+}
+
+/// Says why a grammar cannot be used.
+pub fn check(grammar: &str) -> Result<()> {
+    static BYTES: LazyLock<Lexicon> =
+        LazyLock::new(|| Lexicon::new((0..=u8::MAX).map(|byte| vec![byte]).collect(), &[]));
+    BYTES.guide(grammar).matcher.compute_mask_or_eos().map(drop)
+}
+
+/// A rule's right side that matches the JSON of this schema.
+pub fn json(mut schema: Map<String, Value>) -> String {
+    // Bounded, or a model could fill its reply with blanks. It also replaces any options that would loosen the schema.
+    schema.insert("x-guidance".into(), json!({"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}));
+    format!("%json {}", Value::Object(schema))
+}
+
+/// A part of a rule that matches exactly this text.
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of_schema(schema: Value) -> String {
+        format!("start: {}", json(schema.as_object().unwrap().clone()))
+    }
+
+    #[test]
+    fn masks_follow_the_reply_and_its_draft_and_allow_an_end_only_at_the_end() {
+        let spellings = ["[", "1", "]", "1]", "", "]", "x"].map(|text| text.as_bytes().to_vec());
+        let grammar = of_schema(json!({"type": "array", "items": {"const": 1}, "maxItems": 1}));
+        let mut guide = Lexicon::new(spellings.into(), &[5]).guide(&grammar);
+        let mut masks = |draft: &[u32]| -> Vec<Vec<u32>> {
+            guide.masks(draft).iter().map(|mask| (0..32).filter(|&token| has(mask, token)).collect()).collect()
+        };
+        assert_eq!(masks(&[0, 3, 5]), [vec![0], vec![1, 2, 3], vec![5], vec![]]);
+        assert_eq!(masks(&[6, 0]), [vec![0], vec![], vec![]]);
+        guide.follow(6);
+        assert!(guide.masks(&[])[0].is_empty());
+    }
+
+    #[test]
+    fn a_schema_cannot_ask_to_be_read_leniently() {
+        let schema = json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}});
+        assert!(check(&of_schema(schema)).unwrap_err().to_string().contains("uniqueItems"));
+    }
+}

@@ -1,0 +1,108 @@
+//! The layers that all decoders share, under the names that transformers gives their weights.
+
+use standfast_device::{Attention, Buffer, Matrix, Op, Program};
+
+use crate::config::Config;
+use crate::image::Image;
+
+const STREAM: Buffer = Buffer(0);
+const NORMED: Buffer = Buffer(1);
+const QKV: Buffer = Buffer(2);
+const ATTENDED: Buffer = Buffer(3);
+const GATED: Buffer = Buffer(4);
+const LOGITS: Buffer = Buffer(5);
+
+pub struct Decoder<'a, 'b> {
+    config: &'a Config,
+    image: &'a mut Image<'b>,
+    table: Matrix,
+    ops: Vec<Op>,
+}
+
+/// What a family's attention has, beyond Llama's.
+#[derive(Default)]
+pub struct Extras {
+    /// For queries, keys and values.
+    pub biases: bool,
+    /// For queries and keys.
+    pub head_norms: bool,
+    pub window: Option<usize>,
+}
+
+impl<'a, 'b> Decoder<'a, 'b> {
+    pub fn embed(config: &'a Config, image: &'a mut Image<'b>) -> Self {
+        let table = image.vocabulary_matrix("model.embed_tokens.weight", config.vocab_size, config.hidden_size);
+        Self { config, image, table, ops: vec![Op::Embed { table, to: STREAM }] }
+    }
+
+    pub fn attention(&mut self, layer: usize, Extras { biases, head_norms, window }: Extras) {
+        let (hidden, [queries, keys]) = (self.config.hidden_size, self.widths());
+        let name = |part: &str| format!("model.layers.{layer}.self_attn.{part}");
+        let qkv = |kind| {
+            [("q", queries), ("k", keys), ("v", keys)].map(|(part, len)| (name(&format!("{part}_proj.{kind}")), len))
+        };
+
+        self.norm(format!("model.layers.{layer}.input_layernorm.weight"));
+        let bias = biases.then(|| self.image.stacked_vector(qkv("bias")));
+        let matrix = Matrix { bias, ..self.image.matrix(qkv("weight"), hidden) };
+        self.ops.push(Op::Project { from: NORMED, matrix, to: QKV });
+        if head_norms {
+            let [query_scale, key_scale] =
+                ["q_norm.weight", "k_norm.weight"].map(|part| self.image.vector(name(part), self.config.head_dim()));
+            self.ops.push(Op::NormHeads { qkv: QKV, query_scale, key_scale, epsilon: self.config.rms_norm_eps });
+        }
+        self.ops.push(Op::Attend { layer, qkv: QKV, window, to: ATTENDED });
+        if layer + 1 == self.config.num_hidden_layers {
+            // The other rows have now left all that they will leave in the KV pages.
+            self.ops.push(Op::KeepOutputRows { buffers: [STREAM, ATTENDED] });
+        }
+        let matrix = self.image.matrix([(name("o_proj.weight"), hidden)], queries);
+        self.ops.push(Op::ProjectAdd { from: ATTENDED, matrix, to: STREAM });
+    }
+
+    pub fn feed_forward(&mut self, layer: usize) {
+        let Config { hidden_size: hidden, intermediate_size: inner, .. } = *self.config;
+        let name = |part: &str| format!("model.layers.{layer}.{part}.weight");
+
+        self.norm(name("post_attention_layernorm"));
+        let matrix = self.image.gated_matrix(name("mlp.gate_proj"), name("mlp.up_proj"), inner, hidden);
+        self.ops.push(Op::Project { from: NORMED, matrix, to: GATED });
+        let matrix = self.image.matrix([(name("mlp.down_proj"), hidden)], inner);
+        self.ops.push(Op::ProjectAdd { from: GATED, matrix, to: STREAM });
+    }
+
+    pub fn output_head(mut self) -> Program {
+        let config @ &Config { hidden_size: hidden, vocab_size: vocabulary, .. } = self.config;
+        self.norm("model.norm.weight".into());
+        let matrix = match config.tie_word_embeddings {
+            true => self.table,
+            false => self.image.vocabulary_matrix("lm_head.weight", vocabulary, hidden),
+        };
+        self.ops.push(Op::Project { from: NORMED, matrix, to: LOGITS });
+
+        let (layers, heads, [queries, keys]) = (config.num_hidden_layers, config.num_attention_heads, self.widths());
+        Program {
+            ops: self.ops,
+            widths: vec![hidden, hidden, queries + 2 * keys, queries, config.intermediate_size, vocabulary],
+            result: LOGITS,
+            attention: Attention {
+                layers,
+                heads,
+                kv_heads: config.kv_heads(),
+                head_dim: config.head_dim(),
+                is_causal: true,
+            },
+            rope_frequencies: config.rope_frequencies().expect("the config has been checked"),
+        }
+    }
+
+    fn norm(&mut self, tensor: String) {
+        let scale = self.image.vector(tensor, self.config.hidden_size);
+        self.ops.push(Op::Norm { from: STREAM, scale, epsilon: self.config.rms_norm_eps, to: NORMED });
+    }
+
+    /// Of all queries, and of all keys.
+    fn widths(&self) -> [usize; 2] {
+        [self.config.num_attention_heads, self.config.kv_heads()].map(|heads| heads * self.config.head_dim())
+    }
+}

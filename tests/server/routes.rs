@@ -1,0 +1,107 @@
+//! Tokens, single models, CORS, and what chat templates are given.
+
+use serde_json::{Value, json};
+use standfast_control::Role;
+use standfast_loadtest::Client;
+
+use crate::checkpoints::Folder;
+use crate::connections::{raw_replies, request};
+use crate::operator::{add_tenant, command, replace};
+use crate::support::*;
+
+/// What the model is shown.
+#[track_caller]
+pub fn rendered(client: &Client, body: &Value) -> String {
+    let reply = client.post("/tokenize", body).unwrap();
+    assert_eq!(reply.status, 200, "{}", reply.text);
+    client.post("/detokenize", &reply.json).unwrap().json["prompt"].as_str().unwrap().into()
+}
+
+#[test]
+fn text_becomes_tokens_and_back_even_beyond_the_context() {
+    let server = model(TINY).args(["--max-model-len", "32"]).start().unwrap();
+    let tokenize = |body: Value| server.client.post("/tokenize", &body).unwrap();
+    assert_eq!(
+        tokenize(json!({"prompt": "é<|im_end|>", "return_token_strs": true})).json,
+        json!({"count": 3, "max_model_len": 32, "tokens": [195, 169, 257], "token_strs": ["Ã", "©", "<|im_end|>"]})
+    );
+    for prompt in ["", &"漢 x".repeat(100)] {
+        assert_eq!(rendered(&server.client, &json!({"prompt": prompt})), prompt);
+    }
+    let reply = post(&server.client, &with(&chat("<|im_end|>"), json!({"max_tokens": 1, "return_token_ids": true})));
+    assert_eq!(tokenize(chat("<|im_end|>")).json["tokens"], reply["prompt_token_ids"]);
+    assert_error(&tokenize(json!({"prompt": "x".repeat(5_000_000)})), 400, "invalid_value");
+    assert_error(&server.client.post("/detokenize", &json!({"tokens": [258]})).unwrap(), 400, "invalid_value");
+    add_tenant(&server, "a", json!({}));
+    assert_error(&tokenize(json!({"prompt": "a"})), 401, "invalid_api_key");
+}
+
+#[test]
+fn a_model_is_found_by_its_id_but_only_by_those_who_may_use_it() {
+    let config = format!("[[models]]\nsource = '{TINY}'\nname = 'org/a b'");
+    let server = model(TINY).config(config).unwrap().start().unwrap();
+    let listed = server.client.get("/v1/models").unwrap().json["data"][0].take();
+    for path in ["/v1/models/org/a%20b", "/v1/models/org%2Fa%20b"] {
+        assert_eq!(server.client.get(path).unwrap().json, listed);
+    }
+    let client = add_tenant(&server, "a", json!({"models": [TINY]}));
+    for path in ["/v1/models/org/a%20b", "/v1/models/", "/v1/models/%ff"] {
+        assert_error(&client.get(path).unwrap(), 404, "model_not_found");
+    }
+}
+
+#[test]
+fn only_listed_origins_get_cors_headers_also_from_the_next_gateway() {
+    let launch = model(TINY).args(["--cpu-kernels", "portable"]);
+    let server = launch.config("cors_origins = ['https://a.example']").unwrap().start().unwrap();
+    let headers = |origin| format!("Origin: https://{origin}.example\r\nConnection: close\r\n");
+    let preflight = |origin| {
+        let asks = "Access-Control-Request-Method: POST\r\nAccess-Control-Request-Headers: authorization";
+        raw_replies(connect(&server.client, &format!("OPTIONS {CHAT} HTTP/1.1\r\n{}{asks}\r\n\r\n", headers(origin))))
+    };
+    let allowed = "access-control-allow-origin: https://a.example\r\n";
+    assert!(preflight("a").contains(allowed) && preflight("a").contains("allow-headers: authorization"));
+    assert!(!preflight("b").contains("allow-origin"));
+    assert!(raw_replies(connect(&server.client, &request("1.1", &headers("a"), &json!({})))).contains(allowed));
+
+    let socket =
+        connect(&server.client, &request("1.1", &headers("a"), &with(&endless(), json!({"max_tokens": 4000}))));
+    wait_for_metric(&server, "standfast_requests_running", 1.0);
+    replace(&server, Role::Gateway);
+    assert!(raw_replies(socket).contains(allowed));
+
+    std::fs::write(server.config_path(), "cors_origins = ['*']").unwrap();
+    command(&server, &["reload"]);
+    assert!(preflight("b").contains("allow-origin: https://b.example"));
+    refuses_to_start(model(TINY).args(["--cors-origin", "https://A.example/"]), &["written as https://a.example"]);
+}
+
+#[test]
+fn a_template_gets_its_variables_and_fails_only_its_own_request() {
+    let folder = Folder::tiny_llama();
+    let cases = [
+        ("loops", "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "too many steps"),
+        ("floods", "{% for i in range(999) %}{{ 'x' * 999999 }}{% endfor %}", "writes too much"),
+        ("recurses", "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("raises", "{{ raise_exception('not today') }}", "not today"),
+    ];
+    let branches: String =
+        cases.iter().map(|(name, code, _)| format!("{{% if {name} %}}{code}{{% endif %}}")).collect();
+    folder.write("chat_template.jinja", branches + "{{ greeting }}{{ '!' if add_generation_prompt }}");
+    let server = serve(&folder);
+    let body = |variables| {
+        with(&chat("a"), json!({"chat_template_kwargs": variables, "max_tokens": 1, "return_token_ids": true}))
+    };
+    for (name, _, cause) in cases {
+        assert!(assert_refused(&server.client, &body(json!({name: true})), "messages").contains(cause), "{name}");
+    }
+    assert_eq!(
+        post(&server.client, &body(json!({"greeting": "<eos>"})))["prompt_token_ids"].as_array().unwrap().len(),
+        6
+    );
+    assert_eq!(
+        rendered(&server.client, &with(&body(json!({"greeting": "hi"})), json!({"add_generation_prompt": false}))),
+        "hi"
+    );
+    assert!(server.status().unwrap().recoveries.is_empty());
+}

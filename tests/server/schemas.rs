@@ -1,0 +1,96 @@
+//! `response_format`, on a model whose weights are random: whatever is right in its replies is the grammar's doing.
+
+use serde_json::{Map, Value, json};
+use standfast_control::Role;
+
+use crate::operator::replace;
+use crate::support::*;
+
+fn asking(schema: Value) -> Value {
+    with(
+        &chat("a"),
+        json!({"seed": 1, "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}),
+    )
+}
+
+#[test]
+fn answers_match_their_schema_with_and_without_speculation() {
+    let servers = [serve(TINY), model(TINY).args(["--no-speculation"]).start().unwrap()];
+    let entry = json!({"type": "object", "properties": {"a long key, é": {"$ref": "#/$defs/digit"}}, "required": ["a long key, é"], "additionalProperties": false});
+    let body = asking(
+        json!({"type": "array", "items": entry, "minItems": 9, "maxItems": 9, "$defs": {"digit": {"type": "integer", "minimum": 0, "maximum": 9}}}),
+    );
+    for seed in 0..5 {
+        let body =
+            with(&body, json!({"seed": seed, "ignore_eos": true, "logit_bias": {"32": -100, "10": -100, "9": -100}}));
+        let [answer, plain] = servers.each_ref().map(|server| ask(&server.client, &body));
+        assert!(answer == plain && answer.finish == "stop");
+        let entries: [Map<_, _>; 9] = serde_json::from_str(&answer.text).unwrap();
+        assert!(entries.iter().all(|entry| entry.len() == 1 && entry["a long key, é"].as_u64().unwrap() < 10));
+    }
+    assert!(servers[0].metric("standfast_accepted_tokens_total").unwrap() > 100.0);
+
+    let object = with(
+        &chat("a"),
+        json!({"seed": 1, "response_format": {"type": "json_object"}, "logit_bias": {"125": 5, "34": 3}}),
+    );
+    serde_json::from_str::<Map<_, _>>(&ask(&servers[0].client, &object).text).unwrap();
+    assert_eq!(ask(&servers[0].client, &with(&body, json!({"max_tokens": 5}))).finish, "length");
+}
+
+#[test]
+fn an_answer_goes_on_inside_its_schema_after_any_kill() {
+    let server = serve_slowly("");
+    let body = asking(
+        json!({"type": "array", "items": {"type": "string", "minLength": 50, "maxLength": 50}, "minItems": 30, "maxItems": 30}),
+    );
+    let expected = drain(stream(&server.client, &body));
+    assert!(
+        serde_json::from_str::<[String; 30]>(&Answer::of(&expected).text)
+            .unwrap()
+            .iter()
+            .all(|text| text.chars().count() == 50)
+    );
+    let mut events = stream(&server.client, &body);
+    let mut seen: Vec<_> = events.by_ref().take(20).map(Result::unwrap).collect();
+    [Role::Executor, Role::Gateway, Role::Executor].into_iter().for_each(|role| replace(&server, role));
+    seen.extend(drain(events));
+    assert!(anonymous(seen) == anonymous(expected));
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
+    let server = serve(TINY);
+    let levels = (0..40).map(|level| {
+        let next = json!({"$ref": format!("#/$defs/{}", level + 1)});
+        (level.to_string(), json!({"allOf": [{"anyOf": [next, {"type": "object", "properties": {"a": next}}]}, {"anyOf": [next, {"type": "object", "properties": {"b": next}}]}]}))
+    });
+    let doubling =
+        json!({"$ref": "#/$defs/0", "$defs": Map::from_iter(levels.chain([("40".into(), json!({"type": "object"}))]))});
+    for (schema, cause) in [
+        (json!({"type": "strnig"}), "strnig"),
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"type": "string", "pattern": "("}), "regex"),
+        (json!({"type": "string", "format": "colour"}), "colour"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
+        (json!({"$ref": "#/$defs/missing"}), "missing"),
+        (json!({"$ref": "file:///absent.json"}), "absent.json"),
+        (json!({"$ref": "#"}), ""),
+        (json!({"type": "string", "description": "x".repeat(600_000)}), "larger than 512"),
+        (doubling, ""),
+    ] {
+        let message = assert_refused(&server.client, &asking(schema), "response_format");
+        assert!(message.contains(cause) && !message.contains("%json"), "{message}");
+    }
+    let deep = (0..200).fold(json!({}), |items, _| json!({"items": items}));
+    for schema in [deep, json!([]), Value::Null] {
+        assert_refused(&server.client, &asking(schema), "response_format.json_schema.schema");
+    }
+    assert_refused(
+        &server.client,
+        &with(&chat("a"), json!({"response_format": {"type": "xml"}})),
+        "response_format.type",
+    );
+    assert_eq!(server.metric("standfast_steps_total").unwrap(), 0.0);
+    assert!(server.status().unwrap().recoveries.is_empty());
+}

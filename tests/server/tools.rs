@@ -1,0 +1,274 @@
+//! Tool calls and thoughts in each format, through the chat and the responses API.
+
+use serde_json::{Value, json};
+use standfast_control::Role;
+use standfast_loadtest::{Client, Server};
+
+use crate::checkpoints::Folder;
+use crate::operator::replace;
+use crate::routes::rendered;
+use crate::support::*;
+
+/// For each format, what its templates write around a call. The last one knows no tools.
+const MARKS: [&str; 5] = ["<tool_call>", "<|start_header_id|>parameters", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", ""];
+
+fn with_template(folder: Folder, mark: &str, ending: &str) -> Server {
+    let calls =
+        format!("{{% for c in m.tool_calls %}}{mark}({{{{ c.id }}}} {{{{ c.function | tojson }}}}){{% endfor %}}");
+    let (tools, calls) = if mark.is_empty() { ("", "") } else { ("{{ tools | tojson if tools }}", &*calls) };
+    let message = "{{ m.role }} {{ m.tool_call_id }}:{{ m.reasoning_content }}{{ m.content }}";
+    folder.write(
+        "chat_template.jinja",
+        format!("{tools}{{% for m in messages %}}{message}{calls};{{% endfor %}}{ending}"),
+    );
+    folder.edit("config.json", json!({"max_position_embeddings": 8192}));
+    model(&folder).args(["--cpu-kernels", "portable"]).start().unwrap()
+}
+
+fn functions() -> [Value; 2] {
+    let parameters = json!({"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"]});
+    [json!({"name": "get", "parameters": parameters}), json!({"name": "get_time"})]
+}
+
+fn asking(changes: Value) -> Value {
+    let tools = functions().map(|function| json!({"type": "function", "function": function}));
+    with(&with(&chat("a"), json!({"tools": tools, "seed": 1})), changes)
+}
+
+/// The content, each call's name and arguments, and the finish. The stream must join to the same.
+#[track_caller]
+fn calls(client: &Client, body: &Value) -> (Value, Vec<(String, Value)>, String) {
+    let choice = post(client, body)["choices"][0].take();
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let whole = choice["message"]["tool_calls"].as_array().into_iter().flatten();
+    let whole: Vec<_> =
+        whole.map(|call| [text(&call["function"]["name"]), text(&call["function"]["arguments"])]).collect();
+    let (events, mut streamed, mut thoughts) = (drain(stream(client, body)), Vec::new(), String::new());
+    for delta in events
+        .iter()
+        .filter_map(|event| Some(serde_json::from_str::<Value>(event).ok()?["choices"][0]["delta"].clone()))
+    {
+        thoughts += &text(&delta["reasoning_content"]);
+        for call in delta["tool_calls"].as_array().into_iter().flatten() {
+            streamed.extend(call["id"].is_string().then(|| [text(&call["function"]["name"]), String::new()]));
+            streamed[call["index"].as_u64().unwrap() as usize][1] += &text(&call["function"]["arguments"]);
+        }
+    }
+    let Answer { text: content, finish, .. } = Answer::of(&events);
+    assert_eq!([&content, &thoughts], [&text(&choice["message"]["content"]), &text(&choice["message"]["reasoning"])]);
+    assert!(streamed == whole && choice["finish_reason"] == finish);
+    let parsed =
+        whole.into_iter().map(|[name, arguments]| (name, serde_json::from_str(&arguments).unwrap_or_default()));
+    (choice["message"]["content"].clone(), parsed.collect(), finish)
+}
+
+#[test]
+fn random_weights_make_valid_calls_in_every_format_when_they_must() {
+    let named = |name| json!({"type": "function", "function": {"name": name}});
+    let valid =
+        [("get".into(), json!({"days": 1})), ("get".into(), json!({"days": 2})), ("get_time".into(), json!({}))];
+    for mark in MARKS {
+        let (server, mut counts) = (with_template(Folder::tiny_llama(), mark, ""), Vec::new());
+        for seed in 0..8 {
+            let (content, made, finish) =
+                calls(&server.client, &asking(json!({"tool_choice": "required", "seed": seed})));
+            assert!(
+                content.is_null() && finish == "tool_calls" && made.iter().all(|call| valid.contains(call)),
+                "{mark}: {content} {made:?}"
+            );
+            counts.push(made.len());
+            let single = asking(json!({"tool_choice": "required", "seed": seed, "parallel_tool_calls": false}));
+            assert_eq!(calls(&server.client, &single).1.len(), 1);
+        }
+        assert!(counts.iter().any(|&count| count > 1), "{mark} never calls in parallel");
+        assert_eq!(calls(&server.client, &asking(json!({"tool_choice": named("get_time")}))).1, valid[2..]);
+        let allowed = json!({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named("get")]}});
+        assert!(
+            calls(&server.client, &asking(json!({"tool_choice": allowed})))
+                .1
+                .iter()
+                .all(|call| valid[..2].contains(call))
+        );
+        let either = asking(
+            json!({"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}, "logit_bias": {"22": 50}}),
+        );
+        assert_eq!(calls(&server.client, &either), (json!("7"), Vec::new(), "stop".into()));
+    }
+}
+
+#[test]
+fn a_model_that_chooses_to_call_is_read_even_where_its_markers_are_control_tokens() {
+    let scripts: [&[&str]; 4] = [
+        &["Well.", "<tool_call>", r#"{"name":"#, r#"▁"get", "arguments": {"da"#, r#"ys": 3}}"#, "</tool_call>"],
+        &["<|python_tag|>", r#"{"name": "get", "parameters": {"#, r#""days": 3}}"#],
+        &["[TOOL_CALLS]", r#"▁[{"name": "get", "arguments": {"days":"#, "▁3}}]"],
+        &["[TOOL_CALLS]", "get", "[ARGS]", r#"{"days": 3}"#],
+    ];
+    for (mark, script) in MARKS.into_iter().zip(scripts) {
+        let folder = Folder::reciting(script);
+        let control = (2..).zip(script).filter(|(_, text)| text.starts_with(['<', '['])).map(|(id, text)| {
+            json!({"id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+        });
+        folder.edit("tokenizer.json", json!({"added_tokens": control.collect::<Vec<_>>()}));
+        let server = with_template(folder, mark, "");
+        let content = if script[0] == "Well." { json!("Well.") } else { Value::Null };
+        assert_eq!(
+            calls(&server.client, &asking(json!({}))),
+            (content, vec![("get".into(), json!({"days": 3}))], "tool_calls".into())
+        );
+        assert_eq!(calls(&server.client, &asking(json!({"tool_choice": "none"}))).1, []);
+    }
+}
+
+#[test]
+fn a_strict_tool_binds_a_call_that_the_model_has_chosen_to_make() {
+    let strict = json!([{"type": "function", "function": with(&functions()[0], json!({"strict": true}))}]);
+    for (mark, opener) in [
+        (MARKS[0], "<tool_call>"),
+        (MARKS[1], "<|python_tag|>"),
+        (MARKS[2], "[TOOL_CALLS]"),
+        (MARKS[3], "[TOOL_CALLS]"),
+    ] {
+        let folder = Folder::tiny_llama();
+        let mut tokenizer = read_json(folder.path("tokenizer.json"));
+        let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+        let id = vocabulary.shift_remove("~").unwrap();
+        vocabulary.insert(opener.into(), id.clone());
+        folder.write("tokenizer.json", tokenizer.to_string());
+        let server = with_template(folder, mark, "");
+        let body = |bias| {
+            asking(
+                json!({"tools": strict, "logit_bias": {id.to_string(): bias}, "parallel_tool_calls": false, "max_tokens": 300}),
+            )
+        };
+        let (_, made, finish) = calls(&server.client, &body(100));
+        assert!(
+            finish == "tool_calls" && made.len() == 1 && [1, 2].iter().any(|days| made[0].1 == json!({"days": days})),
+            "{mark}"
+        );
+        let (content, made, _) = calls(&server.client, &body(-100));
+        assert!(made.is_empty() && content != "", "{mark}");
+    }
+}
+
+#[test]
+fn calls_and_results_reach_each_template_in_the_form_that_it_takes() {
+    let call = |id| json!({"id": id, "type": "function", "function": {"name": "get", "arguments": r#"{"days":1}"#}});
+    let result = |id| json!({"role": "tool", "tool_call_id": id, "content": "sun"});
+    let messages = json!([{"role": "assistant", "content": null, "tool_calls": [call("call_1"), call("abcdefghi")]}, result("call_1"), result("abcdefghi")]);
+    let get = r#"{"name": "get", "arguments": {"days": 1}}"#;
+    let expected = [
+        format!("assistant :@(call_1 {get})@(abcdefghi {get});tool call_1:sun;tool abcdefghi:sun;"),
+        format!("assistant :@(call_1 {get});assistant :@(abcdefghi {get});tool call_1:sun;tool abcdefghi:sun;"),
+        format!("assistant :@(74196fe72 {get})@(abcdefghi {get});tool 74196fe72:sun;tool abcdefghi:sun;"),
+        format!(
+            "assistant :<tool_call>\n{get}\n</tool_call>\n<tool_call>\n{get}\n</tool_call>;user :{0}\n{0};",
+            "<tool_response>\nsun\n</tool_response>"
+        ),
+    ];
+    for (mark, expected) in [MARKS[0], MARKS[1], MARKS[2], ""].into_iter().zip(expected) {
+        let server = with_template(Folder::tiny_llama(), mark, "");
+        assert_eq!(rendered(&server.client, &json!({"messages": messages})), expected.replace('@', mark));
+        assert!(rendered(&server.client, &asking(json!({}))).contains(r#""name": "get_time""#));
+
+        let item = |id| json!({"type": "function_call", "call_id": id, "name": "get", "arguments": r#"{"days":1}"#});
+        let output = |id| json!({"type": "function_call_output", "call_id": id, "output": [{"type": "input_text", "text": "sun"}]});
+        let input = [item("call_1"), item("abcdefghi"), output("call_1"), output("abcdefghi")];
+        let reply = post(&server.client, &json!({"instructions": null, "input": input, "max_output_tokens": 1}));
+        assert_eq!(reply["usage"]["input_tokens"], expected.replace('@', mark).len());
+    }
+}
+
+#[test]
+fn thoughts_have_their_own_field_and_item_and_come_before_a_schema() {
+    let folder = Folder::reciting(&["<think>", "▁Hm", "m.", "</think>", "▁7"]);
+    let server = with_template(folder, "", "{{ '<think></think>' if enable_thinking is false }}");
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": "?"}}});
+    assert_eq!(calls(&server.client, &chat("a")).0, "7");
+    assert_eq!(post(&server.client, &chat("a"))["choices"][0]["message"]["reasoning_content"], "Hmm.");
+    let unthinking = with(&chat("a"), json!({"chat_template_kwargs": {"enable_thinking": false}}));
+    assert_eq!(calls(&server.client, &unthinking).0, "<think> Hmm.</think> 7");
+    let reply = post(&server.client, &json!({"instructions": "a", "input": "b"}));
+    assert_eq!([0, 1].map(|index| &reply["output"][index]["content"][0]["text"]), ["Hmm.", "7"]);
+    assert_eq!(reply["usage"]["output_tokens_details"]["reasoning_tokens"], 4);
+
+    let folder = Folder::reciting(&["<think>", "▁Hm", "</think>", "\n\n", r#""!""#, r#""?""#]);
+    let reply =
+        post(&with_template(folder, "", "{# <think> #}").client, &with(&chat("a"), json!({"response_format": format})));
+    let message = &reply["choices"][0]["message"];
+    assert_eq!([&message["reasoning"], &message["content"]], ["Hm", r#""?""#]);
+}
+
+#[test]
+fn a_call_streams_on_through_kills_in_both_apis() {
+    let server = with_template(Folder::tiny_llama(), MARKS[0], "");
+    let schema =
+        json!({"properties": {"a": {"type": "string", "minLength": 600, "maxLength": 600}}, "required": ["a"]});
+    let function = json!({"type": "function", "name": "f", "parameters": schema});
+    let required = json!({"tool_choice": "required", "parallel_tool_calls": false, "seed": 1});
+    let bodies = [
+        with(&chat("a"), json!({"tools": [{"function": function}]})),
+        json!({"instructions": "a", "input": "b", "tools": [function]}),
+    ];
+    for body in bodies.map(|body| with(&body, required.clone())) {
+        // Each id becomes the number of its first appearance.
+        let converse = |kills: &[Role]| {
+            let mut events = stream(&server.client, &body);
+            let first: Vec<_> = events.by_ref().take(10).map(Result::unwrap).collect();
+            kills.iter().for_each(|&role| replace(&server, role));
+            let (text, mut ids) = ([first, drain(events)].concat().join("\n"), Vec::new());
+            let number = |part: &str| match part.rsplit_once(['_', '-']).map(|(_, digits)| digits.len()) {
+                Some(24 | 32) if part.is_ascii() => {
+                    ids.extend((!ids.contains(&part.to_owned())).then(|| part.to_owned()));
+                    format!("{:?}", ids.iter().position(|id| id == part))
+                }
+                _ if part.len() == 12 && part.starts_with(":1") => "time".into(),
+                _ => part.into(),
+            };
+            text.split('"').map(number).collect::<String>()
+        };
+        converse(&[]);
+        let expected = converse(&[]);
+        assert!(expected.contains("finish_reason:tool_calls") || expected.contains("response.completed"));
+        assert_eq!(converse(&[Role::Gateway, Role::Executor, Role::Gateway]), expected);
+    }
+}
+
+#[test]
+fn a_response_that_cannot_be_finished_fails_and_keeps_counting() {
+    let server = serve(Folder::failing_after_green());
+    let events = drain(stream(&server.client, &json!({"instructions": "a", "input": "b"})));
+    let events: Vec<Value> = events.iter().map(|event| serde_json::from_str(event).unwrap()).collect();
+    assert!((0..).zip(&events).all(|(number, event)| event["sequence_number"] == number));
+    assert_eq!([&events[events.len() - 2]["delta"], &events[events.len() - 1]["type"]], [" green", "response.failed"]);
+}
+
+#[test]
+fn bad_tools_and_what_needs_storage_are_named() {
+    let server = serve(TINY);
+    let tool = |function| json!({"tools": [{"type": "function", "function": function}], "tool_choice": "required"});
+    for (changes, param) in [
+        (json!({"tools": [{"type": "custom"}]}), "tools[0].type"),
+        (json!({"tools": vec![json!({"function": {"name": "f"}}); 2]}), "tools[1].function.name"),
+        (json!({"tools": vec![json!({}); 513]}), "tools"),
+        (tool(json!({"name": "a \"b\""})), "tools[0].function.name"),
+        (tool(json!({"name": "f", "parameters": {"type": "string"}})), "tools[0].function.parameters"),
+        (tool(json!({"name": "f", "parameters": {"not": {}}})), "tools"),
+        (json!({"tool_choice": "always"}), "tool_choice"),
+        (json!({"tool_choice": {"type": "function", "function": {"name": "other"}}}), "tool_choice.function.name"),
+    ] {
+        assert_refused(&server.client, &asking(changes), param);
+    }
+    for (changes, param) in [
+        (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
+        (json!({"background": true}), "background"),
+        (json!({"input": null}), "input"),
+        (json!({"input": [{"type": "item_reference"}]}), "input[0].type"),
+        (json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}), "input[0].content[0].type"),
+        (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (json!({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}), "text.format"),
+    ] {
+        assert_refused(&server.client, &with(&json!({"instructions": "a", "input": "b"}), changes), param);
+    }
+    assert_eq!(server.metric("standfast_steps_total").unwrap(), 0.0);
+}
