@@ -1,5 +1,6 @@
 //! The benchmarks behind `docs/performance.md`. Each starts its own server and measures it over HTTP.
 
+mod embeddings;
 mod footprint;
 mod gateway;
 mod machine;
@@ -7,6 +8,7 @@ mod overhead;
 mod pause;
 mod perplexity;
 mod scaling;
+mod schema;
 mod shortcuts;
 mod speed;
 mod tenants;
@@ -64,6 +66,14 @@ enum Benchmark {
     Cache,
     /// Decoding with and without speculation
     Speculation,
+    /// Decoding with and without a JSON schema
+    Schema,
+    /// Texts a second, beside sentence-transformers; use it with an encoder
+    Embeddings {
+        /// An interpreter that has sentence-transformers
+        #[arg(long, value_name = "FILE")]
+        python: PathBuf,
+    },
     /// Ten times the context, and ten times the streams
     Scaling,
     /// Requests a second, and their latency; use it with synthetic:tiny
@@ -111,6 +121,8 @@ fn main() -> Result<()> {
         Benchmark::Perplexity { text, chunks } => perplexity::run(&server, threads, &text, chunks),
         Benchmark::Cache => shortcuts::cache(&server),
         Benchmark::Speculation => shortcuts::speculation(&server, &start(&[])?),
+        Benchmark::Schema => schema::run(&server),
+        Benchmark::Embeddings { python } => embeddings::run(&server, &model, threads, &python),
         Benchmark::Scaling => scaling::run(&server),
         Benchmark::Gateway => gateway::run(&server),
         Benchmark::Pause { fault, times } => pause::run(&mut server, fault, times),

@@ -52,8 +52,11 @@ impl ImageDraft {
         }
     }
 
+    /// With zeros up to the next aligned offset. So the parts of a stacked vector are written in order.
     pub fn write_vector(&mut self, offset: usize, values: &[f32]) -> io::Result<()> {
-        self.write(offset, bytemuck::cast_slice(values))
+        let mut bytes: Vec<u8> = bytemuck::cast_slice(values).to_vec();
+        bytes.resize((offset + bytes.len()).next_multiple_of(ALIGNMENT_BYTES) - offset, 0);
+        self.write(offset, &bytes)
     }
 
     /// `read` fetches one output's weights, in the matrix's 16-bit format. A gated matrix's up rows are numbered after

@@ -5,7 +5,6 @@
 
 use std::sync::{Arc, LazyLock};
 
-use anyhow::Result;
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
@@ -101,11 +100,19 @@ fn has(mask: &[u32], token: u32) -> bool {
     mask.get(token as usize / 32).is_some_and(|bits| bits >> (token % 32) & 1 == 1)
 }
 
-/// Says why a grammar cannot be used.
-pub fn check(grammar: &str) -> Result<()> {
+/// Says why a grammar cannot be used, without quoting it: its user has seen only the schemas in it.
+pub fn check(grammar: &str) -> Result<(), String> {
     static BYTES: LazyLock<Lexicon> =
         LazyLock::new(|| Lexicon::new((0..=u8::MAX).map(|byte| vec![byte]).collect(), &[]));
-    BYTES.guide(grammar).matcher.compute_mask_or_eos().map(drop)
+    BYTES.guide(grammar).matcher.compute_mask_or_eos().map(drop).map_err(|error| {
+        let error = error.to_string().replace("NoExtensionBias", "no text can match it");
+        let cause = error.split_once("failed to compile JSON schema: ").map_or(&*error, |(_, cause)| cause);
+        let is_ours = |line: &&str| {
+            line.starts_with('<')
+                || line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
+        };
+        cause.lines().take_while(|line| !is_ours(line)).map(str::trim).collect::<Vec<_>>().join(" ")
+    })
 }
 
 /// A rule's right side that matches the JSON of this schema.
@@ -145,6 +152,6 @@ mod tests {
     #[test]
     fn a_schema_cannot_ask_to_be_read_leniently() {
         let schema = json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}});
-        assert!(check(&of_schema(schema)).unwrap_err().to_string().contains("uniqueItems"));
+        assert!(check(&of_schema(schema)).unwrap_err().contains("uniqueItems"));
     }
 }

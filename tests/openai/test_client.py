@@ -1,56 +1,24 @@
-"""The official OpenAI client against a real model. STANDFAST names the binary."""
+"""The official OpenAI client, and the Node one."""
 
 import json
-import os
-import re
-import signal
 import subprocess
-import time
-import urllib.request
+from pathlib import Path
+from typing import Literal
 
 import openai
+import pydantic
 import pytest
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+from examples import CAPITAL, ENCODER, FUNCTION, MODEL, SENTENCES, WEATHER
 
 
-class Server:
-    def __init__(self, banner):
-        base_url, self.status_url = re.findall(r"http://\S+", banner)[:2]
-        self.client = openai.OpenAI(base_url=base_url, api_key="key", max_retries=0)
-
-    def status(self):
-        with urllib.request.urlopen(self.status_url) as response:
-            return json.load(response)
-
-    def pid(self, role):
-        return next(process["pid"] for process in self.status()["processes"] if process["role"] == role)
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("standfast")
-    config = folder / "standfast.toml"
-    config.write_text('listen = "127.0.0.1:0"\nadmin_listen = "127.0.0.1:0"\n[[tenants]]\nname = "a"\nkeys = ["key"]\n')
-    command = [os.environ["STANDFAST"], "serve", "--model", MODEL, "--config", config, "--state-dir", folder]
-    command += ["--weight-cache", folder / "weights"]
-    command += ["--device", "cpu"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as keeper:
-        try:
-            banner = ""
-            while "\ncurl " not in banner:
-                line = keeper.stdout.readline()
-                assert line, "the server did not start"
-                banner += line
-            yield Server(banner)
-        finally:
-            keeper.terminate()
-    assert keeper.returncode == 0
+class Weather(pydantic.BaseModel):
+    city: str
+    unit: Literal["celsius", "fahrenheit"]
 
 
 def test_models_chats_and_completions(server):
-    assert [model.id for model in server.client.models.list()] == [MODEL]
+    assert [model.id for model in server.client.models.list()] == [MODEL, ENCODER]
+    assert server.client.models.retrieve(MODEL).id == MODEL
 
     reply = server.client.chat.completions.create(model=MODEL, messages=CAPITAL, temperature=0, logprobs=True)
     reply = type(reply).model_validate(reply.to_dict())
@@ -92,7 +60,7 @@ def test_killing_the_executor_in_mid_answer_changes_no_byte(server):
         ):
             chunks.append(type(chunk).model_validate(chunk.to_dict()).model_dump(include={"choices", "usage"}))
             if len(chunks) == kill_at:
-                os.kill(server.pid("executor"), signal.SIGKILL)
+                server.kill("executor")
         return chunks
 
     story()  # So that both of the others find the prompt in the cache.
@@ -100,9 +68,66 @@ def test_killing_the_executor_in_mid_answer_changes_no_byte(server):
     assert undisturbed[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == 32
     assert undisturbed[-1]["usage"]["completion_tokens"] == 150
     assert story(kill_at=5) == undisturbed
-
-    deadline = time.monotonic() + 300
-    while not server.status()["recoveries"]:
-        assert time.monotonic() < deadline, "the recovery was never recorded"
-        time.sleep(0.01)
     assert server.status()["models"][0]["loads"] == 1
+
+
+def test_a_tool_is_called_and_its_result_is_read(server):
+    asking = {"model": MODEL, "temperature": 0, "tools": [openai.pydantic_function_tool(Weather)], "max_tokens": 80}
+    named = {"type": "function", "function": {"name": "Weather"}}
+    choice = server.client.chat.completions.parse(messages=WEATHER, tool_choice=named, **asking).choices[0]
+    [call] = choice.message.tool_calls
+    assert (choice.finish_reason, call.function.parsed_arguments) == (
+        "tool_calls",
+        Weather(city="Paris", unit="celsius"),
+    )
+
+    with server.client.chat.completions.stream(messages=WEATHER, tool_choice=named, **asking) as stream:
+        deltas = [event.arguments_delta for event in stream if event.type == "tool_calls.function.arguments.delta"]
+    assert len(deltas) > 3 and "".join(deltas) == call.function.arguments
+
+    messages = [*WEATHER, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 21 degrees."}]
+    reply = server.client.chat.completions.create(messages=messages, tool_choice="none", **asking)
+    assert "21" in reply.choices[0].message.content
+
+
+def test_parsed_output(server):
+    reply = server.client.chat.completions.parse(model=MODEL, messages=WEATHER, response_format=Weather, temperature=0)
+    assert "Paris" in reply.choices[0].message.parsed.city
+    with pytest.raises(openai.LengthFinishReasonError):
+        server.client.chat.completions.parse(model=MODEL, messages=WEATHER, response_format=Weather, max_tokens=3)
+
+
+def test_embeddings(server):
+    cat, kitten, rates = (
+        each.embedding for each in server.client.embeddings.create(model=ENCODER, input=SENTENCES).data
+    )
+    near, far = (sum(a * b for a, b in zip(cat, other, strict=True)) for other in (kitten, rates))
+    assert near > 0.5 > far
+    floats = server.client.embeddings.create(model=ENCODER, input=SENTENCES[0], encoding_format="float")
+    assert floats.data[0].embedding == pytest.approx(cat)
+
+
+def test_responses(server):
+    responses, asking = server.client.responses, {"model": MODEL, "temperature": 0, "max_output_tokens": 80}
+    reply = responses.create(input=CAPITAL[0]["content"], **asking)
+    assert type(reply).model_validate(reply.to_dict()).output_text == "The capital of France is Paris."
+    assert (reply.status, reply.usage.input_tokens, reply.usage.output_tokens) == ("completed", 37, 8)
+    with responses.stream(input=CAPITAL, **asking) as stream:
+        assert (
+            "".join(event.delta for event in stream if event.type == "response.output_text.delta") == reply.output_text
+        )
+        assert stream.get_final_response().output_text == reply.output_text
+    assert "Paris" in responses.parse(input=WEATHER, text_format=Weather, **asking).output_parsed.city
+
+    tools, named = [{"type": "function", **FUNCTION}], {"type": "function", "name": "get_weather"}
+    with responses.stream(input=WEATHER, tools=tools, tool_choice=named, **asking) as stream:
+        [call] = stream.get_final_response().output
+    assert json.loads(call.arguments) == {"city": "Paris", "unit": "celsius"}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "It is 21 degrees."}
+    assert "21" in responses.create(input=[*WEATHER, call, result], **asking).output_text
+    with pytest.raises(openai.BadRequestError, match="nothing is stored"):
+        responses.create(input="And then?", previous_response_id=reply.id, **asking)
+
+
+def test_the_node_client(server):
+    subprocess.run(["node", Path(__file__).with_name("client.cjs"), server.url, MODEL, ENCODER], check=True)

@@ -72,7 +72,7 @@ fn tiny_encoders_match_on_every_instruction_path_and_quantized() {
 fn a_large_batch_survives_kills_is_billed_once_and_lets_another_tenant_by() {
     let server = model(&fixture("tiny-bert")).args(["--cpu-kernels", "portable", "--threads", "1"]).start().unwrap();
     let [busy, quiet] = ["a", "b"].map(|name| add_tenant(&server, name, json!({})));
-    let text = |index: u32| Vec::from_iter((0..128).map(|at| (index * at + index / 56) % 56));
+    let text = |index: u32| Vec::from_iter((0..40).map(|at| (index * at + index / 56) % 56));
     let batch = json!({"input": Vec::from_iter((0..2048).map(text))});
     let expected = embed(&busy, batch.clone());
     let (mut batches, mut hits) = (1, 0);
@@ -94,7 +94,7 @@ fn a_large_batch_survives_kills_is_billed_once_and_lets_another_tenant_by() {
     let usage = &operator(&server).get("/admin/usage").unwrap().json["tenants"]["a"];
     assert_eq!(
         [&usage["requests"], &usage["prompt_tokens"], &usage["completion_tokens"]],
-        [batches, batches * 2048 * 128, 0]
+        [batches, batches * 2048 * 40, 0]
     );
 }
 

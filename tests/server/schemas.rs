@@ -80,6 +80,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
         (doubling, ""),
     ] {
         let message = assert_refused(&server.client, &asking(schema), "response_format");
+        println!("{message}");
         assert!(message.contains(cause) && !message.contains("%json"), "{message}");
     }
     let deep = (0..200).fold(json!({}), |items, _| json!({"items": items}));

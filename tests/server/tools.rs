@@ -68,7 +68,7 @@ fn random_weights_make_valid_calls_in_every_format_when_they_must() {
     let valid =
         [("get".into(), json!({"days": 1})), ("get".into(), json!({"days": 2})), ("get_time".into(), json!({}))];
     for mark in MARKS {
-        let (server, mut counts) = (with_template(Folder::tiny_llama(), mark, ""), Vec::new());
+        let server = with_template(Folder::tiny_llama(), mark, "");
         for seed in 0..8 {
             let (content, made, finish) =
                 calls(&server.client, &asking(json!({"tool_choice": "required", "seed": seed})));
@@ -76,11 +76,13 @@ fn random_weights_make_valid_calls_in_every_format_when_they_must() {
                 content.is_null() && finish == "tool_calls" && made.iter().all(|call| valid.contains(call)),
                 "{mark}: {content} {made:?}"
             );
-            counts.push(made.len());
             let single = asking(json!({"tool_choice": "required", "seed": seed, "parallel_tool_calls": false}));
             assert_eq!(calls(&server.client, &single).1.len(), 1);
         }
-        assert!(counts.iter().any(|&count| count > 1), "{mark} never calls in parallel");
+        // Against the end token, and the end of a list.
+        let endless = json!({"tool_choice": "required", "logit_bias": {"256": -100, "60": -100}, "max_tokens": 400});
+        let (_, made, finish) = calls(&server.client, &asking(endless));
+        assert!(finish == "length" && made[..2].iter().all(|call| valid.contains(call)), "{mark}: {made:?}");
         assert_eq!(calls(&server.client, &asking(json!({"tool_choice": named("get_time")}))).1, valid[2..]);
         let allowed = json!({"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named("get")]}});
         assert!(

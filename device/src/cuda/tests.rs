@@ -70,6 +70,7 @@ impl Bench<'_> {
         let squares =
             (args.from_squares != 0).then(|| self.read::<f32>(args.from_squares, rows, padded(depth) / GROUP));
         let before = is(Finish::Add).then(|| self.read::<f32>(args.to, rows, stride));
+        let bias = |output: usize| if args.bias == 0 { 0.0 } else { self.plain(args.bias)[output] };
         let expect = |row: usize, output: usize| {
             let mean = |squares: &Table| squares[row].iter().sum::<f64>() / depth as f64 + f64::from(args.epsilon);
             let sum = |output: usize| {
@@ -78,7 +79,7 @@ impl Bench<'_> {
             };
             match sum(output) {
                 gate if is(Finish::Gate) => gate / (1.0 + (-gate).exp()) * sum(outputs + output),
-                sum => sum + before.as_ref().map_or(0.0, |before| before[row][output]),
+                sum => sum + bias(output) + before.as_ref().map_or(0.0, |before| before[row][output]),
             }
         };
         let expected: Table = (0..rows).map(|row| (0..outputs).map(|output| expect(row, output)).collect()).collect();
@@ -107,7 +108,11 @@ impl Bench<'_> {
             Launch::Attention(args) => {
                 let qkv = self.read::<f32>(args.qkv, rows[0], args.qkv_stride as usize);
                 for (row, actual) in self.read::<bf16>(args.to, rows[0], args.to_stride as usize).iter().enumerate() {
-                    assert_close(actual, &reference_attention(&self.model.program, &qkv, row, None), ATTENDED);
+                    assert_close(
+                        actual,
+                        &reference_attention(&self.model.program, &qkv, row, Some(args.window as usize)),
+                        ATTENDED,
+                    );
                 }
             }
             Launch::Keep(args) => {

@@ -9,7 +9,6 @@ mod storm;
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::LazyLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, channel};
 
@@ -163,11 +162,17 @@ impl<'a> Sim<'a> {
     }
 }
 
-/// Each token but the poison is spelled as its number and a space.
-fn compile(_: &str, grammar: &str, reply: &[u32]) -> Receiver<Guide> {
-    static LEXICON: LazyLock<Lexicon> =
-        LazyLock::new(|| Lexicon::new((0..POISON).map(|token| format!("{token} ").into()).collect(), &[END_TOKEN]));
-    let (mut guide, (answer, answered)) = (LEXICON.guide(grammar), channel());
+/// An odd token, then an even one, and so on. Each is spelled as its number and a space.
+const GRAMMAR: &str = "start: (/[0-9]*[13579] / /[0-9]*[02468] /)*";
+
+fn compile(_: &str, _: &str, reply: &[u32]) -> Receiver<Guide> {
+    thread_local!(static FRESH: Guide = {
+        let mut guide = Lexicon::new((0..POISON).map(|token| format!("{token} ").into()).collect(), &[END_TOKEN]).guide(GRAMMAR);
+        // So that its copies need not build their lexers again.
+        guide.masks(&[1, 2]);
+        guide
+    });
+    let (mut guide, (answer, answered)) = (FRESH.with(Guide::duplicate), channel());
     reply.iter().for_each(|&token| guide.follow(token));
     answer.send(guide).unwrap();
     answered

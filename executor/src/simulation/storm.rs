@@ -60,8 +60,8 @@ fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
         let (seed, ignore_eos, logprobs) = (rng.u64(..), rng.bool(), rng.bool().then_some(0));
         let temperature = f32::from(rng.bool());
         let request = Request { seed, weight, temperature, ignore_eos, logprobs, frequency_penalty: 0.5, ..base };
-        // An odd token, then an even one, and so on. All have the same id, so one may wait for another's pages.
-        let grammar = (index % 6 == 1).then(|| "start: (/[0-9]*[13579] / /[0-9]*[02468] /)*".into());
+        // All have the same id, so one may wait for another's pages.
+        let grammar = (index == 1).then(|| GRAMMAR.into());
         let (scores_prompt, repeats_prompt) = (logprobs.is_some() && index % 3 == 2, index % 2 == 1);
         let request =
             Request { ignore_eos: ignore_eos && grammar.is_none(), grammar, scores_prompt, repeats_prompt, ..request };

@@ -108,7 +108,7 @@ fn call_rules(format: CallFormat, tools: &Tools) -> Vec<String> {
     let rules = [
         format!("opener: {opener}{}", if format == CallFormat::Bare { "?" } else { "" }),
         format!("text_and_opener[lazy]: TEXT {opener}"),
-        r"NO_CALL: TEXT & ~/\s*(<\|python_tag\|>\s*)?\{(?s:.*)/".into(),
+        r"NO_CALL: TEXT & ~/\s*(<\|python_tag\|>|\{)(?s:.*)/".into(),
         format!("calls: {before} call {more} {after}"),
         format!("call: {}", tools.allowed().enumerate().map(call).collect::<Vec<_>>().join(" | ")),
     ];
@@ -125,9 +125,4 @@ fn arguments_schema(parameters: Option<Map<String, Value>>) -> Map<String, Value
     schema.extend(is_plain.then(|| ("additionalProperties".into(), false.into())));
     schema.insert("type".into(), "object".into());
     schema
-}
-
-/// Without the place in our grammar, which the caller has never seen.
-pub fn cause(error: &anyhow::Error) -> String {
-    error.to_string()
 }

@@ -106,7 +106,7 @@ impl Job {
     /// Even a short schema can take long.
     pub fn check_grammar(self) -> Result<Self, ApiError> {
         if let Some((param, grammar)) = self.grammar_param.zip(self.choices[0].0.grammar.as_ref()) {
-            let refusal = |error| ApiError::invalid(param, format!("cannot be enforced: {}", grammar::cause(&error)));
+            let refusal = |error| ApiError::invalid(param, format!("cannot be enforced: {error}"));
             standfast_grammar::check(grammar).map_err(refusal)?;
         }
         Ok(self)

@@ -77,7 +77,7 @@ __device__ inline void finish_row(const ProductArgs& args, u32 row, u32 group, f
         for (u32 part = lane; part < parts; part += WARP) squares += args.from_squares[row * parts + part];
         value *= rsqrtf(warp_sum(squares) / args.depth + args.epsilon);
     }
-    if (args.bias) value += args.bias[min(group * GROUP + lane, args.outputs - 1)];
+    if (args.bias) value += args.bias[group * GROUP + lane];
     const u64 start = (u64)row * args.to_stride;
     if (args.finish == GATE) {
         const float up = __shfl_xor_sync(ALL_LANES, value, GROUP / 2);
