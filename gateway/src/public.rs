@@ -106,10 +106,14 @@ fn show_model(gateway: &Gateway, caller: &Caller, id: &str) -> Result<Response, 
 }
 
 fn describe(model: &Model) -> Value {
-    json!({
+    let mut description = json!({
         "id": model.id, "object": "model", "created": model.created_unix_s, "owned_by": "standfast",
         "max_model_len": model.context(),
-    })
+    });
+    if let Some(dimensions) = model.dimensions() {
+        description["dimensions"] = dimensions.into();
+    }
+    description
 }
 
 async fn post(

@@ -180,8 +180,9 @@ impl Model {
         Ok(Self { lane: number, origin, id, vocabulary, created_unix_s, text, desk })
     }
 
-    pub fn is_encoder(&self) -> bool {
-        self.desk.journal().geometry().vector_len > 0
+    /// Of its embeddings, if it is an encoder.
+    pub fn dimensions(&self) -> Option<usize> {
+        Some(self.desk.journal().geometry().vector_len).filter(|&len| len > 0)
     }
 
     pub fn context(&self) -> usize {

@@ -55,6 +55,7 @@ fn real_encoders_match_and_a_text_has_the_same_bits_alone_and_as_floats() {
         assert_eq!(alone["usage"], json!({"prompt_tokens": 3, "total_tokens": 3}));
         assert_eq!(embed(&server.client, json!({"input": [101, 1037, 102]})), vectors[..1]);
         assert!(server.banner.contains("/v1/embeddings"));
+        assert_eq!(server.client.get("/v1/models").unwrap().json["data"][0]["dimensions"], 384);
     }
 }
 

@@ -79,9 +79,17 @@ pub fn n(fields: &Fields<'_>) -> Result<usize, ApiError> {
 }
 
 fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
-    fields.unsupported("min_tokens", &["0"])?;
-    fields.unsupported("stop_token_ids", &["[]"])?;
+    let harmless = [
+        ("min_tokens", "0"),
+        ("stop_token_ids", "[]"),
+        ("bad_words", "[]"),
+        ("include_stop_str_in_output", "false"),
+        ("skip_special_tokens", "true"),
+        ("use_beam_search", "false"),
+    ];
+    harmless.into_iter().try_for_each(|(name, value)| fields.unsupported(name, &[value]))?;
     let refused = [
+        "allowed_token_ids",
         "prompt_logprobs",
         "truncate_prompt_tokens",
         "structured_outputs",

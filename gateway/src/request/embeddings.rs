@@ -23,7 +23,7 @@ enum Encoding {
 
 /// All inputs share one slot.
 pub fn parse(fields: &Fields<'_>, model: Arc<Model>, base: Request) -> Result<Job, ApiError> {
-    fields.unsupported("dimensions", &[&model.desk.journal().geometry().vector_len.to_string()])?;
+    fields.unsupported("dimensions", &[&model.dimensions().unwrap_or_default().to_string()])?;
     let base64 = fields.get("encoding_format")? == Some(Encoding::Base64);
     let kept = match fields.within("truncate_prompt_tokens", -1..=model.context() as i64)? {
         Some(-1) => Some(model.context()),

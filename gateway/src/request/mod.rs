@@ -71,7 +71,7 @@ impl Job {
     pub fn prepare(gateway: &Gateway, caller: &Caller, api: Api, body: &[u8]) -> Result<Self, ApiError> {
         let fields = Fields::of_body(body)?;
         let model = gateway.model_for(&caller.tenant, fields.get::<String>("model")?.as_deref())?;
-        match (model.is_encoder(), api == Api::Embeddings) {
+        match (model.dimensions().is_some(), api == Api::Embeddings) {
             (true, false) => return Err(fields.invalid("model", "gives only embeddings; use /v1/embeddings")),
             (false, true) => return Err(fields.invalid("model", "generates text, and gives no embeddings")),
             _ => {}

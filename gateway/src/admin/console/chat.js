@@ -58,10 +58,11 @@ export async function offerModels(served) {
   if (card.hidden || signature === offeredFor) return;
   offeredFor = signature;
   try {
-    /** @type {{data: {id: string}[]}} */
+    /** @type {{data: {id: string, dimensions?: number}[]}} */
     const { data } = await (await get("v1/models", PATIENCE_MS)).json();
     const chosen = modelChoice.value;
-    modelChoice.replaceChildren(...data.map(({ id }) => new Option(id, id, false, id === chosen)));
+    const chatting = data.filter(({ dimensions }) => !dimensions);
+    modelChoice.replaceChildren(...chatting.map(({ id }) => new Option(id, id, false, id === chosen)));
   } catch {
     // The next status brings another try.
     offeredFor = null;
