@@ -311,7 +311,10 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         counters.guesses.fetch_add(work.draft.len() as u64, Relaxed);
         for (index, result) in results.iter().enumerate() {
-            let Some(Chosen { token, logprobs }) = result else { return Some(End::Failed) };
+            let Some(Chosen { token, logprobs }) = result else {
+                let is_stuck = sequence.masks(&[]).iter().any(|mask| mask.iter().all(|&bits| bits == 0));
+                return Some(if is_stuck { End::Stuck } else { End::Failed });
+            };
             self.writer.append_token(sequence.place, sequence.tokens.len(), *token);
             if !logprobs.is_empty() {
                 self.writer.append_logprobs(sequence.place.slot, sequence.tokens.len(), logprobs);
@@ -366,7 +369,9 @@ fn outputs(sequence: &mut Sequence, work: &Work, first_row: usize) -> Vec<Output
 
 impl Rules {
     fn end_after(&self, sequence: &Sequence, token: u32) -> Option<End> {
-        if !sequence.request.ignore_eos && self.end_tokens.contains(&token) {
+        if !sequence.request.ignore_eos && self.end_tokens.contains(&token)
+            || sequence.request.stop_tokens.contains(&token)
+        {
             Some(End::Stop)
         } else {
             (sequence.generated() == sequence.request.max_tokens).then_some(End::Length)

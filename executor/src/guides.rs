@@ -1,9 +1,9 @@
 //! Compiles grammars on a thread of its own, so that neither a large schema nor a takeover holds up other streams.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
-use std::{io, thread};
+use std::{io, iter, thread};
 
 use standfast_grammar::{Guide, Lexicon};
 
@@ -12,14 +12,15 @@ const KEPT_GRAMMARS: usize = 16;
 /// More than the gateway's thread had, which has compiled each grammar before.
 const STACK_BYTES: usize = 64 << 20;
 
-/// Starts on a guide for a tenant's grammar, which has followed the reply so far.
-pub type Compiler = Box<dyn Fn(&str, &str, &[u32]) -> Receiver<Guide>>;
+/// Starts on a guide for a tenant's grammar, which has followed the reply so far. A `None` may come first, which
+/// only tests whether anybody still waits.
+pub type Compiler = Box<dyn Fn(&str, &str, &[u32]) -> Receiver<Option<Guide>>>;
 
 struct Order {
     /// With the tenant, since the speed of a kept grammar would tell one tenant of another's.
     key: (String, String),
     reply: Vec<u32>,
-    answer: Sender<Guide>,
+    answer: Sender<Option<Guide>>,
 }
 
 struct Source {
@@ -45,17 +46,27 @@ pub fn start(spellings: String, end_tokens: Vec<u32>, wake: impl Fn() + Send + '
     }))
 }
 
+/// Tenants take turns.
 fn compile(source: &Source, inbox: Receiver<Order>, wake: impl Fn()) {
-    let mut kept = VecDeque::<(_, Guide)>::new();
-    for Order { key, reply, answer } in inbox {
-        let known = kept.iter().position(|(known, _)| *known == key).and_then(|index| kept.remove(index));
-        let fresh = known.map_or_else(|| source.lexicon().guide(&key.1), |(_, guide)| guide);
-        let mut guide = fresh.duplicate();
-        reply.into_iter().for_each(|token| guide.follow(token));
-        let _ = answer.send(guide);
-        wake();
-        kept.push_front((key, fresh));
-        kept.truncate(KEPT_GRAMMARS);
+    let (mut kept, mut queues) = (VecDeque::<(_, Guide)>::new(), BTreeMap::<_, VecDeque<_>>::new());
+    loop {
+        let Ok(first) = queues.is_empty().then(|| inbox.recv()).transpose() else { return };
+        for order in first.into_iter().chain(inbox.try_iter()) {
+            queues.entry(order.key.0.clone()).or_default().push_back(order);
+        }
+        for queue in queues.values_mut() {
+            let mut wanted = iter::from_fn(|| queue.pop_front()).filter(|order| order.answer.send(None).is_ok());
+            let Some(Order { key, reply, answer }) = wanted.next() else { continue };
+            let known = kept.iter().position(|(known, _)| *known == key).and_then(|index| kept.remove(index));
+            let fresh = known.map_or_else(|| source.lexicon().guide(&key.1), |(_, guide)| guide);
+            let mut guide = fresh.duplicate();
+            reply.into_iter().for_each(|token| guide.follow(token));
+            let _ = answer.send(Some(guide));
+            wake();
+            kept.push_front((key, fresh));
+            kept.truncate(KEPT_GRAMMARS);
+        }
+        queues.retain(|_, queue| !queue.is_empty());
     }
 }
 

@@ -41,7 +41,7 @@ pub struct Sequence {
 pub enum Guidance {
     Free,
     /// Its grammar is being compiled, and it cannot run.
-    Awaited(Receiver<Guide>),
+    Awaited(Receiver<Option<Guide>>),
     Ready(Box<Guide>),
 }
 
@@ -89,7 +89,12 @@ impl Sequence {
         let Guidance::Awaited(guide) = &self.guidance else { return Ok(()) };
         match guide.try_recv() {
             Err(TryRecvError::Empty) => Ok(()),
-            guide => guide.map(|guide| self.guidance = Guidance::Ready(Box::new(guide))),
+            Ok(None) => self.poll_guide(),
+            Ok(Some(guide)) => {
+                self.guidance = Guidance::Ready(Box::new(guide));
+                Ok(())
+            }
+            Err(gone) => Err(gone),
         }
     }
 

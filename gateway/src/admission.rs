@@ -57,7 +57,7 @@ pub struct Admitted {
 impl Admitted {
     /// Should the gateway die before this is recorded, the next one gives up the slots and admits the request afresh.
     pub fn submit(gateway: &Gateway, tenant: &Tenant, job: Job) -> Result<Self, ApiError> {
-        let Job { model: encoded_for, mut choices, demand, form, .. } = job;
+        let Job { model: encoded_for, mut choices, demand, form } = job;
         // Its lane may have been replaced while it was being encoded.
         let model = gateway.model_for(tenant, Some(&encoded_for.id))?;
         if model.origin != encoded_for.origin

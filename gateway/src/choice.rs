@@ -81,11 +81,18 @@ impl Choice {
         self.parser.skip();
     }
 
-    /// Its slot must have another token, or have ended.
+    /// Its slot's progress, if that has another token or has ended.
+    pub fn news(&self, slots: &[Option<Progress>]) -> Option<Progress> {
+        slots[self.index].filter(|progress| progress.generated > self.tokens || progress.end.is_some())
+    }
+
+    /// Takes its [`Self::news`].
     pub fn take_piece(&mut self, progress: Progress) -> Result<Piece, ApiError> {
         let prompt_len = self.admission.prompt_len(self.index);
         if progress.generated <= self.tokens {
-            return Err(ApiError::Failed);
+            let param = self.admission.form.syntax.grammar_param.as_ref().filter(|_| progress.end == Some(End::Stuck));
+            let problem = "cannot be enforced beyond this point of the reply: it is too intricate, or has a dead end";
+            return Err(param.map_or(ApiError::Failed, |param| ApiError::invalid(param, problem)));
         } else if self.echoed < prompt_len {
             return self.echo(prompt_len);
         }

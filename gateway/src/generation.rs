@@ -20,6 +20,8 @@ pub struct Generation {
     pub tracker: Tracker,
     /// Those that go on, in the order of their turns.
     choices: VecDeque<Choice>,
+    /// Twins that read on while a turn waits for a queued choice, only to halt those that the gateway will end.
+    scouts: Vec<Choice>,
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +35,11 @@ impl Generation {
     pub fn new(tracker: Tracker, Admitted { admission, model, .. }: &Admitted) -> Self {
         let syntax = Arc::new(admission.form.syntax.clone());
         let choice = |index| Choice::new(index, Arc::clone(admission), Arc::clone(model), Arc::clone(&syntax));
-        Self { admission: Arc::clone(admission), tracker, choices: (0..admission.places.len()).map(choice).collect() }
+        let Admission { places, form, .. } = &**admission;
+        let may_end_early = !form.stops.is_empty() || syntax.calls.as_ref().is_some_and(|calls| !calls.is_parallel);
+        let scouts =
+            (0..places.len()).filter(|_| form.stream && places.len() > 1 && may_end_early).map(choice).collect();
+        Self { admission: Arc::clone(admission), tracker, choices: (0..places.len()).map(choice).collect(), scouts }
     }
 
     pub fn is_over(&self) -> bool {
@@ -42,7 +48,11 @@ impl Generation {
 
     /// Must not be called after an error, or once it is over. In either case it has been billed.
     pub async fn next(&mut self) -> Result<Piece, ApiError> {
-        let piece = self.take_piece().await.inspect_err(|_| self.tracker.settle(Outcome::Failed))?;
+        // A reply that its own schema has ended is paid for, or any could be had for nothing.
+        let outcome = |error: &ApiError| {
+            if matches!(error, ApiError::Invalid { .. }) { Outcome::HungUp } else { Outcome::Failed }
+        };
+        let piece = self.take_piece().await.inspect_err(|error| self.tracker.settle(outcome(error)))?;
         if self.is_over() {
             self.tracker.settle(Outcome::Complete);
         }
@@ -50,14 +60,7 @@ impl Generation {
     }
 
     async fn take_piece(&mut self) -> Result<Piece, ApiError> {
-        let candidates = if self.admission.form.stream { 1 } else { self.choices.len() };
-        let is_ready = |progress: &[Option<Progress>]| {
-            self.choices.iter().take(candidates).enumerate().find_map(|(turn, choice)| {
-                let progress = progress[choice.index]?;
-                (progress.generated > choice.tokens || progress.end.is_some()).then_some((turn, progress))
-            })
-        };
-        let (turn, progress) = self.tracker.wait(is_ready).await?;
+        let (turn, progress) = self.await_turn().await?;
         let mut choice = self.choices.remove(turn).expect("it was found there");
         let piece = choice.take_piece(progress)?;
         if piece.token.is_some() {
@@ -69,6 +72,21 @@ impl Generation {
             Some(_) => {}
         }
         Ok(piece)
+    }
+
+    async fn await_turn(&mut self) -> Result<(usize, Progress), ApiError> {
+        let candidates = if self.admission.form.stream { 1 } else { self.choices.len() };
+        loop {
+            let find = |slots: &[Option<Progress>]| {
+                let mut readers = self.choices.iter().take(candidates).chain(&self.scouts).enumerate();
+                readers.find_map(|(reader, choice)| Some((reader, choice.news(slots)?)))
+            };
+            let (reader, progress) = self.tracker.wait(find).await?;
+            let Some(scout) = reader.checked_sub(candidates) else { return Ok((reader, progress)) };
+            if !self.scouts[scout].take_piece(progress).is_ok_and(|piece| piece.finish.is_none()) {
+                self.tracker.halt(self.scouts.remove(scout).index);
+            }
+        }
     }
 
     /// The text offset, if the rest of the reply is independent of the tokens so far.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use standfast_ipc::monotonic_now;
-use standfast_journal::Progress;
+use standfast_journal::{End, Progress};
 use standfast_store::Outcome;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -106,7 +106,7 @@ impl Tracker {
             }
         }?;
         self.claim.upgrade().inspect(|claim| claim.note_tokens(0));
-        if progress.generated == 0 && progress.end.is_some() {
+        if progress.generated == 0 && progress.end.is_some_and(|end| end != End::Stuck) {
             return Err(ApiError::Failed);
         }
         if self.inherited.iter().all(Option::is_none) {

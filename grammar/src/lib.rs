@@ -3,12 +3,18 @@
 //! A grammar speaks only of text. So the gateway can [`check`] one without a model, and an executor needs nothing
 //! of a tokenizer but each token's bytes.
 
+mod schema;
+
 use std::sync::{Arc, LazyLock};
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-use serde_json::{Map, Value, json};
+pub use schema::json;
+use serde_json::Value;
+
+/// How far [`check`] follows a grammar.
+const CHECKED_BYTES: usize = 256;
 
 /// A model's tokens, indexed for masks. Building it takes a noticeable time.
 pub struct Lexicon {
@@ -104,22 +110,25 @@ fn has(mask: &[u32], token: u32) -> bool {
 pub fn check(grammar: &str) -> Result<(), String> {
     static BYTES: LazyLock<Lexicon> =
         LazyLock::new(|| Lexicon::new((0..=u8::MAX).map(|byte| vec![byte]).collect(), &[]));
-    BYTES.guide(grammar).matcher.compute_mask_or_eos().map(drop).map_err(|error| {
-        let error = error.to_string().replace("NoExtensionBias", "no text can match it");
-        let cause = error.split_once("failed to compile JSON schema: ").map_or(&*error, |(_, cause)| cause);
-        let is_ours = |line: &&str| {
-            line.starts_with('<')
-                || line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
+    let mut matcher = BYTES.guide(grammar).matcher;
+    // Some faults show only on the way. This one closes each string as soon as it may.
+    for _ in 0..CHECKED_BYTES {
+        let mask = matcher.compute_mask_or_eos().map_err(|error| cause(&error.to_string()))?;
+        let Some(byte) = [b'"'].into_iter().chain(b'!'..=b'~').find(|&byte| mask.is_allowed(byte.into())) else {
+            break;
         };
-        cause.lines().take_while(|line| !is_ours(line)).map(str::trim).collect::<Vec<_>>().join(" ")
-    })
+        matcher.consume_token(byte.into()).map_err(|error| cause(&error.to_string()))?;
+    }
+    Ok(())
 }
 
-/// A rule's right side that matches the JSON of this schema.
-pub fn json(mut schema: Map<String, Value>) -> String {
-    // Bounded, or a model could fill its reply with blanks. It also replaces any options that would loosen the schema.
-    schema.insert("x-guidance".into(), json!({"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}));
-    format!("%json {}", Value::Object(schema))
+fn cause(error: &str) -> String {
+    let cause = error.split_once("failed to compile JSON schema: ").map_or(error, |(_, cause)| cause);
+    let is_ours = |line: &&str| {
+        line.starts_with('<') || line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
+    };
+    let lines: Vec<_> = cause.lines().take_while(|line| !is_ours(line)).map(str::trim).collect();
+    lines.join(" ").replace("NoExtensionBias", "no text can match it")
 }
 
 /// A part of a rule that matches exactly this text.
@@ -129,6 +138,8 @@ pub fn literal(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     fn of_schema(schema: Value) -> String {
@@ -147,6 +158,14 @@ mod tests {
         assert_eq!(masks(&[6, 0]), [vec![0], vec![], vec![]]);
         guide.follow(6);
         assert!(guide.masks(&[])[0].is_empty());
+    }
+
+    #[test]
+    fn keywords_that_exclude_nothing_are_dropped_but_not_properties_of_their_names() {
+        let record =
+            json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"format": "path"}});
+        let grammar = of_schema(json!({"anyOf": [{"properties": {"uniqueItems": false, "a": record}}]}));
+        assert!(check(&grammar).is_ok() && grammar.contains("uniqueItems"));
     }
 
     #[test]

@@ -138,7 +138,9 @@ impl ProgressRecord {
         let (step, fields) = (self.step.load(Relaxed), self.fields.each_ref().map(|field| field.load(Relaxed)));
         let is_sealed = self.seal.load(Relaxed) == seal([ticket.0, step].into_iter().chain(fields));
         let [generated, cached, reused, pages, end] = fields.map(|field| field as usize);
-        let end = [End::Stop, End::Length, End::Closed, End::Failed].into_iter().find(|&known| known as usize == end);
+        let end = [End::Stop, End::Length, End::Closed, End::Failed, End::Stuck]
+            .into_iter()
+            .find(|&known| known as usize == end);
         (is_sealed && (1..=committed_step).contains(&step)).then_some(Progress {
             generated,
             cached,

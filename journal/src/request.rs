@@ -17,6 +17,8 @@ pub struct Request {
     pub reserved_tokens: u64,
     pub max_tokens: usize,
     pub ignore_eos: bool,
+    /// They end the reply as the model's end tokens do.
+    pub stop_tokens: Vec<u32>,
     pub seed: u64,
     pub temperature: f32,
     /// Zero keeps all.
@@ -50,6 +52,7 @@ impl Default for Request {
             reserved_tokens: 0,
             max_tokens: 1,
             ignore_eos: false,
+            stop_tokens: Vec::new(),
             seed: 0,
             temperature: 1.0,
             top_k: 0,
@@ -109,4 +112,6 @@ pub enum End {
     /// The gateway closed or halted the slot first.
     Closed,
     Failed,
+    /// Its grammar allows no further token, or needs too much work to say which.
+    Stuck,
 }

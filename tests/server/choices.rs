@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use standfast_control::Role;
+use standfast_loadtest::wait_for;
 
 use crate::operator::{add_tenant, operator, replace};
 use crate::support::*;
@@ -47,6 +48,21 @@ fn a_request_gets_all_its_places_or_none() {
     assert_error(&server.client.post(TEXT, &with(&short(), json!({"n": 3}))).unwrap(), 503, "overloaded");
     drop(holder);
     wait_for_metric(&server, "standfast_kv_pages_used", 0.0);
+}
+
+#[test]
+fn choices_that_wait_neither_hold_up_a_stop_nor_are_billed_to_a_hang_up() {
+    let server = serve_slowly("max_running = 2");
+    let body = with(&endless(), json!({"n": 3, "logit_bias": {"97": 100}, "stop": "aaa"}));
+    assert_eq!(Answer::of(&drain(stream(&server.client, &body))).completion_tokens, 9);
+    assert!(server.metric(ROWS).unwrap() < 20_000.0);
+    let by_token = with(&body, json!({"stop": null, "stop_token_ids": [97]}));
+    assert_eq!(texts(&post(&server.client, &by_token)), [""; 3]);
+
+    let client = add_tenant(&server, "a", json!({}));
+    stream(&client, &with(&endless(), json!({"prompt": ["a", "bb", "cccc"]}))).take(2).for_each(drop);
+    let billed = || operator(&server).get("/admin/usage").ok()?.json["tenants"]["a"]["prompt_tokens"].as_u64();
+    assert_eq!(wait_for("a bill", billed).unwrap(), 3);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 use standfast_control::Role;
 
-use crate::operator::replace;
+use crate::operator::{operator, replace};
 use crate::support::*;
 
 fn asking(schema: Value) -> Value {
@@ -59,6 +59,22 @@ fn an_answer_goes_on_inside_its_schema_after_any_kill() {
 }
 
 #[test]
+fn a_dead_end_that_shows_late_is_named_and_paid_for() {
+    let server = serve(TINY);
+    let items = json!([{"type": "string", "minLength": 300, "maxLength": 300}, {"$ref": "#/$defs/x"}]);
+    let body =
+        asking(json!({"type": "array", "prefixItems": items, "minItems": 2, "$defs": {"x": {"$ref": "#/$defs/x"}}}));
+    assert!(assert_refused(&server.client, &body, "response_format").contains("dead end"));
+    assert_ends_in_error(&drain(stream(&server.client, &body)), "invalid_value");
+    assert!(
+        operator(&server).get("/admin/usage").unwrap().json["tenants"]["default"]["completion_tokens"]
+            .as_u64()
+            .unwrap()
+            > 600
+    );
+}
+
+#[test]
 fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
     let server = serve(TINY);
     let levels = (0..40).map(|level| {
@@ -75,12 +91,15 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         (json!({"$ref": "#/$defs/missing"}), "missing"),
         (json!({"$ref": "file:///absent.json"}), "absent.json"),
-        (json!({"$ref": "#"}), ""),
+        (json!({"$ref": "#"}), "no text can match"),
         (json!({"type": "string", "description": "x".repeat(600_000)}), "larger than 512"),
-        (doubling, ""),
+        (doubling, "too large"),
+        (
+            json!({"type": "object", "properties": Map::from_iter((0..900).map(|key| (key.to_string(), json!({}))))}),
+            "items",
+        ),
     ] {
         let message = assert_refused(&server.client, &asking(schema), "response_format");
-        println!("{message}");
         assert!(message.contains(cause) && !message.contains("%json"), "{message}");
     }
     let deep = (0..200).fold(json!({}), |items, _| json!({"items": items}));

@@ -99,6 +99,20 @@ fn random_weights_make_valid_calls_in_every_format_when_they_must() {
 }
 
 #[test]
+fn an_answer_that_begins_like_a_bare_call_can_be_either() {
+    let server = with_template(Folder::tiny_llama(), MARKS[1], "");
+    let schema = json!({"properties": {"t": {"$ref": "#/$defs/x"}}, "required": ["t"], "type": "object", "additionalProperties": false, "$defs": {"x": {"const": "x"}}});
+    let format = json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    // Against blanks and `<`, and for or against `t`.
+    let body = |bias| {
+        let biases = json!({"220": -100, "198": -100, "197": -100, "27": -100, "83": bias, "62": 50});
+        asking(json!({"response_format": format, "logit_bias": biases}))
+    };
+    assert_eq!(calls(&server.client, &body(100)), (json!(r#"{"t":"x"}"#), Vec::new(), "stop".into()));
+    assert_eq!(calls(&server.client, &body(-100)).1, [("get_time".into(), json!({}))]);
+}
+
+#[test]
 fn a_model_that_chooses_to_call_is_read_even_where_its_markers_are_control_tokens() {
     let scripts: [&[&str]; 4] = [
         &["Well.", "<tool_call>", r#"{"name":"#, r#"▁"get", "arguments": {"da"#, r#"ys": 3}}"#, "</tool_call>"],
@@ -172,6 +186,12 @@ fn calls_and_results_reach_each_template_in_the_form_that_it_takes() {
         let server = with_template(Folder::tiny_llama(), mark, "");
         assert_eq!(rendered(&server.client, &json!({"messages": messages})), expected.replace('@', mark));
         assert!(rendered(&server.client, &asking(json!({}))).contains(r#""name": "get_time""#));
+
+        let systems = json!({"messages": vec![json!({"role": "system", "content": "a"}); 2]});
+        assert_eq!(
+            rendered(&server.client, &systems),
+            if mark == MARKS[2] { "system :a\na;" } else { "system :a;system :a;" }
+        );
 
         let item = |id| json!({"type": "function_call", "call_id": id, "name": "get", "arguments": r#"{"days":1}"#});
         let output = |id| json!({"type": "function_call_output", "call_id": id, "output": [{"type": "input_text", "text": "sun"}]});

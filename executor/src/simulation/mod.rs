@@ -165,7 +165,7 @@ impl<'a> Sim<'a> {
 /// An odd token, then an even one, and so on. Each is spelled as its number and a space.
 const GRAMMAR: &str = "start: (/[0-9]*[13579] / /[0-9]*[02468] /)*";
 
-fn compile(_: &str, _: &str, reply: &[u32]) -> Receiver<Guide> {
+fn compile(_: &str, _: &str, reply: &[u32]) -> Receiver<Option<Guide>> {
     thread_local!(static FRESH: Guide = {
         let mut guide = Lexicon::new((0..POISON).map(|token| format!("{token} ").into()).collect(), &[END_TOKEN]).guide(GRAMMAR);
         // So that its copies need not build their lexers again.
@@ -174,7 +174,7 @@ fn compile(_: &str, _: &str, reply: &[u32]) -> Receiver<Guide> {
     });
     let (mut guide, (answer, answered)) = (FRESH.with(Guide::duplicate), channel());
     reply.iter().for_each(|&token| guide.follow(token));
-    answer.send(guide).unwrap();
+    answer.send(Some(guide)).unwrap();
     answered
 }
 

@@ -52,6 +52,8 @@ pub struct Charge {
     model: String,
     /// The first choice of each prompt.
     payers: Vec<Place>,
+    /// For an encoder, each input's tokens.
+    inputs: Vec<usize>,
     prompt_tokens: u32,
     /// By the limit for a minute, and by the budget.
     counted_tokens: u64,
@@ -130,6 +132,7 @@ impl Books {
             key,
             model: model.into(),
             payers,
+            inputs: request.inputs.clone(),
             prompt_tokens: prompt_tokens as u32,
             counted_tokens,
             tokens_max,
@@ -138,11 +141,11 @@ impl Books {
 
     /// A request that has never left the queue gets no bill, and one that has failed gets a bill for nothing.
     pub fn settle(&self, charge: Charge, outcome: Outcome, journal: &Journal, place: Place) {
-        let Charge { id, tenant, key, model, payers, prompt_tokens, counted_tokens, tokens_max } = charge;
+        let (prompt_tokens, cached_tokens) = charge.prompt_usage(outcome, journal);
+        let Charge { id, tenant, key, model, counted_tokens, tokens_max, .. } = charge;
         let used = if let Tab::Running(tokens) = journal.tab(place) { Some((prompt_tokens, tokens)) } else { None };
         let (prompt_tokens, completion_tokens) = used.filter(|_| outcome != Outcome::Failed).unwrap_or_default();
-        let reused = payers.iter().filter_map(|payer| journal.progress(payer.slot)).map(|progress| progress.reused);
-        let cached_tokens = prompt_tokens.min(reused.sum::<usize>() as u32);
+        let cached_tokens = cached_tokens.min(prompt_tokens);
         let time = Timestamp::now();
         let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens, completion_tokens };
         if used.is_some() {
@@ -191,5 +194,22 @@ impl Books {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Charge {
+    /// Prompt tokens, and the cached ones among them. A hang-up pays for no prompt or input that was still waiting.
+    fn prompt_usage(&self, outcome: Outcome, journal: &Journal) -> (u32, u32) {
+        let (mut begun, mut cached) = (0, 0);
+        for Place { slot, .. } in &self.payers {
+            let Some(progress) = journal.progress(*slot) else { continue };
+            begun += if self.inputs.is_empty() {
+                journal.prompt_len(*slot)
+            } else {
+                self.inputs.iter().take(progress.generated).sum()
+            };
+            cached += progress.reused;
+        }
+        (if outcome == Outcome::HungUp { begun as u32 } else { self.prompt_tokens }, cached as u32)
     }
 }

@@ -8,6 +8,7 @@ use super::Delta;
 
 /// Room for a name and an id.
 const NAMED_HEAD_BYTES_MAX: usize = 256;
+const BARE_KEYS: [&str; 4] = [r#""name""#, r#""parameters""#, r#""arguments""#, r#""type""#];
 
 pub struct Call {
     format: CallFormat,
@@ -86,7 +87,11 @@ impl Call {
                 self.text.push(character);
             }
             Phase::Head | Phase::Whole if depth == 0 => {
-                let Some((name, arguments)) = self.read_with("}", names) else { return self.give_up() };
+                // Any JSON answer may have a name, so a bare call needs its arguments too.
+                let call = self
+                    .read_with("}", names)
+                    .filter(|(_, arguments)| arguments.is_some() || self.format != CallFormat::Bare);
+                let Some((name, arguments)) = call else { return self.give_up() };
                 self.begin(name, arguments.as_deref().unwrap_or("{}"), Phase::Tail, deltas);
             }
             Phase::Head if character == '{' && (depth_before, depth) == (1, 2) => match self.read_with("{ }}", names) {
@@ -98,6 +103,9 @@ impl Call {
                     self.text.push(character);
                 }
             },
+            Phase::Head if character == ':' && self.format == CallFormat::Bare && self.has_foreign_key() => {
+                return self.give_up();
+            }
             Phase::Head | Phase::Whole => self.text.push(character),
             Phase::Arguments(outside) => {
                 Delta::Arguments(character.into()).add_to(deltas);
@@ -119,6 +127,12 @@ impl Call {
         }
         self.text.push(character);
         Step::GoesOn
+    }
+
+    /// Whether the key that it has just read shows the object to be an answer, which can then be streamed.
+    fn has_foreign_key(&self) -> bool {
+        let is_key = self.nesting.depth == 1 && !self.nesting.is_in_string;
+        is_key && !BARE_KEYS.iter().any(|key| self.text.trim_end().ends_with(key))
     }
 
     /// The name and the arguments, if the object so far and this `ending` make a call.

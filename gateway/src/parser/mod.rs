@@ -21,7 +21,8 @@ use self::scanner::{Found, Scanner};
 pub struct Syntax {
     pub reasoning: Reasoning,
     pub calls: Option<Calls>,
-    pub has_grammar: bool,
+    /// If the reply has a grammar: the field that it comes from.
+    pub grammar_param: Option<String>,
     /// The first token carries a space that is no part of the text.
     pub drops_first_space: bool,
 }
@@ -31,6 +32,7 @@ pub struct Calls {
     pub format: CallFormat,
     pub names: Vec<String>,
     pub is_parallel: bool,
+    pub is_required: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -70,7 +72,7 @@ enum State {
 impl Syntax {
     /// Whether the tokens that mark thoughts and calls are text, even where they are control tokens.
     pub fn has_markers(&self) -> bool {
-        self.has_grammar || self.calls.is_some() || self.reasoning != Reasoning::Never
+        self.grammar_param.is_some() || self.calls.is_some() || self.reasoning != Reasoning::Never
     }
 }
 
@@ -117,14 +119,18 @@ impl Parser {
     /// What it has held back, at the end of the reply.
     pub fn flush(&mut self) -> Option<Delta> {
         let held = self.scanner.flush();
+        let is_calling = self.calls > 0 || self.syntax.calls.as_ref().is_some_and(|calls| calls.is_required);
         let delta = match &self.state {
             State::Thinking { has_begun: false } => Delta::Thoughts(held.trim().into()),
             State::Thinking { .. } => Delta::Thoughts(held.trim_end().into()),
+            State::Prose => Delta::Content(held),
+            // The start of a call that was cut short.
+            _ if is_calling => return None,
             State::Beginning { follows_thoughts: true } | State::BetweenCalls => {
                 Delta::Content(held.trim_start().into())
             }
             State::Calling(call) => Delta::Content(call.unclaimed().into()),
-            State::Opening | State::Beginning { .. } | State::Prose | State::Done => Delta::Content(held),
+            State::Opening | State::Beginning { .. } | State::Done => Delta::Content(held),
         };
         Some(delta).filter(|delta| !delta.text().is_empty())
     }

@@ -9,7 +9,7 @@ use super::*;
 const FORMATS: [CallFormat; 4] = [Tagged, Bare, Listed, Named];
 
 fn syntax(format: CallFormat, reasoning: Reasoning) -> Syntax {
-    let calls = Calls { format, names: vec!["f".into(), "g".into()], is_parallel: true };
+    let calls = Calls { format, names: vec!["f".into(), "g".into()], is_parallel: true, is_required: false };
     Syntax { reasoning, calls: Some(calls), ..Syntax::default() }
 }
 
@@ -85,6 +85,18 @@ fn arguments_come_before_their_call_ends_and_a_lone_call_ends_the_reply() {
     assert!(!parser.has_whole_calls());
     assert_eq!(parser.push(r#"": 1}}</tool_call><tool_call>{"name": "g"}"#), [Delta::Arguments(r#"": 1}"#.into())]);
     assert!(parser.is_done() && parser.has_whole_calls() && parser.flush().is_none());
+}
+
+#[test]
+fn an_answer_is_no_bare_call_and_a_call_that_is_cut_short_is_no_content() {
+    let mut bare = syntax(Bare, Reasoning::Never);
+    for answer in [r#"{"name": "f"}"#, r#"{"name": "f", "age": 3}"#] {
+        assert_eq!(parse(&bare, answer), content(answer));
+    }
+    assert_eq!(Parser::new(Arc::new(bare.clone())).push(r#"{"city": "Pa"#), content(r#"{"city": "Pa"#));
+    assert_eq!(parse(&syntax(Named, Reasoning::Never), "[TOOL_CALLS]f[ARGS]{}[TOOL_CA"), call("f", "{}"));
+    bare.calls.as_mut().unwrap().is_required = true;
+    assert_eq!(parse(&bare, r#"{"name": "f"#), []);
 }
 
 #[test]

@@ -45,7 +45,7 @@ impl Wish {
         let asked = max_tokens(fields, !form.echoes.is_empty())?;
         form.only_echoes = matches!(asked, Some((_, 0)));
         let (grammar_param, grammar) = grammar.unzip();
-        form.syntax.has_grammar = grammar.is_some();
+        form.syntax.grammar_param = grammar_param.map(String::from);
         let scores_prompt = !form.echoes.is_empty() && form.top_logprobs.is_some();
         let base = Request { logprobs: form.top_logprobs, scores_prompt, grammar, ..base };
         let mut base = sampling::parse(fields, model.vocabulary, base)?;
@@ -70,7 +70,7 @@ impl Wish {
                 )
             }));
         }
-        Ok(Job { model, choices, demand, form, grammar_param })
+        Ok(Job { model, choices, demand, form })
     }
 }
 
@@ -81,7 +81,7 @@ pub fn n(fields: &Fields<'_>) -> Result<usize, ApiError> {
 fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
     let harmless = [
         ("min_tokens", "0"),
-        ("stop_token_ids", "[]"),
+        ("include_reasoning", "true"),
         ("bad_words", "[]"),
         ("include_stop_str_in_output", "false"),
         ("skip_special_tokens", "true"),

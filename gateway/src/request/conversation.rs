@@ -68,6 +68,7 @@ impl Conversation {
         }
         fields.unsupported("chat_template", &[])?;
         fields.unsupported("continue_final_message", &["false"])?;
+        fields.unsupported("add_special_tokens", &["false"])?;
         fields.unsupported("documents", &["[]"])?;
         fields.limit_size("chat_template_kwargs", VARIABLES_MAX)?;
         let variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
@@ -100,7 +101,7 @@ impl Conversation {
             reasoning: chat.reasoning,
             calls: self.tools.calls(chat.calls),
             drops_first_space,
-            has_grammar: false,
+            grammar_param: None,
         };
         let grammar = Shape { answer, tools: self.tools }.grammar(&syntax)?;
         Ok(Wish { param, prompts: vec![prompt], grammar, form: Form { syntax, ..form } })

@@ -45,7 +45,7 @@ pub fn parse(fields: &Fields<'_>, model: Arc<Model>, base: Request) -> Result<Jo
     let demand = Demand { tokens: tokens.len() as u64, certain_tokens: tokens.len() as u64 };
     let choices = vec![(Request { inputs, max_tokens: 0, ..base }, tokens.into())];
     let form = Form { api: Api::Embeddings, n: 1, base64, ..Form::default() };
-    Ok(Job { model, choices, demand, form, grammar_param: None })
+    Ok(Job { model, choices, demand, form })
 }
 
 /// A text keeps the token that the tokenizer puts at its end, as in sentence-transformers.

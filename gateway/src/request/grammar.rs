@@ -63,6 +63,7 @@ impl Shape {
         let space = if syntax.drops_first_space { r#"" "?"# } else { "" };
         let body = match (&answer, format) {
             (_, None) => "answer",
+            (Some(_), Some(CallFormat::Bare)) => r#"answer | "<|python_tag|>" calls"#,
             (Some(_), _) => "answer | opener calls",
             _ if tools.is_required => "opener calls",
             (_, Some(CallFormat::Bare)) => "NO_CALL | opener calls",
@@ -70,7 +71,12 @@ impl Shape {
         };
         let mut rules = vec![format!("start: {space} {thoughts} ({body})"), format!("TEXT: {TEXT}")];
         rules.push(r#"thoughts[lazy]: TEXT "</think>""#.into());
-        rules.extend(answer.map(|answer| format!("answer: {}", json(answer.schema))));
+        let answer = answer.map(
+            |Answer { schema, .. }| {
+                if format == Some(CallFormat::Bare) { or_bare_call(schema, &tools) } else { schema }
+            },
+        );
+        rules.extend(answer.map(|schema| format!("answer: {}", json(schema))));
         rules.extend(format.into_iter().flat_map(|format| call_rules(format, &tools)));
         match rules.join("\n") {
             grammar if grammar.len() <= GRAMMAR_BYTES_MAX => Ok(Some((param, grammar))),
@@ -99,12 +105,7 @@ fn call_rules(format: CallFormat, tools: &Tools) -> Vec<String> {
             CallFormat::Named => format!(r#"{} ("[CALL_ID]" {MISTRAL_ID})? "[ARGS]" arguments_{index}"#, literal(name)),
         }
     };
-    let arguments = |(index, tool): (usize, &Tool)| {
-        // A call that the model has chosen to make is held to its schema only if its tool asks for that.
-        let parameters =
-            tool.parameters.clone().map(|schema| if tools.is_required || tool.is_strict { schema } else { Map::new() });
-        format!("arguments_{index}: {}", json(arguments_schema(parameters)))
-    };
+    let arguments = |(index, tool)| format!("arguments_{index}: {}", json(arguments_schema(tool, tools)));
     let rules = [
         format!("opener: {opener}{}", if format == CallFormat::Bare { "?" } else { "" }),
         format!("text_and_opener[lazy]: TEXT {opener}"),
@@ -115,9 +116,30 @@ fn call_rules(format: CallFormat, tools: &Tools) -> Vec<String> {
     rules.into_iter().chain(tools.allowed().enumerate().map(arguments)).collect()
 }
 
-/// A plain list of parameters is taken to be complete, since a function cannot use others.
-fn arguments_schema(parameters: Option<Map<String, Value>>) -> Map<String, Value> {
-    let mut schema = parameters.unwrap_or_else(|| Map::from_iter([("properties".into(), json!({}))]));
+/// An answer and a bare call begin alike. As two rules, the one with the longer first word would shut out the other.
+fn or_bare_call(answer: Map<String, Value>, tools: &Tools) -> Map<String, Value> {
+    // With an id of its own, a schema's references keep their meaning inside another.
+    let embedded = |index: usize, mut schema: Map<String, Value>| {
+        schema.insert("$id".into(), format!("part-{index}.json").into());
+        Value::Object(schema)
+    };
+    let call = |(index, tool): (usize, &Tool)| {
+        let properties =
+            json!({"name": {"const": tool.name}, "parameters": embedded(index, arguments_schema(tool, tools))});
+        json!({"type": "object", "properties": properties, "required": ["name", "parameters"], "additionalProperties": false})
+    };
+    let choices = [embedded(0, answer)].into_iter().chain((1..).zip(tools.allowed()).map(call));
+    Map::from_iter([("anyOf".into(), choices.collect())])
+}
+
+fn arguments_schema(tool: &Tool, tools: &Tools) -> Map<String, Value> {
+    let mut schema = match &tool.parameters {
+        None => Map::from_iter([("properties".into(), json!({}))]),
+        Some(parameters) if tools.is_required || tool.is_strict => parameters.clone(),
+        // The model has chosen to make this call, and its tool does not ask for more.
+        Some(_) => Map::new(),
+    };
+    // A plain list of parameters is taken to be complete, since a function cannot use others.
     let plain_keys = ["type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"];
     let mut required = schema.get("required").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str);
     let is_plain = schema.keys().all(|key| plain_keys.contains(&key.as_str()))

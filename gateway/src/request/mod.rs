@@ -43,8 +43,6 @@ pub struct Job {
     pub choices: Vec<(Request, Arc<[u32]>)>,
     pub demand: Demand,
     pub form: Form,
-    /// The field to blame, if the choices have a grammar and it does not compile.
-    grammar_param: Option<&'static str>,
 }
 
 /// How an executor's output becomes the reply.
@@ -99,13 +97,10 @@ impl Job {
         wish.into_job(&fields, model, base, gateway.limits().requests_max())
     }
 
-    pub fn has_grammar(&self) -> bool {
-        self.grammar_param.is_some()
-    }
-
     /// Even a short schema can take long.
     pub fn check_grammar(self) -> Result<Self, ApiError> {
-        if let Some((param, grammar)) = self.grammar_param.zip(self.choices[0].0.grammar.as_ref()) {
+        if let Some((param, grammar)) = self.form.syntax.grammar_param.as_ref().zip(self.choices[0].0.grammar.as_ref())
+        {
             let refusal = |error| ApiError::invalid(param, format!("cannot be enforced: {error}"));
             standfast_grammar::check(grammar).map_err(refusal)?;
         }

@@ -21,6 +21,7 @@ const _: () = assert!(BIASES_MAX * BIAS_BYTES_MAX + 2 * GRAMMAR_BYTES_MAX < REQU
 pub fn parse(fields: &Fields<'_>, vocabulary: usize, default: Request) -> Result<Request, ApiError> {
     Ok(Request {
         ignore_eos: fields.flag("ignore_eos")?,
+        stop_tokens: stop_tokens(fields, vocabulary)?,
         // Chosen now, so that an executor's successor draws the same tokens.
         seed: seed(fields)?.unwrap_or_else(|| fastrand::u64(..)),
         temperature: fields.within("temperature", 0.0..=2.0)?.unwrap_or(default.temperature),
@@ -33,6 +34,17 @@ pub fn parse(fields: &Fields<'_>, vocabulary: usize, default: Request) -> Result
         logit_bias: logit_bias(fields, vocabulary)?,
         ..default
     })
+}
+
+fn stop_tokens(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<u32>, ApiError> {
+    let tokens: Vec<u32> = fields.get("stop_token_ids")?.unwrap_or_default();
+    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        _ if tokens.len() > STOPS_MAX => {
+            Err(fields.invalid("stop_token_ids", format!("may have at most {STOPS_MAX} entries")))
+        }
+        Some(token) => Err(fields.invalid("stop_token_ids", outside_vocabulary(token, vocabulary))),
+        None => Ok(tokens),
+    }
 }
 
 /// Clients send both signed and unsigned 64-bit seeds.

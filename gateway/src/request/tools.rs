@@ -66,7 +66,12 @@ impl Tools {
 
     pub fn calls(&self, format: CallFormat) -> Option<Calls> {
         let names: Vec<_> = self.allowed().map(|tool| tool.name.clone()).collect();
-        (!names.is_empty()).then_some(Calls { format, names, is_parallel: self.is_parallel })
+        (!names.is_empty()).then_some(Calls {
+            format,
+            names,
+            is_parallel: self.is_parallel,
+            is_required: self.is_required,
+        })
     }
 
     /// A model that is shown a tool would try to call it, so it sees only those that it may.

@@ -51,6 +51,11 @@ impl CallFormat {
             Self::Tagged => {}
             Self::Bare => return messages.into_iter().flat_map(one_for_each_call).collect(),
             Self::Listed | Self::Named => {
+                // Their templates take only one.
+                let systems = messages.iter().take_while(|message| message["role"] == "system").count();
+                for further in messages.drain(systems.min(1)..systems).collect::<Vec<_>>() {
+                    append(&mut messages[0], further["content"].as_str().unwrap_or_default());
+                }
                 for message in &mut messages {
                     message.get_mut("tool_call_id").map(shorten_id);
                     let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
