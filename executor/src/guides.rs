@@ -1,16 +1,18 @@
 //! Compiles grammars on a thread of its own, so that neither a large schema nor a takeover holds up other streams.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 use std::{io, iter, thread};
 
-use standfast_grammar::{Guide, Lexicon};
+use standfast_grammar::{Guide, Lexicon, STACK_BYTES};
+use standfast_journal::Counters;
 
 /// A tenant tends to use a few schemas again and again.
 const KEPT_GRAMMARS: usize = 16;
-/// More than the gateway's thread had, which has compiled each grammar before.
-const STACK_BYTES: usize = 64 << 20;
+const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Starts on a guide for a tenant's grammar, which has followed the reply so far. A `None` may come first, which
 /// only tests whether anybody still waits.
@@ -30,15 +32,28 @@ struct Source {
 }
 
 /// `wake` is called whenever a guide is ready.
-pub fn start(spellings: String, end_tokens: Vec<u32>, wake: impl Fn() + Send + 'static) -> io::Result<Compiler> {
+pub fn start(
+    spellings: String,
+    end_tokens: Vec<u32>,
+    counters: &'static Counters,
+    wake: impl Fn() + Send + 'static,
+) -> io::Result<Compiler> {
     let source = Arc::new(Source { spellings, end_tokens, lexicon: OnceLock::new() });
     let ((orders, inbox), early) = (mpsc::channel(), Arc::clone(&source));
-    crate::in_background(move || _ = early.lexicon());
+    // A standby gets ready for grammars once the model has had one. Otherwise that memory is saved.
+    crate::in_background(move || {
+        thread::sleep(LOOK_INTERVAL);
+        while counters.grammars.load(Relaxed) == 0 {
+            thread::sleep(LOOK_INTERVAL);
+        }
+        early.lexicon();
+    });
     thread::Builder::new()
         .name("grammars".into())
         .stack_size(STACK_BYTES)
         .spawn(move || compile(&source, inbox, wake))?;
     Ok(Box::new(move |tenant, grammar, reply| {
+        counters.grammars.fetch_add(1, Relaxed);
         let (answer, guide) = mpsc::channel();
         // If the thread has panicked, the guide never comes, and its request fails.
         let _ = orders.send(Order { key: (tenant.into(), grammar.into()), reply: reply.into(), answer });
@@ -76,6 +91,7 @@ impl Source {
         self.lexicon.get().unwrap_or_else(|| {
             let spellings = self.spellings.split(',').map(|digits| hex::decode(digits).unwrap_or_default());
             let built = Lexicon::new(spellings.collect(), &self.end_tokens);
+            standfast_ipc::trim_heap();
             self.lexicon.get_or_init(|| built)
         })
     }

@@ -84,7 +84,7 @@ fn serve(
     let is_on_gpu = matches!(order.hardware, Hardware::Gpu { .. });
     let capacity = Capacity::new(&program, order.limits.batch_shape(), journal.geometry().context, BIASES_MAX);
     let bell = Arc::clone(&request_bell);
-    let compiler = guides::start(spellings, end_tokens.clone(), move || bell.ring())?;
+    let compiler = guides::start(spellings, end_tokens.clone(), journal.counters(), move || bell.ring())?;
     let rules = rules(order, &program, end_tokens, compiler);
     let mut device = shift.work(|| open_device(order, program, memories, capacity, &turns, pulse))?;
 

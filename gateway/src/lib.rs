@@ -61,7 +61,10 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
     let listeners: [TcpListener; 2] = [handles.take()?, handles.take()?];
     let gateway = Arc::new(Gateway::new(settings, Meters::open(handles.take()?)?, new_keeper, tether, pulse)?);
     let lobby = Lobby::new(Arc::clone(&gateway), listeners[1].local_addr()?.ip().to_canonical().is_loopback());
-    let runtime = runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = runtime::Builder::new_current_thread()
+        .thread_stack_size(standfast_grammar::STACK_BYTES)
+        .enable_all()
+        .build()?;
 
     let ((briefed, is_briefed), shared, obeying) = (mpsc::channel(), Arc::clone(tether), Arc::clone(&gateway));
     thread::Builder::new().name("orders".into()).spawn(move || {

@@ -13,6 +13,8 @@ use llguidance::{Matcher, ParserFactory};
 pub use schema::json;
 use serde_json::Value;
 
+/// For a thread that compiles: llguidance recurses once for each property or reference in a row.
+pub const STACK_BYTES: usize = 256 << 20;
 /// How far [`check`] follows a grammar.
 const CHECKED_BYTES: usize = 256;
 
@@ -110,6 +112,7 @@ fn has(mask: &[u32], token: u32) -> bool {
 pub fn check(grammar: &str) -> Result<(), String> {
     static BYTES: LazyLock<Lexicon> =
         LazyLock::new(|| Lexicon::new((0..=u8::MAX).map(|byte| vec![byte]).collect(), &[]));
+    schema::check_multiples(grammar)?;
     let mut matcher = BYTES.guide(grammar).matcher;
     // Some faults show only on the way. This one closes each string as soon as it may.
     for _ in 0..CHECKED_BYTES {
@@ -127,6 +130,9 @@ fn cause(error: &str) -> String {
     let is_ours = |line: &&str| {
         line.starts_with('<') || line.split_once(" | ").is_some_and(|(number, _)| number.trim().parse::<u32>().is_ok())
     };
+    if cause.contains("coerce_one_of") {
+        return "the branches of a oneOf must plainly exclude each other; use anyOf".into();
+    }
     let lines: Vec<_> = cause.lines().take_while(|line| !is_ours(line)).map(str::trim).collect();
     lines.join(" ").replace("NoExtensionBias", "no text can match it")
 }
@@ -166,6 +172,18 @@ mod tests {
             json!({"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"format": "path"}});
         let grammar = of_schema(json!({"anyOf": [{"properties": {"uniqueItems": false, "a": record}}]}));
         assert!(check(&grammar).is_ok() && grammar.contains("uniqueItems"));
+    }
+
+    #[test]
+    fn multiples_are_limited_alone_and_together() {
+        let passes = |steps: &[f64]| {
+            check(&of_schema(json!({"allOf": Vec::from_iter(steps.iter().map(|step| json!({"multipleOf": step})))})))
+                .is_ok()
+        };
+        assert!([&[0.01, 0.25, 5.0, 60.0][..], &[86_400.0], &[1e6], &[1e-7]].into_iter().all(passes));
+        assert!(
+            ![&[999_983.0][..], &[9973.0, 9967.0], &[0.999_983], &[1e300], &[1e-300], &[0.0]].into_iter().any(passes)
+        );
     }
 
     #[test]

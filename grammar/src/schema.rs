@@ -1,8 +1,10 @@
+use num_integer::Integer;
 use serde_json::{Map, Value, json};
 
 /// Keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
 const NESTING: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf"];
 const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+const REMAINDERS_MAX: u64 = 100_000;
 
 /// A rule's right side that matches the JSON of this schema.
 pub fn json(mut schema: Map<String, Value>) -> String {
@@ -28,5 +30,26 @@ fn drop_idle_keywords(schema: &mut Map<String, Value>) {
             single => vec![single],
         };
         inner.into_iter().filter_map(Value::as_object_mut).for_each(drop_idle_keywords);
+    }
+}
+
+/// llguidance visits each remainder of a `multipleOf`, and none of its own limits counts that work.
+pub fn check_multiples(grammar: &str) -> Result<(), String> {
+    // Inside a string, these quotes would be escaped.
+    let values = grammar.split(r#""multipleOf":"#).skip(1);
+    let steps: Vec<f64> = values.filter_map(|rest| rest.split([',', '}']).next()?.parse().ok()).collect();
+    let whole =
+        |step: f64, places| Some(step * 10f64.powi(places)).filter(|step| (step - step.round()).abs() < step * 1e-12);
+    let common_multiple = |places| {
+        steps.iter().try_fold(1, |common: u64, &step| {
+            let step = whole(step, places)?.round() as u64;
+            (common / common.gcd(&step)).checked_mul(step)
+        })
+    };
+    match (0..10).find_map(common_multiple) {
+        Some(common) if common <= REMAINDERS_MAX || common == 10u64.pow(common.ilog10()) => Ok(()),
+        _ => Err(format!(
+            "each multipleOf must be positive, and their least common multiple, without a decimal point, at most {REMAINDERS_MAX}"
+        )),
     }
 }

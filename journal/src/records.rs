@@ -39,6 +39,8 @@ pub struct Counters {
     pub pages_idle: AtomicU64,
     pub guesses: AtomicU64,
     pub right_guesses: AtomicU64,
+    /// Also tells a standby to prepare for them.
+    pub grammars: AtomicU64,
     /// The step loop's processor time outside the device.
     pub bookkeeping_ns: AtomicU64,
 }

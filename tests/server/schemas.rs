@@ -59,6 +59,15 @@ fn an_answer_goes_on_inside_its_schema_after_any_kill() {
 }
 
 #[test]
+fn a_chain_of_references_as_long_as_fits_crashes_nothing() {
+    let server = serve(TINY);
+    let link = |index: u32| (index.to_string(), json!({"$ref": format!("#/$defs/{}", index + 1)}));
+    let links = Map::from_iter((0..16_000).map(link).chain([("16000".into(), json!({"type": "null"}))]));
+    assert_eq!(ask(&server.client, &asking(json!({"$ref": "#/$defs/0", "$defs": links}))).text, "null");
+    assert!(server.status().unwrap().recoveries.is_empty());
+}
+
+#[test]
 fn a_dead_end_that_shows_late_is_named_and_paid_for() {
     let server = serve(TINY);
     let items = json!([{"type": "string", "minLength": 300, "maxLength": 300}, {"$ref": "#/$defs/x"}]);
