@@ -94,6 +94,11 @@ impl Directory {
         if caller.tenant.suspended { Err(ApiError::Suspended) } else { Ok(caller) }
     }
 
+    /// Whether it would be served without a valid key.
+    pub fn is_anonymous(&self, headers: &HeaderMap) -> bool {
+        self.is_open() && self.owner(headers, Timestamp::now()).is_none()
+    }
+
     pub fn is_admin(&self, headers: &HeaderMap) -> bool {
         bearer(headers) == Some(self.configured.load().admin)
     }

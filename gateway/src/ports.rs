@@ -18,7 +18,7 @@ use crate::body::{Request, Response};
 use crate::conversation::LINGER;
 use crate::error::ApiError;
 use crate::state::Gateway;
-use crate::{admin, observe, public};
+use crate::{admin, observe, origin, public};
 
 type Service = BoxCloneSyncService<Request, Response, Infallible>;
 
@@ -43,9 +43,9 @@ pub struct Seat {
 }
 
 impl Ports {
-    pub fn new(gateway: Arc<Gateway>, admin_is_loopback: bool) -> Self {
+    pub fn new(gateway: Arc<Gateway>, [public_is_loopback, admin_is_loopback]: [bool; 2]) -> Self {
         let shared = Arc::clone(&gateway);
-        let routes = move |request| public::route(Arc::clone(&shared), request);
+        let routes = move |request| guard_public(Arc::clone(&shared), public_is_loopback, request);
         // Outside the conversion of errors, so that refusals are counted too.
         let public = ServiceBuilder::new().map_response(observe::note_response).layer(cors(&gateway));
         let public = public.service(answer_errors(routes));
@@ -91,6 +91,18 @@ impl Seat {
 pub fn require_method(request: &Request, method: &'static str) -> Result<(), ApiError> {
     let asked = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
     if asked == method { Ok(()) } else { Err(ApiError::WrongMethod(method)) }
+}
+
+/// A page that has a key is no stranger, and a request that an earlier gateway has admitted has been checked.
+async fn guard_public(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -> Result<Response, ApiError> {
+    if let Err(refusal) = origin::check(request.headers(), is_loopback, &gateway.settings.load().cors_origins)
+        && gateway.directory.is_anonymous(request.headers())
+        && !request.uri().path().starts_with("/node/")
+        && public::exchange_of(&request).admitted().is_none()
+    {
+        return Err(refusal);
+    }
+    public::route(gateway, request).await
 }
 
 /// Errors pass through it too, so that a page can read them. The origins are looked up afresh, for reloads.

@@ -1,15 +1,13 @@
 //! Keeps other sites' pages from using the admin port through an operator's browser, and monitors to the metrics.
 
-use std::net::IpAddr;
-
 use hyper::Method;
 use hyper::header::{HOST, ORIGIN};
-use hyper::http::uri::Authority;
 use standfast_store::KeyDigest;
 
 use crate::body::Request;
 use crate::directory::bearer;
 use crate::error::ApiError;
+use crate::origin::names_this_machine;
 use crate::state::Gateway;
 
 /// Off loopback any name may be the right one, and the token is needed instead.
@@ -37,12 +35,4 @@ pub fn check(request: &Request, is_loopback: bool) -> Result<(), ApiError> {
 pub fn is_monitor(gateway: &Gateway, request: &Request) -> bool {
     let token = gateway.settings.load().metrics_token.as_deref().and_then(KeyDigest::of_entry);
     request.uri().path() == "/metrics" && token.is_some() && bearer(request.headers()) == token
-}
-
-/// Any other name may be an attacker's, which DNS has pointed here.
-fn names_this_machine(host: &str) -> bool {
-    host.parse::<Authority>().is_ok_and(|authority| {
-        let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost") || name.parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback())
-    })
 }

@@ -3,12 +3,13 @@
 mod console;
 mod errand;
 mod guard;
+mod redact;
 
 use std::sync::Arc;
 
 use hyper::Method;
 use serde_json::{Map, Value, json};
-use standfast_control::{CONSOLE_TENANT, Change, NO_FREE_LANE, Origin, Status, Tenant};
+use standfast_control::{CONSOLE_TENANT, Change, DEFAULT_TENANT, NO_FREE_LANE, Origin, Status, Tenant};
 use standfast_store::{Call, Caller, Store};
 
 use self::errand::Errand;
@@ -33,10 +34,13 @@ pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -
     if let Some(asset) = console::asset(request.uri().path()).filter(|_| is_loopback || is_admin) {
         return require_method(&request, "GET").map(|()| asset.response());
     }
+    let has_token = is_admin || guard::is_monitor(&gateway, &request);
     let page = match request.uri().path() {
-        _ if !is_loopback && !is_admin && !guard::is_monitor(&gateway, &request) => return Err(ApiError::Unauthorized),
-        "/admin/status" => body::json(&**gateway.status.load()),
-        "/metrics" => body::text(observe::CONTENT_TYPE, observe::render(&gateway)),
+        _ if !is_loopback && !has_token => return Err(ApiError::Unauthorized),
+        "/admin/status" if has_token => body::json(&**gateway.status.load()),
+        "/admin/status" => body::json(&redact::status(&gateway.status.load())),
+        "/metrics" if has_token => body::text(observe::CONTENT_TYPE, observe::render(&gateway)),
+        "/metrics" => body::text(observe::CONTENT_TYPE, redacted_metrics(&gateway)),
         _ if !is_admin => return Err(ApiError::Unauthorized),
         path if path.starts_with("/v1/") => {
             return public::openai(gateway, |_, _| Ok(directory::Caller::console()), request).await;
@@ -44,6 +48,12 @@ pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -
         _ => return administer(gateway, request, exchange).await,
     };
     require_method(&request, "GET").map(|()| page)
+}
+
+/// Callers without a key are nobody's secret, unless a tenant has their name, here or on a front.
+fn redacted_metrics(gateway: &Gateway) -> String {
+    let is_nobody = gateway.directory.tenant(DEFAULT_TENANT).is_none() && gateway.settings.load().node_token.is_none();
+    redact::metrics(&observe::render(gateway), is_nobody.then_some(DEFAULT_TENANT))
 }
 
 async fn administer(gateway: Arc<Gateway>, request: Request, exchange: Exchange) -> Result<Response, ApiError> {

@@ -1,0 +1,85 @@
+//! What a server shows to those who have no key and no token.
+
+use std::fs;
+
+use serde_json::json;
+use standfast_control::Role;
+use standfast_loadtest::{Client, wait_for};
+
+use crate::operator::*;
+use crate::support::*;
+
+/// With a type that a page may send without asking first.
+fn post_with(client: &Client, headers: &str) -> String {
+    let body = short().to_string();
+    let head =
+        format!("POST {TEXT} HTTP/1.1\r\n{headers}\r\nContent-Type: text/plain\r\nContent-Length: {}", body.len());
+    status_line(&mut connect(client, &format!("{head}\r\n\r\n{body}")))
+}
+
+#[test]
+fn an_open_server_refuses_foreign_pages_and_serves_local_and_listed_ones() {
+    let server = model(TINY).args(["--no-auth", "--cors-origin", "https://app.example"]).start().unwrap();
+    let key = issue_key(&server, "a", json!({}));
+    let cases = [
+        ("Host: 127.0.0.1:9", 200),
+        ("Host: upstream", 200),
+        ("Host: app.example", 200),
+        ("Host: localhost:9\r\nOrigin: https://app.example\r\nSec-Fetch-Site: cross-site", 200),
+        ("Host: [::1]:9\r\nOrigin: http://localhost:3000\r\nSec-Fetch-Site: cross-site", 200),
+        (&format!("Host: proxy.example\r\nOrigin: https://other.example\r\nAuthorization: Bearer {key}"), 200),
+        ("Host: localhost:9\r\nOrigin: https://other.example", 403),
+        ("Host: localhost:9\r\nOrigin: https://other.example\r\nAuthorization: Bearer wrong", 403),
+        ("Host: localhost:9\r\nOrigin: http://localhost.example", 403),
+        ("Host: localhost:9\r\nOrigin: null", 403),
+        ("Host: localhost:9\r\nSec-Fetch-Site: cross-site\r\nSec-Fetch-Dest: image", 403),
+        ("Host: rebound.example:9", 403),
+        ("Host: rebound.example:9\r\nOrigin: http://rebound.example:9", 403),
+        ("Host: rebound:9\r\nOrigin: http://rebound:9", 403),
+    ];
+    for (headers, status) in cases {
+        assert_eq!(post_with(&server.client, headers), format!("HTTP/1.1 {status}"), "{headers}");
+    }
+    wait_for_metric(&server, "standfast_requests_total", 6.0);
+
+    let plain = serve(TINY);
+    assert_eq!(post_with(&plain.client, "Host: localhost\r\nOrigin: https://app.example"), "HTTP/1.1 403");
+    let mut socket = connect(&plain.client, "GET /v1/models HTTP/1.1\r\nHost: rebound.example\r\n\r\n");
+    assert_eq!(status_line(&mut socket), "HTTP/1.1 403");
+}
+
+#[test]
+fn the_status_and_the_metrics_show_tenants_only_with_a_token() {
+    let (token, file) = ("a-token-for-metrics", tempfile::NamedTempFile::new().unwrap());
+    fs::write(&file, token).unwrap();
+    let server = model(TINY).args(["--metrics-token-file"]).args([file.path()]).start().unwrap();
+    post(&server.client, &short());
+    for (name, terms) in [("secret-a", json!({"dedicated": true})), ("secret-b", json!({"requests_per_minute": 1}))] {
+        let client = add_tenant(&server, name, terms);
+        post(&client, &short());
+        client.post(TEXT, &json!({"prompt": []})).unwrap();
+    }
+    let status = || operator(&server).get("/admin/status").unwrap().json;
+    let dedicated = || {
+        let mut processes = server.status().ok()?.processes.into_iter();
+        processes.find(|process| process.role == Role::Executor && process.tenant.is_some())
+    };
+    server.kill(&[wait_for("a dedicated executor", dedicated).unwrap().pid]).unwrap();
+    recoveries(&server, 1);
+    assert!(status()["dedicated"][0]["tenant"] == "secret-a" && status()["recoveries"][0]["tenant"] == "secret-a");
+    assert!(command(&server, &["status"]).contains("for secret-a"));
+
+    let monitor = server.admin.with_key(token);
+    let [status, metrics] = ["/admin/status", "/metrics"].map(|path| server.admin.get(path).unwrap());
+    for text in [&status.text, &metrics.text, &monitor.get("/admin/status").unwrap().text] {
+        assert!(!text.contains("secret"), "{text}");
+    }
+    assert!(status.json["models"][0]["ready"] == true && status.json["dedicated"] == json!([]));
+    assert_eq!(status.json["recoveries"][0]["tenant"], "(other)");
+    let tokens =
+        |name, count| format!("standfast_completion_tokens_total{{model=\"{TINY}\",tenant=\"{name}\"}} {count}\n");
+    assert!(metrics.text.contains(&tokens("(other)", 6)) && metrics.text.contains(&tokens("default", 3)));
+    for client in [monitor, operator(&server)] {
+        assert!(client.get("/metrics").unwrap().text.contains(&tokens("secret-b", 3)));
+    }
+}
