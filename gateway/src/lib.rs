@@ -20,6 +20,7 @@ mod lobby;
 mod node;
 mod observe;
 mod orders;
+mod origin;
 mod parser;
 mod passage;
 mod petitions;
@@ -62,7 +63,8 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
     let lease = Lease::open(handles.take()?)?;
     let listeners: [TcpListener; 2] = [handles.take()?, handles.take()?];
     let gateway = Arc::new(Gateway::new(settings, Meters::open(handles.take()?)?, new_keeper, tether, pulse)?);
-    let lobby = Lobby::new(Arc::clone(&gateway), listeners[1].local_addr()?.ip().to_canonical().is_loopback());
+    let addresses = [listeners[0].local_addr()?, listeners[1].local_addr()?];
+    let lobby = Lobby::new(Arc::clone(&gateway), addresses.map(|address| address.ip().to_canonical().is_loopback()));
     let runtime = runtime::Builder::new_current_thread()
         .thread_stack_size(standfast_grammar::STACK_BYTES)
         .enable_all()

@@ -72,9 +72,9 @@ struct Keeper {
 }
 
 impl Lobby {
-    pub fn new(gateway: Arc<Gateway>, admin_is_loopback: bool) -> Self {
+    pub fn new(gateway: Arc<Gateway>, is_loopback: [bool; 2]) -> Self {
         Self {
-            ports: Ports::new(Arc::clone(&gateway), admin_is_loopback),
+            ports: Ports::new(Arc::clone(&gateway), is_loopback),
             gateway,
             held: HashMap::new(),
             conversations: JoinSet::new(),

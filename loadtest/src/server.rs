@@ -197,13 +197,18 @@ impl Server {
         Ok(OwnedFd::from(File::options().read(true).write(true).open(path)?).into())
     }
 
+    /// With the admin token, without which tenants' names and figures are not shown.
+    fn operator(&self) -> Client {
+        self.admin.with_key(fs::read_to_string(self.state_dir().join("admin.token")).unwrap_or_default().trim())
+    }
+
     pub fn status(&self) -> Result<Status> {
-        Ok(serde_json::from_value(self.admin.get("/admin/status")?.json)?)
+        Ok(serde_json::from_value(self.operator().get("/admin/status")?.json)?)
     }
 
     /// Returns its key. The name must be fit for a path.
     pub fn add_tenant(&self, name: &str, terms: &serde_json::Value) -> Result<String> {
-        let operator = self.admin.with_key(&fs::read_to_string(self.state_dir().join("admin.token"))?);
+        let operator = self.operator();
         let added = operator.call("PUT", &format!("/admin/tenants/{name}"), &terms.to_string())?;
         ensure!(added.status == 200, added.text);
         let issued = operator.call("POST", &format!("/admin/tenants/{name}/keys"), "")?;
@@ -241,7 +246,7 @@ impl Server {
 
     /// The sum of the samples whose name and labels begin with `series`, up to a whole name.
     pub fn metric(&self, series: &str) -> Result<f64> {
-        let text = self.admin.get("/metrics")?.text;
+        let text = self.operator().get("/metrics")?.text;
         let samples = text.lines().filter_map(|line| line.strip_prefix(series).filter(|rest| !rest.starts_with('_')));
         samples.map(|sample| Ok(sample.rsplit(' ').next().unwrap_or_default().parse::<f64>()?)).sum()
     }

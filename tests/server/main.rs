@@ -31,6 +31,7 @@ mod lifecycle;
 mod limits;
 mod migration;
 mod monitoring;
+mod open_ports;
 mod operator;
 mod quotas;
 mod recovery;

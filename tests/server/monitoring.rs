@@ -33,12 +33,13 @@ fn prometheus_scrapes_clean_metrics_with_names_intact_and_labels_bounded() {
     let mut check = Command::new("promtool");
     let check = check.args(["check", "metrics"]).stdin(Stdio::piped()).stderr(Stdio::piped()).spawn();
     let mut check = check.expect("scripts/set-up installs Prometheus");
-    check.stdin.take().unwrap().write_all(server.admin.get("/metrics").unwrap().text.as_bytes()).unwrap();
+    check.stdin.take().unwrap().write_all(operator(&server).get("/metrics").unwrap().text.as_bytes()).unwrap();
     let verdict = check.wait_with_output().unwrap();
     assert!(verdict.status.success() && verdict.stderr.is_empty(), "{verdict:?}");
 
     let target = server.admin.url.trim_start_matches("http://");
-    let job = json!({"job_name": "standfast", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]});
+    let mut job = json!({"job_name": "standfast", "scrape_interval": "1s", "static_configs": [{"targets": [target]}]});
+    job["authorization"] = json!({"credentials": operator(&server).key});
     let [config, log] = ["prometheus.yml", "log"].map(|name| folder.path().join(name));
     fs::write(&config, json!({"scrape_configs": [job]}).to_string()).unwrap();
     let mut prometheus = Command::new("prometheus");

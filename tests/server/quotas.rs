@@ -98,7 +98,7 @@ fn two_saturating_tenants_get_tokens_by_weight() {
     wait_for_metric(&server, "standfast_requests_open", 24.0);
     let tokens = || {
         let series = |name| format!(r#"standfast_completion_tokens_total{{model="{TINY}",tenant="{name}"}}"#);
-        let text = server.admin.get("/metrics").unwrap().text;
+        let text = operator(&server).get("/metrics").unwrap().text;
         ["heavy", "light"].map(|name| {
             text.lines().find_map(|line| line.strip_prefix(&series(name))?.trim().parse().ok()).unwrap_or(0.0)
         })
