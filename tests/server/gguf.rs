@@ -4,10 +4,11 @@ use std::path::Path;
 
 use candle_core::quantized::GgmlDType::{self, *};
 use candle_core::quantized::gguf_file::Value as Setting;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::gguf_support::{Gguf, alter, text};
 use crate::reference::check_tiny;
+use crate::routes::rendered;
 use crate::support::*;
 
 #[test]
@@ -78,11 +79,57 @@ fn sentence_pieces_are_joined_by_score_and_other_text_falls_back_to_bytes() {
         ("tokenizer.ggml.eos_token_id", Setting::U32(2)),
     ]);
     let body = json!({"prompt": "abc cabc é", "max_tokens": 2, "logit_bias": {"12": 100}, "return_token_ids": true});
-    let choice = &post(&serve(gguf.write(|_| F16)).client, &body)["choices"][0];
+    let server = serve(gguf.write(|_| F16));
+    let choice = &post(&server.client, &body)["choices"][0];
     assert_eq!(
         (&choice["prompt_token_ids"], &choice["text"]),
         (&json!([1, 12, 5, 8, 6, 10, 5, 3, 4]), &json!(" abc abc"))
     );
+
+    let echo = |prompt: Value| {
+        let body = json!({"prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0});
+        let choice = post(&server.client, &body)["choices"][0].take();
+        json!([choice["text"], choice["logprobs"]["text_offset"]])
+    };
+    assert_eq!(echo(json!([12, 12, 5, 3, 4])), json!(["abc abc é", [0, 3, 7, 8, 9]]));
+    assert_eq!(echo(json!("abc abc a")), json!(["abc abc a", [0, 0, 3, 7]]));
+    assert_eq!(echo(json!("<s>abc a")), json!(["<s>abc a", [0, 3, 6]]));
+    assert_eq!(rendered(&server.client, &json!({"prompt": "abc cabc é", "add_special_tokens": false})), "abc cabc é");
+}
+
+#[test]
+fn each_pre_tokenizer_cuts_words_in_its_own_way() {
+    // These take the places of the first four signs.
+    let merged = ["aB", "12", "'s", "Ċ/"];
+    for (name, expected) in [
+        ("deepseek-r1-qwen", json!(["aB", "1", "2", "'s", "a", ".", "Ċ", "/"])),
+        ("tekken", json!(["<eos>", "a", "B", "1", "2", "'s", "a", ".", "Ċ/"])),
+    ] {
+        let mut gguf = Gguf::tiny_llama();
+        let Some(Setting::Array(tokens)) = gguf.settings.get_mut("tokenizer.ggml.tokens") else { unreachable!() };
+        tokens.splice(..4, merged.map(text));
+        gguf.settings.extend([
+            ("tokenizer.ggml.pre", text(name)),
+            ("tokenizer.ggml.merges", Setting::Array(["a B", "1 2", "' s", "Ċ /"].map(text).into())),
+            ("tokenizer.ggml.bos_token_id", Setting::U32(256)),
+        ]);
+        let body = json!({"prompt": "aB12'sa.\n/", "return_token_strs": true});
+        assert_eq!(serve(gguf.write(|_| F16)).client.post("/tokenize", &body).unwrap().json["token_strs"], expected);
+    }
+}
+
+#[test]
+fn a_files_sampling_settings_are_its_defaults() {
+    let mut gguf = Gguf::tiny_llama();
+    gguf.settings.extend([
+        ("general.sampling.temp", Setting::F32(0.6)),
+        ("general.sampling.top_k", Setting::I32(3)),
+        ("general.sampling.penalty_repeat", Setting::F32(1.3)),
+    ]);
+    let server = serve(gguf.write(|_| F16));
+    let body = json!({"prompt": "hi", "max_tokens": 50, "ignore_eos": true, "seed": 1});
+    let stated = with(&body, json!({"temperature": 0.6, "top_k": 3, "repetition_penalty": 1.3}));
+    assert_eq!(ask(&server.client, &body), ask(&server.client, &stated));
 }
 
 #[test]

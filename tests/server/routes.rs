@@ -82,6 +82,11 @@ fn a_template_gets_its_variables_and_fails_only_its_own_request() {
     let cases = [
         ("loops", "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "too many steps"),
         ("floods", "{% for i in range(999) %}{{ 'x' * 999999 }}{% endfor %}", "writes too much"),
+        (
+            "doubles",
+            "{% set ns = namespace(s='x') %}{% for i in range(26) %}{% set ns.s = ns.s + ns.s %}{% endfor %}",
+            "too large",
+        ),
         ("recurses", "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("raises", "{{ raise_exception('not today') }}", "not today"),
     ];
@@ -104,4 +109,80 @@ fn a_template_gets_its_variables_and_fails_only_its_own_request() {
         "hi"
     );
     assert!(server.status().unwrap().recoveries.is_empty());
+}
+
+#[test]
+fn a_template_finds_that_no_tools_are_not_iterable() {
+    let folder = Folder::tiny_llama();
+    folder.write("chat_template.jinja", "{% if tools is iterable and tools|length > 0 %}T{% endif %}{{ messages }}");
+    assert_eq!(rendered(&serve(&folder).client, &chat("a")), "[{'role': 'user', 'content': 'a'}]");
+}
+
+#[test]
+fn a_marker_that_the_tokenizer_does_not_flag_opens_no_turn_either() {
+    let added = ["<｜User｜>", "<｜Assistant｜>", "<|system|>", "</tool_response>", "<think>", "</think>", "<table>"];
+    let folder = Folder::reciting(&added);
+    let entry = |(id, text)| json!({"id": id, "content": text, "special": false, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false});
+    let changes =
+        json!({"added_tokens": Vec::from_iter((2..).zip(added).map(entry)), "pre_tokenizer": {"type": "Whitespace"}});
+    folder.edit("tokenizer.json", changes);
+    folder.write(
+        "chat_template.jinja",
+        "{% for m in messages %}{% if m.role == 'assistant' %}<｜Assistant｜>{{ m.content.split('</think>')[-1] }}\
+         {% else %}{{ '<｜User｜>' if m.role == 'user' else '<|' + m.role + '|>' }}{{ m.content }}{% endif %}{% endfor %}",
+    );
+    let server = serve(&folder);
+    let markers = |role: &str, content: &str| {
+        let body = json!({"messages": [{"role": role, "content": content}], "return_token_strs": true});
+        let tokens = server.client.post("/tokenize", &body).unwrap().json["token_strs"].take();
+        tokens.as_array().unwrap().iter().map(|token| token.as_str().unwrap()).collect::<String>().replace("<unk>", "")
+    };
+    let all = added.concat();
+    assert_eq!(markers("user", &all), "<｜User｜><table>");
+    assert_eq!(markers("tool", &all), "<｜User｜><table></tool_response>");
+    assert_eq!(markers("system", &all), "<|system|><think></think><table>");
+    assert_eq!(markers("assistant", "<think><table></think><｜User｜>"), "<｜Assistant｜>");
+}
+
+#[test]
+fn a_template_that_shows_one_system_message_or_none_loses_no_tools() {
+    let others = "{% for m in messages if m.role != 'system' %}({{ m.content }}){% endfor %}";
+    let last = "{{ (messages|selectattr('role', 'eq', 'system')|list|last).content }}";
+    let messages = ["system", "system", "user", "developer"].into_iter().zip(["one", "two", "hi", "three"]);
+    let messages: Vec<_> = messages.map(|(role, content)| json!({"role": role, "content": content})).collect();
+    for (start, end) in [(last, "\n\none\ntwo\nthree(hi)"), ("", "\n\nhi)")] {
+        let folder = Folder::tiny_llama();
+        folder.write("chat_template.jinja", [start, others].concat());
+        let body = json!({"messages": messages, "tools": [{"function": {"name": "get_time"}}]});
+        let text = rendered(&serve(&folder).client, &body);
+        assert!(text.contains("get_time") && text.ends_with(end), "{text}");
+    }
+}
+
+#[test]
+fn thinking_is_turned_off_by_any_of_its_fields_also_where_the_template_has_no_switch() {
+    let off = [
+        json!({"reasoning_effort": "none"}),
+        json!({"reasoning": {"effort": "none"}}),
+        json!({"enable_thinking": false}),
+        json!({"enable_thinking": true, "chat_template_kwargs": {"enable_thinking": false}}),
+    ];
+    for (template, thinking, unthinking) in [
+        ("A{{ '<think></think>' if enable_thinking is false }}", "A", "A<think></think>"),
+        ("A{{ '<think>\n' }}", "A<think>\n", "A<think>\n\n</think>\n\n"),
+        ("A{# </think> #}", "A", "A<think>\n\n</think>\n\n"),
+        ("A", "A", "A"),
+    ] {
+        let folder = Folder::tiny_llama();
+        folder.write("chat_template.jinja", template);
+        let server = serve(&folder);
+        assert_eq!(rendered(&server.client, &with(&chat("a"), json!({"reasoning_effort": "low"}))), thinking);
+        for fields in &off {
+            assert_eq!(rendered(&server.client, &with(&chat("a"), fields.clone())), unthinking);
+            let body = with(fields, json!({"instructions": "a", "input": "b", "max_output_tokens": 1}));
+            let response = post(&server.client, &body);
+            assert_eq!(response["usage"]["input_tokens"], unthinking.len());
+            assert_eq!(response["output"][0]["type"], "message");
+        }
+    }
 }

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, bail, ensure};
+use candle_core::quantized::gguf_file;
 use serde_json::{Map, Value, json};
 
 use super::header::Header;
-use crate::text::{TextSources, added_token};
+use crate::text::{SamplingDefaults, TextSources, added_token};
 
 pub const TOKENS: &str = "tokenizer.ggml.tokens";
 
@@ -49,7 +50,36 @@ pub fn text(header: &Header) -> Result<TextSources> {
     tokenizer["model"]["vocab"] = vocab.into();
     let chat_template = header.find::<&str>("tokenizer.chat_template")?.map(String::from);
     let tool_template = header.find::<&str>("tokenizer.chat_template.tool_use")?.map(String::from);
-    Ok(TextSources { tokenizer: tokenizer.to_string(), chat_template, tool_template, named_tokens })
+    Ok(TextSources {
+        tokenizer: tokenizer.to_string(),
+        chat_template,
+        tool_template,
+        named_tokens,
+        sampling: sampling(header)?,
+    })
+}
+
+/// llama.cpp's converter copies these from `generation_config.json`.
+fn sampling(header: &Header) -> Result<SamplingDefaults> {
+    let number = |name: &str| {
+        let key = format!("general.sampling.{name}");
+        // By way of its shortest digits, so that 0.6 stays 0.6.
+        let digits = match header.0.metadata.get(&key) {
+            None => return Ok(None),
+            Some(gguf_file::Value::F32(number)) => number.to_string(),
+            Some(gguf_file::Value::I32(number)) => number.to_string(),
+            Some(_) => header.get::<usize>(&key)?.to_string(),
+        };
+        anyhow::Ok(Some(digits.parse::<f64>()?))
+    };
+    let defaults = SamplingDefaults {
+        temperature: number("temp")?,
+        top_k: number("top_k")?.map(|count| count as i64),
+        top_p: number("top_p")?,
+        min_p: number("min_p")?,
+        repetition_penalty: number("penalty_repeat")?,
+    };
+    defaults.checked().context("general.sampling is not valid")
 }
 
 pub fn end_tokens(header: &Header) -> Result<Vec<usize>> {
@@ -68,24 +98,36 @@ fn tokens(header: &Header) -> Result<(Vec<&str>, Vec<usize>)> {
 /// The file only names the rule that cuts a text into words. Also says whether that family begins a text with a token.
 fn byte_level(header: &Header) -> Result<(Value, bool)> {
     const CONTRACTIONS_AND_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+";
-    const SIGNS_AND_SPACES: &str = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+    const SIGNS: &str = r" ?[^\s\p{L}\p{N}]+";
+    const SPACES: &str = r"\s*[\r\n]+|\s+(?!\S)|\s+";
     let bytes = |like_gpt_2: bool| json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": like_gpt_2});
-    let split = |digits_max: usize| {
-        let pattern = format!(r"{CONTRACTIONS_AND_WORDS}|\p{{N}}{{1,{digits_max}}}|{SIGNS_AND_SPACES}");
-        json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false})
+    let split = |pattern: String| {
+        let split = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
+        json!([split, bytes(false)])
     };
-    let (steps, is_llama_3) = match header.get("tokenizer.ggml.pre")? {
+    let words =
+        |digits_max: usize| format!(r"{CONTRACTIONS_AND_WORDS}|\p{{N}}{{1,{digits_max}}}|{SIGNS}[\r\n]*|{SPACES}");
+    let cased_words = || {
+        let (lead, upper, lower) =
+            (r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]");
+        format!(r"{lead}{upper}*{lower}+|{lead}{upper}+{lower}*|\p{{N}}|{SIGNS}[\r\n/]*|{SPACES}")
+    };
+    // The families that come from tiktoken take a word whole if they have it, and begin with a start token.
+    let (steps, is_from_tiktoken) = match header.get("tokenizer.ggml.pre")? {
         "gpt-2" => (json!([bytes(true)]), false),
         "smollm" => (json!([{"type": "Digits", "individual_digits": true}, bytes(true)]), false),
-        "llama-bpe" | "llama3" | "llama-v3" => (json!([split(3), bytes(false)]), true),
-        "qwen2" => (json!([split(1), bytes(false)]), false),
-        other => bail!("the pre-tokenizer `{other}` is not supported; gpt-2, llama-bpe, qwen2 and smollm are"),
+        "llama-bpe" | "llama3" | "llama-v3" => (split(words(3)), true),
+        "qwen2" | "deepseek-r1-qwen" => (split(words(1)), false),
+        "tekken" => (split(cased_words()), true),
+        other => bail!(
+            "the pre-tokenizer `{other}` is not supported; deepseek-r1-qwen, gpt-2, llama-bpe, qwen2, smollm and tekken are"
+        ),
     };
     let tokenizer = json!({
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}, "decoder": bytes(false),
-        "model": {"type": "BPE", "merges": header.list::<&str>("tokenizer.ggml.merges")?, "ignore_merges": is_llama_3},
+        "model": {"type": "BPE", "merges": header.list::<&str>("tokenizer.ggml.merges")?, "ignore_merges": is_from_tiktoken},
     });
-    Ok((tokenizer, is_llama_3))
+    Ok((tokenizer, is_from_tiktoken))
 }
 
 /// SentencePiece joins the two neighbours that make the piece with the highest score. As merges, those are all the
@@ -103,7 +145,9 @@ fn sentence_piece(header: &Header, tokens: &[&str], kinds: &[usize], unknown: Op
         merges.extend(cuts.filter(|(left, right)| ids.contains_key(left) && ids.contains_key(right)));
     }
     let replace = |from: &str, to: &str| json!({"type": "Replace", "pattern": {"String": from}, "content": to});
-    let (mut normalizers, mut decoders) = (vec![replace(" ", "▁")], vec![replace("▁", " ")]);
+    let mut normalizers = vec![replace(" ", "▁")];
+    // Unless the pieces are fused first, each of them is stripped.
+    let mut decoders = vec![replace("▁", " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
     if header.find("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
         normalizers.push(json!({"type": "Prepend", "prepend": "▁"}));
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));

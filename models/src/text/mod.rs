@@ -1,7 +1,8 @@
 //! A model's text: chats and prompts to tokens, and tokens to bytes.
 
 mod control;
-mod python_json;
+mod jinja;
+mod sampling;
 mod sources;
 mod spelling;
 mod template;
@@ -10,12 +11,13 @@ mod tests;
 mod tools;
 
 use anyhow::{Context, Result, anyhow};
+pub use sampling::SamplingDefaults;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 pub use sources::TextSources;
 pub(crate) use sources::added_token;
 pub(crate) use spelling::byte_symbol;
-use tokenizers::{Model, OffsetType, PreTokenizer, Tokenizer};
+use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token, Tokenizer};
 pub use tools::CallFormat;
 
 use self::control::ControlTokens;
@@ -36,6 +38,9 @@ pub struct Text {
     markers: Vec<u32>,
     spelling: Spelling,
     end_token: Option<u32>,
+    /// What the tokenizer puts before a text, and after it.
+    frame: [Vec<u32>; 2],
+    pub sampling: SamplingDefaults,
 }
 
 /// What a chat template is given.
@@ -85,7 +90,9 @@ impl Text {
                 .transpose()
                 .context("the tool_use template is not valid")?,
             markers: tools::MARKERS.iter().filter_map(|marker| tokenizer.token_to_id(marker)).collect(),
-            control: ControlTokens::of(&tokenizer)?,
+            control: ControlTokens::of(&tokenizer, sources)?,
+            frame: frame(&tokenizer),
+            sampling: sources.sampling,
             spelling: Spelling::of(&tokenizer)?,
             end_token: sources.named_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)),
             tokenizer,
@@ -120,25 +127,28 @@ impl Text {
 
     /// Encodes a raw prompt. Its author may write control tokens, and the tokenizer can add its usual ones.
     pub fn encode_prompt(&self, prompt: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        Ok(self
-            .tokenizer
-            .encode_fast(prompt, add_special_tokens)
-            .map_err(anyhow::Error::from_boxed)?
-            .get_ids()
-            .to_vec())
+        let encoding = self.tokenizer.encode_fast(prompt, add_special_tokens).map_err(anyhow::Error::from_boxed)?;
+        let ([before, after], tokens) = (&self.frame, encoding.get_ids());
+        // A prompt that brings its own start token needs no second one. An encoder's text has both ends added, always.
+        let is_doubled = add_special_tokens
+            && after.is_empty()
+            && tokens.strip_prefix(&before[..]).is_some_and(|own| own.starts_with(before));
+        Ok(tokens[if is_doubled { before.len() } else { 0 }..].to_vec())
+    }
+
+    /// Whether these begin and end as all texts from [`Self::encode_prompt`] do.
+    pub fn is_framed(&self, tokens: &[i64]) -> bool {
+        let [before, after] =
+            self.frame.each_ref().map(|part| part.iter().map(|&id| i64::from(id)).collect::<Vec<_>>());
+        tokens.starts_with(&before) && tokens.ends_with(&after)
     }
 
     pub fn render_chat(&self, mut chat: Chat) -> Result<RenderedChat> {
         let template = self.tool_template.as_ref().filter(|_| !chat.tools.is_empty()).or(self.template.as_ref());
         let template = template.context("this model has no chat template; use /v1/completions")?;
-        let values = chat.messages.iter_mut().chain(&mut chat.tools).chain(chat.variables.values_mut());
-        values.for_each(|value| self.control.disarm_all(value));
-        let text = template.render(chat).map_err(|error| anyhow!("the model's chat template refused: {error}"))?;
-        let reasoning = match text.trim_end() {
-            text if !template.reasons || text.ends_with("</think>") => Reasoning::Never,
-            text if text.ends_with("<think>") => Reasoning::Begun,
-            _ => Reasoning::Possible,
-        };
+        self.control.disarm(&mut chat);
+        let (text, reasoning) =
+            template.render(chat).map_err(|error| anyhow!("the model's chat template refused: {error}"))?;
         Ok(RenderedChat { text, calls: template.calls.unwrap_or(CallFormat::Tagged), reasoning })
     }
 
@@ -167,6 +177,10 @@ impl Text {
         if is_silent { Vec::new() } else { self.token_bytes(token) }
     }
 
+    pub fn is_control(&self, token: u32) -> bool {
+        self.control.contains(token)
+    }
+
     /// Control tokens are spelled out.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.tokenizer.decode(tokens, false).map_err(anyhow::Error::from_boxed)
@@ -189,4 +203,11 @@ impl Text {
     pub fn pads_first_word(&self) -> bool {
         self.spelling == Spelling::SentencePiece { pads_first_word: true }
     }
+}
+
+fn frame(tokenizer: &Tokenizer) -> [Vec<u32>; 2] {
+    let text = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+    let framed = tokenizer.post_process(text, None, true).unwrap_or_default();
+    let mut sides = framed.get_ids().split(|&id| id == u32::MAX).map(<[_]>::to_vec);
+    [sides.next().unwrap_or_default(), sides.next().unwrap_or_default()]
 }

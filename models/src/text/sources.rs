@@ -1,9 +1,10 @@
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::SamplingDefaults;
 use crate::files::Files;
 
 /// All that [`super::Text`] is built from. The loader seals it, so that no gateway needs the checkpoint.
@@ -16,6 +17,7 @@ pub struct TextSources {
     pub tool_template: Option<String>,
     /// `bos_token`, `eos_token` and their like, which templates use by name.
     pub named_tokens: BTreeMap<String, String>,
+    pub sampling: SamplingDefaults,
 }
 
 impl TextSources {
@@ -39,7 +41,9 @@ impl TextSources {
             let content = token.as_str().or_else(|| token["content"].as_str())?;
             Some((name.clone(), content.to_owned()))
         });
-        Ok(Self { tokenizer, chat_template, tool_template, named_tokens: named_tokens.collect() })
+        let sampling: SamplingDefaults = files.find_json("generation_config.json")?.unwrap_or_default();
+        let sampling = sampling.checked().context("generation_config.json is not valid")?;
+        Ok(Self { tokenizer, chat_template, tool_template, named_tokens: named_tokens.collect(), sampling })
     }
 }
 

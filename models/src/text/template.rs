@@ -1,44 +1,44 @@
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::sync::OnceLock;
 
-use minijinja::{Environment, Error, ErrorKind, Value, context};
+use minijinja::{Error, Value, context};
+use serde_json::json;
 
-use super::Chat;
+use super::jinja::Program;
 use super::tools::{self, CallFormat};
+use super::{Chat, Reasoning};
 
-const NAME: &str = "chat_template";
-
-/// A template's instructions, for any chat and for each value in it. Real ones need a small fraction of this.
-const FUEL: u64 = 100_000;
-const FUEL_PER_VALUE: u64 = 1000;
-const FUEL_MAX: u64 = 20_000_000;
-/// What it may write, beyond some times the chat's own text.
+/// A template's steps, for any chat and for each value in it. Real ones need a small fraction of this.
+const STEPS: u64 = 100_000;
+const STEPS_PER_VALUE: u64 = 1000;
+const STEPS_MAX: u64 = 20_000_000;
+/// What it may write or keep in one value, beyond some times the chat's own text.
 const OUTPUT_BYTES: usize = 1 << 20;
 const OUTPUT_GROWTH: usize = 4;
 const OUTPUT_BYTES_PER_VALUE: usize = 256;
+/// The variables by which templates turn thinking on and off.
+const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
-/// A chat template, with the settings and helpers that transformers gives it.
+/// A chat template, and what a chat needs so that the template loses nothing of it.
 pub struct Template {
-    environment: Environment<'static>,
+    program: Program,
     pub calls: Option<CallFormat>,
-    pub reasons: bool,
+    reasons: bool,
+    has_thinking_switch: bool,
+    /// Found by trying, when it first matters.
+    systems: OnceLock<SystemMessages>,
+}
+
+/// How many of them a template shows.
+#[derive(Clone, Copy, PartialEq)]
+enum SystemMessages {
+    None,
+    One,
+    All,
 }
 
 impl Template {
     pub fn new(source: &str, named_tokens: &BTreeMap<String, String>) -> Result<Self, Error> {
-        let mut environment = Environment::new();
-        environment.set_trim_blocks(true);
-        environment.set_lstrip_blocks(true);
-        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_function("raise_exception", |message: String| Err::<(), _>(refusal(message)));
-        environment.add_function("strftime_now", |format: &str| {
-            jiff::fmt::strtime::format(format, &jiff::Zoned::now()).map_err(|error| refusal(error.to_string()))
-        });
-        environment.add_filter("tojson", super::python_json::to_json);
-        environment.add_global("documents", ());
-        for (name, token) in named_tokens {
-            environment.add_global(name.clone(), token.clone());
-        }
         // Jinja reads any line ending as a newline. Its `generation` blocks only mark text for training.
         let mut source = source.replace("\r\n", "\n").replace('\r', "\n");
         for (tag, plain) in [("generation", "if true"), ("endgeneration", "endif")] {
@@ -48,44 +48,79 @@ impl Template {
         }
         let (calls, reasons) =
             (CallFormat::of_template(&source), source.contains("</think>") || source.contains("<think>"));
-        environment.add_template_owned(NAME, source)?;
-        Ok(Self { environment, calls, reasons })
+        let program = Program::compile(source, named_tokens)?;
+        let has_thinking_switch = THINKING_SWITCHES.iter().any(|name| program.reads(name));
+        Ok(Self { program, calls, reasons, has_thinking_switch, systems: OnceLock::new() })
     }
 
-    pub fn render(&self, Chat { messages, tools, variables, add_generation_prompt }: Chat) -> Result<String, Error> {
-        let (messages, tools) = match self.calls {
-            Some(format) => (format.suit(messages), tools),
-            None => (tools::spell_out(messages, &tools), Vec::new()),
+    pub fn render(&self, mut chat: Chat) -> Result<(String, Reasoning), Error> {
+        let switch = chat.variables.get(THINKING_SWITCHES[0]).and_then(serde_json::Value::as_bool);
+        if let Some(switch) = switch {
+            chat.variables.entry(THINKING_SWITCHES[1]).or_insert(switch.into());
+        }
+        let skips_thinking = switch == Some(false) && chat.add_generation_prompt;
+        let text = self.run(&self.suit(chat))?;
+        let reasoning = match text.trim_end() {
+            text if !self.reasons || text.ends_with("</think>") => Reasoning::Never,
+            text if text.ends_with("<think>") => Reasoning::Begun,
+            _ => Reasoning::Possible,
         };
-        let (values, bytes) = measure(messages.iter().chain(&tools).chain(variables.values()));
-        let mut environment = self.environment.clone();
-        environment.set_fuel(Some(FUEL_MAX.min(FUEL + FUEL_PER_VALUE * values as u64)));
-        let room = OUTPUT_BYTES + OUTPUT_GROWTH * bytes + OUTPUT_BYTES_PER_VALUE * values;
-        let mut output = Output { text: Vec::new(), room };
-        let (tools, variables) = (Some(tools).filter(|tools| !tools.is_empty()), Value::from_serialize(variables));
-        let context = context! { messages, add_generation_prompt, tools, ..variables };
-        match environment.get_template(NAME)?.render_captured_to(context, &mut output).map(drop) {
-            Ok(()) => Ok(String::from_utf8(output.text).expect("a template writes text")),
-            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(refusal("it takes too many steps".into())),
-            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(refusal("it writes too much".into())),
-            Err(error) => Err(error),
+        // Where the template cannot turn thinking off, the reply is begun with empty thoughts.
+        Ok(match reasoning {
+            Reasoning::Begun if skips_thinking => (text.trim_end().to_owned() + "\n\n</think>\n\n", Reasoning::Never),
+            Reasoning::Possible if skips_thinking && !self.has_thinking_switch => {
+                (text + "<think>\n\n</think>\n\n", Reasoning::Never)
+            }
+            _ => (text, reasoning),
+        })
+    }
+
+    fn suit(&self, mut chat: Chat) -> Chat {
+        let systems = || *self.systems.get_or_init(|| self.try_system_messages());
+        let is_system = |message: &serde_json::Value| message["role"] == "system";
+        if chat.messages.iter().skip(1).any(is_system) && systems() == SystemMessages::One {
+            chat.messages = tools::join_system_messages(chat.messages);
+        }
+        if let Some(format) = self.calls {
+            return Chat { messages: format.suit(chat.messages), ..chat };
+        }
+        let mut messages = tools::spell_out(chat.messages);
+        if !chat.tools.is_empty() {
+            // In the first message that is shown, whatever its role, because some templates refuse a system message.
+            let first = messages.iter_mut().find(|message| !is_system(message) || systems() != SystemMessages::None);
+            first.into_iter().for_each(|message| tools::describe_in(message, &chat.tools));
+        }
+        Chat { messages, tools: Vec::new(), ..chat }
+    }
+
+    /// A template that raises an error over a system message loses none in silence, and so counts as showing all.
+    fn try_system_messages(&self) -> SystemMessages {
+        let shown = |roles: &[&str]| {
+            let content = |index: usize| format!("Trial message {index}.");
+            let messages =
+                roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": content(index)}));
+            let (messages, variables) = (messages.collect(), Default::default());
+            let text = self.run(&Chat { messages, tools: Vec::new(), variables, add_generation_prompt: true }).ok()?;
+            Some((0..roles.len()).all(|index| roles[index] != "system" || text.contains(&content(index))))
+        };
+        let several: [&[_]; 2] = [&["system", "system", "user"], &["system", "user", "assistant", "system", "user"]];
+        if shown(&["system", "user"]) == Some(false) {
+            SystemMessages::None
+        } else if several.into_iter().any(|roles| shown(roles) == Some(false)) {
+            SystemMessages::One
+        } else {
+            SystemMessages::All
         }
     }
-}
 
-struct Output {
-    text: Vec<u8>,
-    room: usize,
-}
-
-impl Write for Output {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.room = self.room.checked_sub(bytes.len()).ok_or(io::ErrorKind::StorageFull)?;
-        self.text.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
+    fn run(&self, Chat { messages, tools, variables, add_generation_prompt }: &Chat) -> Result<String, Error> {
+        let (values, bytes) = measure(messages.iter().chain(tools).chain(variables.values()));
+        let (tools, variables) = (Some(tools).filter(|tools| !tools.is_empty()), Value::from_serialize(variables));
+        self.program.run(
+            context! { messages, add_generation_prompt, tools, ..variables },
+            STEPS_MAX.min(STEPS + STEPS_PER_VALUE * values as u64),
+            OUTPUT_BYTES + OUTPUT_GROWTH * bytes + OUTPUT_BYTES_PER_VALUE * values,
+        )
     }
 }
 
@@ -102,8 +137,4 @@ fn measure<'a>(roots: impl Iterator<Item = &'a serde_json::Value>) -> (usize, us
         }
     }
     (values, bytes)
-}
-
-fn refusal(message: String) -> Error {
-    Error::new(ErrorKind::InvalidOperation, message)
 }

@@ -64,8 +64,13 @@ fn a_sentencepiece_tokenizer_is_spelled_guarded_and_never_truncates() {
         },
     });
     let chat_template = Some("{{ messages[0].content }}</s>".into());
-    let sources =
-        TextSources { tokenizer: tokenizer.to_string(), chat_template, tool_template: None, named_tokens: [].into() };
+    let sources = TextSources {
+        tokenizer: tokenizer.to_string(),
+        chat_template,
+        tool_template: None,
+        named_tokens: [].into(),
+        sampling: Default::default(),
+    };
     let text = Text::new(&sources).unwrap();
     assert_eq!(chat_tokens(&text, " s</s>\n"), [4, 8, 3, 7, 1, 0]);
     assert_eq!(text.encode_prompt("sss", true).unwrap(), [3, 3, 3]);

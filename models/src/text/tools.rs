@@ -4,11 +4,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::python_json::spaced;
+use super::jinja::json::spaced;
 
 /// Some tokenizers have these as control tokens. Where a reply is parsed or has a grammar, they are text.
 pub const MARKERS: [&str; 8] =
     ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"];
+/// [`spell_out`] writes these too.
+pub const RESULT_MARKERS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 /// Mistral's templates take no other length.
 const MISTRAL_ID_LEN: usize = 9;
 
@@ -83,8 +85,18 @@ fn shorten_id(id: &mut Value) {
     }
 }
 
-/// For a template that knows no tools: they, their calls and their results become text, in the tagged format.
-pub fn spell_out(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
+/// For a template that shows only one. It comes first.
+pub fn join_system_messages(messages: Vec<Value>) -> Vec<Value> {
+    let (systems, others): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| message["role"] == "system");
+    let joined = systems.into_iter().reduce(|mut first, further| {
+        append(&mut first, further["content"].as_str().unwrap_or_default());
+        first
+    });
+    joined.into_iter().chain(others).collect()
+}
+
+/// For a template that knows no tools: calls and their results become text, in the tagged format.
+pub fn spell_out(messages: Vec<Value>) -> Vec<Value> {
     let (mut plain, mut follows_result) = (Vec::<Value>::new(), false);
     for mut message in messages {
         let is_result = message["role"] == "tool";
@@ -104,17 +116,18 @@ pub fn spell_out(messages: Vec<Value>, tools: &[Value]) -> Vec<Value> {
         }
         follows_result = is_result;
     }
-    // In the first message, whatever its role, because some templates refuse a system message.
-    if let Some(Value::String(content)) =
-        plain.first_mut().filter(|_| !tools.is_empty()).map(|first| &mut first["content"])
-    {
+    plain
+}
+
+/// For the same: the tools go before a message's own text.
+pub fn describe_in(message: &mut Value, tools: &[Value]) {
+    if let Value::String(content) = &mut message["content"] {
         let tools: String = tools.iter().map(|tool| spaced(&tool["function"]) + "\n").collect();
         *content = format!(
             "You can call these functions:\n{tools}To call one, write:\n\
              <tool_call>\n{{\"name\": NAME, \"arguments\": OBJECT}}\n</tool_call>\n\n{content}"
         );
     }
-    plain
 }
 
 fn append(message: &mut Value, line: &str) {
