@@ -1,15 +1,20 @@
-//! Compiles grammars on a thread of its own, so that neither a large schema nor a takeover holds up other streams.
+//! Compiles grammars on threads of their own, so that neither a large schema nor a takeover holds up other streams.
+//!
+//! There is no time limit here. The gateway has admitted only what it could compile within its own, and a second one
+//! could fail a reply halfway, after a takeover on a busy machine.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 use std::{io, iter, thread};
 
-use standfast_grammar::{Guide, Lexicon, STACK_BYTES};
+use standfast_grammar::{CallSyntax, CallVocabulary, Guide, Lexicon, STACK_BYTES};
 use standfast_journal::Counters;
 
+/// A tenant has one at a time, so that its slow schemas leave the others free.
+const THREADS: usize = 3;
 /// A tenant tends to use a few schemas again and again.
 const KEPT_GRAMMARS: usize = 16;
 const LOOK_INTERVAL: Duration = Duration::from_millis(500);
@@ -18,17 +23,31 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(500);
 /// only tests whether anybody still waits.
 pub type Compiler = Box<dyn Fn(&str, &str, &[u32]) -> Receiver<Option<Guide>>>;
 
+/// With the tenant, since the speed of a kept grammar would tell one tenant of another's.
+type Key = (String, String);
+
 struct Order {
-    /// With the tenant, since the speed of a kept grammar would tell one tenant of another's.
-    key: (String, String),
+    key: Key,
     reply: Vec<u32>,
     answer: Sender<Option<Guide>>,
 }
 
-struct Source {
+struct Shared {
     spellings: String,
     end_tokens: Vec<u32>,
     lexicon: OnceLock<Lexicon>,
+    call_vocabulary: OnceLock<Arc<CallVocabulary>>,
+    work: Mutex<Work>,
+    has_work: Condvar,
+}
+
+#[derive(Default)]
+struct Work {
+    /// Each tenant's orders, in the order of their turns.
+    queues: VecDeque<(String, VecDeque<Order>)>,
+    /// The tenants that have a thread.
+    busy: Vec<String>,
+    kept: VecDeque<(Key, Guide)>,
 }
 
 /// `wake` is called whenever a guide is ready.
@@ -36,63 +55,131 @@ pub fn start(
     spellings: String,
     end_tokens: Vec<u32>,
     counters: &'static Counters,
-    wake: impl Fn() + Send + 'static,
+    wake: impl Fn() + Clone + Send + 'static,
 ) -> io::Result<Compiler> {
-    let source = Arc::new(Source { spellings, end_tokens, lexicon: OnceLock::new() });
-    let ((orders, inbox), early) = (mpsc::channel(), Arc::clone(&source));
+    let (lexicon, call_vocabulary, work, has_work) = Default::default();
+    let shared = Arc::new(Shared { spellings, end_tokens, lexicon, call_vocabulary, work, has_work });
+    let early = Arc::clone(&shared);
     // A standby gets ready for grammars once the model has had one. Otherwise that memory is saved.
     crate::in_background(move || {
         thread::sleep(LOOK_INTERVAL);
+        early.call_vocabulary();
         while counters.grammars.load(Relaxed) == 0 {
             thread::sleep(LOOK_INTERVAL);
         }
-        early.lexicon();
+        // Not inside the cell, so that a request never waits for this thread, which has the lowest priority.
+        if early.lexicon.get().is_none() {
+            let _ = early.lexicon.set(early.build_lexicon());
+        }
     });
-    thread::Builder::new()
-        .name("grammars".into())
-        .stack_size(STACK_BYTES)
-        .spawn(move || compile(&source, inbox, wake))?;
+    for _ in 0..THREADS {
+        let (shared, wake) = (Arc::clone(&shared), wake.clone());
+        thread::Builder::new().name("grammars".into()).stack_size(STACK_BYTES).spawn(move || shared.compile(wake))?;
+    }
     Ok(Box::new(move |tenant, grammar, reply| {
-        counters.grammars.fetch_add(1, Relaxed);
         let (answer, guide) = mpsc::channel();
-        // If the thread has panicked, the guide never comes, and its request fails.
-        let _ = orders.send(Order { key: (tenant.into(), grammar.into()), reply: reply.into(), answer });
+        if let Some(syntax) = CallSyntax::of_grammar(grammar) {
+            let mut ready = Guide::of_calls(syntax, shared.call_vocabulary());
+            reply.iter().for_each(|&token| ready.follow(token));
+            let _ = answer.send(Some(ready));
+        } else {
+            counters.grammars.fetch_add(1, Relaxed);
+            shared.work().add(Order { key: (tenant.into(), grammar.into()), reply: reply.into(), answer });
+            shared.has_work.notify_one();
+        }
         guide
     }))
 }
 
-/// Tenants take turns.
-fn compile(source: &Source, inbox: Receiver<Order>, wake: impl Fn()) {
-    let (mut kept, mut queues) = (VecDeque::<(_, Guide)>::new(), BTreeMap::<_, VecDeque<_>>::new());
-    loop {
-        let Ok(first) = queues.is_empty().then(|| inbox.recv()).transpose() else { return };
-        for order in first.into_iter().chain(inbox.try_iter()) {
-            queues.entry(order.key.0.clone()).or_default().push_back(order);
-        }
-        for queue in queues.values_mut() {
-            let mut wanted = iter::from_fn(|| queue.pop_front()).filter(|order| order.answer.send(None).is_ok());
-            let Some(Order { key, reply, answer }) = wanted.next() else { continue };
-            let known = kept.iter().position(|(known, _)| *known == key).and_then(|index| kept.remove(index));
-            let fresh = known.map_or_else(|| source.lexicon().guide(&key.1), |(_, guide)| guide);
+impl Shared {
+    fn compile(&self, wake: impl Fn()) {
+        let mut work = self.work();
+        loop {
+            let Some(Order { key, reply, answer }) = work.next() else {
+                work = self.has_work.wait(work).expect("a panic ends the process");
+                continue;
+            };
+            let known = work.kept.iter().position(|(known, _)| *known == key).and_then(|index| work.kept.remove(index));
+            drop(work);
+            let compile = || self.lexicon.get_or_init(|| self.build_lexicon()).guide(&key.1);
+            let fresh = known.map_or_else(compile, |(_, guide)| guide);
             let mut guide = fresh.duplicate();
             reply.into_iter().for_each(|token| guide.follow(token));
             let _ = answer.send(Some(guide));
             wake();
-            kept.push_front((key, fresh));
-            kept.truncate(KEPT_GRAMMARS);
+
+            work = self.work();
+            work.busy.retain(|tenant| *tenant != key.0);
+            work.kept.push_front((key, fresh));
+            // Freeing a large one takes long, and the step loop may want the lock.
+            let oldest = (work.kept.len() > KEPT_GRAMMARS).then(|| work.kept.pop_back());
+            drop((work, oldest));
+            work = self.work();
         }
-        queues.retain(|_, queue| !queue.is_empty());
+    }
+
+    fn work(&self) -> MutexGuard<'_, Work> {
+        self.work.lock().expect("a panic ends the process")
+    }
+
+    fn spellings(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.spellings.split(',').map(|digits| hex::decode(digits).unwrap_or_default())
+    }
+
+    fn build_lexicon(&self) -> Lexicon {
+        let lexicon = Lexicon::new(self.spellings().collect(), &self.end_tokens);
+        standfast_ipc::trim_heap();
+        lexicon
+    }
+
+    /// Two threads may build one, so that a step never waits for the one in the background.
+    fn call_vocabulary(&self) -> Arc<CallVocabulary> {
+        Arc::clone(self.call_vocabulary.get().unwrap_or_else(|| {
+            let built = Arc::new(CallVocabulary::new(self.spellings(), &self.end_tokens));
+            self.call_vocabulary.get_or_init(|| built)
+        }))
     }
 }
 
-impl Source {
-    /// Both threads may build one, so that a request never waits for the one in the background.
-    fn lexicon(&self) -> &Lexicon {
-        self.lexicon.get().unwrap_or_else(|| {
-            let spellings = self.spellings.split(',').map(|digits| hex::decode(digits).unwrap_or_default());
-            let built = Lexicon::new(spellings.collect(), &self.end_tokens);
-            standfast_ipc::trim_heap();
-            self.lexicon.get_or_init(|| built)
-        })
+impl Work {
+    fn add(&mut self, order: Order) {
+        match self.queues.iter_mut().find(|(tenant, _)| *tenant == order.key.0) {
+            Some((_, queue)) => queue.push_back(order),
+            None => self.queues.push_back((order.key.0.clone(), [order].into())),
+        }
+    }
+
+    /// Its tenant is busy from now on, and has its next turn after all others.
+    fn next(&mut self) -> Option<Order> {
+        loop {
+            let turn = self.queues.iter().position(|(tenant, _)| !self.busy.contains(tenant))?;
+            let (tenant, mut queue) = self.queues.remove(turn)?;
+            if let Some(order) = iter::from_fn(|| queue.pop_front()).find(|order| order.answer.send(None).is_ok()) {
+                self.busy.push(tenant.clone());
+                self.queues.extend((!queue.is_empty()).then_some((tenant, queue)));
+                return Some(order);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tenant_has_one_thread_at_a_time_and_abandoned_orders_none() {
+        let mut work = Work::default();
+        let mut order = |tenant: &str, grammar: &str| {
+            let (answer, guide) = mpsc::channel();
+            work.add(Order { key: (tenant.into(), grammar.into()), reply: Vec::new(), answer });
+            guide
+        };
+        drop(order("a", "abandoned"));
+        let _waiting = [order("a", "1"), order("a", "2"), order("b", "3")];
+        let started = |work: &mut Work| Vec::from_iter(iter::from_fn(|| work.next()).map(|order| order.key.1));
+        assert_eq!(started(&mut work), ["1", "3"]);
+        work.busy.clear();
+        assert_eq!(started(&mut work), ["2"]);
     }
 }

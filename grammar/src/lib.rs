@@ -3,15 +3,20 @@
 //! A grammar speaks only of text. So the gateway can [`check`] one without a model, and an executor needs nothing
 //! of a tokenizer but each token's bytes.
 
+mod calls;
 mod schema;
+mod syntax;
 
 use std::sync::{Arc, LazyLock};
 
+pub use calls::{CallSyntax, CallVocabulary, Layout, Thoughts};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
 pub use schema::json;
 use serde_json::Value;
+
+use self::calls::CallGuide;
 
 /// For a thread that compiles: llguidance recurses once for each property or reference in a row.
 pub const STACK_BYTES: usize = 256 << 20;
@@ -26,7 +31,15 @@ pub struct Lexicon {
 }
 
 /// Follows one reply through its grammar. After an error it allows nothing.
-pub struct Guide {
+pub struct Guide(Kind);
+
+enum Kind {
+    Grammar(Box<GrammarGuide>),
+    Calls(Box<CallGuide>),
+}
+
+#[derive(Clone)]
+struct GrammarGuide {
     matcher: Matcher,
     /// The matcher's own end token, which lies just beyond the model's tokens.
     end: u32,
@@ -57,28 +70,57 @@ impl Lexicon {
     }
 
     pub fn guide(&self, grammar: &str) -> Guide {
-        let matcher = Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into())));
-        Guide { matcher, end: self.vocabulary, end_tokens: Arc::clone(&self.end_tokens) }
+        let (matcher, end_tokens) = (self.matcher(grammar), Arc::clone(&self.end_tokens));
+        Guide(Kind::Grammar(Box::new(GrammarGuide { matcher, end: self.vocabulary, end_tokens })))
+    }
+
+    fn matcher(&self, grammar: &str) -> Matcher {
+        Matcher::new(self.factory.create_parser(TopLevelGrammar::from_lark(grammar.into())))
     }
 }
 
 impl Guide {
+    pub fn of_calls(syntax: CallSyntax, vocabulary: Arc<CallVocabulary>) -> Self {
+        Self(Kind::Calls(Box::new(CallGuide::new(syntax, vocabulary))))
+    }
+
     /// One that shares nothing with this one, so that neither's work counts against the other's limits.
     pub fn duplicate(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), end: self.end, end_tokens: Arc::clone(&self.end_tokens) }
+        Self(match &self.0 {
+            Kind::Grammar(guide) => {
+                let (matcher, end_tokens) = (guide.matcher.deep_clone(), Arc::clone(&guide.end_tokens));
+                Kind::Grammar(Box::new(GrammarGuide { matcher, end: guide.end, end_tokens }))
+            }
+            Kind::Calls(guide) => Kind::Calls(guide.clone()),
+        })
     }
 
     pub fn follow(&mut self, token: u32) {
+        match &mut self.0 {
+            Kind::Grammar(guide) => guide.follow(token),
+            Kind::Calls(guide) => guide.follow(token),
+        }
+    }
+
+    /// What may come next, and after each token of the `draft`, as one bit for each token. Empty if anything may.
+    pub fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
+        match &mut self.0 {
+            Kind::Grammar(guide) => guide.masks(draft),
+            Kind::Calls(guide) => guide.masks(draft),
+        }
+    }
+}
+
+impl GrammarGuide {
+    fn follow(&mut self, token: u32) {
         // The error stays in the matcher.
         let _ = self.matcher.consume_token(token);
     }
 
-    /// What may come next, and after each token of the `draft`, as one bit for each token.
-    pub fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
+    fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
         let mut masks = vec![self.mask()];
         if !draft.is_empty() {
-            let mut ahead =
-                Self { matcher: self.matcher.clone(), end: self.end, end_tokens: Arc::clone(&self.end_tokens) };
+            let mut ahead = self.clone();
             for &token in draft {
                 // A token that is not allowed is never drawn, so nothing after it counts.
                 let goes_on = masks.last().is_some_and(|mask| has(mask, token)) && !self.end_tokens.contains(&token);
@@ -113,7 +155,7 @@ pub fn check(grammar: &str) -> Result<(), String> {
     static BYTES: LazyLock<Lexicon> =
         LazyLock::new(|| Lexicon::new((0..=u8::MAX).map(|byte| vec![byte]).collect(), &[]));
     schema::check_multiples(grammar)?;
-    let mut matcher = BYTES.guide(grammar).matcher;
+    let mut matcher = BYTES.matcher(grammar);
     // Some faults show only on the way. This one closes each string as soon as it may.
     for _ in 0..CHECKED_BYTES {
         let mask = matcher.compute_mask_or_eos().map_err(|error| cause(&error.to_string()))?;
