@@ -33,6 +33,6 @@ def test_chat_stream_tools_and_structured_output(server, use_responses_api):
 
 
 def test_embeddings(server):
-    # Otherwise it sends the token ids of OpenAI's own tokenizer.
+    # Otherwise it sends the token ids of OpenAI's own tokenizer, which are refused.
     embeddings = OpenAIEmbeddings(base_url=server.url, api_key="key", model=ENCODER, check_embedding_ctx_length=False)
     assert embeddings.embed_documents(SENTENCES)[1] == embeddings.embed_query(SENTENCES[1])

@@ -88,8 +88,8 @@ fn equivalent_requests_get_the_same_answer() {
     let server = serve(TINY);
     let answer = |body: Value| ask(&server.client, &with(&body, json!({"seed": 1, "max_tokens": 12})));
     let plain =
-        json!({"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi there"}]});
-    let parts = json!([{"type": "text", "text": "Hi "}, {"type": "text", "text": "there"}]);
+        json!({"messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi\nthere"}]});
+    let parts = json!([{"type": "text", "text": "Hi"}, {"type": "text", "text": "there"}]);
     let nulls =
         ["temperature", "top_p", "top_k", "stop", "n", "tools", "logit_bias", "logprobs", "stream_options", "model"];
     for body in [
@@ -200,4 +200,53 @@ fn an_answer_has_the_same_bits_alone_and_in_a_crowd_that_runs_out_of_pages() {
         (crowded.metric("standfast_preemptions_total").unwrap() > 0.0).then_some(())
     };
     standfast_loadtest::wait_for("a preemption", round).unwrap();
+}
+
+#[test]
+fn a_seed_of_minus_one_is_no_seed() {
+    let server = serve(TINY);
+    let body = json!({"prompt": "hi", "max_tokens": 50, "ignore_eos": true, "seed": -1});
+    assert_ne!(post(&server.client, &body)["choices"], post(&server.client, &body)["choices"]);
+}
+
+#[test]
+fn a_models_own_sampling_settings_are_its_defaults() {
+    let plain = serve(fixture("tiny-llama"));
+    let base = json!({"prompt": "hi", "max_tokens": 100, "ignore_eos": true, "seed": 1});
+    let own = json!({"temperature": 0.6, "top_k": 40, "top_p": 0.8, "min_p": 0.3, "repetition_penalty": 1.3});
+    let neutral = json!({"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1});
+    let folder = Folder::tiny_llama();
+    folder.edit("generation_config.json", own.clone());
+    let server = serve(&folder);
+    let text = |client: &Client, fields: &Value| post(client, &with(&base, fields.clone()))["choices"].take();
+    assert_eq!(text(&server.client, &json!({})), text(&plain.client, &own));
+    for name in own.as_object().unwrap().keys() {
+        let only = with(&neutral, json!({name: null}));
+        assert_eq!(
+            text(&server.client, &only),
+            text(&plain.client, &with(&neutral, json!({name: own[name]}))),
+            "{name}"
+        );
+    }
+    let response = post(&server.client, &json!({"instructions": "a", "input": "b", "max_output_tokens": 1}));
+    assert_eq!([&response["temperature"], &response["top_p"]], [0.6, 0.8]);
+
+    folder.edit("generation_config.json", json!({"top_p": 80}));
+    refuses_to_start(model(&folder), &["generation_config.json", "top_p must be from 0 to 1"]);
+}
+
+#[test]
+fn an_encoder_refuses_the_token_ids_of_another_tokenizer() {
+    let server = serve(fixture("tiny-bert"));
+    // The second is outside the vocabulary.
+    for input in [json!([[20, 21]]), json!([[9906, 1917]]), json!([20, 21])] {
+        let message = assert_refused(&server.client, &json!({"input": input}), "input");
+        assert!(message.contains("check_embedding_ctx_length=False") && message.ends_with("to false"), "{message}");
+    }
+    let own = server.client.post("/tokenize", &json!({"prompt": "a"})).unwrap().json["tokens"].take();
+    assert_eq!(post(&server.client, &json!({"input": [own]})), post(&server.client, &json!({"input": "a"})));
+    assert_eq!(
+        post(&server.client, &json!({"input": [20, 21], "add_special_tokens": false}))["usage"]["total_tokens"],
+        2
+    );
 }

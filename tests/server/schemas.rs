@@ -123,3 +123,17 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
     assert_eq!(server.metric("standfast_steps_total").unwrap(), 0.0);
     assert!(server.status().unwrap().recoveries.is_empty());
 }
+
+#[test]
+fn a_schema_that_takes_too_long_to_compile_is_refused_and_leaves_nothing_running() {
+    let server = serve(TINY);
+    // Each pair of them is checked for an overlap.
+    let patterns = Map::from_iter((0..1000).map(|index| (format!("^a{index}$"), json!({}))));
+    let body = asking(json!({"type": "object", "patternProperties": patterns}));
+    assert!(assert_refused(&server.client, &body, "response_format").contains("1 s of processor time"));
+    for thread in std::fs::read_dir(format!("/proc/{}/task", server.pid(Role::Gateway).unwrap())).unwrap() {
+        assert_eq!(std::fs::read_to_string(thread.unwrap().path().join("children")).unwrap_or_default(), "");
+    }
+    assert_eq!(ask(&server.client, &asking(json!({"const": 7}))).text.trim(), "7");
+    assert!(server.status().unwrap().recoveries.is_empty());
+}

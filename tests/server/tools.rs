@@ -56,9 +56,10 @@ fn calls(client: &Client, body: &Value) -> (Value, Vec<(String, Value)>, String)
     }
     let Answer { text: content, finish, .. } = Answer::of(&events);
     assert_eq!([&content, &thoughts], [&text(&choice["message"]["content"]), &text(&choice["message"]["reasoning"])]);
+    // A stream has already sent the start of a call that is then cut short.
+    streamed.pop_if(|[_, arguments]| finish == "length" && serde_json::from_str::<Value>(arguments).is_err());
     assert!(streamed == whole && choice["finish_reason"] == finish);
-    let parsed =
-        whole.into_iter().map(|[name, arguments]| (name, serde_json::from_str(&arguments).unwrap_or_default()));
+    let parsed = whole.into_iter().map(|[name, arguments]| (name, serde_json::from_str(&arguments).unwrap()));
     (choice["message"]["content"].clone(), parsed.collect(), finish)
 }
 
@@ -133,6 +134,75 @@ fn a_model_that_chooses_to_call_is_read_even_where_its_markers_are_control_token
             (content, vec![("get".into(), json!({"days": 3}))], "tool_calls".into())
         );
         assert_eq!(calls(&server.client, &asking(json!({"tool_choice": "none"}))).1, []);
+    }
+}
+
+#[test]
+fn a_call_that_the_model_has_begun_is_held_to_json_whatever_its_schema() {
+    let heads = [
+        r#"<tool_call>{"name": "get", "arguments": {"zone":"#,
+        r#"{"name": "get", "parameters": {"zone":"#,
+        r#"[TOOL_CALLS][{"name": "get", "arguments": {"zone":"#,
+        r#"[TOOL_CALLS]get[ARGS]{"zone":"#,
+    ];
+    // The grammar engine would refuse it.
+    let tools = json!([{"function": {"name": "get", "parameters": {"not": {}}}}]);
+    for (mark, head) in MARKS.into_iter().zip(heads) {
+        let rest = if mark == MARKS[3] { r#"▁"UTC"}"# } else { r#"▁"UTC"}}"# };
+        let server = with_template(Folder::reciting(&[head, &rest.replace('"', "'"), "</s>x", rest]), mark, "");
+        // Its second choice is the last token.
+        let body =
+            asking(json!({"tools": tools, "temperature": 0, "logit_bias": {"5": 1}, "parallel_tool_calls": false}));
+        let expected = (Value::Null, vec![("get".into(), json!({"zone": "UTC"}))], "tool_calls".into());
+        assert_eq!(calls(&server.client, &body), expected, "{mark}");
+        assert_eq!(calls(&server.client, &with(&body, json!({"stop": ["zone", "UTC"]}))), expected);
+        for cut in [json!({"max_tokens": 1}), json!({"stop_token_ids": [5]})] {
+            assert_eq!(calls(&server.client, &with(&body, cut)), (json!(""), Vec::new(), "length".into()));
+        }
+    }
+}
+
+#[test]
+fn a_chosen_call_has_the_same_bytes_through_kills_and_prose_is_left_alone() {
+    let folder = Folder::tiny_llama();
+    let mut tokenizer = read_json(folder.path("tokenizer.json"));
+    let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    let id = vocabulary.shift_remove("~").unwrap();
+    vocabulary.insert(r#"<tool_call>{"name":"get","arguments":{"a":""#.into(), id.clone());
+    folder.write("tokenizer.json", tokenizer.to_string());
+    folder.write("chat_template.jinja", "{# tools <tool_call> #}a");
+    folder.edit("config.json", json!({"max_position_embeddings": 8192}));
+    let server = model(&folder).args(["--cpu-kernels", "portable"]).start().unwrap();
+    // Against a quote, so that the string goes on.
+    let body =
+        |bias| asking(json!({"logit_bias": {id.to_string(): bias, "1": -100}, "max_tokens": 500, "ignore_eos": true}));
+    assert_eq!(ask(&server.client, &body(-100)), ask(&server.client, &with(&body(-100), json!({"tools": null}))));
+
+    let arguments = |kills: &[Role]| {
+        let mut events = stream(&server.client, &body(100));
+        let first: Vec<_> = events.by_ref().take(10).map(Result::unwrap).collect();
+        kills.iter().for_each(|&role| replace(&server, role));
+        let events = [first, drain(events)].concat();
+        let events = events.iter().filter_map(|event| serde_json::from_str::<Value>(event).ok());
+        let part = |event: Value| {
+            event["choices"][0]["delta"]["tool_calls"][0]["function"]["arguments"].as_str().map(String::from)
+        };
+        events.filter_map(part).collect::<String>()
+    };
+    let expected = arguments(&[]);
+    assert!(expected.len() > 400 && serde_json::from_str::<Value>(&expected).unwrap_err().is_eof());
+    assert_eq!(arguments(&[Role::Executor, Role::Gateway, Role::Executor]), expected);
+}
+
+#[test]
+fn stop_strings_apply_to_the_answer_and_not_to_thoughts() {
+    let script = ["<think>", "\nHm.", "▁Observation:", "▁easy.\n", "</think>", "\n\n", "Four.", "\n\nObservation: x"];
+    let server = with_template(Folder::reciting(&script), "", "{# <think> #}");
+    for (stop, content) in [("Observation:", "Four.\n\n"), ("\n\n", "Four."), ("easy.Four", "Four.\n\nObservation: x")]
+    {
+        let body = with(&chat("a"), json!({"stop": stop}));
+        assert_eq!(calls(&server.client, &body), (json!(content), Vec::new(), "stop".into()));
+        assert_eq!(post(&server.client, &body)["choices"][0]["message"]["reasoning"], "Hm. Observation: easy.");
     }
 }
 

@@ -119,8 +119,8 @@ impl Call {
     fn take_lead(&mut self, character: char) -> Step {
         let belongs = match self.format {
             CallFormat::Named => self.text.len() - self.start < NAMED_HEAD_BYTES_MAX,
-            CallFormat::Listed => character.is_whitespace() || character == '[',
-            CallFormat::Tagged | CallFormat::Bare => character.is_whitespace(),
+            CallFormat::Listed => character.is_ascii_whitespace() || character == '[',
+            CallFormat::Tagged | CallFormat::Bare => character.is_ascii_whitespace(),
         };
         if !belongs {
             return self.give_up();
@@ -141,7 +141,14 @@ impl Call {
         let Object { name, arguments } =
             serde_json::from_str(&json).ok().filter(|call: &Object<'_>| names.contains(&call.name))?;
         // Some models write the object as a string.
-        Some((name, arguments.map(|raw| serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().into()))))
+        let arguments =
+            arguments.map(|raw| serde_json::from_str::<String>(raw.get()).unwrap_or_else(|_| raw.get().into()));
+        let is_object =
+            |text: &str| serde_json::from_str::<&RawValue>(text).is_ok_and(|raw| raw.get().starts_with('{'));
+        match arguments {
+            Some(blank) if blank.trim().is_empty() => Some((name, Some("{}".into()))),
+            arguments => arguments.as_deref().is_none_or(is_object).then_some((name, arguments)),
+        }
     }
 
     fn begin(&mut self, name: String, arguments: &str, phase: Phase, deltas: &mut Vec<Delta>) {

@@ -11,6 +11,7 @@ mod tests;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use standfast_grammar::{CallSyntax, Layout, Thoughts};
 use standfast_models::text::{CallFormat, Reasoning};
 
 use self::call::{Call, Step};
@@ -21,7 +22,7 @@ use self::scanner::{Found, Scanner};
 pub struct Syntax {
     pub reasoning: Reasoning,
     pub calls: Option<Calls>,
-    /// If the reply has a grammar: the field that it comes from.
+    /// If the reply is held to a schema: the field that it comes from.
     pub grammar_param: Option<String>,
     /// The first token carries a space that is no part of the text.
     pub drops_first_space: bool,
@@ -74,6 +75,23 @@ impl Syntax {
     pub fn has_markers(&self) -> bool {
         self.grammar_param.is_some() || self.calls.is_some() || self.reasoning != Reasoning::Never
     }
+
+    /// Where the executor must take a call to begin, so that it holds to JSON all that a [`Parser`] reads as arguments.
+    pub fn of_calls(&self) -> Option<CallSyntax> {
+        let format = self.calls.as_ref()?.format;
+        let layout = match format {
+            CallFormat::Tagged => Layout::Single,
+            CallFormat::Bare => Layout::Bare,
+            CallFormat::Listed => Layout::List,
+            CallFormat::Named => Layout::Named,
+        };
+        let thoughts = match self.reasoning {
+            Reasoning::Never => Thoughts::Never,
+            Reasoning::Possible => Thoughts::Possible,
+            Reasoning::Begun => Thoughts::Begun,
+        };
+        Some(CallSyntax { opener: format.opener().into(), layout, thoughts })
+    }
 }
 
 impl Parser {
@@ -103,12 +121,8 @@ impl Parser {
         matches!(self.state, State::Done)
     }
 
-    /// Whether there is a call, and the last one has all its arguments.
-    pub fn has_whole_calls(&self) -> bool {
-        match &self.state {
-            State::Calling(call) if call.unclaimed().is_empty() => !call.is_in_arguments(),
-            _ => self.calls > 0,
-        }
+    pub fn is_in_arguments(&self) -> bool {
+        matches!(&self.state, State::Calling(call) if call.is_in_arguments())
     }
 
     pub fn push(&mut self, text: &str) -> Vec<Delta> {
@@ -201,9 +215,11 @@ impl Parser {
                 return text.chars().for_each(|character| self.take(character));
             }
             State::Thinking { has_begun } => Delta::Thoughts(if has_begun { text } else { text.trim_start().into() }),
-            State::Beginning { follows_thoughts: true } | State::BetweenCalls if text.trim_start().is_empty() => return,
+            State::Beginning { follows_thoughts: true } | State::BetweenCalls if text.trim_ascii_start().is_empty() => {
+                return;
+            }
             State::Beginning { follows_thoughts: true } | State::BetweenCalls => {
-                Delta::Content(text.trim_start().into())
+                Delta::Content(text.trim_ascii_start().into())
             }
             State::Beginning { .. } | State::Prose => Delta::Content(text),
             State::Calling(_) | State::Done => return,

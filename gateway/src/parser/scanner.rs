@@ -25,7 +25,7 @@ impl Scanner {
 
     /// No marker has a blank in it, or begins with another.
     pub fn take(&mut self, character: char, markers: &[&'static str]) -> Found {
-        if self.word.is_empty() && character.is_whitespace() && !markers.is_empty() {
+        if self.word.is_empty() && character.is_ascii_whitespace() && !markers.is_empty() {
             self.blanks.push(character);
             return Found::Nothing;
         }

@@ -7,6 +7,11 @@ use serde_json::json;
 use super::*;
 
 const FORMATS: [CallFormat; 4] = [Tagged, Bare, Listed, Named];
+#[rustfmt::skip]
+const PIECES: &[&str] = &[
+    "HEAD", "HEAD", "HEAD", "HEAD", "}", "}", "}}", "{", "[", "]", ",", ";", " ", "\u{a0}", "'a'", r#""a": 1"#, r#""b":"#, "<", "<think>", "</think>",
+    "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", r#"{"name": "g", "arguments": {"#, r#"{"name": "g", "arguments": "{'"}"#,
+];
 
 fn syntax(format: CallFormat, reasoning: Reasoning) -> Syntax {
     let calls = Calls { format, names: vec!["f".into(), "g".into()], is_parallel: true, is_required: false };
@@ -82,9 +87,9 @@ fn arguments_come_before_their_call_ends_and_a_lone_call_ends_the_reply() {
     syntax.calls.as_mut().unwrap().is_parallel = false;
     let mut parser = Parser::new(Arc::new(syntax));
     assert_eq!(parser.push(r#"<tool_call>{"name": "f", "arguments": {"a"#), call("f", r#"{"a"#));
-    assert!(!parser.has_whole_calls());
+    assert!(parser.is_in_arguments());
     assert_eq!(parser.push(r#"": 1}}</tool_call><tool_call>{"name": "g"}"#), [Delta::Arguments(r#"": 1}"#.into())]);
-    assert!(parser.is_done() && parser.has_whole_calls() && parser.flush().is_none());
+    assert!(parser.is_done() && !parser.is_in_arguments() && parser.flush().is_none());
 }
 
 #[test]
@@ -124,6 +129,27 @@ proptest! {
             let text = format!("{}{}", if thinks { "<think>hm</think>\n" } else { "" }, write(format, &calls));
             let expected = thinks.then(|| Delta::Thoughts("hm".into())).into_iter().chain(calls.iter().flat_map(|(name, arguments)| call(name, arguments)));
             prop_assert_eq!(parse(&syntax(format, Reasoning::Possible), &text), expected.collect::<Vec<_>>());
+        }
+    }
+
+    #[test]
+    fn whatever_the_executor_allows_gives_only_arguments_that_parse(pieces in vec(prop::sample::select(PIECES), 400)) {
+        for (format, reasoning) in FORMATS.into_iter().flat_map(|format| [(format, Reasoning::Never), (format, Reasoning::Possible)]) {
+            let syntax = syntax(format, reasoning);
+            let (guide, call) = (syntax.of_calls().unwrap(), write(format, &[("f", "@".into())]));
+            let head = call.split('@').next().unwrap().to_owned() + "{";
+            for pieces in pieces.chunks(40) {
+                let mut text = String::new();
+                for piece in pieces.iter().map(|&piece| if piece == "HEAD" { &head } else { piece }) {
+                    text += if guide.allows(&[&text, piece].concat()) { piece } else { "" };
+                }
+                let mut parser = Parser::new(Arc::new(syntax.clone()));
+                let deltas = parser.push(&text);
+                for delta in &deltas[..deltas.len() - usize::from(parser.is_in_arguments())] {
+                    let parses = serde_json::from_str::<serde_json::Map<_, _>>(delta.text()).is_ok();
+                    prop_assert!(parses || !matches!(delta, Delta::Arguments(_)), "{text:?}");
+                }
+            }
         }
     }
 

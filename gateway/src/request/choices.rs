@@ -40,7 +40,7 @@ impl Wish {
         form.include_usage =
             fields.object("stream_options")?.map_or(Ok(false), |options| options.flag("include_usage"))?;
         form.return_token_ids = fields.flag("return_token_ids")?;
-        form.stops = sampling::stops(fields)?;
+        form.stops = sampling::stops(fields)?.into();
         fields.unsupported("best_of", &[&form.n.to_string()])?;
         let asked = max_tokens(fields, !form.echoes.is_empty())?;
         form.only_echoes = matches!(asked, Some((_, 0)));
@@ -48,9 +48,10 @@ impl Wish {
         form.syntax.grammar_param = grammar_param.map(String::from);
         let scores_prompt = !form.echoes.is_empty() && form.top_logprobs.is_some();
         let base = Request { logprobs: form.top_logprobs, scores_prompt, grammar, ..base };
-        let mut base = sampling::parse(fields, model.vocabulary, base)?;
+        let mut base = sampling::parse(fields, model.vocabulary, sampling::with_defaults(base, model.text.sampling))?;
         // Nothing can follow the end of a grammar.
         base.ignore_eos &= base.grammar.is_none();
+        base.grammar = base.grammar.or_else(|| Some(form.syntax.of_calls()?.to_grammar()));
         check_size(&prompts, form.n, &base, places)
             .map_err(|problem| fields.invalid(if form.n > 1 { "n" } else { param }, problem))?;
 

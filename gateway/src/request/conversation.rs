@@ -71,12 +71,15 @@ impl Conversation {
         fields.unsupported("add_special_tokens", &["false"])?;
         fields.unsupported("documents", &["[]"])?;
         fields.limit_size("chat_template_kwargs", VARIABLES_MAX)?;
-        let variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
+        let mut variables: Map<_, _> = fields.get("chat_template_kwargs")?.unwrap_or_default();
         if let Some(name) =
             ["messages", "tools", "add_generation_prompt"].iter().find(|&&name| variables.contains_key(name))
         {
             return Err(fields
                 .invalid("chat_template_kwargs", format!("may not set `{name}`, which is a field of the request")));
+        }
+        if let Some(thinks) = thinking(fields)? {
+            variables.entry("enable_thinking").or_insert(thinks.into());
         }
         let (messages, tools) = (std::mem::take(&mut self.messages), self.tools.for_template());
         let add_generation_prompt = fields.get("add_generation_prompt")?.unwrap_or(true);
@@ -108,7 +111,15 @@ impl Conversation {
     }
 }
 
-/// A string, or a list of text parts.
+/// Whether the model is to think, if the request says.
+fn thinking(fields: &Fields<'_>) -> Result<Option<bool>, ApiError> {
+    let reasoning = if fields.starts_with("reasoning", '{') { fields.object("reasoning")? } else { None };
+    let nested = reasoning.map(|reasoning| reasoning.get::<String>("effort")).transpose()?.flatten();
+    let effort = fields.get::<String>("reasoning_effort")?.or(nested);
+    Ok(fields.get("enable_thinking")?.or(effort.map(|effort| effort != "none")))
+}
+
+/// A string, or a list of text parts, each of which begins a line.
 pub fn content(fields: &Fields<'_>, name: &str) -> Result<String, ApiError> {
     if !fields.starts_with(name, '[') {
         return fields.require(name);
@@ -118,5 +129,5 @@ pub fn content(fields: &Fields<'_>, name: &str) -> Result<String, ApiError> {
         "refusal" => part.require("refusal"),
         _ => Err(part.invalid("type", "only text parts are supported")),
     };
-    fields.objects(name, usize::MAX)?.map(|part| text(part?)).collect()
+    Ok(fields.objects(name, usize::MAX)?.map(|part| text(part?)).collect::<Result<Vec<_>, _>>()?.join("\n"))
 }

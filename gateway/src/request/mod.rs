@@ -1,6 +1,7 @@
 //! From a request's JSON to a job that an executor can run. Whatever is wrong with a request is found here.
 
 mod chat;
+mod checker;
 mod choices;
 mod conversation;
 mod embeddings;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use standfast_journal::Request;
 
+pub use self::checker::run_schema_checker;
 use self::fields::Fields;
 pub use self::responses::Recap;
 use crate::books::Demand;
@@ -25,6 +27,7 @@ use crate::directory::Caller;
 use crate::error::ApiError;
 use crate::parser::Syntax;
 use crate::state::{Gateway, Model};
+use crate::stop::Stops;
 
 const CACHE_SALT_BYTES_MAX: usize = 1024;
 
@@ -55,7 +58,7 @@ pub struct Form {
     /// Choices for each prompt.
     pub n: usize,
     pub top_logprobs: Option<usize>,
-    pub stops: Vec<String>,
+    pub stops: Stops,
     pub syntax: Syntax,
     /// Each prompt's text, if its replies begin with that.
     pub echoes: Vec<String>,
@@ -101,10 +104,9 @@ impl Job {
 
     /// Even a short schema can take long.
     pub fn check_grammar(self) -> Result<Self, ApiError> {
-        if let Some((param, grammar)) = self.form.syntax.grammar_param.as_ref().zip(self.choices[0].0.grammar.as_ref())
-        {
-            let refusal = |error| ApiError::invalid(param, format!("cannot be enforced: {error}"));
-            standfast_grammar::check(grammar).map_err(refusal)?;
+        let Request { tenant, grammar, .. } = &self.choices[0].0;
+        if let Some((param, grammar)) = self.form.syntax.grammar_param.as_ref().zip(grammar.as_ref()) {
+            checker::check(tenant, grammar, param)?;
         }
         Ok(self)
     }

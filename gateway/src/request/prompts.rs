@@ -8,6 +8,10 @@ use super::Fields;
 use crate::error::ApiError;
 use crate::state::Model;
 
+const FOREIGN_TOKENS: &str = "these token ids are not from this model's tokenizer, whose start and end tokens they \
+    lack. Send text: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. To embed the ids as they \
+    are, set `add_special_tokens` to false";
+
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
@@ -26,12 +30,17 @@ pub fn parse(
     if entries.len() > count_max {
         return Err(fields.invalid(param, format!("may have at most {count_max} entries")));
     }
+    // Ids from another tokenizer would give an encoder's caller vectors that look fine and mean nothing.
+    let needs_frame = model.dimensions().is_some() && fields.get("add_special_tokens")?.unwrap_or(true);
     let parse = |entry: &RawValue| match (
         serde_json::from_str::<String>(entry.get()),
         serde_json::from_str::<Vec<i64>>(entry.get()),
     ) {
         // Here, because a tokenizer may add a token of its own to nothing.
         (Ok(text), _) if !text.is_empty() => Ok(Prompt::Text(text)),
+        (_, Ok(tokens)) if needs_frame && !tokens.is_empty() && !model.text.is_framed(&tokens) => {
+            Err(fields.invalid(param, FOREIGN_TOKENS))
+        }
         (_, Ok(tokens)) => check_tokens(tokens, param, model).map(Prompt::Tokens),
         (Ok(_), _) => Err(fields.invalid(param, "must not be empty")),
         _ => Err(fields.invalid(param, "must be a valid string, a list of token ids, or a list of either")),

@@ -49,11 +49,11 @@ pub fn parse(fields: &Fields<'_>, model: &Model) -> Result<Wish, ApiError> {
         max_output_tokens: fields.get("max_output_tokens")?,
         metadata: raw(fields.get::<Map<_, _>>("metadata")?.unwrap_or_default().into()),
         parallel_tool_calls: fields.get("parallel_tool_calls")?.unwrap_or(true),
-        temperature: fields.get("temperature")?.unwrap_or(1.0),
+        temperature: fields.get("temperature")?.or(model.text.sampling.temperature).unwrap_or(1.0),
         text: raw(fields.get("text")?.filter(|_| format.is_some()).unwrap_or(json!({"format": {"type": "text"}}))),
         tool_choice: raw(fields.get("tool_choice")?.unwrap_or("auto".into())),
         tools: raw(conversation.tools.for_response()),
-        top_p: fields.get("top_p")?.unwrap_or(1.0),
+        top_p: fields.get("top_p")?.or(model.text.sampling.top_p).unwrap_or(1.0),
     };
     let form = Form { api: Api::Responses, n: 1, recap: Some(Box::new(recap)), ..Form::default() };
     conversation.into_wish(fields, model, answer, form)

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use standfast_control::BIASES_MAX;
 use standfast_journal::{REQUEST_BYTES_MAX, Request};
+use standfast_models::text::SamplingDefaults;
 
 use super::Fields;
 use super::grammar::GRAMMAR_BYTES_MAX;
@@ -36,6 +37,18 @@ pub fn parse(fields: &Fields<'_>, vocabulary: usize, default: Request) -> Result
     })
 }
 
+pub fn with_defaults(base: Request, defaults: SamplingDefaults) -> Request {
+    let or = |default: Option<f64>, neutral: f32| default.map_or(neutral, |value| value as f32);
+    Request {
+        temperature: or(defaults.temperature, base.temperature),
+        top_k: defaults.top_k.map_or(base.top_k, |top_k| top_k.max(0) as usize),
+        top_p: or(defaults.top_p, base.top_p),
+        min_p: or(defaults.min_p, base.min_p),
+        repetition_penalty: or(defaults.repetition_penalty, base.repetition_penalty),
+        ..base
+    }
+}
+
 fn stop_tokens(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<u32>, ApiError> {
     let tokens: Vec<u32> = fields.get("stop_token_ids")?.unwrap_or_default();
     match tokens.iter().find(|&&token| token as usize >= vocabulary) {
@@ -47,9 +60,11 @@ fn stop_tokens(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<u32>, ApiEr
     }
 }
 
-/// Clients send both signed and unsigned 64-bit seeds.
+/// Clients send both signed and unsigned 64-bit seeds, and -1 for none.
 fn seed(fields: &Fields<'_>) -> Result<Option<u64>, ApiError> {
-    fields.get::<u64>("seed").or_else(|_| Ok(fields.get::<i64>("seed")?.map(i64::cast_unsigned)))
+    fields
+        .get::<u64>("seed")
+        .or_else(|_| Ok(fields.get::<i64>("seed")?.filter(|&seed| seed != -1).map(i64::cast_unsigned)))
 }
 
 fn logit_bias(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<(u32, f32)>, ApiError> {
@@ -73,9 +88,8 @@ enum Stops {
     Several(Vec<String>),
 }
 
-/// An empty string stops nothing.
 pub fn stops(fields: &Fields<'_>) -> Result<Vec<String>, ApiError> {
-    let mut stops = match fields.get("stop")? {
+    let stops = match fields.get("stop")? {
         None => Vec::new(),
         Some(Stops::One(stop)) => vec![stop],
         Some(Stops::Several(stops)) => stops,
@@ -85,6 +99,5 @@ pub fn stops(fields: &Fields<'_>) -> Result<Vec<String>, ApiError> {
             fields.invalid("stop", format!("may have up to {STOPS_MAX} strings of {STOP_BYTES_MAX} bytes each"))
         );
     }
-    stops.retain(|stop| !stop.is_empty());
     Ok(stops)
 }
