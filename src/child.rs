@@ -33,6 +33,7 @@ enum Role {
     Mover,
     Warden,
     Subject,
+    SchemaChecker,
 }
 
 impl Flags {
@@ -72,6 +73,9 @@ pub fn run(flags: &Flags) -> ExitCode {
         Role::Relay => {
             exit_on_panic();
             work(link, flags, standfast_relay::run);
+        }
+        Role::SchemaChecker => {
+            return standfast_gateway::run_schema_checker().map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
         }
         Role::Subject => crate::faults::be_subject(link),
         Role::Executor => {

@@ -12,6 +12,7 @@ mod conversation;
 mod crowding;
 mod desk;
 mod directory;
+mod echo;
 mod encoders;
 mod error;
 mod generation;
@@ -47,6 +48,7 @@ use standfast_journal::{Meters, Pulse};
 use tokio::runtime;
 
 use self::lobby::{Lobby, NewKeeper};
+pub use self::request::run_schema_checker;
 use self::state::Gateway;
 
 /// Waits as a standby, then serves until the end of a drain.

@@ -56,6 +56,7 @@ fn byte_text(vocabulary: usize) -> TextSources {
         chat_template: Some(CHAT_TEMPLATE.into()),
         tool_template: None,
         named_tokens: [("eos_token".into(), END.into())].into(),
+        sampling: Default::default(),
     }
 }
 
