@@ -1,7 +1,7 @@
 //! How commands reach a server's admin port, or its store while it is not running.
 
 use std::fs::{self, DirBuilder};
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -48,7 +48,8 @@ impl Admin {
             request = request.bearer_auth(token);
         }
         let request = if body.is_empty() { request } else { request.body(Value::Object(body).to_string()) };
-        let absent = || format!("no standfast admin port answers at {} (--admin-listen)", url.authority());
+        let hint = if url.scheme() == "https" { "; if it has no TLS, put http:// before the address" } else { "" };
+        let absent = || format!("no standfast admin port answers at {} (--admin-listen){hint}", url.authority());
         let response =
             request.send().map_err(|error| anyhow!(error).root_cause().to_string()).map_err(anyhow::Error::msg);
         let response = response.with_context(absent)?;
@@ -150,8 +151,13 @@ impl Admin {
     }
 }
 
+/// The token goes to another machine over TLS, unless the address says `http://`.
 fn parse_address(address: &str) -> Result<Url> {
-    let url = if address.contains("://") { address.into() } else { format!("http://{address}") };
+    let host = address.rsplit_once(':').map_or(address, |(host, _)| host).trim_matches(['[', ']']);
+    let is_local = |ip: IpAddr| ip.to_canonical().is_loopback() || ip.is_unspecified();
+    let scheme =
+        if host.eq_ignore_ascii_case("localhost") || host.parse().is_ok_and(is_local) { "http" } else { "https" };
+    let url = if address.contains("://") { address.into() } else { format!("{scheme}://{address}") };
     let url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:");
     url.parse().with_context(|| format!("{address} is no address (--admin-listen)"))
 }

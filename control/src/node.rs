@@ -26,9 +26,9 @@ pub struct RelayOrder {
     pub limits: Limits,
 }
 
-/// What a front shows its workers.
+/// What fronts and workers share, as `standfast-node-tls` has stretched it into the seed of their key.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeToken(pub String);
+pub struct NodeToken(pub [u8; 32]);
 
 /// It must not put the token into a log.
 impl fmt::Debug for NodeToken {

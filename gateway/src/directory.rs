@@ -27,7 +27,6 @@ struct Configured {
     roll: Roll,
     access: Access,
     admin: KeyDigest,
-    front: Option<KeyDigest>,
 }
 
 #[derive(Default)]
@@ -103,11 +102,6 @@ impl Directory {
         bearer(headers) == Some(self.configured.load().admin)
     }
 
-    /// `None` unless this node is a worker.
-    pub fn is_front(&self, headers: &HeaderMap) -> Option<bool> {
-        self.configured.load().front.map(|token| bearer(headers) == Some(token))
-    }
-
     fn owner(&self, headers: &HeaderMap, now: Timestamp) -> Option<Caller> {
         let digest = bearer(headers)?;
         let find = |roll: &Roll| {
@@ -132,7 +126,7 @@ impl Directory {
 }
 
 impl Configured {
-    fn new(GatewaySettings { tenants, access, admin_token, node_token, .. }: &GatewaySettings) -> Self {
+    fn new(GatewaySettings { tenants, access, admin_token, .. }: &GatewaySettings) -> Self {
         let mut roll = Roll::default();
         for tenant in tenants {
             for digest in tenant.keys.iter().filter_map(|entry| KeyDigest::of_entry(entry)) {
@@ -141,8 +135,7 @@ impl Configured {
             }
             roll.tenants.insert(tenant.name.clone(), Some(Arc::new(tenant.clone())));
         }
-        let front = node_token.as_ref().map(|token| KeyDigest::of(&token.0));
-        Self { roll, access: *access, admin: KeyDigest::of(admin_token), front }
+        Self { roll, access: *access, admin: KeyDigest::of(admin_token) }
     }
 }
 

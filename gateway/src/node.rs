@@ -22,8 +22,11 @@ pub const ASSIGNMENT_SIZE_MAX: ByteSize = ByteSize::mib(32);
 const FRONTS: &str = "(fronts)";
 
 pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, ApiError> {
-    if !gateway.directory.is_front(request.headers()).ok_or(ApiError::UnknownRoute)? {
-        return Err(ApiError::Unauthorized);
+    if gateway.settings.load().node_token.is_none() {
+        return Err(ApiError::UnknownRoute);
+    }
+    if !public::exchange_of(&request).is_with_front() {
+        return Err(ApiError::Forbidden("these routes answer only over the node link's TLS; upgrade the front"));
     }
     match request.uri().path() {
         OFFERS_PATH => require_method(&request, "GET").map(|()| body::json(&offers(&gateway))),

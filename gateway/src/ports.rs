@@ -97,7 +97,7 @@ pub fn require_method(request: &Request, method: &'static str) -> Result<(), Api
 async fn guard_public(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -> Result<Response, ApiError> {
     if let Err(refusal) = origin::check(request.headers(), is_loopback, &gateway.settings.load().cors_origins)
         && gateway.directory.is_anonymous(request.headers())
-        && !request.uri().path().starts_with("/node/")
+        && !public::exchange_of(&request).is_with_front()
         && public::exchange_of(&request).admitted().is_none()
     {
         return Err(refusal);

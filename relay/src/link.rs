@@ -1,11 +1,13 @@
-//! HTTP to one node. Nothing here waits without a limit, and nothing that a node sends is taken without one.
+//! HTTP to one node, over the TLS that the node token gives. Nothing here waits without a limit, and nothing that a node sends is taken without one.
 
 use std::error::Error;
+use std::io;
 use std::iter::successors;
 use std::time::Duration;
 
 use reqwest::redirect::Policy;
 use reqwest::{Client, Response, StatusCode, Url};
+use rustls::{AlertDescription, InvalidMessage};
 use standfast_control::{ASSIGNMENTS_PATH, OFFERS_PATH, Offer};
 use standfast_journal::{Assignment, Parcel};
 use tokio::time::timeout;
@@ -24,11 +26,11 @@ const PROBE_LENIENCY: u32 = 4;
 const IDLE_TIME_MAX: Duration = Duration::from_secs(20);
 const IDLE_CONNECTIONS_MAX: usize = 32;
 const QUOTE_CHARACTERS_MAX: usize = 300;
+const NO_WORKER: &str = "it has no --node-token-file, or is of another version";
 
 pub struct Link {
     client: Client,
     name: String,
-    token: String,
     patience: Duration,
 }
 
@@ -40,7 +42,6 @@ pub struct Parcels {
 }
 
 impl Link {
-    /// It goes to the node's address, and expects a certificate for its name.
     pub fn new(Node { address, name }: &Node, shared: &Shared) -> Result<Self, String> {
         let url = Url::parse(name).map_err(|error| error.to_string())?;
         let client = Client::builder()
@@ -51,19 +52,16 @@ impl Link {
             .pool_idle_timeout(IDLE_TIME_MAX)
             .pool_max_idle_per_host(IDLE_CONNECTIONS_MAX)
             .build();
-        let (name, token) = (name.to_string(), shared.token.0.clone());
-        Ok(Self { client: client.map_err(root_cause)?, name, token, patience: shared.patience })
+        Ok(Self { client: client.map_err(root_cause)?, name: name.to_string(), patience: shared.patience })
     }
 
     pub async fn offers(&self) -> Result<Vec<Offer>, String> {
         let ask = async {
-            let request = self.client.get(format!("{}{OFFERS_PATH}", self.name)).bearer_auth(&self.token);
-            let response = request.send().await.map_err(root_cause)?;
+            let response = self.client.get(format!("{}{OFFERS_PATH}", self.name)).send().await.map_err(root_cause)?;
             match response.status() {
                 StatusCode::OK => serde_json::from_slice(&read(response).await?)
                     .map_err(|_| "it does not answer as a worker does".into()),
-                StatusCode::UNAUTHORIZED => Err("it has another node token".into()),
-                StatusCode::NOT_FOUND => Err("it has no --node-token-file, or is of another version".into()),
+                StatusCode::NOT_FOUND => Err(NO_WORKER.into()),
                 _ => Err(complaint(response).await),
             }
         };
@@ -74,7 +72,7 @@ impl Link {
         let body = serde_json::to_vec(&assignment).expect("an assignment is plain data");
         drop(assignment);
         let patience = self.patience + UPLOAD_BYTE_TIME * body.len() as u32;
-        let request = self.client.post(format!("{}{ASSIGNMENTS_PATH}", self.name)).bearer_auth(&self.token).body(body);
+        let request = self.client.post(format!("{}{ASSIGNMENTS_PATH}", self.name)).body(body);
         let response = within(patience, async { request.send().await.map_err(root_cause) }).await;
         let response = response.map_err(Outcome::Lost)?;
         let outcome = match response.status() {
@@ -136,6 +134,23 @@ async fn complaint(response: Response) -> String {
 }
 
 fn root_cause(error: reqwest::Error) -> String {
-    let chain = successors(Some(&error as &dyn Error), |&error| error.source());
-    chain.last().map(ToString::to_string).unwrap_or_default()
+    let Some(cause) = successors(Some(&error as &(dyn Error + 'static)), |&error| inner(error)).last() else {
+        return String::new();
+    };
+    match cause.downcast_ref() {
+        Some(refusal) if *refusal == standfast_node_tls::OTHER_TOKEN => "it has another node token".into(),
+        Some(
+            rustls::Error::InvalidMessage(InvalidMessage::InvalidContentType)
+            | rustls::Error::AlertReceived(AlertDescription::NoApplicationProtocol | AlertDescription::HandshakeFailure),
+        ) => NO_WORKER.into(),
+        _ => cause.to_string(),
+    }
+}
+
+/// An I/O error's `source` skips the error that it wraps.
+fn inner<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
+    match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => Some(wrapper.get_ref()?),
+        None => error.source(),
+    }
 }

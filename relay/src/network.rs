@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use rustls::crypto::aws_lc_rs::default_provider;
-use rustls::{ClientConfig, RootCertStore};
-use rustls_platform_verifier::BuilderVerifierExt;
-use standfast_control::{NodeToken, RelayOrder};
+use anyhow::Result;
+use rustls::ClientConfig;
+use standfast_control::RelayOrder;
 use standfast_ipc::Bell;
 use standfast_journal::Assignment;
 use tokio::runtime::{self, Runtime};
@@ -31,7 +29,6 @@ pub struct Network {
 pub struct Shared {
     pub names: Vec<Arc<str>>,
     pub needs: Needs,
-    pub token: NodeToken,
     pub tls: ClientConfig,
     pub patience: Duration,
     /// To each member.
@@ -43,19 +40,11 @@ pub struct Shared {
 impl Network {
     /// It rings `bell` after each event.
     pub fn new(order: &RelayOrder, context: usize, bell: Arc<Bell>) -> Result<(Self, mpsc::Receiver<Event>)> {
-        let tls =
-            ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
-        let tls = if order.nodes.iter().any(|name| name.starts_with("https:")) {
-            tls.with_platform_verifier().context("cannot read the certificates that vouch for nodes")?
-        } else {
-            tls.with_root_certificates(RootCertStore::empty())
-        };
         let (events, inbox) = mpsc::channel(EVENTS_MAX);
         let shared = Arc::new(Shared {
             names: order.nodes.iter().map(|name| name.as_str().into()).collect(),
             needs: Needs { model: order.model.clone(), vocabulary: order.facts.fingerprint.vocabulary, context },
-            token: order.token.clone(),
-            tls: tls.with_no_client_auth(),
+            tls: standfast_node_tls::front_config(&order.token)?,
             patience: order.limits.node_timeout,
             links: Mutex::default(),
             events,

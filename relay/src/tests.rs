@@ -100,7 +100,7 @@ fn order() -> RelayOrder {
         has_chat_template: false,
         fingerprint: Fingerprint::default(),
     };
-    RelayOrder { model: "m".into(), facts, nodes: Vec::new(), token: NodeToken("t".into()), limits: Limits::default() }
+    RelayOrder { model: "m".into(), facts, nodes: Vec::new(), token: NodeToken([0; 32]), limits: Limits::default() }
 }
 
 /// The first `count` nodes answer, and the dispatcher acts.

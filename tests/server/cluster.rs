@@ -67,7 +67,9 @@ fn a_worker_is_killed_and_another_cut_off_and_no_stream_or_bill_changes() {
         let vault = Namespace::new();
         vault.plug_in("hub", "vault", "10.0.0.2");
         let postgres = Postgres::start_at("10.0.0.2", 5432, &["nsenter", &format!("--net={}", vault.path())]);
-        let front = front(folder.path(), &token).env("STANDFAST_STORE", postgres.url()).start().unwrap();
+        refuses_to_start(model(TINY).env("STANDFAST_STORE", postgres.url()), &["TLS", "sslmode=disable"]);
+        let url = format!("{}?sslmode=disable", postgres.url());
+        let front = front(folder.path(), &token).env("STANDFAST_STORE", url).start().unwrap();
         nodes(&front, 2, 0);
         name(folder.path(), &workers);
         let client = add_tenant(&front, "a", json!({}));

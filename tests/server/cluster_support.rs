@@ -6,10 +6,12 @@ use std::path::Path;
 use std::process::Command;
 use std::thread;
 
+use reqwest::blocking::{Client, RequestBuilder};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde_json::Value;
 use standfast_control::{NodeStatus, Role};
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Launch, Server, wait_for};
+use standfast_loadtest::{Launch, Reply, Server, wait_for};
 use tempfile::NamedTempFile;
 
 use crate::support::*;
@@ -40,6 +42,34 @@ impl Token {
     pub fn front(&self, source: impl AsRef<Path>, workers: &[&Server]) -> Launch {
         self.given_to(model(&source)).args(workers.iter().flat_map(|worker| ["--node", &worker.client.url]))
     }
+}
+
+/// A front's end of the link, for what no front would send.
+pub struct NodeLink {
+    client: Client,
+    url: String,
+}
+
+impl NodeLink {
+    pub fn to(worker: &Server) -> Self {
+        let tls = standfast_node_tls::front_config(&standfast_node_tls::stretch(SECRET)).unwrap();
+        let client = Client::builder().no_proxy().tls_backend_preconfigured(tls).build().unwrap();
+        Self { client, url: worker.client.url.replace("http:", "https:") }
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        send(self.client.get(format!("{}{path}", self.url)))
+    }
+
+    pub fn post(&self, path: &str, body: &Value) -> Reply {
+        send(self.client.post(format!("{}{path}", self.url)).body(body.to_string()))
+    }
+}
+
+fn send(request: RequestBuilder) -> Reply {
+    let response = request.send().unwrap();
+    let (status, headers, text) = (response.status().as_u16(), response.headers().clone(), response.text().unwrap());
+    Reply { status, headers, json: serde_json::from_str(&text).unwrap_or_default(), text }
 }
 
 /// Waits until the first model has so many nodes that are ready, and so many that are not.

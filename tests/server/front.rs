@@ -1,5 +1,10 @@
 //! A front and its workers on loopback.
 
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
 use serde_json::{Value, json};
 use standfast_control::{ASSIGNMENTS_PATH, OFFERS_PATH, Role};
 use standfast_journal::Request;
@@ -8,7 +13,7 @@ use standfast_loadtest::{Events, Server, wait_for};
 
 use crate::checkpoints::Folder;
 use crate::cluster_support::*;
-use crate::operator::{command, replace, restart_keeper, stop};
+use crate::operator::{add_tenant, command, replace, restart_keeper, stop};
 use crate::support::*;
 use crate::tls_support::{Certificates, P256};
 
@@ -182,7 +187,7 @@ fn half_a_stream_fails_rather_than_go_on_with_other_numerics() {
 
     // The worker checks too, since it may have been started anew.
     let assignment = json!({"model": TINY, "numerics": "other", "request": Request::default(), "tokens": [1]});
-    assert_error(&other.client.with_key(SECRET).post(ASSIGNMENTS_PATH, &assignment).unwrap(), 409, "refused");
+    assert_error(&NodeLink::to(&other).post(ASSIGNMENTS_PATH, &assignment), 409, "refused");
 }
 
 #[test]
@@ -217,11 +222,11 @@ fn a_front_says_why_each_node_is_of_no_use_and_answers_503() {
 fn a_worker_takes_only_sound_assignments_with_its_token() {
     let token = Token::new(SECRET);
     let worker = token.worker(TINY).start().unwrap();
-    let front = worker.client.with_key(SECRET);
-    let numerics = front.get(OFFERS_PATH).unwrap().json[0]["numerics"].take();
+    let front = NodeLink::to(&worker);
+    let numerics = front.get(OFFERS_PATH).json[0]["numerics"].take();
     let good = json!({"model": TINY, "numerics": numerics, "request": Request::default(), "tokens": [1]});
-    assert_error(&worker.client.post(ASSIGNMENTS_PATH, &good).unwrap(), 401, "invalid_api_key");
-    let send = |changes| front.post(ASSIGNMENTS_PATH, &with(&good, changes)).unwrap();
+    assert_error(&worker.client.with_key(SECRET).post(ASSIGNMENTS_PATH, &good).unwrap(), 403, "forbidden");
+    let send = |changes| front.post(ASSIGNMENTS_PATH, &with(&good, changes));
     assert_error(&send(json!({"request": {}})), 400, "invalid_json");
     assert_error(&send(json!({"model": "other"})), 404, "model_not_found");
     assert_error(&send(json!({"tokens": vec![1; 40_000]})), 400, "invalid_value");
@@ -246,13 +251,58 @@ fn a_worker_takes_only_sound_assignments_with_its_token() {
 }
 
 #[test]
-fn a_link_with_tls_needs_a_certificate_that_the_front_trusts() {
+fn the_link_needs_no_trust_in_a_workers_own_certificate() {
     let (token, certificates) = (Token::new(SECRET), Certificates::new(P256));
-    let worker = token.given_to(certificates.launch("--tls-cert chain.pem --tls-key own.key")).start().unwrap();
-    let trusting = |root: &Certificates| {
-        token.front(TINY, &[&worker]).env("SSL_CERT_FILE", root.path("root.pem")).unset("SSL_CERT_DIR").start().unwrap()
+    let launch = || certificates.launch("--tls-cert chain.pem --tls-key own.key");
+    let (worker, no_worker) = (token.given_to(launch()).start().unwrap(), launch().start().unwrap());
+    let front = token.front(TINY, &[&worker, &no_worker]).start().unwrap();
+    let error = nodes(&front, 1, 1).into_iter().find_map(|node| node.error).unwrap();
+    assert!(error.contains("no --node-token-file"), "{error}");
+    assert_eq!(ask(&front.client, &with(&short(), json!({"seed": 1}))).completion_tokens, 3);
+
+    // Its other clients still get that certificate, which does not open the link's routes.
+    let mut curl = std::process::Command::new("curl");
+    curl.args(["-sS", "--noproxy", "*", "--cacert"]).arg(certificates.path("root.pem"));
+    let output =
+        curl.args(["/health", OFFERS_PATH].map(|path| format!("{}{path}", worker.client.url))).output().unwrap();
+    let said = String::from_utf8(output.stdout).unwrap();
+    assert!(said.starts_with(r#"{"status":"ok"}"#) && said.contains("forbidden"), "{said}");
+}
+
+/// Passes connections on to `worker`. Gives its own address, and all that has gone either way.
+fn recording_proxy(worker: &Server) -> (String, Arc<Mutex<Vec<u8>>>) {
+    let (listener, record) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(Mutex::new(Vec::new())));
+    let (address, target) = (listener.local_addr().unwrap(), worker.client.url.replace("http://", ""));
+    let shared = Arc::clone(&record);
+    let copy = move |mut from: TcpStream, mut to: TcpStream| {
+        let record = Arc::clone(&shared);
+        thread::spawn(move || {
+            let mut bytes = [0; 16 << 10];
+            while let Ok(count @ 1..) = from.read(&mut bytes) {
+                record.lock().unwrap().extend(&bytes[..count]);
+                let _ = to.write_all(&bytes[..count]);
+            }
+            to.shutdown(Shutdown::Both)
+        });
     };
-    assert_eq!(ask(&trusting(&certificates).client, &with(&short(), json!({"seed": 1}))).completion_tokens, 3);
-    let error = nodes(&trusting(&Certificates::new(P256)), 0, 1).remove(0).error.unwrap();
-    assert!(error.contains("certificate"), "{error}");
+    thread::spawn(move || {
+        for near in listener.incoming().flatten() {
+            let Ok(far) = TcpStream::connect(&target) else { return };
+            copy(near.try_clone().unwrap(), far.try_clone().unwrap());
+            copy(far, near);
+        }
+    });
+    (address.to_string(), record)
+}
+
+#[test]
+fn neither_the_token_nor_a_request_crosses_the_link_in_the_clear() {
+    let token = Token::new(SECRET);
+    let worker = token.worker(TINY).start().unwrap();
+    let (address, record) = recording_proxy(&worker);
+    let front = token.front(TINY, &[]).args(["--node", &address]).start().unwrap();
+    let client = add_tenant(&front, "a-private-name", json!({}));
+    assert_eq!(post(&client, &short())["usage"]["completion_tokens"], 3);
+    let seen = String::from_utf8_lossy(&record.lock().unwrap()).into_owned();
+    assert!(seen.len() > 1000 && [SECRET, "a-private-name", "tokens", "HTTP"].iter().all(|text| !seen.contains(text)));
 }

@@ -1,10 +1,11 @@
 use std::fmt;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 use standfast_control::StoreUrl;
 use tokio_postgres::Config;
-use tokio_postgres::config::Host;
+use tokio_postgres::config::{Host, SslMode};
 
 use crate::{Error, Result};
 
@@ -14,6 +15,8 @@ pub struct Address {
     pub(super) config: Config,
     /// The certificates to trust, instead of the system's.
     pub(super) roots: Option<PathBuf>,
+    /// It needs TLS only because it leads to another machine.
+    implies_tls: bool,
 }
 
 impl Address {
@@ -58,12 +61,36 @@ impl Address {
         if config.get_application_name().is_none() {
             config.application_name("standfast");
         }
-        Ok(Self { config, roots })
+        let implies_tls = !is_local(&config) && !options.iter().any(|option| option.starts_with("sslmode="));
+        if implies_tls {
+            config.ssl_mode(SslMode::Require);
+        }
+        Ok(Self { config, roots, implies_tls })
+    }
+
+    /// Adds the remedy to a connection's failure, if that is for want of TLS.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match error {
+            Error::Refusing(cause) if self.implies_tls && cause.contains("TLS") => Error::Refusing(format!(
+                "{cause}; off loopback it needs a certificate that the system or sslrootcert=FILE vouches for, \
+                 unless the URL has sslmode=disable"
+            )),
+            other => other,
+        }
     }
 
     pub fn has_password(&self) -> bool {
         self.config.get_password().is_some()
     }
+}
+
+fn is_local(config: &Config) -> bool {
+    let is_loopback = |address: &IpAddr| address.to_canonical().is_loopback();
+    let is_local = |host: &Host| match host {
+        Host::Tcp(name) => name.eq_ignore_ascii_case("localhost") || name.parse().is_ok_and(|ip| is_loopback(&ip)),
+        Host::Unix(_) => true,
+    };
+    config.get_hosts().iter().all(is_local) && config.get_hostaddrs().iter().all(is_loopback)
 }
 
 impl fmt::Display for Address {
@@ -86,7 +113,6 @@ impl fmt::Display for Address {
 mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use tokio_postgres::config::SslMode;
 
     use super::*;
 
@@ -105,6 +131,22 @@ mod tests {
         );
         assert_eq!(address.roots, Some("/my ca.pem".into()));
         assert_eq!(address.config.get_connect_timeout(), Some(&(crate::shared::PATIENCE / 3)));
+    }
+
+    #[test]
+    fn off_loopback_it_needs_tls_unless_it_says_otherwise() {
+        for (rest, mode) in [
+            ("db.example/db", SslMode::Require),
+            ("127.0.0.1,db.example/db", SslMode::Require),
+            ("localhost/db?hostaddr=192.0.2.1", SslMode::Require),
+            ("localhost/db?host=db.example", SslMode::Require),
+            ("db.example/db?sslmode=disable", SslMode::Disable),
+            ("db.example/db?sslmode=prefer", SslMode::Prefer),
+            ("localhost,127.0.0.2,[::1]/db", SslMode::Prefer),
+            ("%2Frun%2Fpostgresql/db", SslMode::Prefer),
+        ] {
+            assert_eq!(parse(&format!("postgres://u:p@{rest}")).unwrap().config.get_ssl_mode(), mode, "{rest}");
+        }
     }
 
     proptest! {

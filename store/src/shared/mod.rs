@@ -47,7 +47,8 @@ struct Membership {
 impl Shared {
     /// A state directory that has not joined a store does so now.
     pub fn connect(folder: &Path, address: &Address) -> Result<Self> {
-        let (store, postgres) = (Store::open(folder)?, Postgres::connect(address)?);
+        let (store, postgres) =
+            (Store::open(folder)?, Postgres::connect(address).map_err(|error| address.explain(error))?);
         let id: String = match postgres.run("SELECT id FROM standfast.store", &[])?.first() {
             Some(row) => row.get(0),
             None => return Err(Error::Refusing("its table standfast.store is empty".into())),

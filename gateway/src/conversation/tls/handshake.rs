@@ -3,13 +3,12 @@
 //! Whenever a record has come, a fresh rustls connection is given all of them from the first. Its [`Tape`] makes it say
 //! the same as before, which is left out. So a successor does nothing that its predecessor would not have done.
 
-use std::sync::Arc;
-
 use anyhow::{Context, Result, bail, ensure};
-use rustls::{ContentType, ServerConfig, ServerConnection};
+use rustls::{ContentType, ServerConnection};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::certificate::Configs;
 use super::keys::Keys;
 use super::records::Records;
 use super::tape::Tape;
@@ -37,7 +36,7 @@ impl Handshake {
     pub fn advance(
         &mut self,
         held: &mut Vec<u8>,
-        config: Option<&Arc<ServerConfig>>,
+        configs: Option<&Configs>,
         answer: &mut Vec<u8>,
     ) -> Result<Option<Records>> {
         if held.first().is_some_and(|&kind| ContentType::from(kind) != ContentType::Handshake) {
@@ -46,16 +45,20 @@ impl Handshake {
         }
         let (records, rest) = first_records(held);
         let is_too_long = held.len() > BYTES_MAX || records.len() == RECORDS_MAX || whole_record_bytes(rest).is_err();
-        if records.len() > self.heard_records {
+        if records.len() > self.heard_records
+            && let Some((config, is_for_front)) = configs.context("there is no certificate")?.choose(&records)
+        {
             self.heard_records = records.len();
-            let mut connection = ServerConnection::new(Arc::clone(config.context("there is no certificate")?))?;
+            let mut connection = ServerConnection::new(config)?;
             let (heard_bytes, secrets) = self.tape.play(|| hear(&mut connection, &records));
             *answer = self.news(&mut connection)?;
             let heard_bytes = heard_bytes?;
             if !connection.is_handshaking() {
                 held.drain(..heard_bytes);
                 let (extracted, [clients, ours]) = (connection.dangerous_extract_secrets()?, secrets);
-                return Ok(Some(Records::new(Keys::new(extracted.rx, clients)?, Keys::new(extracted.tx, ours)?)));
+                let mut records = Records::new(Keys::new(extracted.rx, clients)?, Keys::new(extracted.tx, ours)?);
+                records.is_with_front = is_for_front;
+                return Ok(Some(records));
             }
         }
         ensure!(!is_too_long, "it is too long");

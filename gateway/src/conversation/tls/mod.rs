@@ -10,10 +10,9 @@ mod records;
 mod tape;
 
 use std::io;
-use std::sync::Arc;
 
-pub use certificate::Certificate;
-use rustls::{AlertDescription, ServerConfig};
+pub use certificate::{Certificate, Configs};
+use rustls::AlertDescription;
 use serde::{Deserialize, Serialize};
 
 use self::handshake::Handshake;
@@ -38,10 +37,10 @@ impl Session {
     }
 
     /// Takes from `held` what it will not need again. Gives the plaintext, and the handshake's answer.
-    pub fn receive(&mut self, held: &mut Vec<u8>, config: Option<&Arc<ServerConfig>>) -> (Vec<u8>, Vec<u8>) {
+    pub fn receive(&mut self, held: &mut Vec<u8>, configs: Option<&Configs>) -> (Vec<u8>, Vec<u8>) {
         let mut answer = Vec::new();
         if let Self::Handshake(handshake) = self {
-            match handshake.advance(held, config, &mut answer) {
+            match handshake.advance(held, configs, &mut answer) {
                 Ok(None) => {}
                 Ok(Some(records)) => *self = Self::Established(Box::new(records)),
                 Err(error) => {
@@ -69,6 +68,11 @@ impl Session {
             Self::Established(records) => records.has_ended(),
             Self::Refused => true,
         }
+    }
+
+    /// Whether the client has proved that it holds the node token.
+    pub fn is_with_front(&self) -> bool {
+        matches!(self, Self::Established(records) if records.is_with_front)
     }
 
     /// Whether its keys, which cannot be renewed, should not be used for a further request.

@@ -29,11 +29,21 @@ pub struct Records {
     empty_records: u8,
     /// The input has ended, and this alert is the answer.
     farewell: Option<u8>,
+    /// The client has proved that it holds the node token.
+    pub is_with_front: bool,
 }
 
 impl Records {
     pub fn new(incoming: Keys, outgoing: Keys) -> Self {
-        Self { incoming, outgoing, fragment: Vec::new(), owes_update: false, empty_records: 0, farewell: None }
+        Self {
+            incoming,
+            outgoing,
+            fragment: Vec::new(),
+            owes_update: false,
+            empty_records: 0,
+            farewell: None,
+            is_with_front: false,
+        }
     }
 
     /// Takes the whole records from `held`, and gives their data.
