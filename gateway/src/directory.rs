@@ -1,7 +1,11 @@
 //! Who a key belongs to, and on what terms: the configuration file's tenants, and a copy of the store's.
 
 use std::collections::HashMap;
+use std::fmt;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use hyper::HeaderMap;
@@ -21,18 +25,24 @@ pub struct Directory {
     stored: RwLock<Roll>,
     /// Of the store, as far as it is copied. Its lock keeps older news from following newer.
     revision: Mutex<i64>,
+    /// When a shared store last had nothing that the copy lacks, in milliseconds since 1970.
+    confirmed_ms: AtomicI64,
 }
 
 struct Configured {
     roll: Roll,
     access: Access,
     admin: KeyDigest,
+    instance: u64,
+    /// With a shared store: for how long the copy is trusted without a word from that.
+    store_grace: Option<Duration>,
 }
 
 #[derive(Default)]
 struct Roll {
     /// `None` for one that is deleted.
     tenants: HashMap<String, Option<Arc<Tenant>>>,
+    /// They differ between two tenants that have had one name.
     editions: HashMap<String, i64>,
     keys: HashMap<KeyDigest, Key>,
 }
@@ -41,12 +51,20 @@ struct Roll {
 pub struct Caller {
     pub tenant: Arc<Tenant>,
     pub key_id: String,
+    /// Keeps its cached prompts from the name's other owners: earlier ones, and other fronts' on the same worker.
+    pub cache_scope: CacheScope,
+}
+
+#[derive(Clone, Copy)]
+pub struct CacheScope {
+    instance: u64,
+    edition: i64,
 }
 
 impl Directory {
     pub fn new(settings: &GatewaySettings) -> Self {
         let configured = ArcSwap::from_pointee(Configured::new(settings));
-        Self { configured, stored: RwLock::default(), revision: Mutex::new(0) }
+        Self { configured, stored: RwLock::default(), revision: Mutex::new(0), confirmed_ms: AtomicI64::new(0) }
     }
 
     pub fn configure(&self, settings: &GatewaySettings) {
@@ -69,54 +87,68 @@ impl Directory {
             };
         }
         *revision = news.revision;
+        self.confirmed_ms.store(news.confirmed_at.map_or(0, Timestamp::as_millisecond), Release);
         Ok(has_changed)
     }
 
     pub fn tenant(&self, name: &str) -> Option<Arc<Tenant>> {
-        self.configured.load().roll.tenants.get(name).cloned().or_else(|| self.stored().tenants.get(name).cloned())?
-    }
-
-    /// It differs between two stored tenants that have had one name.
-    pub fn edition(&self, name: &str) -> i64 {
-        self.stored().editions.get(name).copied().unwrap_or(0)
+        find_tenant(&self.configured.load(), &self.stored(), name)
     }
 
     pub fn caller(&self, headers: &HeaderMap) -> Result<Caller, ApiError> {
-        let caller = match self.owner(headers, Timestamp::now()) {
-            Some(caller) => caller,
-            None if self.is_open() => {
-                let tenant = self.tenant(DEFAULT_TENANT).unwrap_or_else(|| Arc::new(Tenant::named(DEFAULT_TENANT)));
-                Caller { tenant, key_id: NO_KEY.into() }
-            }
+        let (configured, stored, now) = (self.configured.load(), self.stored(), Timestamp::now());
+        let issued = |digest| stored.key(digest, now).map(|key| (key, true));
+        let key = bearer(headers).and_then(|digest| {
+            let (key, is_issued) =
+                configured.roll.key(digest, now).map(|key| (key, false)).or_else(|| issued(digest))?;
+            Some((find_tenant(&configured, &stored, &key.tenant)?, key.id.clone(), is_issued))
+        });
+        let (tenant, key_id, is_from_copy) = match key {
+            Some(found) => found,
+            None if configured.is_open(&stored) => match find_tenant(&configured, &stored, DEFAULT_TENANT) {
+                Some(tenant) => (tenant, NO_KEY.into(), !configured.roll.tenants.contains_key(DEFAULT_TENANT)),
+                None => (Arc::new(Tenant::named(DEFAULT_TENANT)), NO_KEY.into(), false),
+            },
             None => return Err(ApiError::Unauthorized),
         };
-        if caller.tenant.suspended { Err(ApiError::Suspended) } else { Ok(caller) }
+        if tenant.suspended {
+            return Err(ApiError::Suspended);
+        }
+        if is_from_copy {
+            self.check_age(&configured, now)?;
+        }
+        let edition = stored.editions.get(&tenant.name).copied().unwrap_or(0);
+        Ok(Caller { tenant, key_id, cache_scope: CacheScope { instance: configured.instance, edition } })
+    }
+
+    pub fn console(&self) -> Caller {
+        let cache_scope = CacheScope { instance: self.configured.load().instance, edition: 0 };
+        Caller { tenant: Arc::new(Tenant::named(CONSOLE_TENANT)), key_id: CONSOLE_TENANT.into(), cache_scope }
+    }
+
+    /// It fails if there are issued keys, and those are being refused for the copy's age.
+    pub fn check_ready(&self) -> Result<(), ApiError> {
+        if self.stored().keys.is_empty() { Ok(()) } else { self.check_age(&self.configured.load(), Timestamp::now()) }
     }
 
     /// Whether it would be served without a valid key.
     pub fn is_anonymous(&self, headers: &HeaderMap) -> bool {
-        self.is_open() && self.owner(headers, Timestamp::now()).is_none()
+        let is_open = self.configured.load().is_open(&self.stored());
+        is_open && !self.caller(headers).is_ok_and(|caller| caller.key_id != NO_KEY)
     }
 
     pub fn is_admin(&self, headers: &HeaderMap) -> bool {
         bearer(headers) == Some(self.configured.load().admin)
     }
 
-    fn owner(&self, headers: &HeaderMap, now: Timestamp) -> Option<Caller> {
-        let digest = bearer(headers)?;
-        let find = |roll: &Roll| {
-            let key = roll.keys.get(&digest).filter(|key| key.expires_at.is_none_or(|expiry| now < expiry))?;
-            Some((key.tenant.clone(), key.id.clone()))
-        };
-        let (tenant, key_id) = find(&self.configured.load().roll).or_else(|| find(&self.stored()))?;
-        Some(Caller { tenant: self.tenant(&tenant)?, key_id })
-    }
-
-    fn is_open(&self) -> bool {
-        match self.configured.load().access {
-            Access::Open => true,
-            Access::OpenUntilFirstTenant => self.stored().tenants.is_empty(),
-            Access::KeysOnly => false,
+    /// A time far ahead is as bad as an old one, or a clock that is set back would prolong the trust.
+    fn check_age(&self, configured: &Configured, now: Timestamp) -> Result<(), ApiError> {
+        let age = Duration::from_millis(now.as_millisecond().abs_diff(self.confirmed_ms.load(Acquire)));
+        match configured.store_grace {
+            Some(grace) if age > grace => Err(ApiError::Store(format!(
+                "it has not answered within {grace:?}, so this server cannot tell which keys have been revoked"
+            ))),
+            _ => Ok(()),
         }
     }
 
@@ -126,7 +158,7 @@ impl Directory {
 }
 
 impl Configured {
-    fn new(GatewaySettings { tenants, access, admin_token, .. }: &GatewaySettings) -> Self {
+    fn new(GatewaySettings { tenants, access, admin_token, instance, store, limits, .. }: &GatewaySettings) -> Self {
         let mut roll = Roll::default();
         for tenant in tenants {
             for digest in tenant.keys.iter().filter_map(|entry| KeyDigest::of_entry(entry)) {
@@ -135,14 +167,34 @@ impl Configured {
             }
             roll.tenants.insert(tenant.name.clone(), Some(Arc::new(tenant.clone())));
         }
-        Self { roll, access: *access, admin: KeyDigest::of(admin_token) }
+        let store_grace = store.is_some().then_some(limits.store_grace);
+        Self { roll, access: *access, admin: KeyDigest::of(admin_token), instance: *instance, store_grace }
+    }
+
+    fn is_open(&self, stored: &Roll) -> bool {
+        match self.access {
+            Access::Open => true,
+            Access::OpenUntilFirstTenant => stored.tenants.is_empty(),
+            Access::KeysOnly => false,
+        }
     }
 }
 
-impl Caller {
-    pub fn console() -> Self {
-        Self { tenant: Arc::new(Tenant::named(CONSOLE_TENANT)), key_id: CONSOLE_TENANT.into() }
+impl Roll {
+    fn key(&self, digest: KeyDigest, now: Timestamp) -> Option<&Key> {
+        self.keys.get(&digest).filter(|key| key.expires_at.is_none_or(|expiry| now < expiry))
     }
+}
+
+impl fmt::Display for CacheScope {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:x}-{}", self.instance, self.edition)
+    }
+}
+
+/// If both have the name, the file's terms count.
+fn find_tenant(configured: &Configured, stored: &Roll, name: &str) -> Option<Arc<Tenant>> {
+    configured.roll.tenants.get(name).or_else(|| stored.tenants.get(name))?.clone()
 }
 
 pub fn bearer(headers: &HeaderMap) -> Option<KeyDigest> {

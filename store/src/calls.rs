@@ -1,5 +1,7 @@
 //! What an operator can ask of the store: through a server's admin API, or directly while none runs.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value};
 use standfast_control::{Origin, Tenant};
 
@@ -33,6 +35,19 @@ pub struct Caller<'a> {
 
 impl Store {
     pub fn answer(&mut self, call: Call, caller: &Caller<'_>) -> Result<Value> {
+        self.answer_among(call, caller, &BTreeSet::new())
+    }
+
+    /// Beside other servers, which have the `models_elsewhere`.
+    pub(crate) fn answer_among(
+        &mut self,
+        call: Call,
+        caller: &Caller<'_>,
+        models_elsewhere: &BTreeSet<String>,
+    ) -> Result<Value> {
+        if let Call::PutTenant(name, fields) | Call::PatchTenant(name, fields) = &call {
+            self.check_models(name, fields, models_elsewhere)?;
+        }
         match call {
             Call::Tenants => self.list_tenants(caller),
             Call::Tenant(name) => self.show_tenant(&name, caller),

@@ -1,8 +1,14 @@
 //! The models that were added to a running server. They stay until they are removed.
 
+use std::collections::BTreeSet;
+
+use serde_json::{Map, Value};
 use standfast_control::{ModelSettings, Origin};
 
-use crate::{Result, Store};
+use crate::{Error, Result, Store, tenants};
+
+/// Of the models that a refusal offers instead.
+const SHOWN_MAX: usize = 5;
 
 impl Store {
     pub fn added_models(&self) -> Result<Vec<ModelSettings>> {
@@ -18,8 +24,31 @@ impl Store {
         })
     }
 
+    /// Refuses a tenant's new model that neither this server nor one `elsewhere` has. Those that it lists already stay,
+    /// since they may come back. Before a server's first start nothing is known of its models.
+    pub(crate) fn check_models(
+        &self,
+        name: &str,
+        fields: &Map<String, Value>,
+        elsewhere: &BTreeSet<String>,
+    ) -> Result<()> {
+        let Some(wanted) = fields.get("models").and_then(Value::as_array) else { return Ok(()) };
+        let Some(mut known) = self.known_models()? else { return Ok(()) };
+        known.extend(elsewhere.iter().cloned());
+        let listed = tenants::find(&self.database, name)?.and_then(|tenant| tenant.models).unwrap_or_default();
+        let is_unknown = |id: &&str| !known.contains(*id) && !listed.iter().any(|listed| listed == id);
+        let Some(unknown) = wanted.iter().filter_map(Value::as_str).find(is_unknown) else { return Ok(()) };
+        let shown: Vec<_> = known.iter().take(SHOWN_MAX).collect();
+        let more = if known.len() > SHOWN_MAX { " and more" } else { "" };
+        Err(Error::invalid(
+            "models",
+            format!("no model is called {unknown:?}; add it first, or choose from {shown:?}{more}"),
+        ))
+    }
+
     pub fn remove_model(&mut self, origin: &Origin, id: &str) -> Result<()> {
         self.change(origin, "remove model", id, |revision| {
+            revision.withdraw_model(id)?;
             Ok(revision.transaction.execute("DELETE FROM models WHERE id = ?", [id]).map(|_| None)?)
         })
     }

@@ -1,8 +1,8 @@
+use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension};
 use serde_json::{Map, Value, json};
-use standfast_control::{Origin, TENANTS_MAX, Tenant};
+use standfast_control::{TENANTS_MAX, Tenant};
 
-use crate::shared::Entry;
 use crate::{Caller, Error, Key, Result, Store, TENANTS_MARKER, parse_fields};
 
 /// The tenants and keys that have changed since some revision.
@@ -10,20 +10,28 @@ pub struct News {
     pub revision: i64,
     /// `None` for one that is deleted.
     pub tenants: Vec<(String, Option<Tenant>)>,
-    /// The revision that last changed each of those.
+    /// The revision that last changed each of those, or at which a name came to or left the configuration file. Oldest first.
     pub editions: Vec<(String, i64)>,
     pub keys: Vec<Key>,
+    /// When a shared store last had nothing that this database lacks.
+    pub confirmed_at: Option<Timestamp>,
 }
 
 impl Store {
     pub fn news(&self, since: i64) -> Result<News> {
+        // First, so that the rows are at least as new.
+        let confirmed_at = self.confirmed_at();
         let snapshot = self.database.unchecked_transaction()?;
         let revision = crate::audit::revision(&snapshot)?;
-        let mut editions = snapshot.prepare("SELECT name, revision FROM tenants WHERE revision > ?")?;
+        let mut editions = snapshot.prepare_cached(
+            "SELECT name, revision FROM tenants WHERE revision > ?1
+             UNION ALL SELECT name, revision FROM configured_tenants WHERE revision > ?1 ORDER BY revision",
+        )?;
         let editions = editions.query_map([since], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?;
         Ok(News {
             revision,
             editions,
+            confirmed_at,
             tenants: self.tenants_where("revision > ?", [since])?,
             keys: self.keys_since(since)?,
         })
@@ -31,20 +39,6 @@ impl Store {
 
     pub fn has_had_tenants(&self) -> Result<bool> {
         Ok(self.database.query_row("SELECT EXISTS (SELECT * FROM tenants)", [], |row| row.get(0))?)
-    }
-
-    /// The tenants that have `left` the configuration file lose their keys, unless they are stored too.
-    pub fn note_reload(&mut self, origin: &Origin, left: &[&str]) -> Result<()> {
-        self.change(origin, "reload", "the configuration", |revision| {
-            for name in left {
-                if find(revision.transaction, name)?.is_none() {
-                    revision.revoke_keys_of(name)?;
-                }
-            }
-            let detail = (!left.is_empty()).then(|| json!({"removed_tenants": left}).to_string());
-            let entry = Entry { detail, ..Entry::since(revision.transaction, revision.number - 1)? };
-            entry.post(revision.transaction).map(|()| entry.detail)
-        })
     }
 
     pub fn dedicated_tenants(&self) -> Result<Vec<Tenant>> {

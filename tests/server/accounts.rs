@@ -25,8 +25,8 @@ fn two_commands_give_a_tenant_a_key_and_close_the_server_to_all_others() {
     assert!(fails(&server, &["tenant", "add", "acme"]).contains("exists"));
     assert!(fails(&server, &["key", "issue", "nobody"]).contains("there is no tenant \"nobody\""));
 
-    command(&server, &["tenant", "set", "acme", "--requests-per-minute", "none", "--model", "other"]);
-    assert_eq!(acme.get("/v1/models").unwrap().json["data"], json!([]));
+    command(&server, &["tenant", "set", "acme", "--requests-per-minute", "none", "--model", TINY]);
+    assert_eq!(model_ids(&acme), [TINY]);
     let terms = command_json(&server, &["tenant", "show", "acme"]);
     assert_eq!((&terms["weight"], &terms["requests_per_minute"]), (&json!(2.5), &Value::Null));
     command(&server, &["tenant", "set", "acme", "--all-models"]);

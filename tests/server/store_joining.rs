@@ -13,6 +13,9 @@ use crate::store_support::{PASSWORD, Postgres};
 use crate::support::*;
 use crate::tls_support::{Certificates, P256};
 
+/// Takes a database back to that version.
+pub const SQLITE_SCHEMA_2: &str = "DROP TABLE configuration; DROP TABLE configured_tenants; PRAGMA user_version = 2";
+
 fn with_store(url: &str) -> Launch {
     model(TINY).env("STANDFAST_STORE", url)
 }
@@ -26,7 +29,7 @@ fn refuses(launch: Launch, cause: &str) {
     assert!(!refuses_to_start(launch, &[cause]).contains("sesame"));
 }
 
-fn sqlite(state_dir: &Path, sql: &str) {
+pub fn sqlite(state_dir: &Path, sql: &str) {
     let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
     let mut python = std::process::Command::new("python3");
     assert!(python.args(["-c", script]).arg(state_dir.join("standfast.db")).arg(sql).status().unwrap().success());
@@ -51,7 +54,7 @@ fn a_state_directory_brings_its_tenants_keys_and_usage_and_again_if_the_store_lo
     drop(alone);
     // As the first version of the schema, and with a request that only the day's sum remembers.
     let older = "DROP TABLE membership; DROP TABLE outbox; DROP TABLE elsewhere; PRAGMA user_version = 1";
-    sqlite(folder.path(), &format!("{older}; DELETE FROM requests WHERE number = 1"));
+    sqlite(folder.path(), &format!("{SQLITE_SCHEMA_2}; {older}; DELETE FROM requests WHERE number = 1"));
 
     let first = postgres.launch().start().unwrap();
     let newer = issue_key(&first, "both", json!({"weight": 7}));

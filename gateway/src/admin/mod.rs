@@ -19,7 +19,7 @@ use crate::conversation::Exchange;
 use crate::error::ApiError;
 use crate::ports::require_method;
 use crate::state::Gateway;
-use crate::{directory, observe, public, reply};
+use crate::{observe, public, reply};
 
 /// It is parsed on the thread that serves.
 const BODY_BYTES_MAX: usize = 64 << 10;
@@ -43,7 +43,7 @@ pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -
         "/metrics" => body::text(observe::CONTENT_TYPE, redacted_metrics(&gateway)),
         _ if !is_admin => return Err(ApiError::Unauthorized),
         path if path.starts_with("/v1/") => {
-            return public::openai(gateway, |_, _| Ok(directory::Caller::console()), request).await;
+            return public::openai(gateway, |directory, _| Ok(directory.console()), request).await;
         }
         _ => return administer(gateway, request, exchange).await,
     };

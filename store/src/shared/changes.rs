@@ -3,30 +3,35 @@
 //! A change is rehearsed here, on the state after change n, and offered as number n + 1. If another server has taken
 //! that number, this one catches up and rehearses again. So every rule is checked against the latest state.
 
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use standfast_control::Tenant;
 
+use super::Shared;
 use super::entry::Entry;
-use super::{Membership, Shared};
 use crate::{Call, Caller, Error, Result};
 
-const PAGE_CHANGES: usize = 1000;
-const ATTEMPTS_MAX: usize = 100;
+pub(super) const PAGE_CHANGES: usize = 1000;
+pub(super) const ATTEMPTS_MAX: usize = 100;
 
 #[derive(Deserialize)]
-struct Numbered {
-    number: i64,
-    entry: String,
+pub(super) struct Numbered {
+    pub number: i64,
+    pub entry: String,
 }
 
 impl Shared {
     /// It is in the store, and in this server's database, when this returns.
     pub(super) fn change(&mut self, call: &Call, caller: &Caller<'_>) -> Result<Value> {
+        let models = self.models_elsewhere()?;
         for _ in 0..ATTEMPTS_MAX {
-            self.catch_up()?;
+            self.exchange_changes()?;
             self.store.database.execute_batch("BEGIN IMMEDIATE")?;
-            let rehearsed = self.rehearse(call, caller);
+            let rehearsed = self.rehearse(call, caller, &models);
             // Some errors have ended it already.
             if !self.store.database.is_autocommit() {
                 self.store.database.execute_batch("ROLLBACK")?;
@@ -39,48 +44,66 @@ impl Shared {
         Err(outrun())
     }
 
-    /// Replays the others' changes, and then offers those in the outbox.
+    /// Afterwards this server has every change that the store had at the call, and the store knows what it serves.
     pub fn catch_up(&mut self) -> Result<()> {
+        let start = Timestamp::now();
+        self.exchange_changes()?;
+        self.store.confirm(start)?;
+        self.announce()
+    }
+
+    /// Replays the others' changes, and then offers those in the outbox.
+    fn exchange_changes(&mut self) -> Result<()> {
         self.check_history()?;
         for _ in 0..ATTEMPTS_MAX {
             while self.replay_page()? {}
-            let Some((number, entry)) = self.next_in_outbox()? else { return Ok(()) };
-            self.offer(number, &entry)?;
+            match self.next_in_outbox()? {
+                Some((number, entry)) => _ = self.offer(number, &entry)?,
+                None if self.check_new_names()? => {}
+                None => return Ok(()),
+            }
         }
         Err(outrun())
     }
 
-    fn rehearse(&mut self, call: &Call, caller: &Caller<'_>) -> Result<(Value, i64, Entry)> {
+    fn rehearse(&mut self, call: &Call, caller: &Caller<'_>, models: &BTreeSet<String>) -> Result<(Value, i64, Entry)> {
         let (number, revision) = (self.membership()?.replayed + 1, crate::audit::revision(&self.store.database)?);
-        let answer = self.store.answer(call.clone(), caller)?;
+        let answer = self.store.answer_among(call.clone(), caller, models)?;
         Ok((answer, number, Entry::since(&self.store.database, revision)?))
     }
 
     /// Says whether the number was still free.
     fn offer(&mut self, number: i64, entry: &Entry) -> Result<bool> {
+        let Some(change) = self.append(number, entry)? else { return Ok(false) };
+        self.replay(&[change]).map(|()| true)
+    }
+
+    /// To the store alone. `None` if the number is taken.
+    pub(super) fn append(&self, number: i64, entry: &Entry) -> Result<Option<Numbered>> {
         let sql = "INSERT INTO standfast.changes VALUES ($1::bigint, $2, $3) ON CONFLICT DO NOTHING RETURNING number";
-        let entry_text = serde_json::to_string(entry)?;
-        let added = self.postgres.run(sql, &[Some(&number.to_string()), Some(&entry.call), Some(&entry_text)])?;
-        if !added.is_empty() {
-            self.replay(&[Numbered { number, entry: entry_text }])?;
-        }
-        Ok(!added.is_empty())
+        let text = serde_json::to_string(entry)?;
+        let added = self.postgres.run(sql, &[Some(&number.to_string()), Some(&entry.call), Some(&text)])?;
+        Ok((!added.is_empty()).then_some(Numbered { number, entry: text }))
     }
 
     /// Says whether there may be more.
     fn replay_page(&mut self) -> Result<bool> {
-        let sql = format!(
-            "SELECT number, entry FROM standfast.changes WHERE number > $1::bigint ORDER BY 1 LIMIT {PAGE_CHANGES}"
-        );
-        let replayed = self.membership()?.replayed;
-        let page: Vec<Numbered> = self.postgres.rows(&sql, &[Some(&replayed.to_string())])?;
-        if page.last().is_some_and(|last| last.number != replayed + page.len() as i64) {
-            return Err(Error::Refusing("rows have been deleted from its table standfast.changes".into()));
-        }
+        let page = self.page_after(self.membership()?.replayed)?;
         if !page.is_empty() {
             self.replay(&page)?;
         }
         Ok(page.len() == PAGE_CHANGES)
+    }
+
+    pub(super) fn page_after(&self, number: i64) -> Result<Vec<Numbered>> {
+        let sql = format!(
+            "SELECT number, entry FROM standfast.changes WHERE number > $1::bigint ORDER BY 1 LIMIT {PAGE_CHANGES}"
+        );
+        let page: Vec<Numbered> = self.postgres.rows(&sql, &[Some(&number.to_string())])?;
+        if page.last().is_some_and(|last| last.number != number + page.len() as i64) {
+            return Err(Error::Refusing("rows have been deleted from its table standfast.changes".into()));
+        }
+        Ok(page)
     }
 
     fn replay(&mut self, changes: &[Numbered]) -> Result<()> {
@@ -96,7 +119,7 @@ impl Shared {
         Ok(transaction.commit()?)
     }
 
-    /// With the number to offer it under. It leaves out the tenants that the store has turned out to have.
+    /// With the number to offer it under. Of the tenants that the store has turned out to have, it keeps only a suspension.
     fn next_in_outbox(&self) -> Result<Option<(i64, Entry)>> {
         let snapshot = self.store.database.unchecked_transaction()?;
         let sql = "SELECT replayed + 1, revision, entry FROM outbox, membership ORDER BY revision LIMIT 1";
@@ -109,10 +132,16 @@ impl Shared {
         for (name, ours) in std::mem::take(&mut entry.tenants) {
             match find.query_row((&name, revision), |row| row.get::<_, Option<String>>(0)).optional()? {
                 None => entry.tenants.push((name, ours)),
-                Some(theirs) if theirs != ours => {
-                    replaced.extend(ours.as_deref().map(serde_json::from_str::<Value>).transpose()?)
+                Some(theirs) if theirs == ours => {}
+                Some(theirs) => {
+                    let (Some(ours), Some(theirs)) = (ours, theirs) else { continue };
+                    let (ours, theirs): (Tenant, Tenant) =
+                        (serde_json::from_str(&ours)?, serde_json::from_str(&theirs)?);
+                    if ours.suspended && !theirs.suspended {
+                        entry.tenants.push((name, Some(serde_json::to_string(&Tenant { suspended: true, ..theirs })?)));
+                    }
+                    replaced.push(ours);
                 }
-                Some(_) => {}
             }
         }
         if !replaced.is_empty() {
@@ -121,33 +150,31 @@ impl Shared {
         Ok(Some((number, entry)))
     }
 
-    /// A store that has been restored, or has failed over to a replica that was behind, is given everything again.
+    /// A store that has been restored, or has failed over to a replica that was behind, lacks our last change.
     fn check_history(&mut self) -> Result<()> {
         self.postgres.version()?;
-        let Membership { replayed, replayed_call, .. } = self.membership()?;
-        let sql = "SELECT call FROM standfast.changes WHERE number = $1::bigint";
-        let call: Option<String> =
-            self.postgres.run(sql, &[Some(&replayed.to_string())])?.first().map(|row| row.get(0));
-        if call == replayed_call {
-            return Ok(());
+        let membership = self.membership()?;
+        let sql = "SELECT pg_is_in_recovery(), (SELECT call FROM standfast.changes WHERE number = $1::bigint)";
+        let rows = self.postgres.run(sql, &[Some(&membership.replayed.to_string())])?;
+        match rows.first().map(|row| (row.get(0), row.get::<_, Option<String>>(1))) {
+            Some((false, call)) if call == membership.replayed_call => Ok(()),
+            Some((false, _)) => self.rejoin(&membership),
+            // It may be cut off itself, and so cannot vouch that nothing has been revoked.
+            _ => Err(Error::Down("it is a replica, and not the primary".into())),
         }
-        let transaction = self.store.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        transaction.execute_batch("UPDATE membership SET replayed = 0, replayed_call = NULL")?;
-        post_all(&transaction, "rejoin")?;
-        Ok(transaction.commit()?)
     }
 }
 
 /// Puts every tenant and key into the outbox, where replaying the store's changes cannot overwrite them.
-pub(super) fn post_all(database: &Connection, action: &str) -> Result<()> {
+pub(super) fn post_all(database: &Connection) -> Result<()> {
     let sql = "INSERT INTO audit (time, actor, action, subject, call)
-               SELECT ?, 'server', ?, node, lower(hex(randomblob(16))) FROM membership";
-    database.execute(sql, (crate::spell(jiff::Timestamp::now()), action))?;
+               SELECT ?, 'server', 'join', node, lower(hex(randomblob(16))) FROM membership";
+    database.execute(sql, [crate::spell(Timestamp::now())])?;
     let mut entry = Entry::since(database, 0)?;
     entry.tenants.retain(|(_, terms)| terms.is_some());
     entry.post(database)
 }
 
-fn outrun() -> Error {
+pub(super) fn outrun() -> Error {
     Error::Down("other servers keep changing it first".into())
 }

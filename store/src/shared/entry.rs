@@ -17,18 +17,27 @@ pub struct Entry {
     /// Each name, with its terms unless it is deleted.
     pub tenants: Vec<(String, Option<String>)>,
     pub keys: Vec<KeyRow>,
+    /// The calls that the store had lost, and whose outcome this gives back.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub restores: Vec<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct KeyRow {
-    id: String,
-    tenant: String,
+    pub id: String,
+    pub tenant: String,
     /// In hexadecimal.
     digest: String,
     label: Option<String>,
     created_at: String,
     expires_at: Option<String>,
-    revoked_at: Option<String>,
+    pub revoked_at: Option<String>,
+}
+
+impl KeyRow {
+    pub fn revoked(&self, time: &str) -> Self {
+        Self { revoked_at: Some(time.into()), ..self.clone() }
+    }
 }
 
 impl Entry {
@@ -36,6 +45,13 @@ impl Entry {
     pub fn since(database: &Connection, revision: i64) -> Result<Self> {
         let mut tenants = database.prepare("SELECT name, terms FROM tenants WHERE revision > ?")?;
         let tenants = tenants.query_map([revision], |row| row.try_into())?.collect::<rusqlite::Result<_>>()?;
+        let keys = Self::keys_since(database, revision)?;
+        let line = "SELECT time, actor, action, subject, detail, call FROM audit ORDER BY number DESC LIMIT 1";
+        let (time, actor, action, subject, detail, call) = database.query_row(line, [], |row| row.try_into())?;
+        Ok(Self { time, actor, action, subject, detail, call, tenants, keys, restores: Vec::new() })
+    }
+
+    pub fn keys_since(database: &Connection, revision: i64) -> Result<Vec<KeyRow>> {
         let mut keys = database.prepare(
             "SELECT id, tenant, hex(digest), label, created_at, expires_at, revoked_at FROM keys WHERE revision > ?",
         )?;
@@ -43,10 +59,7 @@ impl Entry {
             let (id, tenant, digest, label, created_at, expires_at, revoked_at) = row.try_into()?;
             Ok(KeyRow { id, tenant, digest, label, created_at, expires_at, revoked_at })
         };
-        let keys = keys.query_map([revision], key)?.collect::<rusqlite::Result<_>>()?;
-        let line = "SELECT time, actor, action, subject, detail, call FROM audit ORDER BY number DESC LIMIT 1";
-        let (time, actor, action, subject, detail, call) = database.query_row(line, [], |row| row.try_into())?;
-        Ok(Self { time, actor, action, subject, detail, call, tenants, keys })
+        Ok(keys.query_map([revision], key)?.collect::<rusqlite::Result<_>>()?)
     }
 
     /// For a change that is in force here already. It goes to the store when that can be reached.
@@ -60,7 +73,7 @@ impl Entry {
 
     /// As a revision of this database, whose numbers are its own.
     pub fn apply(&self, database: &Connection) -> Result<()> {
-        let Self { time, actor, action, subject, detail, call, tenants, keys } = self;
+        let Self { time, actor, action, subject, detail, call, tenants, keys, .. } = self;
         database.prepare_cached("DELETE FROM outbox WHERE call = ?")?.execute([call])?;
         let sql = "INSERT OR REPLACE INTO audit VALUES (NULL, ?, ?, ?, ?, ?, ?)";
         let revision = database.prepare_cached(sql)?.insert((time, actor, action, subject, detail, call))?;

@@ -6,9 +6,12 @@
 mod address;
 mod bills;
 mod changes;
+mod confirmation;
 mod entry;
 mod limits;
 mod postgres;
+mod rejoin;
+mod servers;
 mod tls;
 
 use std::path::Path;
@@ -34,6 +37,7 @@ pub struct Shared {
     /// The last delivery that has been added to a month.
     months_seen: Option<(Month, i64)>,
     levels_seen: Option<Instant>,
+    announced: Option<servers::Announced>,
 }
 
 struct Membership {
@@ -53,7 +57,7 @@ impl Shared {
             Some(row) => row.get(0),
             None => return Err(Error::Refusing("its table standfast.store is empty".into())),
         };
-        let mut this = Self { store, postgres, months_seen: None, levels_seen: None };
+        let mut this = Self { store, postgres, months_seen: None, levels_seen: None, announced: None };
         if !this.store.is_member()? {
             this.join(&id)?;
         }
@@ -105,7 +109,7 @@ impl Shared {
         transaction.execute_batch("DELETE FROM membership; DELETE FROM outbox; DELETE FROM elsewhere")?;
         let sql = "INSERT INTO membership VALUES ('node-' || lower(hex(randomblob(8))), ?, 0, NULL, 0, ?, false)";
         transaction.execute(sql, (id, older_days))?;
-        changes::post_all(&transaction, "join")?;
+        changes::post_all(&transaction)?;
         Ok(transaction.commit()?)
     }
 
