@@ -3,6 +3,7 @@
 package_update: true
 packages:
   - curl
+  - openssl
   # The driver is built for the image's kernel, and for later ones.
   - linux-headers-virtual
   # With MPS.
@@ -19,6 +20,9 @@ write_files:
   - path: /etc/standfast.toml
     content: |
       listen = "0.0.0.0:8000"
+      # Made at the first boot, so that no key crosses the network in the clear. Put your own in their place.
+      tls_cert = "/etc/standfast/cert.pem"
+      tls_key = "/etc/standfast/key.pem"
       # By name, so that the server fails without its GPU instead of serving from the CPU.
       devices = ["cuda:0"]
 
@@ -38,6 +42,17 @@ write_files:
       # As root, it makes the GPU's device files if they are missing. The server may not.
       ExecStartPre=+/usr/bin/nvidia-smi -L
 
+  - path: /usr/local/sbin/make-standfast-certificate
+    permissions: "0755"
+    content: |
+      #!/bin/bash
+      # Signs a certificate for this instance's name and addresses, in the folder that it is given.
+      set -euo pipefail
+      names="DNS:$(hostname),DNS:localhost,IP:127.0.0.1"
+      for address in $(hostname -I); do names+=",IP:$address"; done
+      openssl req -x509 -noenc -newkey ec -pkeyopt ec_paramgen_curve:P-256 -days 825 -subj /CN=standfast \
+          -addext "subjectAltName=$names" -addext basicConstraints=CA:FALSE -keyout "$1/key.pem" -out "$1/cert.pem"
+
   - path: /usr/local/sbin/install-standfast
     permissions: "0755"
     content: |
@@ -52,6 +67,9 @@ write_files:
       install standfast /usr/local/bin/
       install -m 644 standfast.service /etc/systemd/system/
       id standfast &>/dev/null || useradd --system standfast
+      mkdir -p /etc/standfast
+      [[ -e /etc/standfast/key.pem ]] || /usr/local/sbin/make-standfast-certificate /etc/standfast
+      chown standfast /etc/standfast/key.pem
       standfast serve --config /etc/standfast.toml --check
       systemctl enable standfast
 

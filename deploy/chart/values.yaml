@@ -18,7 +18,11 @@ noAuth: false
 secrets:
   # With the key `url`: PostgreSQL, through which pods share keys, limits and usage.
   store: ""
-  # With the key `token`: what fronts show to workers.
+  # With the key `ca.crt`: what vouches for PostgreSQL's certificate, unless the image's roots do.
+  storeCa: ""
+  # With the keys `tls.crt` and `tls.key`: the certificate of the public and the admin port.
+  tls: ""
+  # With the key `token`: what the links between fronts and workers are encrypted with.
   nodeToken: ""
   # With the key `token`: what Prometheus shows for the metrics. Without it, the admin port stays on loopback.
   metricsToken: ""
@@ -32,6 +36,8 @@ service:
   type: ClusterIP
   port: 8000
   annotations: {}
+  # Lets a NodePort or a LoadBalancer do without secrets.tls, where something in front of it ends TLS.
+  plainHttp: false
 
 drain:
   # A pod that is ending takes requests for this long, until routers have heard of its end.
@@ -79,6 +85,8 @@ podMonitor:
   enabled: false
   interval: 15s
   labels: {}
+  # With secrets.tls: a name in its certificate. Its `ca.crt` vouches for that.
+  serverName: ""
 
 # For the Gateway API Inference Extension.
 inferencePool:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import ssl
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +48,8 @@ class Pod:
                     path = Path(f"{root}{self.mounts[volume['name']]}/{file}")
                     path.write_text(text)
                     path.chmod(volume["projected"]["defaultMode"])
+        certificate = Path(f"{root}/etc/standfast/tls.crt")
+        self.tls = ssl.create_default_context(cafile=certificate) if certificate.exists() else None
         self.environment = {"PATH": f"{Path(os.environ['STANDFAST']).parent}:{os.environ['PATH']}"}
         self.environment |= {variable["name"]: self.value_of(variable) for variable in self.container["env"]}
         command = [str(DEPLOY / "supervise"), *map(self.localize, self.container["args"])]
@@ -76,7 +79,7 @@ class Pod:
         return f"127.0.0.1:{self.ports[number]}"
 
     def ask(self, path: str, token: str = "", body: Json | None = None, port: str = "http") -> Reply:
-        return request(f"http://{self.address(port)}{path}", token, body)
+        return request(f"{'https' if self.tls else 'http'}://{self.address(port)}{path}", token, body, self.tls)
 
     def execute(self, command: list[str]) -> subprocess.CompletedProcess[str]:
         return subprocess.run(
@@ -92,6 +95,7 @@ class Pod:
         probe = self.container[probe_name]
         if "exec" in probe:
             return self.execute(probe["exec"]["command"]).returncode == 0
+        assert probe["httpGet"]["scheme"] == ("HTTPS" if self.tls else "HTTP")
         return self.ask(probe["httpGet"]["path"], port=probe["httpGet"]["port"]).status == 200
 
 

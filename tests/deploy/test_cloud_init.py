@@ -1,4 +1,4 @@
-"""deploy/cloud-init.yaml is validated, with the files that it writes. It is never run."""
+"""deploy/cloud-init.yaml is validated, with the files that it writes. It boots no instance."""
 
 import json
 import os
@@ -26,8 +26,12 @@ def test_it_meets_the_schema_of_cloud_init() -> None:
 
 
 def test_the_files_that_it_writes_are_valid(tmp_path: Path) -> None:
-    subprocess.run(["shellcheck", "-"], input=FILES[CONFIG["runcmd"][0][0]], text=True, check=True)
-    (tmp_path / "standfast.toml").write_text(FILES["/etc/standfast.toml"])
+    make_certificate = FILES["/usr/local/sbin/make-standfast-certificate"]
+    for script in [FILES[CONFIG["runcmd"][0][0]], make_certificate]:
+        subprocess.run(["shellcheck", "-"], input=script, text=True, check=True)
+    subprocess.run(["bash", "-s", tmp_path], input=make_certificate, text=True, check=True)
+    assert "tls_cert" in FILES["/etc/standfast.toml"]
+    (tmp_path / "standfast.toml").write_text(FILES["/etc/standfast.toml"].replace("/etc/standfast/", f"{tmp_path}/"))
     subprocess.run([os.environ["STANDFAST"], "serve", "--check", "--config", tmp_path / "standfast.toml"], check=True)
 
     drop_in = FILES["/etc/systemd/system/standfast.service.d/gpu.conf"]

@@ -4,10 +4,11 @@ import hashlib
 import http.client
 import json
 import socket
+import subprocess
 from pathlib import Path
 
 import pod as pods
-from support import MODEL, PATIENCE_S, SHORT, render, wait_for
+from support import MODEL, PATIENCE_S, SHORT, render, request, wait_for
 
 CPU = {"gpus": 0, "replicas": 1}
 
@@ -27,6 +28,17 @@ def test_a_server_serves_its_tenants_its_router_and_its_monitor(tmp_path: Path) 
         assert "\nvllm:num_requests_waiting 0\n" in load and "acme" not in load
         assert pod.ask("/metrics", port="admin").status == 401
         assert "acme" in pod.ask("/metrics", pods.SECRETS["metrics"]["token"], port="admin").text
+
+
+def test_with_a_certificate_keys_and_the_metrics_token_travel_only_over_tls(tmp_path: Path) -> None:
+    names = ["-subj", "/CN=llm", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "tls.key", "-out", "tls.crt"]
+    subprocess.run(["openssl", "req", "-x509", "-noenc", *names], cwd=tmp_path, check=True, capture_output=True)
+    secrets = pods.SECRETS | {"tls": {name: (tmp_path / name).read_text() for name in ["tls.crt", "tls.key"]}}
+    manifests = render({"server": CPU, "secrets": {"tls": "tls", "metricsToken": "metrics"}})
+    with pods.start(manifests, "llm-server", tmp_path, pods.Surroundings({}, secrets)) as pod:
+        assert pod.ask("/v1/completions", pod.issue_key("main"), SHORT).status == 200
+        assert "main" in pod.ask("/metrics", pods.SECRETS["metrics"]["token"], port="admin").text
+        assert all("tls_required" in request(f"http://{pod.address(port)}/").text for port in ["http", "admin"])
 
 
 def test_a_server_that_is_downloading_is_not_ready_but_alive(tmp_path: Path) -> None:

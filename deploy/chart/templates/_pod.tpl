@@ -75,7 +75,7 @@ spec:
         timeoutSeconds: 10
         failureThreshold: 4
       readinessProbe:
-        httpGet: {path: /ready, port: http}
+        httpGet: {path: /ready, port: http, scheme: {{ if $values.secrets.tls }}HTTPS{{ else }}HTTP{{ end }}}
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: 3
@@ -109,6 +109,12 @@ spec:
           {{- if ne .component "server" }}
           - secret: {name: {{ quote $values.secrets.nodeToken }}, items: [{key: token, path: node.token}]}
           {{- end }}
+          {{- if and $values.secrets.storeCa (ne .component "worker") }}
+          - secret: {name: {{ quote $values.secrets.storeCa }}, items: [{key: ca.crt, path: store-ca.crt}]}
+          {{- end }}
+          {{- with $values.secrets.tls }}
+          - secret: {name: {{ quote . }}, items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]}
+          {{- end }}
           {{- with $values.secrets.metricsToken }}
           - secret: {name: {{ quote . }}, items: [{key: token, path: metrics.token}]}
           {{- end }}
@@ -129,6 +135,10 @@ spec:
 - --metrics-token-file=/etc/standfast/metrics.token
 {{- else }}
 - --admin-listen=127.0.0.1:8001
+{{- end }}
+{{- if $values.secrets.tls }}
+- --tls-cert=/etc/standfast/tls.crt
+- --tls-key=/etc/standfast/tls.key
 {{- end }}
 {{- if ne .component "server" }}
 - --node-token-file=/etc/standfast/node.token

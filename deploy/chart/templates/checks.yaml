@@ -30,3 +30,9 @@
 {{- if and $values.inferencePool.enabled (not $values.inferencePool.picker.name) }}
 {{- fail "set inferencePool.picker.name to the Service of your endpoint picker" }}
 {{- end }}
+{{- if and (ne $values.service.type "ClusterIP") (not $values.secrets.tls) (not $values.service.plainHttp) }}
+{{- fail "keys would reach this Service in the clear; set secrets.tls, or service.plainHttp if TLS ends in front of it" }}
+{{- end }}
+{{- if and $values.podMonitor.enabled $values.secrets.tls (not $values.podMonitor.serverName) }}
+{{- fail "set podMonitor.serverName to a name in the certificate of secrets.tls" }}
+{{- end }}

@@ -10,6 +10,13 @@ spec:
   podMetricsEndpoints:
     - port: admin
       interval: {{ .Values.podMonitor.interval }}
+      {{- with .Values.secrets.tls }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ quote $.Values.podMonitor.serverName }}
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+      {{- end }}
       authorization:
         credentials: {name: {{ quote .Values.secrets.metricsToken }}, key: token}
       # The dashboard and the alerts rely on these two.
