@@ -64,7 +64,7 @@ pub struct Flags {
     /// The certificate's private key, in PEM [default: the file of --tls-cert]
     #[arg(long, value_name = "FILE")]
     tls_key: Option<PathBuf>,
-    /// Where the admin token is kept, and a new keeper finds the processes [default: ~/.local/state/standfast/ADMIN_PORT]
+    /// Where the admin token is kept, and a new keeper finds the processes [default: its own in ~/.local/state/standfast]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// Share tenants, keys, limits and usage with other servers, through postgres://USER:PASSWORD@HOST/DATABASE
@@ -159,6 +159,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         node_token: node_token_file.as_deref().map(crate::nodes::read_token).transpose()?,
         no_mps: flags.no_mps || file.no_mps,
         no_sandbox: flags.no_sandbox || file.no_sandbox,
+        has_config_file: flags.config.is_some(),
         secret_files: [flags.config, tls_key.or(tls_cert), node_token_file].into_iter().flatten().collect(),
         threads: flags.threads.or(file.threads).map_or_else(cores, usize::from),
         lineage: Lineage::default(),
@@ -246,6 +247,7 @@ fn check_limits(limits: &Limits) -> Result<()> {
     }
     ensure!(limits.hang_timeout >= Duration::from_millis(500), "limits.hang_timeout must be at least 500 ms");
     ensure!(limits.node_timeout >= Duration::from_millis(300), "limits.node_timeout must be at least 300 ms");
+    ensure!(limits.store_grace >= Duration::from_secs(2), "limits.store_grace must be at least 2 s");
     ensure!(limits.keeper_grace <= Duration::from_hours(7 * 24), "limits.keeper_grace must be at most 7 days");
     let range = ByteSize::kib(1)..=ByteSize::mib(256);
     ensure!(range.contains(&limits.max_body_size), "limits.max_body_size must be from 1 KiB to 256 MiB");

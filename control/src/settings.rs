@@ -57,6 +57,9 @@ pub struct Limits {
     /// How long the other processes serve without a keeper.
     #[serde(with = "humantime_serde")]
     pub keeper_grace: Duration,
+    /// How long a server that is cut off from its shared store takes the keys that it last read there.
+    #[serde(with = "humantime_serde")]
+    pub store_grace: Duration,
 }
 
 impl Limits {
@@ -90,6 +93,7 @@ impl Default for Limits {
             node_timeout: Duration::from_millis(600),
             reissue_timeout: Duration::from_secs(30),
             keeper_grace: Duration::from_secs(30),
+            store_grace: Duration::from_mins(15),
         }
     }
 }

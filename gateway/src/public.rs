@@ -78,6 +78,7 @@ pub fn exchange_of(request: &Request) -> Exchange {
 }
 
 fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
+    gateway.directory.check_ready()?;
     let status = gateway.status.load();
     let wanted = form_urlencoded::parse(query.unwrap_or_default().as_bytes()).find(|(name, _)| name == "model");
     let serves = |model: &ModelStatus| serves(gateway, &status, model);

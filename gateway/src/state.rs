@@ -84,7 +84,7 @@ impl Gateway {
             directory,
             books: Arc::new(books),
             petitions: Petitions::new(Arc::clone(tether)),
-            certificate: Certificate::new(settings.tls.as_ref())?,
+            certificate: Certificate::new(settings.tls.as_ref(), settings.node_token.as_ref())?,
             bodies: BodyReader::new(settings.limits.max_body_size),
             assignments: BodyReader::new(crate::node::ASSIGNMENT_SIZE_MAX),
             encoders: Encoders::new(),

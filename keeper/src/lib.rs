@@ -5,7 +5,9 @@
 mod banner;
 mod child;
 mod confinement;
+mod continuity;
 mod crashes;
+mod default_dir;
 mod devices;
 mod doctor;
 mod elasticity;
@@ -37,6 +39,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result, ensure};
+pub use default_dir::locate;
 pub use doctor::{Verdict, examine};
 pub use gpu::private::PrivateMps;
 pub use gpu::probe::{check_health, find_gpu};
@@ -47,7 +50,7 @@ use standfast_control::{Access, GatewaySettings, NodeRole};
 use standfast_ipc::SharedMemory;
 use standfast_journal::Meters;
 use standfast_store::Month;
-pub use state_dir::{ADMIN_URL_FILE, TOKEN_FILE, is_in_use, locate};
+pub use state_dir::{ADMIN_URL_FILE, TOKEN_FILE, is_in_use};
 pub use upgrade::request_upgrade;
 
 use self::confinement::Confinement;
@@ -69,8 +72,7 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
     setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
     standfast_ipc::make_room_for_connections();
 
-    let state_dir =
-        StateDir::open(settings.state_dir.as_deref(), admin_port(&settings)?, settings.limits.hang_timeout)?;
+    let state_dir = StateDir::open(continuity::state_dir(&settings)?, settings.limits.hang_timeout)?;
     let reception = Reception::open(&state_dir.hall, settings.lineage.check_passed())?;
     service::answer_watchdog(Arc::clone(&reception));
     let (sender, events) = mpsc::channel();
@@ -110,6 +112,7 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
     let needs_key = gateway.access == Access::KeysOnly;
     state_dir.announce(&banner::admin_url(admin_address, &settings));
 
+    continuity::note_start(&settings, &state_dir);
     gateway.instance = estate.value("gateway/instance", || Ok(fastrand::u64(..)))?;
     // A keeper that adopts a running server has the meters, and so does not depend on the store.
     estate.handle(METERS, || {
@@ -131,11 +134,6 @@ pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
     drop(supervisor);
     sharing::leave(store.as_ref(), &state_dir);
     Ok(())
-}
-
-fn admin_port(settings: &Settings) -> Result<u16> {
-    let context = || format!("cannot listen on {} (--admin-listen)", settings.admin_listen);
-    Ok(settings.admin_listen.to_socket_addrs().with_context(context)?.next().with_context(context)?.port())
 }
 
 /// It also opens a listener again that an interrupted drain has closed.

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use standfast_control::{DeviceName, Limits, ModelSettings, NodeRole, NodeToken, StoreUrl, Tenant, TlsSettings};
-use standfast_store::Address;
+use standfast_store::{Address, Configuration};
 
 use crate::upgrade::CHECK_PASSED;
 
@@ -34,6 +34,7 @@ pub struct Settings {
     pub limits: Limits,
     pub models: Vec<ModelSettings>,
     pub tenants: Vec<Tenant>,
+    pub has_config_file: bool,
     pub lineage: Lineage,
 }
 
@@ -89,6 +90,10 @@ impl Settings {
             (Some(_), true) => NodeRole::Worker,
             (Some(_), false) => NodeRole::Front,
         }
+    }
+
+    pub(crate) fn configuration(&self) -> Configuration<'_> {
+        Configuration { models: &self.models, tenants: self.has_config_file.then_some(&self.tenants) }
     }
 
     pub(crate) fn fixed_difference(&self, other: &Self) -> Option<&'static str> {

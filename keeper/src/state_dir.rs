@@ -4,7 +4,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{env, fmt, thread};
+use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
 use standfast_control::Tenant;
@@ -31,8 +31,7 @@ pub struct StateDir {
 
 impl StateDir {
     /// A keeper that holds it and has stalled is ended.
-    pub fn open(chosen: Option<&Path>, admin_port: u16, hang_timeout: Duration) -> Result<Self> {
-        let path = locate(chosen, admin_port)?;
+    pub fn open(path: PathBuf, hang_timeout: Duration) -> Result<Self> {
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(path.join(HALL))?;
             std::io::Result::Ok((File::create(path.join(LOCK_FILE))?, Hall::open(&path.join(HALL))?))
@@ -126,18 +125,4 @@ pub fn is_in_use(path: &Path) -> bool {
 fn is_listening(door: &fs::DirEntry) -> bool {
     fs::read_to_string(Path::new("/proc").join(door.file_name()).join("cmdline"))
         .is_ok_and(|command| command.starts_with("standfast\0child"))
-}
-
-/// The default has the admin port in its name, so that servers on one machine keep apart by themselves. With port 0
-/// it has the keeper's pid instead.
-pub fn locate(chosen: Option<&Path>, admin_port: u16) -> Result<PathBuf> {
-    let name = if admin_port == 0 { format!("pid-{}", std::process::id()) } else { admin_port.to_string() };
-    chosen.map_or_else(|| Ok(state_home()?.join("standfast").join(name)), |path| Ok(path.into()))
-}
-
-fn state_home() -> Result<PathBuf> {
-    let chosen = env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    chosen
-        .or_else(|| Some(env::home_dir()?.join(".local/state")))
-        .context("there is no home directory; pass --state-dir")
 }

@@ -25,7 +25,7 @@ const POLL_PAUSE: Duration = Duration::from_millis(20);
 
 /// Asks a running server to upgrade, and waits until it has.
 pub fn request_upgrade(state_dir: Option<&Path>, admin_port: u16, binary: Option<&Path>) -> Result<()> {
-    let path = state_dir::locate(state_dir, admin_port)?;
+    let path = crate::locate(state_dir, admin_port)?;
     let absent = || format!("no server is running with the state directory {} (--state-dir)", path.display());
     let hall = Hall::open(&path.join(state_dir::HALL)).with_context(absent)?;
     let binary = binary.map(std::path::absolute).transpose()?;

@@ -5,6 +5,7 @@
 
 mod audit;
 mod calls;
+mod configuration;
 mod keys;
 mod ledger;
 mod models;
@@ -23,6 +24,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use calls::{Call, Caller};
+pub use configuration::Configuration;
 pub use keys::Key;
 pub use ledger::{Bill, Grouping, Month, Outcome, UsageQuery};
 use rusqlite::{Connection, OpenFlags};

@@ -40,6 +40,7 @@ pub(super) struct State {
     /// If the output ends where a stream can be resumed: that place.
     pub cursor: Option<Cursor>,
     pub task: Task,
+    pub is_with_front: bool,
     given_bytes: usize,
     /// Known at once for a body with a length, and at its end for a chunked one.
     request_bytes: Option<usize>,
@@ -65,6 +66,11 @@ impl Exchange {
         let headers: String =
             kept.filter_map(|(name, value)| Some(format!("{name}: {}\r\n", value.to_str().ok()?))).collect();
         state.stand_in = format!("GET / {:?}\r\n{headers}\r\n", request.version());
+    }
+
+    /// Whether the client has proved that it holds the node token.
+    pub fn is_with_front(&self) -> bool {
+        self.state().is_with_front
     }
 
     /// The body's content has this many bytes so far.

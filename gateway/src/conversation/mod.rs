@@ -105,6 +105,7 @@ impl Conversation {
         let (stand_in, admitted) = self.inherited.take().unzip();
         let input = [stand_in.unwrap_or_default().into_bytes(), self.wire.recorded_input()?].concat();
         let exchange = Exchange::new(input, admitted);
+        exchange.state().is_with_front = self.wire.is_with_front();
         let mut http = pin!(self.serve(&exchange));
         let mut draining = pin!(self.gateway.draining.clone().cancelled_owned().fuse());
         let mut is_announced = false;
@@ -132,6 +133,7 @@ impl Conversation {
                         http.as_mut().graceful_shutdown();
                     } else if state.wants_input || state.input.is_empty() && self.wire.hides_hang_ups() {
                         (state.input, state.wants_input) = (ready!(self.wire.poll_read(context))?.into(), false);
+                        state.is_with_front = self.wire.is_with_front();
                         if self.wire.has_output() {
                             return Poll::Ready(Ok(false));
                         }

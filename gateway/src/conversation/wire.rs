@@ -12,12 +12,11 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustix::net::{RecvFlags, recv};
-use rustls::ServerConfig;
 use standfast_ipc::{Connection, tcp_positions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::tls::Session;
+use super::tls::{Configs, Session};
 use super::transcript::{Bookmark, KEPT_BYTES, Stage, Tls, Transcript, damaged};
 use crate::readiness::{BOTH_WAYS, watch};
 
@@ -30,16 +29,13 @@ pub struct Wire {
     output: Vec<u8>,
     flushed_bytes: usize,
     /// A handshake keeps the certificate with which it began.
-    tls_config: Option<Arc<ServerConfig>>,
+    tls_config: Option<Arc<Configs>>,
 }
 
 impl Wire {
-    /// A new connection is one whose transcript is empty. It speaks TLS if there is a `tls_config`.
-    pub fn resume(connection: Arc<Connection>, tls_config: Option<Arc<ServerConfig>>) -> io::Result<Self> {
-        let (mut bookmark, output) = Transcript(&connection.transcript).last_bookmark()?;
-        if bookmark.number == 0 && tls_config.is_some() {
-            bookmark.tls = Some(Tls { session: Session::new(), held: Vec::new() });
-        }
+    /// A new connection is one whose transcript is empty. It speaks TLS if `tls_config` applies to its first bytes.
+    pub fn resume(connection: Arc<Connection>, tls_config: Option<Arc<Configs>>) -> io::Result<Self> {
+        let (bookmark, output) = Transcript(&connection.transcript).last_bookmark()?;
         let (read, written) = tcp_positions(connection.socket.as_fd())?;
         let unwritten = if bookmark.stage == Stage::Closing {
             // Then input is discarded unrecorded, and the shutdown counts as written.
@@ -100,6 +96,10 @@ impl Wire {
     /// Whether such a goodbye, or a bad record, has been read. [`Stage::Closing`] answers it.
     pub fn has_ended(&self) -> bool {
         self.bookmark.tls.as_ref().is_some_and(|tls| tls.session.has_ended())
+    }
+
+    pub fn is_with_front(&self) -> bool {
+        self.bookmark.tls.as_ref().is_some_and(|tls| tls.session.is_with_front())
     }
 
     /// Whether the next request must be the last.
@@ -168,9 +168,12 @@ impl Wire {
 
     /// Gives the plaintext, unless that is `received` itself.
     fn record_input(&mut self, received: &[u8]) -> io::Result<Option<Vec<u8>>> {
+        if self.bookmark.read == 0 && self.tls_config.as_ref().is_some_and(|config| config.apply_to(received)) {
+            self.bookmark.tls = Some(Tls { session: Session::new(), held: Vec::new() });
+        }
         let decipher = |Tls { session, held }: &mut Tls| {
             held.extend_from_slice(received);
-            session.receive(held, self.tls_config.as_ref())
+            session.receive(held, self.tls_config.as_deref())
         };
         let (plaintext, answer) = self.bookmark.tls.as_mut().map(decipher).unzip();
         let input = plaintext.as_deref().unwrap_or(received);

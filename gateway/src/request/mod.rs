@@ -89,7 +89,7 @@ impl Job {
             id: format!("{id_prefix}{:032x}", fresh_id()),
             tenant: caller.tenant.name.clone(),
             weight: caller.tenant.weight,
-            cache_salt: format!("{} {}", gateway.directory.edition(&caller.tenant.name), cache_salt(&fields)?),
+            cache_salt: format!("{} {}", caller.cache_scope, cache_salt(&fields)?),
             key_id: caller.key_id.clone(),
             ..Request::default()
         };

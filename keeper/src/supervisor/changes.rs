@@ -1,7 +1,5 @@
 //! What the operator changes while the server runs: its configuration and its models.
 
-use std::collections::HashSet;
-
 use anyhow::{Result, bail, ensure};
 use standfast_control::{Change, DeviceName, GatewayOrder, GatewaySettings, ModelSettings, Origin};
 
@@ -103,14 +101,7 @@ impl Supervisor<'_> {
             if let Some(harm) = keeper.harm_to_dedicated() {
                 bail!("{harm}");
             }
-            let staying: HashSet<_> = tenants.iter().map(|tenant| tenant.name.as_str()).collect();
-            let left = keeper
-                .settings
-                .tenants
-                .iter()
-                .map(|tenant| tenant.name.as_str())
-                .filter(|name| !staying.contains(name));
-            keeper.state_dir.store()?.note_reload(origin, &left.collect::<Vec<_>>())?;
+            keeper.state_dir.store()?.note_reload(origin, &settings.configuration())?;
             keeper.state_dir.remember(&tenants)?;
             keeper.set_withdrawn(&[])?;
             keeper.reception.state().check_passed = settings.lineage.check_passed();
