@@ -23,6 +23,7 @@ class Server:
         self.start("127.0.0.1:0")
 
     def start(self, admin_address):
+        self.admin_address = admin_address
         command = [os.environ["STANDFAST"], "serve", "--model", MODEL, "--device", "cpu", "--threads", "1"]
         command += ["--listen", "127.0.0.1:0", "--admin-listen", admin_address, "--state-dir", self.state_dir]
         self.keeper = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -39,6 +40,19 @@ class Server:
         self.keeper.terminate()
         self.keeper.communicate()
         assert self.keeper.returncode == 0
+
+    def kill_keeper_for_good(self):
+        """Also ends the command, which would start another."""
+        keeper = self.pid("keeper")
+        self.keeper.send_signal(signal.SIGSTOP)
+        os.kill(keeper, signal.SIGKILL)
+        self.keeper.kill()
+        self.keeper.wait()
+        self.keeper.stdout.close()
+
+    def restart(self):
+        """The same command, which adopts what is left."""
+        self.start(self.admin_address)
 
     def link(self):
         command = [os.environ["STANDFAST"], "console", "--state-dir", self.state_dir]
@@ -77,6 +91,9 @@ def call(method, url, key, body):
 def server(tmp_path):
     server = Server(tmp_path)
     yield server
+    if server.keeper.returncode == -signal.SIGKILL:
+        # A failed test has left processes that only a keeper can stop.
+        server.restart()
     server.stop()
 
 

@@ -2,7 +2,9 @@
 
 import http.server
 import json
+import os
 import re
+import signal
 import threading
 import urllib.error
 import urllib.parse
@@ -13,6 +15,7 @@ from playwright.sync_api import expect
 
 MARKUP = '<img src=x onerror="document.title=1">'
 CHAT = "**/v1/chat/completions"
+LAPTOP, PHONE = {"width": 1280, "height": 640}, {"width": 375, "height": 600}
 
 
 def steer_chat(page, **fields):
@@ -49,6 +52,58 @@ def test_kills_appear_without_a_token(server, page):
 
     page.reload()
     expect(recoveries).to_have_text([re.compile("^earliergateway"), re.compile("^earlierexecutor")])
+
+
+def test_without_a_keeper_the_page_follows_the_executors_that_are_left(server, page):
+    page.goto(server.url)
+    badge, roles = page.get_by_role("status"), page.locator("#processes td:first-child")
+    expect(roles).to_have_text(["keeper", "gateway", "executor", "standby", "standby"])
+    _, gateway, executor, standby, spare_gateway = (one["pid"] for one in server.admin("GET", "status")["processes"])
+
+    server.kill_keeper_for_good()
+    expect(badge).to_have_text("No keeper")
+    expect(page.get_by_role("alert")).to_contain_text("No process is replaced")
+    for pid in [executor, gateway]:
+        os.kill(pid, signal.SIGKILL)
+    expect(page.locator("#processes tr")).to_contain_text([f"executor{standby}", f"gateway{spare_gateway}"])
+    expect(roles).to_have_count(2)
+    expect(page.locator("#models .state")).to_have_text("ready")
+
+    for sent, verdict in [(signal.SIGSTOP, "No model serves"), (signal.SIGCONT, "No keeper")]:
+        os.kill(standby, sent)
+        expect(badge).to_have_text(verdict)
+    os.kill(standby, signal.SIGKILL)
+    expect(roles).to_have_text(["gateway"])
+    expect(badge).to_have_text("No model serves")
+    expect(page.locator("#models .state")).to_contain_text("no executor runs")
+    assert 'standfast_model_ready{model="synthetic:tiny"} 0' in page.request.get(f"{server.url}metrics").text()
+
+    server.restart()
+    expect(badge).to_have_text("Serving")
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_stalled_keeper_is_shown(server, page):
+    page.goto(server.url)
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    # The command first, which would replace the keeper.
+    pids = [server.keeper.pid, server.pid("keeper")]
+    try:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+        expect(page.get_by_role("status")).to_have_text("Keeper stalled")
+    finally:
+        for pid in reversed(pids):
+            os.kill(pid, signal.SIGCONT)
+    expect(page.get_by_role("status")).to_have_text("Serving")
+
+
+def test_the_time_without_a_keeper_is_no_pause(server, page):
+    server.kill_keeper_for_good()
+    server.restart()
+    page.goto(server.url)
+    cause = re.compile(r"no keeper for [\d.]+ m?s$")
+    expect(page.locator("#recoveries td")).to_have_text(["earlier", "keeper", "\N{EN DASH}", cause])
 
 
 def test_crashes_and_their_causes_are_shown_until_they_end(server, page):
@@ -88,6 +143,24 @@ def test_the_token_leaves_the_address_and_stays_with_the_tab(server, page):
     page.keyboard.insert_text(server.token)
     page.keyboard.press("Enter")
     expect(page.locator("#tenants")).to_contain_text("none yet")
+
+
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE])
+def test_a_link_with_a_wrong_token_says_so_on_the_first_screen(server, page, screen):
+    page.set_viewport_size(screen)
+    page.goto(f"{server.url}#token=wrong")
+    expect(page.get_by_role("status")).to_have_text("Serving")
+    expect(page.get_by_text("not this server's admin token")).to_be_in_viewport(ratio=1)
+    expect(page.get_by_label("Admin token")).to_be_in_viewport(ratio=1)
+
+
+def test_tenants_sort_as_in_a_dictionary(server, page):
+    names = ["acme", "Beta", "éclair", "team 9", "Team 10", "Zeta"]
+    for name in reversed(names):
+        server.add_tenant(name)
+    page.goto(server.link())
+    page.get_by_label("Order of tenants").select_option("name")
+    expect(page.locator("#tenants bdi")).to_have_text(names)
 
 
 def test_tenants_show_their_use_and_their_names_stay_text(server, page):
@@ -176,6 +249,61 @@ def test_a_reply_outlives_its_gateway_and_can_be_stopped(server, page):
     assert shown == undisturbed["choices"][0]["message"]["content"]
 
 
+@pytest.mark.parametrize("screen", [LAPTOP, PHONE])
+def test_a_long_reply_and_the_stop_button_stay_in_sight(server, page, screen):
+    steer_chat(page, logit_bias=favouring("ab\n"), seed=1)
+    page.set_viewport_size(screen)
+    page.goto(server.link())
+    reply, stop = say(page, "Go on"), page.get_by_role("button", name="Stop")
+    expect(reply.locator(".text")).to_have_text(re.compile(r"[ab\s]{300}"))
+    # The tables above the chat grow too.
+    for count in range(1, 4):
+        expect(page.locator("#processes tr")).to_have_count(5)
+        server.kill("executor")
+        expect(page.locator("#recoveries tr:has-text('SIGKILL')")).to_have_count(count)
+    expect(stop).to_be_in_viewport(ratio=1)
+    page.keyboard.press("Escape")
+    expect(reply.locator(".note")).to_be_in_viewport(ratio=1)
+    expect(stop).to_be_in_viewport(ratio=1)
+
+
+def test_a_question_that_is_stopped_before_its_reply_stays_in_the_conversation(server, page):
+    page.route(CHAT, lambda route: None)
+    page.goto(server.link())
+    reply = say(page, "First")
+    page.get_by_role("button", name="Stop").click()
+    expect(reply).to_have_text("Stopped")
+    with page.expect_request(CHAT) as sent:
+        say(page, "Second")
+    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "First\n\nSecond"}]
+    expect(page.get_by_label("You")).to_have_text(["First", "Second"])
+
+
+def test_a_question_that_fails_can_be_sent_again(server, page):
+    page.route(CHAT, lambda route: route.abort())
+    page.goto(server.link())
+    reply = say(page, "A long question")
+    expect(reply.locator(".problem")).to_have_text("No answer from the server.")
+    expect(page.get_by_label("Message")).to_have_value("A long question")
+
+    steer_chat(page, max_tokens=3, ignore_eos=True)
+    with page.expect_request(CHAT) as sent:
+        page.keyboard.press("Enter")
+    assert sent.value.post_data_json["messages"] == [{"role": "user", "content": "A long question"}]
+    expect(page.locator("#transcript article")).to_contain_text(["A long question", "3 tokens"])
+    expect(page.locator("#transcript article")).to_have_count(2)
+
+
+def test_a_models_reasoning_is_shown_but_not_sent_back(server, page):
+    events = [json.dumps({"choices": [{"delta": delta}]}) for delta in [{"reasoning": MARKUP}, {"content": "Four"}]]
+    page.route(CHAT, lambda route: route.fulfill(body="".join(f"data: {data}\n\n" for data in [*events, "[DONE]"])))
+    page.goto(server.link())
+    expect(say(page, "Two and two?").locator("p")).to_contain_text([MARKUP, "Four", "the first after"])
+    with page.expect_request(CHAT) as sent:
+        say(page, "Sure?")
+    assert sent.value.post_data_json["messages"][1] == {"role": "assistant", "content": "Four"}
+
+
 def test_counters_that_restart_make_no_dip_or_spike(server, page):
     def metrics(tokens, quick, slow):
         tenant = json.dumps('a",le="9')
@@ -207,10 +335,11 @@ def test_an_outage_is_shown_and_passes_by_itself(server, page):
     server.stop()
     expect(page.get_by_role("status")).to_have_text("Unreachable")
     expect(say(page, "Anyone?")).to_contain_text("No answer from the server")
+    expect(page.locator("#tenants-problem")).to_have_text("The tenants could not be read: the server does not answer")
 
     server.start(urllib.parse.urlsplit(server.url).netloc)
     expect(page.get_by_role("status")).to_have_text("Serving")
-    expect(page.locator("#processes tr").first).to_contain_text(f"keeper{server.keeper.pid}")
+    expect(page.locator("#processes tr").first).to_contain_text(f"keeper{server.pid('keeper')}")
     expect(page.get_by_role("alert")).to_have_count(0)
 
 

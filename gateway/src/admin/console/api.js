@@ -5,6 +5,9 @@ import { currentToken, rejectToken } from "./token.js";
 /** An answer with an error in it, as opposed to no answer. */
 export class Refusal extends Error {}
 
+/** The server has not taken the token, which is forgotten by now. */
+export class WrongToken extends Refusal {}
+
 /**
  * @param {string} path
  * @param {RequestInit} options
@@ -15,10 +18,14 @@ export async function request(path, options) {
   if (token) headers.set("Authorization", `Bearer ${token}`);
   const response = await fetch(path, { ...options, headers, cache: "no-store" });
   if (response.ok) return response;
-  if (response.status === 401 && token && token === currentToken()) rejectToken();
+  const isWrongToken = response.status === 401 && token !== null;
+  if (isWrongToken && token === currentToken()) rejectToken();
   const answer = await response.json().catch(() => null);
-  throw new Refusal(answer?.error?.message ?? `HTTP status ${response.status}`);
+  throw new (isWrongToken ? WrongToken : Refusal)(answer?.error?.message ?? `HTTP status ${response.status}`);
 }
+
+/** A browser's own words, such as "Failed to fetch", tell an operator nothing. @param {unknown} error */
+export const reason = (error) => (error instanceof Refusal ? error.message : "the server does not answer");
 
 /**
  * A frozen server accepts connections and never answers, so every read has a limit.

@@ -2,7 +2,7 @@
 
 import { Refusal, events, get, request } from "./api.js";
 import { element, find } from "./dom.js";
-import { counted, duration, reason } from "./format.js";
+import { counted, duration } from "./format.js";
 import { refreshTenants } from "./tenants.js";
 
 /** @typedef {{role: "user" | "assistant", content: string}} Message */
@@ -23,6 +23,8 @@ let conversation = [];
 let streaming = null;
 /** The served models at the time when the choice was last filled. @type {string | null} */
 let offeredFor = null;
+/** The last question and its error, if it failed with no reply. It is not in the conversation. @type {Element[]} */
+let failedTurn = [];
 
 composer.addEventListener("submit", (event) => {
   event.preventDefault();
@@ -44,6 +46,15 @@ find("#clear", HTMLButtonElement).addEventListener("click", () => {
   clear();
   field.focus();
 });
+
+// The tables above grow and shrink by themselves, which must not move the chat away from someone who is using it.
+const cardTop = () => card.getBoundingClientRect().top;
+let lastTop = Infinity;
+addEventListener("scroll", () => (lastTop = cardTop()));
+new ResizeObserver(() => {
+  if (lastTop < innerHeight && card.contains(document.activeElement)) scrollBy(0, cardTop() - lastTop);
+  lastTop = cardTop();
+}).observe(document.body);
 
 /** @param {boolean} isEnabled */
 export function enableChat(isEnabled) {
@@ -81,46 +92,74 @@ async function converse(content) {
   const messages = conversation;
   /** @type {Message} */
   const question = { role: "user", content };
-  const [reply, controller] = [new Text(), new AbortController()];
-  const answer = bubble("assistant", reply);
+  const [thoughts, reply, controller] = [new Text(), new Text(), new AbortController()];
+  const [asked, answer] = [bubble("user", content), bubble("assistant", reply)];
   answer.ariaBusy = "true";
-  transcript.append(bubble("user", content), answer);
+  failedTurn.forEach((shown) => shown.remove());
+  transcript.append(asked, answer);
   transcript.scrollTop = transcript.scrollHeight;
   composer.reset();
-  field.focus();
+  field.focus({ preventScroll: true });
+  card.scrollIntoView({ block: "end" });
   setStreaming(controller);
 
-  let footnote;
+  /** @type {(newThoughts: string, newText: string) => void} */
+  const show = (newThoughts, newText) =>
+    keepingToTheEnd(() => {
+      if (newThoughts && !thoughts.data) answer.prepend(element("p", "thoughts", thoughts));
+      thoughts.appendData(newThoughts);
+      reply.appendData(newText);
+    });
+  let [footnote, problem] = ["Stopped", ""];
   try {
-    footnote = element("p", "note", await stream([...messages, question], reply, controller.signal));
+    footnote = await stream([...messages, question], show, controller.signal);
   } catch (error) {
-    const problem = error instanceof Refusal ? error.message : `No answer from the server: ${reason(error)}`;
-    footnote = controller.signal.aborted ? element("p", "note", "Stopped") : element("p", "problem", problem);
+    const lost = thoughts.data || reply.data ? "The connection to the server was lost." : "No answer from the server.";
+    if (!controller.signal.aborted) problem = error instanceof Refusal ? error.message : lost;
   }
-  keepingToTheEnd(() => answer.append(footnote));
+  const notes = [problem ? element("p", "problem", problem) : element("p", "note", footnote)];
+  if (problem && !reply.data) {
+    failedTurn = [asked, answer];
+    field.value = [content, field.value].filter(Boolean).join("\n");
+    notes.push(element("p", "note", "Your message is back in the box, to send again."));
+  } else {
+    messages.push(question);
+    if (reply.data) messages.push({ role: "assistant", content: reply.data });
+  }
+  keepingToTheEnd(() => answer.append(...notes));
   answer.ariaBusy = "false";
-  // Many templates refuse two questions in a row.
-  if (reply.data) messages.push(question, { role: "assistant", content: reply.data });
   setStreaming(null);
   refreshTenants();
 }
 
+/** Joins a question that got no reply to the next, since many templates refuse two in a row. @param {Message[]} all */
+function alternating(all) {
+  /** @type {Message[]} */
+  const messages = [];
+  for (const { role, content } of all) {
+    const last = messages.at(-1);
+    if (last?.role === role) last.content += `\n\n${content}`;
+    else messages.push({ role, content });
+  }
+  return messages;
+}
+
 /**
- * Adds the reply to `text` as it comes, and returns a summary.
- * @param {Message[]} messages
- * @param {Text} text
+ * Shows the reply as it comes, and returns a summary.
+ * @param {Message[]} turns
+ * @param {(thoughts: string, text: string) => void} show
  * @param {AbortSignal} signal
  */
-async function stream(messages, text, signal) {
-  const model = modelChoice.value || undefined;
+async function stream(turns, show, signal) {
+  const [model, messages] = [modelChoice.value || undefined, alternating(turns)];
   const body = JSON.stringify({ model, messages, stream: true, stream_options: { include_usage: true } });
   const headers = { "Content-Type": "application/json" };
   const start = performance.now();
   const response = await request("v1/chat/completions", { method: "POST", headers, body, signal });
-  let [tokens, firstMs, isCut, unshown] = [0, 0, false, ""];
-  const showText = () => {
-    keepingToTheEnd(() => text.appendData(unshown));
-    unshown = "";
+  let [tokens, firstMs, isCut, thoughts, text] = [0, 0, false, "", ""];
+  const flush = () => {
+    show(thoughts, text);
+    thoughts = text = "";
   };
   try {
     for await (const data of events(response)) {
@@ -130,18 +169,19 @@ async function stream(messages, text, signal) {
       }
       const { error, choices, usage } = JSON.parse(data);
       if (error) throw new Refusal(error.message);
-      const piece = choices[0]?.delta.content;
-      if (piece) {
+      const delta = choices[0]?.delta;
+      if (delta?.content || delta?.reasoning) {
         firstMs ||= performance.now() - start;
         // Tokens may come faster than the page can be laid out.
-        if (!unshown) requestAnimationFrame(showText);
-        unshown += piece;
+        if (!thoughts && !text) requestAnimationFrame(flush);
+        thoughts += delta.reasoning ?? "";
+        text += delta.content ?? "";
       }
       isCut ||= choices[0]?.finish_reason === "length";
       tokens = usage?.completion_tokens ?? tokens;
     }
   } finally {
-    showText();
+    flush();
   }
   throw new Refusal("The stream ended before the reply did.");
 }

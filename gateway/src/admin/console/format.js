@@ -25,6 +25,3 @@ export function bytes(size) {
   const power = Math.min(Math.floor(Math.log2(Math.max(size, 1)) / 10), units.length - 1);
   return `${(size / 1024 ** power).toFixed(power ? 1 : 0)} ${units[power]}`;
 }
-
-/** @param {unknown} error */
-export const reason = (error) => (error instanceof Error ? error.message : String(error));

@@ -1,6 +1,6 @@
 // Polls the server, and hands what it says to each part of the page.
 
-import { Refusal, get } from "./api.js";
+import { Refusal, WrongToken, get } from "./api.js";
 import { enableChat, offerModels } from "./chat.js";
 import { find, setText } from "./dom.js";
 import { clock } from "./format.js";
@@ -16,7 +16,7 @@ import { watchToken } from "./token.js";
 const PAUSE_MS = 1_000;
 const PATIENCE_MS = 5_000;
 
-const outage = find("#outage", HTMLElement);
+const alertLine = find("#alert", HTMLElement);
 const history = new History();
 const sightings = new Sightings();
 /** @type {number | null} */
@@ -39,13 +39,17 @@ function showAnswers([status, metrics]) {
   sightings.record(lastAnswer, status);
   showStatus(status, loads, sightings);
   offerModels(status.models.filter(({ ready }) => ready).map(({ id }) => id));
-  if (!outage.hidden) refreshTenants();
+  if (document.body.classList.contains("unreachable")) refreshTenants();
+  document.body.classList.remove("unreachable");
   showCondition(...condition(status));
 }
 
 /** @param {unknown} error */
 function showOutage(error) {
+  // The next poll goes without it.
+  if (error instanceof WrongToken) return;
   history.recordOutage(Date.now());
+  document.body.classList.add("unreachable");
   const cause = error instanceof Refusal ? `The server refuses: ${error.message}.` : "The server does not answer.";
   const age = lastAnswer === null ? "" : ` What you see is from ${clock(lastAnswer)}.`;
   showCondition("Unreachable", "bad", `${cause}${age} The console keeps trying.`);
@@ -55,13 +59,13 @@ function showOutage(error) {
  * @param {string} text
  * @param {string} tone
  */
-function showCondition(text, tone, outageText = "") {
+function showCondition(text, tone, explanation = "") {
   const badge = find("#condition", HTMLElement);
   badge.className = `state ${tone}`;
   setText(badge, text);
-  outage.hidden = !outageText;
-  setText(outage, outageText);
-  document.body.classList.toggle("unreachable", !outage.hidden);
+  alertLine.className = tone;
+  alertLine.hidden = !explanation;
+  setText(alertLine, explanation);
   document.title = tone === "good" ? "standfast" : `${text} · standfast`;
 }
 

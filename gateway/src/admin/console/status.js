@@ -22,6 +22,7 @@ import { bytes, clock, duration, whole } from "./format.js";
  * @typedef {object} Status
  * @property {boolean} started
  * @property {boolean} upgrading
+ * @property {boolean} keeper_stalled
  * @property {(Post & {pid: number, device: string | null})[]} processes
  * @property {Lane[]} models
  * @property {Lane[]} dedicated
@@ -59,11 +60,15 @@ export class Sightings {
 
 /**
  * @param {Status} status
- * @returns {[text: string, tone: string]}
+ * @returns {[text: string, tone: string, explanation?: string]}
  */
 export function condition(status) {
   if (!status.started) return ["Starting", "warning"];
-  if (!status.models.some(({ ready }) => ready)) return ["No model serves", "bad"];
+  const hasKeeper = status.processes.some(({ role }) => role === "keeper");
+  const trouble = !hasKeeper ? "has ended" : status.keeper_stalled ? "makes no progress" : "";
+  const explanation = trouble && `The keeper ${trouble}. No process is replaced until there is a new one.`;
+  if (!status.models.some(({ ready }) => ready)) return ["No model serves", "bad", explanation];
+  if (trouble) return [hasKeeper ? "Keeper stalled" : "No keeper", "warning", explanation];
   const isWhole = !status.backoffs.length && [...status.models, ...status.dedicated].every(({ ready }) => ready);
   if (!isWhole) return ["Degraded", "warning"];
   return [status.upgrading ? "Upgrading" : "Serving", "good"];
@@ -79,7 +84,9 @@ export function showStatus(status, loads, sightings) {
     const dedicated = status.dedicated.filter(({ id }) => id === model.id);
     // The metrics count a model together with its dedicated executors.
     const kvBytes = dedicated.reduce((sum, lane) => sum + lane.kv_bytes, model.kv_bytes);
-    return [laneRow({ ...model, kv_bytes: kvBytes }, loads.get(model.id)), ...dedicated.map((lane) => laneRow(lane))];
+    // An executor keeps the counts, so without one they stand still.
+    const load = model.ready ? loads.get(model.id) : undefined;
+    return [laneRow({ ...model, kv_bytes: kvBytes }, load), ...dedicated.map((lane) => laneRow(lane))];
   });
   const arriving = status.arriving.map((lane) => laneRow(lane, undefined, "being added"));
   const leaving = status.leaving.map((lane) => laneRow(lane, undefined, "being removed"));
@@ -96,11 +103,14 @@ export function showStatus(status, loads, sightings) {
   const oldest = status.recoveries_total - status.recoveries.length;
   const recoveries = status.recoveries.map(({ role, model, tenant, cause, pause_ms }, index) => {
     const mark = sightings.marks.get(oldest + index);
+    // Streams do not wait for a keeper.
+    const [time, isKeeper] = [duration(pause_ms / 1000), role === "keeper"];
+    const detail = isKeeper ? [`no keeper for ${time}`] : model === null ? [] : laneName(model, tenant);
     return [
       cell(mark ? clock(mark.time) : muted("earlier")),
       cell(role),
-      numberCell(duration(pause_ms / 1000)),
-      proseCell(cause, model === null ? "" : element("div", "muted", ...laneName(model, tenant))),
+      numberCell(isKeeper ? muted("–") : time),
+      proseCell(cause, element("div", "muted", ...detail)),
     ];
   });
   fillTable("#recoveries", recoveries.reverse(), "No process has had to be replaced.");
@@ -126,7 +136,7 @@ export function showStatus(status, loads, sightings) {
 function laneRow(lane, load, passage) {
   const state = lane.error ?? passage ?? (lane.parked ? "parked" : lane.ready ? "ready" : "starting");
   const tone = lane.error ? "bad" : ["ready", "parked"].includes(state) ? "good" : "warning";
-  const kvUse = load?.pages ? [...gauge(load.pagesUsed / load.pages, "KV use"), muted(" of ")] : [];
+  const kvUse = load?.pages ? [...gauge(load.pagesUsed / load.pages, "KV use"), muted(" of ")] : [muted("up to ")];
   return [
     proseCell(...laneName(lane.id, lane.tenant)),
     (lane.error ? proseCell : cell)(element("span", `state ${tone}`, state)),

@@ -1,8 +1,8 @@
 // Tenants, their limits and their use. There may be 100,000, so only the first few get a row.
 
-import { get } from "./api.js";
+import { get, reason } from "./api.js";
 import { cell, element, fillTable, find, gauge, isolated, muted, numberCell, proseCell, setText } from "./dom.js";
-import { counted, reason, rough, whole } from "./format.js";
+import { counted, rough, whole } from "./format.js";
 
 /**
  * @typedef {object} Terms
@@ -33,6 +33,7 @@ const PAUSE_MS = 10_000;
 /** The pause grows with the list, so that an open console takes little from the streams. */
 const PAUSE_MS_PER_TENANT = 5;
 const BUILT_IN = ["(console)", "default"];
+const BY_NAME = new Intl.Collator("en", { numeric: true });
 
 const card = find("#tenants-card", HTMLElement);
 const filter = find("#tenant-filter", HTMLInputElement);
@@ -79,7 +80,7 @@ async function readAccounts() {
   const [today, month] = [await readUsage(day), await readUsage(day.replace(/\d+$/, "01"))];
   const termsByName = new Map(tenants.map((terms) => [terms.name, terms]));
   // The ledger also has those that are deleted or built in.
-  return [...new Set([...termsByName.keys(), ...month.keys()])].sort().map((name) => {
+  return [...new Set([...termsByName.keys(), ...month.keys()])].sort(BY_NAME.compare).map((name) => {
     const terms = termsByName.get(name);
     return {
       name,

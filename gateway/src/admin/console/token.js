@@ -33,10 +33,11 @@ export function watchToken(listener) {
 }
 
 export function rejectToken() {
-  // Otherwise the focus is lost with the section that had it.
-  const wasTyping = document.activeElement?.closest("#tenants-card, #chat-card");
   keep(null, "That is not this server's admin token.");
-  if (wasTyping) field.focus();
+  // Anywhere lower, the tables would push the message off the screen as they fill.
+  find("main", HTMLElement).prepend(form);
+  scrollTo(0, 0);
+  field.focus();
 }
 
 function takeFromFragment() {
