@@ -1,7 +1,7 @@
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use reqwest::Method;
-use standfast_control::{GpuLoad, ModelStatus, Status};
+use standfast_control::{GpuLoad, ModelStatus, Role, Status};
 
 use crate::admin::Admin;
 use crate::table::table;
@@ -84,13 +84,13 @@ fn tables(status: &Status) -> String {
     }
     if let Some(latest) = status.recoveries.rchunks(RECOVERIES_SHOWN).next() {
         let recoveries = latest.iter().map(|recovery| {
-            let pause = format!("{:.1} ms", recovery.pause_ms);
-            [
-                recovery.role.to_string(),
-                pause,
-                recovery.cause.clone(),
-                lane_name(recovery.model.as_ref(), &recovery.tenant),
-            ]
+            let (time, cause) = (format!("{:.1} ms", recovery.pause_ms), &recovery.cause);
+            // Streams do not wait for a keeper.
+            let (pause, cause) = match recovery.role {
+                Role::Keeper => ("-".into(), format!("{cause}; no keeper for {time}")),
+                _ => (time, cause.clone()),
+            };
+            [recovery.role.to_string(), pause, cause, lane_name(recovery.model.as_ref(), &recovery.tenant)]
         });
         tables.push(table(["RECOVERED", "PAUSE", "CAUSE", "MODEL"], recoveries));
     }

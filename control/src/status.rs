@@ -11,6 +11,9 @@ pub struct Status {
     pub started: bool,
     /// Whether some process still runs the program from before an upgrade.
     pub upgrading: bool,
+    /// The keeper is there but makes no progress. The gateway sets this.
+    #[serde(default)]
+    pub keeper_stalled: bool,
     pub processes: Vec<Process>,
     pub models: Vec<ModelStatus>,
     /// Each dedicated tenant's own use of a model.

@@ -16,6 +16,7 @@ mod echo;
 mod encoders;
 mod error;
 mod generation;
+mod live_status;
 mod load;
 mod lobby;
 mod node;

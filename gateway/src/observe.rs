@@ -184,7 +184,7 @@ impl Drop for Meter {
 
 /// Prometheus text, with the keeper's and the executors' figures read afresh.
 pub fn render(gateway: &Gateway) -> String {
-    let status = gateway.status.load();
+    let status = crate::live_status::current(gateway);
     counter!("standfast_recoveries_total").absolute(status.recoveries_total);
     gauge!("standfast_ledger_backlog_bytes").set(gateway.books.backlog_bytes() as f64);
     let posts = status.models.iter().map(|model| (Role::Executor, Some(&model.id))).chain([(Role::Gateway, None)]);

@@ -19,7 +19,7 @@ use crate::conversation::Exchange;
 use crate::error::ApiError;
 use crate::ports::require_method;
 use crate::state::Gateway;
-use crate::{observe, public, reply};
+use crate::{live_status, observe, public, reply};
 
 /// It is parsed on the thread that serves.
 const BODY_BYTES_MAX: usize = 64 << 10;
@@ -37,8 +37,8 @@ pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -
     let has_token = is_admin || guard::is_monitor(&gateway, &request);
     let page = match request.uri().path() {
         _ if !is_loopback && !has_token => return Err(ApiError::Unauthorized),
-        "/admin/status" if has_token => body::json(&**gateway.status.load()),
-        "/admin/status" => body::json(&redact::status(&gateway.status.load())),
+        "/admin/status" if has_token => body::json(&*live_status::current(&gateway)),
+        "/admin/status" => body::json(&redact::status(&live_status::current(&gateway))),
         "/metrics" if has_token => body::text(observe::CONTENT_TYPE, observe::render(&gateway)),
         "/metrics" => body::text(observe::CONTENT_TYPE, redacted_metrics(&gateway)),
         _ if !is_admin => return Err(ApiError::Unauthorized),

@@ -52,6 +52,7 @@ impl Supervisor<'_> {
         let mut status = Status {
             started: self.started,
             upgrading: self.posts().any(Post::is_outdated),
+            keeper_stalled: false,
             processes: self.processes(),
             models: lanes(Tenure::Serving, Option::is_none),
             dedicated: lanes(Tenure::Serving, Option::is_some),
