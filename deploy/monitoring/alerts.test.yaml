@@ -39,6 +39,18 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'standfast_model_load_failed{instance="a", model="truncated"}', values: 1x10}
+      - {series: 'standfast_model_load_failed{instance="a", model="loaded-at-last"}', values: 1x8 0 0}
+      - {series: 'standfast_model_load_failed{instance="a", model="good"}', values: 0x10}
+    alert_rule_test:
+      - alertname: StandfastModelFailsToLoad
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, model: truncated}
+            exp_annotations: {summary: "truncated fails to load on a. `standfast status` says why."}
+
+  - interval: 1m
+    input_series:
       - {series: 'standfast_requests_total{namespace="full", component="front"}', values: 0+100x15}
       - {series: 'standfast_requests_total{namespace="full", component="worker"}', values: 0+100x15}
       - {series: 'standfast_refusals_total{namespace="full", code="overloaded"}', values: 0+6x15}

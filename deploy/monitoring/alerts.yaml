@@ -24,6 +24,14 @@ groups:
         annotations:
           summary: "{{ $labels.model }} is loaded on {{ $labels.instance }}, but does not serve."
 
+      # It is tried again, at least every five minutes.
+      - alert: StandfastModelFailsToLoad
+        expr: standfast_model_load_failed == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} fails to load on {{ $labels.instance }}. `standfast status` says why."
+
       # Only errors that are the server's doing, and not those of probes.
       - alert: StandfastRequestsFail
         expr: |

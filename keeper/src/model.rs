@@ -22,6 +22,7 @@ use crate::habits::Habits;
 use crate::memory::{Loaded, Memory, Recipe};
 use crate::post::Post;
 use crate::residence::{Address, Residence};
+use crate::retry::LoadRetry;
 use crate::worker::{Badge, Family, Worker};
 
 /// A GPU's step shows no progress until it is over, and may have to wait for other programs' turns.
@@ -34,6 +35,10 @@ pub struct Model {
     pub device: DeviceName,
     pub loads: u32,
     pub error: Option<String>,
+    /// For a lane that has an error.
+    pub retry: LoadRetry,
+    /// Nobody has asked for its load, which therefore gives way to any change that somebody does ask for.
+    pub is_background: bool,
     pub memory: Option<Memory>,
     /// The active executor and its standby.
     pub executors: Post,
@@ -71,6 +76,7 @@ struct Record {
     identity: Identity,
     loads: u32,
     facts: ModelFacts,
+    version: Option<String>,
     chunking: Chunking,
     created_unix_s: u64,
 }
@@ -127,6 +133,8 @@ impl Model {
             tenure,
             loads: 0,
             error: None,
+            retry: LoadRetry::default(),
+            is_background: false,
             memory: None,
             executors,
             habits,
@@ -148,9 +156,10 @@ impl Model {
 
     fn inherit(index: usize, estate: &Estate) -> io::Result<Self> {
         let Some(mut handles) = estate.find(&keepsake_name(index))? else { return Ok(Self::vacant(index)) };
-        let Record { identity, loads, facts, chunking, created_unix_s } =
+        let Record { identity, loads, facts, version, chunking, created_unix_s } =
             handles.take::<SharedMemory>()?.read_json()?;
-        let (loaded, journal) = (Loaded::new(identity.recipe(), facts, &mut handles)?, Journal::open(handles.take()?)?);
+        let (loaded, journal) =
+            (Loaded::new(identity.recipe(), facts, version, &mut handles)?, Journal::open(handles.take()?)?);
         let (request_bell, token_bell) = (handles.take()?, handles.take()?);
         let tenure = if journal.is_shut() { Tenure::Leaving } else { Tenure::Serving };
         // The last keeper's mover may not have gone yet.
@@ -180,11 +189,14 @@ impl Model {
     /// true one before it ceases to be kept as the next.
     pub fn keep(&self, estate: &mut Estate) -> io::Result<()> {
         let mut keepsakes = <[Handles; 3]>::default();
-        if let Some(memory @ Memory { loaded: Loaded { facts, weights, program, text, .. }, .. }) = &self.memory {
+        if let Some(memory @ Memory { loaded: Loaded { facts, version, weights, program, text, .. }, .. }) =
+            &self.memory
+        {
             let record = Record {
                 identity: self.identity.clone(),
                 loads: self.loads,
                 facts: *facts,
+                version: version.clone(),
                 chunking: memory.chunking.clone(),
                 created_unix_s: memory.created_unix_s,
             };

@@ -15,7 +15,7 @@ use safetensors::tensor::Metadata;
 use serde::Deserialize;
 use standfast_device::Format;
 
-use crate::families;
+use crate::families::{self, EMBEDDINGS, OUTPUT_HEAD};
 use crate::files::{Files, OpenFile};
 use crate::image::{self, Tensors};
 
@@ -24,6 +24,7 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The format's own limit.
 const HEADER_BYTES_MAX: u64 = 100_000_000;
+const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 
 pub struct Checkpoint {
     tensors: HashMap<String, Tensor>,
@@ -54,6 +55,24 @@ impl Checkpoint {
             tensors.extend(read_header(&shard).with_context(|| format!("cannot read {}", shard.path.display()))?);
         }
         Ok(Self { tensors, entry })
+    }
+
+    /// For a model that says its embeddings are its output head. As in transformers, either tensor stands for both,
+    /// and two that differ stay apart. Says whether they are one.
+    pub fn tie_embeddings(&mut self) -> Result<bool> {
+        let is_one = match [EMBEDDINGS, OUTPUT_HEAD].map(|name| self.tensors.get(name)) {
+            [Some(embeddings), Some(head)] => embeddings.equals(head)?,
+            [None, Some(_)] => {
+                let head = self.tensors.remove(OUTPUT_HEAD);
+                self.tensors.extend(head.map(|head| (EMBEDDINGS.into(), head)));
+                true
+            }
+            [_, None] => true,
+        };
+        if !is_one {
+            tracing::warn!("config.json has tie_word_embeddings, but {OUTPUT_HEAD} differs from them, and is used");
+        }
+        Ok(is_one)
     }
 }
 
@@ -111,8 +130,7 @@ impl Tensors for Checkpoint {
             };
             let path = shard.path.display();
             ensure!(shape == expected, "{name} in {path} has shape {shape:?}, but config.json calls for {expected:?}");
-            let is_float = matches!(dtype, Dtype::BF16 | Dtype::F16 | Dtype::F32);
-            ensure!(is_float, "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported");
+            ensure!(FLOATS.contains(dtype), "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported");
         }
         let wanted: HashSet<_> = wanted.iter().map(|&(name, _)| name).collect();
         match self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !families::is_redundant(name)).min()
@@ -135,6 +153,25 @@ impl Tensors for Checkpoint {
 }
 
 impl Tensor {
+    /// By value, whatever their types.
+    fn equals(&self, other: &Self) -> Result<bool> {
+        const PIECE_VALUES: usize = 1 << 16;
+        let is_float = |tensor: &Self| FLOATS.contains(&tensor.dtype);
+        if self.shape != other.shape || !is_float(self) || !is_float(other) {
+            return Ok(false);
+        }
+        let values: usize = self.shape.iter().product();
+        for first in (0..values).step_by(PIECE_VALUES) {
+            let mut pieces = [0, 1].map(|_| vec![0.0; PIECE_VALUES.min(values - first)]);
+            self.read_f32(first, &mut pieces[0])?;
+            other.read_f32(first, &mut pieces[1])?;
+            if pieces[0] != pieces[1] {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     fn read<T: bytemuck::Pod>(&self, first: usize, out: &mut [T]) -> Result<()> {
         let offset = self.offset + (first * size_of::<T>()) as u64;
         let read = self.shard.file.read_exact_at(bytemuck::cast_slice_mut(out), offset);

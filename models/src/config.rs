@@ -117,8 +117,11 @@ impl Config {
         let family = Family::named(model_type.as_deref(), architectures.iter().flatten().next().map(String::as_str))?;
         let mut config = Self { family, ..parse_json(&text, &path)? };
         config.check().with_context(|| path.display().to_string())?;
-        config.generation = files.find_json("generation_config.json")?.unwrap_or_default();
-        config.sentences = family.is_encoder().then(|| Sentences::read(files)).transpose()?;
+        if family.is_encoder() {
+            config.sentences = Some(Sentences::read(files, config.hidden_size)?);
+        } else {
+            config.generation = files.find_json("generation_config.json")?.unwrap_or_default();
+        }
         Ok(config)
     }
 
@@ -133,7 +136,10 @@ impl Config {
 
     pub fn context_max(&self) -> usize {
         let positions = self.max_position_embeddings.saturating_sub(self.first_position());
-        self.sentences.and_then(|sentences| sentences.tokens_max).map_or(positions, |tokens| tokens.min(positions))
+        self.sentences
+            .as_ref()
+            .and_then(|sentences| sentences.tokens_max)
+            .map_or(positions, |tokens| tokens.min(positions))
     }
 
     /// RoBERTa counts on from its padding token.
@@ -141,12 +147,18 @@ impl Config {
         if self.family == Family::Roberta { self.pad_token_id.unwrap_or(1).max(0) as usize + 1 } else { 0 }
     }
 
+    pub fn mistral_window(&self, layer: usize) -> Option<usize> {
+        self.sliding_window.filter(|_| self.slides(layer).unwrap_or(true))
+    }
+
     pub fn qwen_window(&self, layer: usize) -> Option<usize> {
-        let slides = match &self.layer_types {
-            Some(types) => types.get(layer) == Some(&LayerType::SlidingAttention),
-            None => layer >= self.max_window_layers.unwrap_or(28),
-        };
+        let slides = self.slides(layer).unwrap_or(layer >= self.max_window_layers.unwrap_or(28));
         self.sliding_window.filter(|_| self.use_sliding_window && slides)
+    }
+
+    /// `None` if the layers' types are not listed.
+    fn slides(&self, layer: usize) -> Option<bool> {
+        self.layer_types.as_ref().map(|types| types[layer] == LayerType::SlidingAttention)
     }
 
     pub fn end_tokens(&self) -> Vec<u32> {
@@ -185,6 +197,9 @@ impl Config {
             self.num_attention_heads.is_multiple_of(self.kv_heads()),
             "num_attention_heads must be a multiple of num_key_value_heads"
         );
+        let (layers, types) =
+            (self.num_hidden_layers, self.layer_types.as_ref().map_or(self.num_hidden_layers, Vec::len));
+        ensure!(types == layers, "layer_types has {types} entries, but num_hidden_layers is {layers}");
         ensure!(self.head_dim().is_multiple_of(2), "head_dim is {}, but must be even", self.head_dim());
         ensure!((0.0..1.0).contains(&self.rms_norm_eps), "rms_norm_eps must be from 0 to 1");
         ensure!((0.0..1.0).contains(&self.layer_norm_eps), "layer_norm_eps must be from 0 to 1");

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::de::DeserializeOwned;
-use standfast_ipc::Link;
+use standfast_ipc::{Handles, Link};
 
 use crate::fetcher::{Answer, Question};
 
 /// The largest tokenizers in use take about 35 MB.
 const TEXT_FILE_MAX: ByteSize = ByteSize::mib(128);
+const OUT_OF_STEP: &str = "the process that fetches its files has answered another question";
 
 /// A model's files. A loader can open none itself, so they come over a link from its fetcher.
 pub struct Files(pub Link);
@@ -36,13 +37,32 @@ impl Files {
         Ok(self.put(question)?.ok().map(|found| found.file))
     }
 
+    /// Call it once the model has loaded. Returns the version of its files.
+    pub fn finish(&self) -> Result<String> {
+        let (Answer::Version(version), _) = self.exchange(&Question::Finish)? else { bail!(OUT_OF_STEP) };
+        Ok(version)
+    }
+
+    pub fn have_changed(&self, version: &str) -> Result<bool> {
+        let question = Question::HasChanged(version.into());
+        let (Answer::Changed(have_changed), _) = self.exchange(&question)? else { bail!(OUT_OF_STEP) };
+        Ok(have_changed)
+    }
+
     fn put(&self, question: &Question) -> Result<Result<OpenFile, String>> {
+        match self.exchange(question)? {
+            (Answer::Found(path), mut handles) => Ok(Ok(OpenFile { file: handles.take()?, path: path.into() })),
+            (Answer::Absent(message), _) => Ok(Err(message)),
+            _ => bail!(OUT_OF_STEP),
+        }
+    }
+
+    fn exchange(&self, question: &Question) -> Result<(Answer, Handles)> {
         const GONE: &str = "the process that fetches its files has died";
         self.0.send(question, &[]).context(GONE)?;
         match self.0.receive()?.context(GONE)? {
-            (Answer::Found(path), mut handles) => Ok(Ok(OpenFile { file: handles.take()?, path: path.into() })),
-            (Answer::Absent(message), _) => Ok(Err(message)),
             (Answer::Failed(message), _) => bail!(message),
+            answer => Ok(answer),
         }
     }
 

@@ -17,6 +17,7 @@ mod sentences;
 mod shelf;
 mod synthetic;
 pub mod text;
+mod version;
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -38,25 +39,34 @@ use self::text::{Text, TextSources};
 
 /// The loader process: answers its order with sealed memory.
 pub fn load(link: &Link, order: &LoadOrder, fetcher: Link) -> Result<()> {
-    let gpu = (order.on_gpu && !order.is_parked).then(Allocator::open).transpose()?;
     let files = Files(fetcher);
-    let (facts, handles) = if let Some(name) = order.source.strip_prefix("synthetic:") {
+    if let Some(version) = &order.compare_with {
+        return Ok(link.send(&Report::Changed(files.have_changed(version)?), &[])?);
+    }
+    let gpu = (order.on_gpu && !order.is_parked).then(Allocator::open).transpose()?;
+    let synthetic = order.source.strip_prefix("synthetic:");
+    let (facts, handles) = if let Some(name) = synthetic {
         let (config, text) = synthetic::describe(name)?;
         convert(&config, &text, &RandomTensors, None, order, gpu)?
     } else if let Some(file) = files.find_gguf()? {
         let (config, text, tensors) = gguf::open(file)?;
         convert(&config, &text, &tensors, Some(&files), order, gpu)?
     } else {
-        let config = Config::read(&files)?;
+        let mut config = Config::read(&files)?;
         // Before the weights are downloaded. Any others of this shape take as much room.
         plan(&config, &RandomTensors, order, gpu.as_ref())?;
-        let text = TextSources::read(&files)?;
-        match order.role {
-            NodeRole::Front => convert(&config, &text, &RandomTensors, None, order, gpu)?,
-            _ => convert(&config, &text, &Checkpoint::open(&files)?, Some(&files), order, gpu)?,
+        let mut text = TextSources::read(&files, config.family.is_encoder())?;
+        config.sentences.iter().try_for_each(|sentences| sentences.apply_to(&mut text))?;
+        if order.role == NodeRole::Front {
+            convert(&config, &text, &RandomTensors, None, order, gpu)?
+        } else {
+            let mut checkpoint = Checkpoint::open(&files)?;
+            config.tie_word_embeddings = config.tie_word_embeddings && checkpoint.tie_embeddings()?;
+            convert(&config, &text, &checkpoint, Some(&files), order, gpu)?
         }
     };
-    Ok(link.send(&Report::Loaded(facts), &handles.each_ref().map(AsFd::as_fd))?)
+    let version = synthetic.is_none().then(|| files.finish()).transpose()?;
+    Ok(link.send(&Report::Loaded(facts, version), &handles.each_ref().map(AsFd::as_fd))?)
 }
 
 fn target(order: &LoadOrder) -> Target {
@@ -118,7 +128,7 @@ fn convert(
         "tokenizer.json has {tokens} tokens, but the vocab_size in config.json is {vocab_size}"
     );
     let end_tokens = config.end_tokens().into_iter().chain(parsed.end_token()).collect();
-    let pooling = config.sentences.map(|sentences| sentences.pooling);
+    let pooling = config.sentences.as_ref().map(|sentences| sentences.pooling);
     let spelled = (0..vocab_size as u32).filter(|_| pooling.is_none());
     let spellings = spelled.map(|token| hex::encode(parsed.reply_bytes(token, true))).collect::<Vec<_>>().join(",");
     drop(parsed);

@@ -6,13 +6,15 @@
 use std::fs::{self, DirBuilder, File};
 use std::io;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use sha2::{Digest, Sha256};
+
+use crate::version;
 
 const EXTENSION: &str = "weights";
 
@@ -28,14 +30,13 @@ impl Shelf {
     pub fn new(folder: PathBuf, bytes_max: u64) -> io::Result<Self> {
         let mut shelf = Self { folder, bytes_max, inputs: Sha256::new(), draft: None };
         let program = Path::new("/proc/self/exe");
-        shelf.note(program, &program.metadata()?);
+        shelf.note(&version::stamp(program, &program.metadata()?));
         Ok(shelf)
     }
 
-    /// Any write to a file changes its status time, which nobody can set back.
-    pub fn note(&mut self, path: &Path, input: &fs::Metadata) {
-        let times = [input.mtime(), input.mtime_nsec(), input.ctime(), input.ctime_nsec()];
-        self.inputs.update(format!("{path:?} {} {} {times:?}\n", input.ino(), input.len()));
+    /// With the [`version::stamp`] of each file that the loader is given.
+    pub fn note(&mut self, stamp: &str) {
+        self.inputs.update(format!("{stamp}\n"));
     }
 
     pub fn find(&self, recipe: &str) -> Option<File> {

@@ -52,6 +52,7 @@ fn byte_text(vocabulary: usize) -> TextSources {
         "model": {"type": "BPE", "vocab": ids, "merges": []},
     });
     TextSources {
+        default_prompt: String::new(),
         tokenizer: tokenizer.to_string(),
         chat_template: Some(CHAT_TEMPLATE.into()),
         tool_template: None,

@@ -1,12 +1,15 @@
 //! Reloads, models that come and go, and dedicated tenants.
 
-use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+use std::{fs, thread};
 
 use serde_json::{Value, json};
 use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Server, wait_for};
 
+use crate::checkpoints::Folder;
 use crate::operator::*;
 use crate::support::*;
 
@@ -162,11 +165,136 @@ fn removing_a_model_calls_off_its_load() {
     let launch = model(TINY).env("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
     let server =
         launch.env("HF_HUB_ETAG_TIMEOUT", "3600").env("no_proxy", "127.0.0.1").unset("HF_HUB_OFFLINE").start().unwrap();
-    std::thread::scope(|scope| {
+    thread::scope(|scope| {
         let adding = scope.spawn(|| fails(&server, &["model", "add", "silent/hub"]));
         wait_for("the load", || server.status().ok()?.arriving.pop()).unwrap();
         post(&server.client, &short());
         command(&server, &["model", "remove", "silent/hub"]);
         assert!(adding.join().unwrap().contains("removed while it was loading"));
     });
+}
+
+fn greedy(server: &Server) -> Answer {
+    ask(&server.client, &json!({"prompt": "a", "max_tokens": 8, "temperature": 0}))
+}
+
+fn lane(server: &Server) -> u64 {
+    server.status().unwrap().models[0].lane
+}
+
+#[test]
+fn a_reload_loads_a_source_whose_link_or_files_have_changed_and_nothing_else_does() {
+    let (links, second) = (Folder::empty(), Folder::reciting(&["second"]));
+    let link = |target: &Path| {
+        symlink(target, links.path("new")).and_then(|()| fs::rename(links.path("new"), links.path("current"))).unwrap();
+    };
+    link(&fixture("tiny-llama"));
+    let mut server = model(&links.path("current")).args(["--cpu-kernels", "portable"]).start().unwrap();
+    let (first, first_lane) = (greedy(&server), lane(&server));
+    command(&server, &["reload"]);
+    link(Path::new("mistyped"));
+    assert!(fails(&server, &["reload"]).contains("current"));
+    link(second.as_ref());
+    restart_keeper(&mut server);
+    assert_eq!((greedy(&server), lane(&server)), (first, first_lane));
+
+    let story = with(&long(), json!({"max_tokens": 400}));
+    let expected = anonymous(drain(stream(&server.client, &story)));
+    let events = stream(&server.client, &story);
+    command(&server, &["reload"]);
+    assert_eq!(greedy(&server).text, "second");
+    assert_eq!(anonymous(drain(events)), expected);
+
+    // In place, with the same size and time.
+    let (weights, longer) = (second.path("model.safetensors"), Folder::reciting(&["red", "▁green"]));
+    let modified = weights.metadata().unwrap().modified().unwrap();
+    second.write("tokenizer.json", longer.take("tokenizer.json"));
+    command(&server, &["reload"]);
+    assert_eq!(greedy(&server).text, "red");
+    second.write("model.safetensors", longer.take("model.safetensors"));
+    fs::File::open(&weights).unwrap().set_modified(modified).unwrap();
+    command(&server, &["reload"]);
+    assert_eq!(greedy(&server).text, "red green");
+
+    second.write("generation_config.json", r#"{"eos_token_id": 3}"#);
+    command(&server, &["reload"]);
+    assert_eq!(greedy(&server).completion_tokens, 2);
+    second.take("generation_config.json");
+    command(&server, &["reload"]);
+    assert_eq!(greedy(&server).completion_tokens, 3);
+
+    second.write("model.safetensors", "short");
+    assert!(fails(&server, &["reload"]).contains("truncated"));
+    // A checkpoint may be deleted once it is loaded.
+    drop(second);
+    command(&server, &["reload"]);
+    assert!(greedy(&server).text == "red green" && server.log().unwrap().contains("keeps its weights"));
+    wait_for_lanes(&server, 1);
+}
+
+#[test]
+fn no_request_fails_for_a_reload_that_replaces_its_model() {
+    let config = |round: usize| {
+        let tenant = format!("[[tenants]]\nname = 'a'\nkeys = ['key']\ndedicated = {}", round % 3 == 2);
+        format!("[[models]]\nsource = '{TINY}'\nmax_model_len = {}\n{tenant}", 1000 - round)
+    };
+    let server = launch().config(config(0)).unwrap().start().unwrap();
+    let properties: serde_json::Map<_, _> = (0..100).map(|at| (format!("p{at}"), json!({"type": "integer"}))).collect();
+    let schema = json!({"name": "s", "schema": {"type": "object", "properties": properties}});
+    let format = json!({"max_tokens": 1, "response_format": {"type": "json_schema", "json_schema": schema}});
+    let large = with(&short(), json!({"padding": vec![0; 50_000]}));
+    let (client, bodies) = (server.client.with_key("key"), [with(&chat("hi"), format), large, short()]);
+    thread::scope(|scope| {
+        let reloads = scope.spawn(|| {
+            for round in 1..=6 {
+                fs::write(server.config_path(), config(round)).unwrap();
+                command(&server, &["reload"]);
+            }
+        });
+        thread::scope(|scope| {
+            for body in [0, 0, 0, 1, 1, 2].map(|index| &bodies[index]) {
+                scope.spawn(|| {
+                    while !reloads.is_finished() {
+                        post(&client, body);
+                    }
+                });
+            }
+        });
+    });
+    wait_for_lanes(&server, 1);
+}
+
+#[test]
+fn a_model_that_fails_to_load_is_tried_again_and_keeps_a_new_server_out_of_a_rollout() {
+    let folder = Folder::tiny_llama();
+    let (weights, id) = (folder.take("model-00002-of-00004.safetensors"), folder.as_ref().to_str().unwrap());
+    let mut server = model(&folder).args(["--model", TINY]).start().unwrap();
+    let readiness =
+        |server: &Server| ["/ready", "/ready?models=all"].map(|path| server.client.get(path).unwrap().status);
+    let failed = format!("standfast_model_load_failed{{model=\"{id}\"}}");
+    assert_eq!((readiness(&server), server.metric(&failed).unwrap()), ([200, 503], 1.0));
+    assert_error(&server.client.get("/ready?models=al").unwrap(), 400, "invalid_value");
+
+    restart_keeper(&mut server);
+    folder.write("model-00002-of-00004.safetensors", "short");
+    let error = || server.status().ok()?.models.into_iter().find(|model| model.id == id)?.error;
+    wait_for("another attempt", || error().filter(|error| error.contains("truncated"))).unwrap();
+    command(&server, &["reload"]);
+    assert_eq!(readiness(&server), [200, 503]);
+    folder.write("model-00002-of-00004.safetensors", weights);
+    wait_for("the model", || (readiness(&server) == [200, 200]).then_some(())).unwrap();
+    post(&server.client, &for_model(id, &short()));
+    assert_eq!(server.metric(&failed).unwrap(), 0.0);
+    wait_for_lanes(&server, 2);
+
+    // A server that has had all its models stays in service without one, also under another keeper.
+    restart_keeper(&mut server);
+    let is_lost = |server: &Server| server.client.get(&format!("/ready?model={id}")).unwrap().status == 503;
+    let crash = || {
+        let processes = server.status().ok()?.processes;
+        let executors = processes.iter().filter(|process| process.model.as_deref() == Some(id));
+        executors.for_each(|process| _ = process::signal(process.pid, Signal::ABORT));
+        (is_lost(&server) && readiness(&server) == [200, 200] && is_lost(&server)).then_some(())
+    };
+    wait_for("a crash loop in a server that stays ready", crash).unwrap();
 }

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 use crate::support::{fixture, read_json, with};
 
-type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
+pub type Tensors = BTreeMap<String, (Vec<usize>, Vec<f32>)>;
 
 pub struct Folder(TempDir);
 
@@ -50,7 +50,7 @@ impl Folder {
         Self::reciting_with(&["red", "▁green", "▁blue"], poison)
     }
 
-    fn reciting_with(script: &[&str], alter: impl Fn(&mut Tensors)) -> Self {
+    pub fn reciting_with(script: &[&str], alter: impl Fn(&mut Tensors)) -> Self {
         let tokens = [&["<unk>", "</s>"], script].concat();
         let size = tokens.len().next_multiple_of(2);
         let successor = |token: usize| if token + 1 >= tokens.len() { 1 } else { (token + 1).max(2) };

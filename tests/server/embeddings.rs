@@ -125,6 +125,71 @@ fn a_long_input_is_refused_unless_it_may_be_cut_and_bad_ones_are_named() {
 }
 
 #[test]
+fn do_lower_case_counts_in_either_file() {
+    let upper_is_lower = |stored: bool, name: &str, settings: Value| {
+        let folder = Folder::copy_of("tiny-bert");
+        folder.edit(
+            "tokenizer.json",
+            json!({"normalizer": {
+                "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": stored,
+            }}),
+        );
+        folder.write(name, settings.to_string());
+        let vectors = embed(&serve(&folder).client, json!({"input": ["Boats LEAVE", "boats leave"]}));
+        vectors[0] == vectors[1]
+    };
+    for name in ["sentence_bert_config.json", "tokenizer_config.json"] {
+        assert!(upper_is_lower(false, name, json!({"do_lower_case": true})), "{name}");
+    }
+    assert!(upper_is_lower(true, "sentence_bert_config.json", json!({"do_lower_case": false})));
+    assert!(!upper_is_lower(true, "tokenizer_config.json", json!({"do_lower_case": false})));
+    let other_class = json!({"do_lower_case": true, "tokenizer_class": "PreTrainedTokenizerFast"});
+    assert!(!upper_is_lower(false, "tokenizer_config.json", other_class));
+
+    // As in BGE v1.5, whose tokenizer lowers the case too.
+    let folder = Folder::copy_of("tiny-bert");
+    folder.write("sentence_bert_config.json", json!({"do_lower_case": true}).to_string());
+    check_vectors(&serve(&folder).client, "tiny-bert");
+}
+
+#[test]
+fn the_tokenizers_limit_counts_unless_sentence_transformers_has_its_own() {
+    let folder = Folder::copy_of("tiny-bert");
+    let limit = || serve(&folder).status().unwrap().models[0].max_model_len;
+    folder.write("tokenizer_config.json", r#"{"model_max_length": 1000000000000000019884624838656}"#);
+    assert_eq!(limit(), 130);
+    folder.write("tokenizer_config.json", r#"{"model_max_length": 10}"#);
+    let server = serve(&folder);
+    assert_eq!(
+        embed(&server.client, json!({"input": "a ".repeat(50), "truncate_prompt_tokens": -1})),
+        embed(&server.client, json!({"input": "a ".repeat(8)}))
+    );
+    folder.write("sentence_bert_config.json", r#"{"max_seq_length": 20}"#);
+    assert_eq!(limit(), 20);
+    folder.take("modules.json");
+    assert_eq!(limit(), 10);
+}
+
+#[test]
+fn the_default_prompt_goes_before_every_text() {
+    const SETTINGS: &str = "config_sentence_transformers.json";
+    let (folder, body) = (Folder::copy_of("tiny-bert"), json!({"input": ["How do I keep a stream alive?", "a"]}));
+    folder.write(SETTINGS, json!({"prompts": {"query": "query: "}, "default_prompt_name": null}).to_string());
+    let plain = serve(&folder);
+    let references = check_vectors(&plain.client, "tiny-bert");
+    folder.edit(SETTINGS, json!({"default_prompt_name": "query"}));
+    let expected = [references[1].clone(), embed(&plain.client, json!({"input": "query: a"})).remove(0)];
+    assert_eq!(embed(&serve(&folder).client, body), expected);
+
+    folder.edit("1_Pooling/config.json", json!({"include_prompt": false}));
+    refuses_to_start(model(&folder), &["include_prompt"]);
+    folder.edit(SETTINGS, json!({"default_prompt_name": "passage"}));
+    refuses_to_start(model(&folder), &[SETTINGS, "passage"]);
+    folder.edit(SETTINGS, json!({"truncate_dim": 16}));
+    refuses_to_start(model(&folder), &[SETTINGS, "truncate_dim"]);
+}
+
+#[test]
 fn a_pooling_that_is_not_supported_is_named() {
     let folder = Folder::copy_of("tiny-bert");
     folder.edit("1_Pooling/config.json", json!({"pooling_mode": "max"}));

@@ -1,133 +1,246 @@
 //! Downloads, from a stand-in for Hugging Face on loopback.
 
-use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::{TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+mod mock;
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::path::PathBuf;
 use std::thread;
+use std::time::Duration;
 
 use candle_core::quantized::GgmlDType::BF16;
 use serde_json::json;
-use standfast_loadtest::Launch;
-use tempfile::TempDir;
+use standfast_loadtest::{Launch, Server, wait_for};
 
+use self::mock::{Fault, Hub, TOKEN, sha256};
+use crate::checkpoints::Folder;
+use crate::embeddings::check_vectors;
 use crate::gguf_support::Gguf;
+use crate::operator::{command, fails};
 use crate::support::*;
 
+const ID: &str = "owner/tiny";
 const MAIN: &str = "1111111111111111111111111111111111111111";
-const TAGGED: &str = "2222222222222222222222222222222222222222";
-const TOKEN: &str = "hf_test";
+const SECOND: &str = "2222222222222222222222222222222222222222";
+const THIRD: &str = "3333333333333333333333333333333333333333";
+const FIRST_SHARD: &str = "model-00001-of-00004.safetensors";
 
-/// Serves the private model `owner/tiny`, whose tag `odd` has other weights than its main branch.
-struct Hub {
-    url: String,
-    home: TempDir,
-    /// The first line of each request.
-    requests: Arc<Mutex<Vec<String>>>,
+fn hub_with(name: &str) -> Hub {
+    let hub = Hub::start();
+    hub.push("main", MAIN, fixture(name));
+    hub
 }
 
-impl Hub {
-    fn start() -> Self {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        let hub = Self { url, home: tempfile::tempdir().unwrap(), requests: Arc::default() };
-        let requests = Arc::clone(&hub.requests);
-        thread::spawn(move || listener.incoming().for_each(|socket| answer(&socket.unwrap(), &requests)));
-        hub
-    }
-
-    fn launch(&self, source: &str) -> Launch {
-        let launch =
-            model(source).env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path()).env("HF_TOKEN", TOKEN);
-        launch.env("HF_HUB_OFFLINE", "0").env("no_proxy", "*").unset("HF_HUB_CACHE")
-    }
-
-    fn take_requests(&self) -> Vec<String> {
-        std::mem::take(&mut self.requests.lock().unwrap())
-    }
-}
-
-fn answer(mut socket: &TcpStream, requests: &Mutex<Vec<String>>) {
-    let head: Vec<_> =
-        BufReader::new(socket).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let Some(request) = head.first() else { return };
-    requests.lock().unwrap().push(request.clone());
-    if let Some((_, rest)) = request.split_once(" /fail") {
-        return write!(socket, "HTTP/1.1 {} \r\nConnection: close\r\nContent-Length: 0\r\n\r\n", &rest[..3]).unwrap();
-    }
-    let path = request.split(' ').nth(1).unwrap().strip_prefix("/owner/tiny/resolve/");
-    let is_allowed = head.iter().any(|line| line.ends_with(&format!("Bearer {TOKEN}")));
-    let (commit, folder, name) = match path.and_then(|path| path.split_once('/')).filter(|_| is_allowed) {
-        Some(("main" | MAIN, name)) => (MAIN, "tiny-llama", name),
-        Some(("odd" | TAGGED, name)) => (TAGGED, "tiny-llama-odd", name),
-        Some(_) => ("", "absent", ""),
-        None => return write!(socket, "HTTP/1.1 401 \r\nConnection: close\r\nContent-Length: 0\r\n\r\n").unwrap(),
-    };
-    let body = if name == "tiny.gguf" {
-        fs::read(Gguf::tiny_llama().write(|_| BF16))
-    } else {
-        fs::read(fixture(folder).join(name))
-    };
-    let (status, body) = body.map_or((404, Vec::new()), |body| (200, body));
-    let headers = format!("X-Repo-Commit: {commit}\r\nETag: \"{folder}-{name}\"\r\nContent-Length: {}", body.len());
-    write!(socket, "HTTP/1.1 {status} \r\nConnection: close\r\n{headers}\r\n\r\n").unwrap();
-    if request.starts_with("GET") {
-        socket.write_all(&body).unwrap();
-    }
+fn greeting(server: &Server) -> Answer {
+    ask(&server.client, &with(&chat("hi"), json!({"temperature": 0, "max_tokens": 20})))
 }
 
 fn answer_of(launch: Launch) -> Answer {
-    ask(&launch.start().unwrap().client, &with(&chat("hi"), json!({"temperature": 0, "max_tokens": 20})))
+    greeting(&launch.start().unwrap())
+}
+
+fn expected(name: &str) -> Answer {
+    answer_of(model(&fixture(name)))
+}
+
+fn first_shard() -> Vec<u8> {
+    fs::read(fixture("tiny-llama").join(FIRST_SHARD)).unwrap()
+}
+
+fn partial_first_shard(hub: &Hub) -> PathBuf {
+    hub.cached(&format!("blobs/{}.incomplete", sha256(&first_shard())))
 }
 
 #[test]
 fn a_model_is_downloaded_once_into_the_usual_cache() {
-    let hub = Hub::start();
-    let expected = answer_of(model(&fixture("tiny-llama")));
-    assert_eq!(answer_of(hub.launch("owner/tiny")), expected);
-    let cached = hub.home.path().join("hub/models--owner--tiny");
-    assert_eq!(fs::read_to_string(cached.join("refs/main")).unwrap(), MAIN);
-    assert!(cached.join("snapshots").join(MAIN).join("model-00004-of-00004.safetensors").exists());
+    let (hub, expected) = (hub_with("tiny-llama"), expected("tiny-llama"));
+    assert_eq!(answer_of(hub.launch(ID)), expected);
+    assert_eq!(fs::read_to_string(hub.cached("refs/main")).unwrap(), MAIN);
+    let link = hub.cached(&format!("snapshots/{MAIN}/{FIRST_SHARD}")).read_link().unwrap();
+    assert_eq!(link, PathBuf::from("../../blobs").join(sha256(&first_shard())));
+    assert!(hub.cached(&format!(".no_exist/{MAIN}/model.safetensors")).exists());
 
     hub.take_requests();
-    assert_eq!(answer_of(hub.launch("owner/tiny")), expected);
+    fs::write(hub.home.path().join("token"), format!("{TOKEN}\n")).unwrap();
+    assert!(!hub.launch(ID).unset("HF_TOKEN").start().unwrap().log().unwrap().contains("cached model"));
     assert!(hub.take_requests().iter().all(|request| request.starts_with("HEAD")));
-    assert_eq!(answer_of(hub.launch("owner/tiny").env("HF_HUB_OFFLINE", "1")), expected);
+    assert_eq!(answer_of(hub.launch(ID).env("HF_HUB_OFFLINE", "1")), expected);
     assert_eq!(hub.take_requests(), [""; 0]);
+}
 
+#[test]
+fn a_cached_model_starts_whatever_is_wrong_with_the_hub_or_the_token() {
+    let hub = hub_with("tiny-llama");
+    let expected = answer_of(hub.launch(ID));
     // Bound but not listening, so that connections are refused.
     let closed = rustix::net::socket(rustix::net::AddressFamily::INET, rustix::net::SocketType::STREAM, None).unwrap();
     rustix::net::bind(&closed, &"127.0.0.1:0".parse::<std::net::SocketAddr>().unwrap()).unwrap();
     let down = format!("http://{:?}", rustix::net::getsockname(&closed).unwrap());
-    assert_eq!(answer_of(hub.launch("owner/tiny").env("HF_ENDPOINT", &down)), expected);
-    refuses_to_start(hub.launch("owner/other").env("HF_ENDPOINT", &down), &["cannot download config.json", "refused"]);
-
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let silent = |source| {
-        let launch = hub.launch(source).env("HF_HUB_ETAG_TIMEOUT", "1");
-        launch.env("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap()))
-    };
-    assert_eq!(answer_of(silent("owner/tiny")), expected);
-    refuses_to_start(silent("owner/other"), &["does not answer"]);
-    for status in [429, 503] {
-        assert_eq!(
-            answer_of(hub.launch("owner/tiny").env("HF_ENDPOINT", format!("{}/fail{status}", hub.url))),
-            expected
-        );
-    }
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let silent = format!("http://{}", listener.local_addr().unwrap());
+    let at = |endpoint: &str, source| hub.launch(source).env("HF_ENDPOINT", endpoint).env("HF_HUB_ETAG_TIMEOUT", "1");
+    thread::scope(|scope| {
+        scope.spawn(|| refuses_to_start(at(&down, "owner/other"), &["cannot download config.json", "refused"]));
+        scope.spawn(|| refuses_to_start(at(&silent, "owner/other"), &["does not answer"]));
+        let failing = [403, 429, 503].map(|status| format!("{}/fail{status}", hub.url));
+        for endpoint in [&down, &silent].into_iter().chain(&failing) {
+            assert_eq!(answer_of(at(endpoint, ID)), expected);
+        }
+        let server = hub.launch(ID).env("HF_TOKEN", "hf_expired").start().unwrap();
+        assert!(greeting(&server) == expected && server.log().unwrap().contains("HF_TOKEN"));
+    });
 }
 
 #[test]
-fn a_revision_is_a_tag_or_a_commit() {
-    let (hub, expected) = (Hub::start(), answer_of(model(&fixture("tiny-llama-odd"))));
-    for revision in ["odd", TAGGED] {
-        assert_eq!(answer_of(hub.launch(&format!("owner/tiny@{revision}"))), expected);
+fn a_rate_limit_is_waited_out_as_told() {
+    let expected = &expected("tiny-llama");
+    thread::scope(|scope| {
+        for (method, header) in [("HEAD", "RateLimit: \"resolvers\";r=0;t=2"), ("GET", "Retry-After: 2")] {
+            scope.spawn(move || {
+                let hub = hub_with("tiny-llama");
+                hub.state().rate_limit = Some((method, header, Duration::from_secs(2)));
+                assert_eq!(answer_of(hub.launch(ID)), *expected);
+                assert_eq!(hub.state().rate_limited, 1);
+            });
+        }
+    });
+}
+
+#[test]
+fn servers_wait_for_the_lock_of_another_download_and_fetch_each_file_once() {
+    let (hub, expected) = (hub_with("tiny-llama"), expected("tiny-llama"));
+    let locks = hub.home.path().join("hub/.locks/models--owner--tiny");
+    fs::create_dir_all(&locks).unwrap();
+    let lock = File::create(locks.join(sha256(&first_shard())).with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    let inode = format!(":{} ", std::os::unix::fs::MetadataExt::ino(&lock.metadata().unwrap()));
+    let waiters = || {
+        let locks = fs::read_to_string("/proc/locks").unwrap();
+        locks.lines().filter(|line| line.contains("->") && line.contains(&inode)).count()
+    };
+    thread::scope(|scope| {
+        let servers = [0, 1].map(|_| scope.spawn(|| answer_of(hub.launch(ID))));
+        let have_come = || waiters() == 2 || servers.iter().any(|server| server.is_finished());
+        wait_for("both to wait", || have_come().then_some(())).unwrap();
+        let downloads = hub.state().starts.len();
+        lock.unlock().unwrap();
+        assert!(downloads == 0 && servers.into_iter().all(|server| server.join().unwrap() == expected));
+    });
+    assert_eq!(hub.state().starts, [0; 4]);
+}
+
+#[test]
+fn a_download_that_stalls_or_breaks_goes_on_where_it_stopped() {
+    let hub = hub_with("tiny-llama");
+    // More of them than are tolerated without progress.
+    hub.state().faults = [Fault::Stall(100)].into_iter().chain([100; 5].map(Fault::Cut)).collect();
+    hub.state().faults.push_back(Fault::IgnoreRange);
+    assert_eq!(answer_of(hub.launch(ID).env("HF_HUB_DOWNLOAD_TIMEOUT", "1")), expected("tiny-llama"));
+    assert_eq!(hub.state().starts, [0, 100, 200, 300, 400, 500, 600, 0, 0, 0]);
+}
+
+#[test]
+fn an_interrupted_download_is_resumed_by_the_next_and_damage_is_never_kept() {
+    let (hub, expected) = (hub_with("tiny-llama"), expected("tiny-llama"));
+    let partial = partial_first_shard(&hub);
+    hub.state().faults.push_back(Fault::Stall(5000));
+    let server = hub.launch(TINY).env("HF_HUB_DOWNLOAD_TIMEOUT", "3600").start().unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| fails(&server, &["model", "add", ID]));
+        wait_for("a part", || partial.metadata().ok().filter(|file| file.len() == 5000)).unwrap();
+        command(&server, &["model", "remove", ID]);
+    });
+    assert_eq!(answer_of(hub.launch(ID)), expected);
+    assert_eq!(hub.state().starts, [0, 5000, 0, 0, 0]);
+
+    fs::remove_file(partial.with_extension("")).unwrap();
+    hub.state().faults.push_back(Fault::Damage);
+    refuses_to_start(hub.launch(ID), &[FIRST_SHARD, "checksum"]);
+    fs::write(&partial, [0; 7000]).unwrap();
+    hub.state().starts.clear();
+    assert_eq!(answer_of(hub.launch(ID)), expected);
+    assert_eq!(hub.state().starts, [7000, 0]);
+}
+
+#[test]
+fn offline_a_file_that_was_never_fetched_is_not_taken_for_absent() {
+    let hub = hub_with("tiny-roberta");
+    hub.launch(ID).start().unwrap();
+    let offline = || hub.launch(ID).env("HF_HUB_OFFLINE", "1");
+    check_vectors(&offline().start().unwrap().client, "tiny-roberta");
+
+    fs::remove_file(hub.cached(&format!("snapshots/{MAIN}/modules.json"))).unwrap();
+    refuses_to_start(offline(), &["modules.json", "does not say whether", MAIN]);
+    refuses_to_start(hub.launch(ID).env("HF_TOKEN", "hf_expired"), &["modules.json", "does not say whether"]);
+    let mark = hub.cached(&format!(".no_exist/{MAIN}/modules.json"));
+    fs::write(&mark, "").unwrap();
+    offline().start().unwrap();
+
+    // As `hf download` leaves it.
+    fs::remove_dir_all(hub.cached(".no_exist")).unwrap();
+    fs::create_dir(hub.cached("trees")).unwrap();
+    let list = |files| {
+        let tree = json!({"format_version": 1, "files": files});
+        fs::write(hub.cached(&format!("trees/{MAIN}.json")), tree.to_string()).unwrap();
+    };
+    list(json!({"config.json": {}, "modules.json": {}}));
+    refuses_to_start(offline(), &["modules.json"]);
+    list(json!({"config.json": {}}));
+    offline().start().unwrap();
+
+    let hub = hub_with("tiny-llama");
+    hub.launch(ID).start().unwrap();
+    fs::remove_file(hub.cached(&format!("snapshots/{MAIN}/generation_config.json"))).unwrap();
+    refuses_to_start(hub.launch(ID).env("HF_HUB_OFFLINE", "1"), &["generation_config.json", "does not say whether"]);
+}
+
+#[test]
+fn a_reload_follows_a_branch_whose_model_has_changed() {
+    let hub = hub_with("tiny-llama");
+    let server = hub.launch(ID).start().unwrap();
+    let (first, lane) = (greeting(&server), server.status().unwrap().models[0].lane);
+    // The same files in another commit, which are not even downloaded.
+    hub.push("main", SECOND, fixture("tiny-llama"));
+    fs::remove_dir_all(hub.cached("blobs")).unwrap();
+    hub.take_requests();
+    command(&server, &["reload"]);
+    assert!(hub.take_requests().iter().all(|request| request.starts_with("HEAD")));
+    assert_eq!(server.status().unwrap().models[0].lane, lane);
+
+    hub.push("main", THIRD, fixture("tiny-llama-odd"));
+    hub.state().faults.push_back(Fault::Damage);
+    assert!(fails(&server, &["reload"]).contains("checksum"));
+    assert_eq!((greeting(&server), fs::read_to_string(hub.cached("refs/main")).unwrap()), (first, MAIN.into()));
+    command(&server, &["reload"]);
+    assert_eq!(fs::read_to_string(hub.cached("refs/main")).unwrap(), THIRD);
+    assert_eq!(greeting(&server), expected("tiny-llama-odd"));
+}
+
+#[test]
+fn a_retry_that_is_downloading_holds_up_no_change() {
+    let hub = hub_with("tiny-llama");
+    hub.state().faults.extend([Fault::Damage, Fault::Stall(5000)]);
+    let server = hub.launch(ID).args(["--model", TINY]).env("HF_HUB_DOWNLOAD_TIMEOUT", "3600").start().unwrap();
+    wait_for("the retry", || partial_first_shard(&hub).metadata().ok().filter(|file| file.len() == 5000)).unwrap();
+    command(&server, &["model", "add", TINY, "--name", "third"]);
+    wait_for("the model", || model_ids(&server.client).contains(&json!(ID)).then_some(())).unwrap();
+    assert_eq!(hub.state().starts, [0, 0, 5000, 0, 0, 0]);
+}
+
+#[test]
+fn a_revision_is_a_branch_a_tag_or_a_commit() {
+    let (hub, expected) = (hub_with("tiny-llama"), expected("tiny-llama-odd"));
+    for revision in ["odd", "refs/pr/1", SECOND] {
+        hub.push(revision, SECOND, fixture("tiny-llama-odd"));
+        assert_eq!(answer_of(hub.launch(&format!("{ID}@{revision}"))), expected);
     }
 }
 
 #[test]
 fn a_gguf_file_is_named_after_its_repository() {
-    let hub = Hub::start();
+    let (hub, files) = (Hub::start(), Folder::empty());
+    fs::copy(Gguf::tiny_llama().write(|_| BF16), files.path("tiny.gguf")).unwrap();
+    hub.push("main", MAIN, &files);
     let expected = answer_of(hub.launch("owner/tiny/tiny.gguf"));
     assert!(hub.take_requests().iter().all(|request| request.contains("/tiny.gguf ")));
     assert_eq!(
@@ -139,9 +252,9 @@ fn a_gguf_file_is_named_after_its_repository() {
 
 #[test]
 fn a_wrong_id_revision_or_token_is_named() {
-    let hub = Hub::start();
+    let hub = hub_with("tiny-llama");
     refuses_to_start(hub.launch("owner/tyni"), &["owner/tyni", "no such model"]);
     refuses_to_start(hub.launch("owner/tiny@v9"), &["revision `v9`"]);
-    refuses_to_start(hub.launch("owner/tiny").env("HF_TOKEN", "hf_other"), &["HF_TOKEN"]);
-    refuses_to_start(hub.launch("owner/tiny").env("HF_HUB_OFFLINE", "true"), &["HF_HUB_OFFLINE"]);
+    refuses_to_start(hub.launch(ID).env("HF_TOKEN", "hf_other"), &["HF_TOKEN"]);
+    refuses_to_start(hub.launch(ID).env("HF_HUB_OFFLINE", "true"), &["HF_HUB_OFFLINE"]);
 }

@@ -87,6 +87,48 @@ fn qwen_slides_only_in_the_layers_that_its_config_names() {
 }
 
 #[test]
+fn mistral_slides_only_in_the_layers_that_its_config_names() {
+    let edited = |changes: Value| {
+        let folder = Folder::copy_of("tiny-mistral");
+        folder.edit("config.json", with(&json!({"sliding_window": 3}), changes));
+        folder
+    };
+    let logprobs = |changes: Value| {
+        let body = json!({"prompt": "abcdefgh", "echo": true, "max_tokens": 0, "logprobs": 0});
+        post(&serve(edited(changes)).client, &body)["choices"][0]["logprobs"]["token_logprobs"].take()
+    };
+    let (full, sliding) = (logprobs(json!({"sliding_window": null})), logprobs(json!({})));
+    assert_eq!(logprobs(json!({"layer_types": ["full_attention", "full_attention"]})), full);
+    let ministral = json!({"model_type": "ministral", "architectures": ["MinistralForCausalLM"]});
+    assert_eq!(logprobs(with(&ministral, json!({"layer_types": ["sliding_attention", "sliding_attention"]}))), sliding);
+    let mixed = logprobs(json!({"layer_types": ["full_attention", "sliding_attention"]}));
+    assert!(mixed[3] == full[3] && mixed[4] != full[4] && mixed[4] != sliding[4]);
+    refuses_to_start(model(&edited(json!({"layer_types": ["full_attention"]}))), &["layer_types has 1"]);
+}
+
+#[test]
+fn embeddings_are_tied_only_to_a_head_that_is_absent_or_the_same() {
+    let differing = Folder::tiny_llama();
+    differing.edit("config.json", json!({"tie_word_embeddings": true}));
+    check_tiny(&serve(&differing).client, differing.as_ref());
+
+    let [embeddings, head] = ["model.embed_tokens.weight", "lm_head.weight"];
+    let tied = |kept: &[&str]| {
+        let folder = Folder::reciting_with(&["a", "b"], |tensors| {
+            let (table, _) = (tensors.remove(embeddings).unwrap(), tensors.remove(head));
+            tensors.extend(kept.iter().map(|&name| (name.into(), table.clone())));
+        });
+        folder.edit("config.json", json!({"tie_word_embeddings": true}));
+        let server = serve(&folder);
+        let reply = post(&server.client, &json!({"prompt": [2], "max_tokens": 3, "temperature": 0, "logprobs": 0}));
+        (reply["choices"].clone(), server.status().unwrap().models[0].weight_bytes)
+    };
+    let expected = tied(&[embeddings]);
+    assert_eq!(expected.0[0]["text"], "aaa");
+    assert_eq!([tied(&[embeddings, head]), tied(&[head])], [expected.clone(), expected]);
+}
+
+#[test]
 fn one_file_in_any_float_format_matches() {
     for dtype in [Dtype::BF16, Dtype::F16, Dtype::F32] {
         let folder = Folder::tiny_llama();

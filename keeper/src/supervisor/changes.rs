@@ -2,18 +2,20 @@
 
 use anyhow::{Result, bail, ensure};
 use standfast_control::{Change, DeviceName, GatewayOrder, GatewaySettings, ModelSettings, Origin};
+use standfast_ipc::monotonic_now;
 
 use super::Supervisor;
 use super::roster::WITHDRAWN;
 use crate::confinement::Confinement;
-use crate::model::{Model, Tenure};
+use crate::model::{Identity, Model, Tenure};
+use crate::retry::{LoadRetry, Preempted};
 
 const ANSWERS_KEPT: usize = 64;
 
 impl Supervisor<'_> {
     /// One at a time. The loop goes on turning while a model loads.
     pub(super) fn make_next_change(&mut self) {
-        let Some((change, origin)) = self.petitions.pop_front() else { return };
+        let Some((change, origin)) = self.petitions.pop_front() else { return self.retry_failed_lane() };
         // A gateway's successor asks again.
         let refusal = match self.answers.iter().find(|(call, _)| *call == origin.call) {
             Some((_, refusal)) => refusal.clone(),
@@ -36,6 +38,58 @@ impl Supervisor<'_> {
             self.answer(origin.call, None);
         }
         removal.is_some()
+    }
+
+    pub(super) fn is_change_waiting(&self) -> bool {
+        !self.petitions.is_empty() || self.reception.state().upgrade.is_some()
+    }
+
+    /// Loads a model again that has failed to, if it is time for one.
+    fn retry_failed_lane(&mut self) {
+        let now = monotonic_now();
+        let has_failed = |model: &&mut Model| model.tenure == Tenure::Serving && model.error.is_some();
+        let mut failed = self.models.iter_mut().filter(has_failed);
+        let Some(index) = failed.find_map(|model| model.retry.is_due(now).then_some(model.index)) else { return };
+        if self.is_change_waiting() {
+            return;
+        }
+        let Identity { number, settings, .. } = self.models[index].identity.clone();
+        let roster = self.withdrawn().and_then(|withdrawn| self.roster(&self.settings, &withdrawn));
+        let outcome = roster.and_then(|mut roster| {
+            (roster.replaced, roster.is_background) = (vec![number], true);
+            self.adopt_roster(&roster, |_| Ok(()))
+        });
+        let model = &mut self.models[index];
+        match outcome {
+            Err(error) if error.is::<Preempted>() || self.signals > 0 => {}
+            Err(error) => {
+                let delay = model.retry.postpone(monotonic_now());
+                tracing::error!("{error:#}; the next attempt is in {delay:?}");
+                model.error = Some(format!("{error:#}"));
+            }
+            // A dedicated tenant's lane is tried in place, and its failure is none of the change.
+            Ok(()) if model.tenure == Tenure::Serving && model.error.is_some() => {
+                _ = model.retry.postpone(monotonic_now())
+            }
+            Ok(()) => tracing::info!("{} has loaded after all", settings.id()),
+        }
+    }
+
+    /// The numbers of the lanes that would stay, but whose sources have other files by now.
+    fn outdated_lanes(&mut self, models: &[ModelSettings]) -> Vec<u64> {
+        let mut outdated = Vec::new();
+        for settings in models {
+            let Some(index) = self.find_shared_lane(settings) else { continue };
+            match self.has_source_changed(index) {
+                Ok(false) => {}
+                Ok(true) => {
+                    tracing::info!("the files of {} have changed", settings.source);
+                    outdated.push(self.models[index].identity.number);
+                }
+                Err(error) => tracing::warn!("{} keeps its weights: {error:#}", settings.source),
+            }
+        }
+        outdated
     }
 
     fn answer(&mut self, call: String, refusal: Option<String>) {
@@ -97,7 +151,12 @@ impl Supervisor<'_> {
         ensure!(fixed.is_none(), "`{}` cannot change while the server runs; restart it", fixed.unwrap_or_default());
         let (limits, tenants, access) =
             (settings.limits, settings.tenants.clone(), crate::access(&settings, self.state_dir)?);
-        self.adopt_roster(&self.roster(&settings, &[])?, |keeper| {
+        let mut roster = self.roster(&settings, &[])?;
+        roster.replaced = self.outdated_lanes(&roster.models);
+        ensure!(self.signals == 0, "the server is shutting down");
+        // The operator may have mended what they failed of. If not, that is no reason to refuse the reload.
+        self.models.iter_mut().for_each(|model| model.retry = LoadRetry::at_once());
+        self.adopt_roster(&roster, |keeper| {
             if let Some(harm) = keeper.harm_to_dedicated() {
                 bail!("{harm}");
             }
@@ -135,7 +194,8 @@ impl Supervisor<'_> {
         );
         let is_new = listed.is_none();
         roster.models.extend(is_new.then(|| model.clone()));
-        roster.retry = Some(model.id().into());
+        let failed = self.find_shared_lane(model).map(|index| &self.models[index]).filter(|lane| lane.error.is_some());
+        roster.replaced.extend(failed.map(|lane| lane.identity.number));
         self.adopt_roster(&roster, |keeper| {
             if is_new { Ok(keeper.state_dir.store()?.add_model(origin, model)?) } else { Ok(()) }
         })

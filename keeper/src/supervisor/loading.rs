@@ -6,14 +6,16 @@ use standfast_ipc::Handles;
 
 use super::Supervisor;
 use crate::child::Event;
-use crate::gpu::probe;
+use crate::gpu::probe::{self, Environment};
 use crate::host_memory;
 use crate::memory::{Loaded, Memory};
 use crate::model::{Model, Tenure};
+use crate::retry::Preempted;
 use crate::sizing::{self, Budget};
 
 /// A dedicated tenant's KV memory holds this many full contexts, unless it says otherwise.
 const DEDICATED_CONTEXTS: usize = 4;
+const UNEXPECTED_REPORT: &str = "its loader has answered another question";
 
 impl Supervisor<'_> {
     /// Those of `indices` that need it. `dedications` counts the dedicated tenants of a model.
@@ -26,6 +28,7 @@ impl Supervisor<'_> {
             match self.find_or_load(index) {
                 _ if self.signals > 0 => bail!("the server is shutting down"),
                 Ok(model) => loaded.push((index, model)),
+                Err(error) if error.is::<Preempted>() => return Err(error),
                 Err(error) => self.give_up(index, &error)?,
             }
             Ok(())
@@ -62,7 +65,9 @@ impl Supervisor<'_> {
     fn find_or_load(&mut self, index: usize) -> Result<Loaded> {
         let name = Loaded::keepsake_name(index);
         let kept = self.family.estate.find(&name)?.map(Loaded::from_keepsake).transpose()?;
-        let loaded = match kept.filter(|kept| kept.recipe == self.models[index].identity.recipe()) {
+        // For a later change, it might be of files that have changed since.
+        let is_start_up = self.models[index].tenure == Tenure::Serving;
+        let loaded = match kept.filter(|kept| is_start_up && kept.recipe == self.models[index].identity.recipe()) {
             Some(loaded) => loaded,
             None => self.load(index)?,
         };
@@ -72,35 +77,62 @@ impl Supervisor<'_> {
     }
 
     fn load(&mut self, index: usize) -> Result<Loaded> {
-        let (source, gpu) = (self.models[index].identity.settings.source.clone(), self.gpu(self.models[index].device));
+        let (identity, gpu) = (&self.models[index].identity, self.gpu(self.models[index].device));
         ensure!(
-            !(self.models[index].identity.can_park() && gpu.is_some_and(|gpu| gpu.info.is_exclusive)),
+            !(identity.can_park() && gpu.is_some_and(|gpu| gpu.info.is_exclusive)),
             "park_after does not work in an exclusive compute mode"
         );
-        tracing::info!("loading {source}");
+        tracing::info!("loading {}", identity.settings.source);
         let environment = gpu.map(|gpu| probe::bare_environment(&gpu.info)).unwrap_or_default();
-        let order = LoadOrder {
-            source,
-            quantize: self.models[index].identity.settings.quantize,
-            on_gpu: gpu.is_some(),
-            is_parked: self.models[index].identity.can_park(),
+        match self.run_loader(index, &self.load_order(index)?, &environment)? {
+            (Report::Loaded(facts, version), mut handles) => {
+                Ok(Loaded::new(self.models[index].identity.recipe(), facts, version, &mut handles)?)
+            }
+            _ => bail!(UNEXPECTED_REPORT),
+        }
+    }
+
+    /// Whether a lane's source now has other files than those that it was loaded from.
+    pub(super) fn has_source_changed(&mut self, index: usize) -> Result<bool> {
+        let Some(version) = self.models[index].memory.as_ref().and_then(|memory| memory.loaded.version.clone()) else {
+            return Ok(false);
+        };
+        let order = LoadOrder { compare_with: Some(version), ..self.load_order(index)? };
+        let (Report::Changed(has_changed), _) = self.run_loader(index, &order, &Environment::new())? else {
+            bail!(UNEXPECTED_REPORT)
+        };
+        Ok(has_changed)
+    }
+
+    fn load_order(&self, index: usize) -> Result<LoadOrder> {
+        let Model { identity, device, .. } = &self.models[index];
+        Ok(LoadOrder {
+            source: identity.settings.source.clone(),
+            quantize: identity.settings.quantize,
+            on_gpu: self.gpu(*device).is_some(),
+            is_parked: identity.can_park(),
             memory_available_bytes: host_memory::available_bytes()?,
             role: self.settings.node_role(),
             limits: self.settings.limits,
-        };
-        let started = self.family.confinement.start_load(&order, &environment, &self.family.events);
+            compare_with: None,
+        })
+    }
+
+    /// Returns its last report, once it has exited.
+    fn run_loader(&mut self, index: usize, order: &LoadOrder, environment: &Environment) -> Result<(Report, Handles)> {
+        let started = self.family.confinement.start_load(order, environment, &self.family.events);
         let (loader, _fetcher) = started.context("cannot start a loader")?;
         let mut outcome = None;
         while self.signals == 0 {
+            ensure!(!(self.models[index].is_background && self.is_change_waiting()), Preempted);
             ensure!(!self.is_called_off(index), "it was removed while it was loading");
             match self.turn() {
-                Some(Event::Report { pid, report, mut handles }) if pid == loader.pid() => match report {
-                    Report::Loaded(facts) => {
-                        outcome = Some(Ok(Loaded::new(self.models[index].identity.recipe(), facts, &mut handles)?))
-                    }
-                    Report::Failed(message) => outcome = Some(Err(anyhow!(message))),
-                    _ => {}
-                },
+                Some(Event::Report { pid, report, handles }) if pid == loader.pid() => {
+                    outcome = Some(match report {
+                        Report::Failed(message) => Err(anyhow!(message)),
+                        report => Ok((report, handles)),
+                    });
+                }
                 Some(Event::Exited { pid }) if pid == loader.pid() => {
                     let cause = loader.reap().map(|death| death.cause).unwrap_or_default();
                     return outcome.unwrap_or_else(|| Err(anyhow!("its loader died: {cause}")));

@@ -16,8 +16,10 @@ const MODELS_OWN_DIVISOR: usize = 16;
 pub struct Roster {
     pub models: Vec<ModelSettings>,
     dedicated: Vec<Tenant>,
-    /// A model that is to be loaded again if it has failed.
-    pub retry: Option<String>,
+    /// The numbers of lanes that are to be loaded again although their settings are the same.
+    pub replaced: Vec<u64>,
+    /// See [`Model::is_background`].
+    pub is_background: bool,
 }
 
 impl Supervisor<'_> {
@@ -33,6 +35,7 @@ impl Supervisor<'_> {
             return Ok(false);
         }
         self.keep_only(&wanted?);
+        self.failed_before.clear();
         self.family.confinement.mention_gaps(!self.gpus.is_empty());
         while self.signals == 0 {
             self.turn();
@@ -65,7 +68,7 @@ impl Supervisor<'_> {
         let mut dedicated = store.dedicated_tenants()?;
         dedicated.retain(|stored| settings.tenants.iter().all(|tenant| tenant.name != stored.name));
         dedicated.extend(settings.tenants.iter().filter(|tenant| tenant.dedicated).cloned());
-        Ok(Roster { models: [models, added].concat(), dedicated, retry: None })
+        Ok(Roster { models: [models, added].concat(), dedicated, replaced: Vec::new(), is_background: false })
     }
 
     /// The present lanes serve until all new models do, and `commit` has succeeded. Otherwise nothing changes.
@@ -76,6 +79,7 @@ impl Supervisor<'_> {
         });
         for model in self.models.iter_mut().filter(|model| model.tenure == Tenure::Arriving) {
             model.tenure = if outcome.is_ok() { Tenure::Serving } else { Tenure::Leaving };
+            model.is_background = false;
         }
         outcome
     }
@@ -104,13 +108,12 @@ impl Supervisor<'_> {
     fn bring_in(&mut self, roster: &Roster, tenure: Tenure) -> Result<Vec<usize>> {
         let mut shared = Vec::new();
         for settings in &roster.models {
-            let retries = roster.retry.as_deref() == Some(settings.id());
-            let is_it = |model: &Model| model.identity.tenant.is_none() && !(retries && model.error.is_some());
-            shared.push(match self.find_lane(settings, is_it) {
-                Some(index) => index,
-                None => {
-                    let device = self.choose_device(settings)?;
-                    let index = self.add_lane(Identity::new(settings.clone(), device), tenure)?;
+            shared.push(match self.find_shared_lane(settings) {
+                Some(index) if !roster.replaced.contains(&self.models[index].identity.number) => index,
+                replaced => {
+                    let identity = self.new_identity(settings, replaced)?;
+                    let index = self.add_lane(identity, tenure)?;
+                    self.models[index].is_background = roster.is_background;
                     let mut earlier = self.failed_before.extract_if(.., |failed| failed.id == settings.id());
                     self.models[index].error = earlier.next().and_then(|failed| failed.error);
                     index
@@ -158,9 +161,27 @@ impl Supervisor<'_> {
         self.models.iter().position(|model| model.tenure == Tenure::Vacant).unwrap_or(self.models.len())
     }
 
+    pub(super) fn find_shared_lane(&self, settings: &ModelSettings) -> Option<usize> {
+        self.find_lane(settings, |model| model.identity.tenant.is_none())
+    }
+
+    /// Two fit if a keeper has died while it was replacing one. The older is then the one that has been serving.
     fn find_lane(&self, settings: &ModelSettings, is_it: impl Fn(&Model) -> bool) -> Option<usize> {
-        let fits = |model: &Model| model.tenure == Tenure::Serving && model.identity.settings == *settings;
-        self.models.iter().position(|model| fits(model) && is_it(model))
+        let fits = |model: &&Model| model.tenure == Tenure::Serving && model.identity.settings == *settings;
+        let found = self.models.iter().filter(|model| fits(model) && is_it(model));
+        found.min_by_key(|model| model.identity.number).map(|model| model.index)
+    }
+
+    /// A lane that replaces one with the same settings stays where the operator has put that.
+    fn new_identity(&mut self, settings: &ModelSettings, replaced: Option<usize>) -> Result<Identity> {
+        let replaced = replaced.map(|index| &self.models[index]).filter(|model| !self.is_drained(model.device));
+        let (device, is_pinned) = match replaced.map(|model| (model.device, model.identity.is_pinned)) {
+            Some((device, true)) => (device, true),
+            former => (self.choose_device(settings, former.map(|(device, _)| device))?, false),
+        };
+        let mut identity = Identity::new(settings.clone(), device);
+        identity.is_pinned = is_pinned;
+        Ok(identity)
     }
 
     fn add_lane(&mut self, identity: Identity, tenure: Tenure) -> Result<usize> {
@@ -179,7 +200,8 @@ impl Supervisor<'_> {
     }
 
     /// Models that name no device are dealt out over the server's devices in turn, until their loads are known.
-    fn choose_device(&mut self, settings: &ModelSettings) -> Result<DeviceName> {
+    /// One that is loaded again has had its turn, which gave it `former`.
+    fn choose_device(&mut self, settings: &ModelSettings, former: Option<DeviceName>) -> Result<DeviceName> {
         if self.family.confinement.is_front {
             return Ok(DeviceName::Cpu);
         }
@@ -194,7 +216,7 @@ impl Supervisor<'_> {
         let present = self.models.iter().filter(|model| matches!(model.tenure, Tenure::Serving | Tenure::Arriving));
         let dealt = present.filter(|model| model.identity.tenant.is_none() && model.identity.settings.device.is_none());
         let in_service = self.settings.devices.iter().copied().filter(|&device| !self.is_drained(device));
-        let wanted = settings.device.or_else(|| in_service.cycle().nth(dealt.count()));
+        let wanted = former.or(settings.device).or_else(|| in_service.cycle().nth(dealt.count()));
         let device = self.open_device(wanted.or(self.settings.devices.first().copied()).unwrap_or_default())?;
         // A new keeper comes here for models that had failed, and must not fail itself.
         ensure!(!self.started || !self.is_drained(device), "{device} is drained");

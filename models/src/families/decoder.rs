@@ -5,6 +5,9 @@ use standfast_device::{Attention, Buffer, Matrix, Op, Program};
 use crate::config::Config;
 use crate::image::Image;
 
+pub const EMBEDDINGS: &str = "model.embed_tokens.weight";
+pub const OUTPUT_HEAD: &str = "lm_head.weight";
+
 const STREAM: Buffer = Buffer(0);
 const NORMED: Buffer = Buffer(1);
 const QKV: Buffer = Buffer(2);
@@ -31,7 +34,7 @@ pub struct Extras {
 
 impl<'a, 'b> Decoder<'a, 'b> {
     pub fn embed(config: &'a Config, image: &'a mut Image<'b>) -> Self {
-        let table = image.vocabulary_matrix("model.embed_tokens.weight", config.vocab_size, config.hidden_size);
+        let table = image.vocabulary_matrix(EMBEDDINGS, config.vocab_size, config.hidden_size);
         Self { config, image, table, ops: vec![Op::Embed { table, to: STREAM }] }
     }
 
@@ -76,7 +79,7 @@ impl<'a, 'b> Decoder<'a, 'b> {
         self.norm("model.norm.weight".into());
         let matrix = match config.tie_word_embeddings {
             true => self.table,
-            false => self.image.vocabulary_matrix("lm_head.weight", vocabulary, hidden),
+            false => self.image.vocabulary_matrix(OUTPUT_HEAD, vocabulary, hidden),
         };
         self.ops.push(Op::Project { from: NORMED, matrix, to: LOGITS });
 

@@ -1,4 +1,4 @@
-//! Mistral: every layer attends within a sliding window, if the model has one.
+//! Mistral: layers attend within a sliding window, if the model has one. Ministral names the layers that do.
 
 use standfast_device::Program;
 
@@ -9,7 +9,7 @@ use crate::image::Image;
 pub fn plan(config: &Config, image: &mut Image<'_>) -> Program {
     let mut model = Decoder::embed(config, image);
     for layer in 0..config.num_hidden_layers {
-        model.attention(layer, Extras { window: config.sliding_window, ..Extras::default() });
+        model.attention(layer, Extras { window: config.mistral_window(layer), ..Extras::default() });
         model.feed_forward(layer);
     }
     model.output_head()

@@ -8,6 +8,7 @@ mod qwen2;
 mod qwen3;
 
 use anyhow::{Result, bail};
+pub use decoder::{EMBEDDINGS, OUTPUT_HEAD};
 use standfast_device::Program;
 
 use crate::config::Config;
@@ -25,9 +26,10 @@ pub enum Family {
 }
 
 /// With the `model_type` and the architecture that a `config.json` names.
-const FAMILIES: [(Family, &str, &str); 7] = [
+const FAMILIES: [(Family, &str, &str); 8] = [
     (Family::Llama, "llama", "LlamaForCausalLM"),
     (Family::Mistral, "mistral", "MistralForCausalLM"),
+    (Family::Mistral, "ministral", "MinistralForCausalLM"),
     (Family::Qwen2, "qwen2", "Qwen2ForCausalLM"),
     (Family::Qwen3, "qwen3", "Qwen3ForCausalLM"),
     (Family::Bert, "bert", "BertModel"),
@@ -70,5 +72,5 @@ pub fn plan(config: &Config, image: &mut Image<'_>) -> Program {
 /// Whether a checkpoint may hold this tensor although no plan asks for it.
 pub fn is_redundant(tensor: &str) -> bool {
     let is_constant = [".inv_freq", ".position_ids", ".token_type_ids"].iter().any(|name| tensor.ends_with(name));
-    is_constant || tensor == "lm_head.weight" || tensor.starts_with("pooler.")
+    is_constant || tensor == OUTPUT_HEAD || tensor.starts_with("pooler.")
 }

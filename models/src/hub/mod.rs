@@ -1,0 +1,184 @@
+//! Models on Hugging Face, through the cache that its other clients use.
+
+mod cache;
+mod client;
+mod download;
+mod environment;
+mod retry;
+
+use std::cell::OnceCell;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail};
+
+use self::cache::{Cache, is_commit};
+use self::client::{Client, Failure, Remote};
+use self::retry::Retries;
+use crate::checkpoint::{INDEX_FILE, SINGLE_FILE};
+
+/// If a cache has merely never fetched one of these, the result is an error or the same answers. Without any other
+/// file, a model could answer differently and nobody would know.
+const SAFE_TO_MISS: [&str; 4] = [SINGLE_FILE, INDEX_FILE, "chat_template.jinja", "special_tokens_map.json"];
+
+pub struct Repository {
+    /// `None` with `HF_HUB_OFFLINE`.
+    client: Option<Client>,
+    cache: Cache,
+    revision: String,
+    /// Set by the first file, so that a push in the middle of a download cannot mix two commits.
+    commit: OnceCell<String>,
+    /// Set once the hub has failed. From then on it is asked only for what the cache does not know.
+    outage: OnceCell<()>,
+}
+
+/// What is known of a file without downloading it.
+enum Entry {
+    Cached(PathBuf),
+    Remote(Remote),
+    Absent,
+}
+
+impl Repository {
+    /// `None` if `source` does not have the form `[OWNER/]NAME[@REVISION]`.
+    pub fn named(source: &str) -> Result<Option<Self>> {
+        let (id, revision) = source.split_once('@').unwrap_or((source, "main"));
+        if !id.splitn(2, '/').chain(revision.split('/')).all(is_name) {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            client: (!environment::is_offline()).then(|| Client::new(id)).transpose()?,
+            cache: Cache::new(&environment::cache_folder()?, id),
+            revision: revision.into(),
+            commit: if is_commit(revision) { OnceCell::from(revision.to_owned()) } else { OnceCell::new() },
+            outage: OnceCell::new(),
+        }))
+    }
+
+    /// `None` if the model has no such file.
+    pub fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
+        let remote = match self.look_up(name, Retries::default())? {
+            Entry::Cached(path) => return Ok(Some(path)),
+            Entry::Absent => return Ok(None),
+            Entry::Remote(remote) => remote,
+        };
+        let client = self.client.as_ref().expect("it has been asked");
+        let path = download::download(client, &self.cache, name, &remote);
+        path.map(Some).with_context(|| format!("cannot download {name} from {}", client.endpoint()))
+    }
+
+    /// Names the file's contents, at the cost of at most one request. `None` if the model has no such file.
+    pub fn etag(&self, name: &str) -> Result<Option<String>> {
+        Ok(match self.look_up(name, Retries::none())? {
+            // Where there are no symbolic links, only the commit tells.
+            Entry::Cached(path) => cache::etag_of(&path).or(self.commit().map(String::from)),
+            Entry::Remote(remote) => Some(remote.etag),
+            Entry::Absent => None,
+        })
+    }
+
+    pub fn commit(&self) -> Option<&str> {
+        self.commit.get().map(String::as_str)
+    }
+
+    /// Call it once the model has loaded. Until then the revision names the last commit that did, for a start offline.
+    pub fn record_revision(&self) {
+        if let Some(commit) = self.commit().filter(|_| self.client.is_some() && self.outage.get().is_none()) {
+            self.cache.set_ref(&self.revision, commit);
+        }
+    }
+
+    pub fn lacks(&self, name: &str) -> String {
+        match (&self.client, self.outage.get(), self.commit()) {
+            (None, ..) => format!("{name} is not in the Hugging Face cache, and HF_HUB_OFFLINE is set"),
+            (_, Some(()), _) => format!("{name} is not in the Hugging Face cache, and Hugging Face cannot be used"),
+            (.., Some(commit)) if commit != self.revision => format!("its repository has no {name}"),
+            _ => format!(
+                "there is no such folder, and Hugging Face has no {name} for this id at revision `{}`",
+                self.revision
+            ),
+        }
+    }
+
+    fn look_up(&self, name: &str, mut retries: Retries) -> Result<Entry> {
+        if let Some(path) = self.commit().and_then(|commit| self.cache.file(commit, name)) {
+            return Ok(Entry::Cached(path));
+        }
+        let Some(client) = &self.client else {
+            return self.recall(name).with_context(|| format!("{}{}", self.lacks(name), self.doubt(name)));
+        };
+        if let Some(entry) = self.outage.get().and_then(|()| self.recall(name)) {
+            return Ok(entry);
+        }
+        loop {
+            let failure = match client.head(self.commit().unwrap_or(&self.revision), name) {
+                Ok(remote) => {
+                    let commit = self.pin(&remote.commit);
+                    let cached = self.cache.file(commit, name);
+                    return Ok(cached.map_or(Entry::Remote(Remote { commit: commit.into(), ..remote }), Entry::Cached));
+                }
+                Err(Failure::NoFile { commit }) => {
+                    if let Some(commit) = commit.map(|commit| self.pin(&commit)).or(self.commit()) {
+                        self.cache.mark_absent(commit, name);
+                    }
+                    return Ok(Entry::Absent);
+                }
+                Err(Failure::NoRevision) => {
+                    bail!("there is no such folder, and Hugging Face has no revision `{}` for this id", self.revision)
+                }
+                Err(failure) => failure,
+            };
+            if let Some(entry) = self.recall(name) {
+                if self.outage.set(()).is_ok() {
+                    tracing::warn!("using the cached model, because {} failed: {failure}", client.endpoint());
+                }
+                return Ok(entry);
+            }
+            if let Err(failure) = retries.wait(failure, name) {
+                bail!("cannot download {name} from {}: {failure}{}", client.endpoint(), self.doubt(name));
+            }
+        }
+    }
+
+    fn pin(&self, commit: &str) -> &str {
+        self.commit.get_or_init(|| {
+            if self.cache.read_ref(&self.revision).is_none() {
+                self.cache.set_ref(&self.revision, commit);
+            }
+            commit.into()
+        })
+    }
+
+    /// `None` if the cache cannot tell whether the model has this file.
+    fn recall(&self, name: &str) -> Option<Entry> {
+        let commit = self.commit().map(String::from).or_else(|| self.cache.read_ref(&self.revision))?;
+        // Without weights the hub is needed anyway, and can be asked for the rest too.
+        let has_weights = || [SINGLE_FILE, INDEX_FILE].iter().any(|name| self.cache.file(&commit, name).is_some());
+        let may_miss = SAFE_TO_MISS.contains(&name) && (self.client.is_none() || has_weights());
+        let entry = match self.cache.file(&commit, name) {
+            Some(path) => Entry::Cached(path),
+            None if may_miss || self.cache.is_marked_absent(&commit, name) => Entry::Absent,
+            None => return None,
+        };
+        self.commit.get_or_init(|| commit);
+        Some(entry)
+    }
+
+    /// Why a file that a model need not have is missed, and what to do about it.
+    fn doubt(&self, name: &str) -> String {
+        let is_optional = name.ends_with(".json") && !name.ends_with("/config.json");
+        match self.commit().filter(|_| is_optional && !["config.json", "tokenizer.json"].contains(&name)) {
+            Some(commit) => format!(
+                ". The cache does not say whether the model has that file, and its answers depend on it. Start once \
+                 with access to Hugging Face or, if no file is missing from {}, serve that folder",
+                self.cache.snapshot(commit).display()
+            ),
+            None => String::new(),
+        }
+    }
+}
+
+/// Whether it is fit to be one step of a path or a URL.
+fn is_name(name: &str) -> bool {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    !name.is_empty() && !name.starts_with('.') && name.chars().all(allowed)
+}
