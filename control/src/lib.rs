@@ -58,6 +58,8 @@ pub struct LoadOrder {
     pub memory_available_bytes: u64,
     pub role: NodeRole,
     pub limits: Limits,
+    /// With this it loads nothing, and only says whether the source's files are now other than this version.
+    pub compare_with: Option<String>,
 }
 
 /// An executor's order. Handles: journal, model, weights, request bell, token bell, share board, KV chunks.
@@ -216,8 +218,10 @@ pub struct ConnectionLimits {
 /// From any child to the keeper. Times are on the machine's monotonic clock.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    /// Handles: weights, model, text.
-    Loaded(ModelFacts),
+    /// With the version of its files, if it has any. Handles: weights, model, text.
+    Loaded(ModelFacts, Option<String>),
+    /// The answer to [`LoadOrder::compare_with`].
+    Changed(bool),
     /// The child cannot go on, and is about to exit.
     Failed(String),
     /// An executor or gateway has warmed up and waits for the lease.

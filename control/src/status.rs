@@ -9,6 +9,9 @@ use crate::{DeviceName, NodeStatus};
 pub struct Status {
     /// Whether start-up is over.
     pub started: bool,
+    /// Whether all models have been ready together at some time since.
+    #[serde(default)]
+    pub has_served_all: bool,
     /// Whether some process still runs the program from before an upgrade.
     pub upgrading: bool,
     /// The keeper is there but makes no progress. The gateway sets this.

@@ -57,13 +57,9 @@ pub struct Admitted {
 impl Admitted {
     /// Should the gateway die before this is recorded, the next one gives up the slots and admits the request afresh.
     pub fn submit(gateway: &Gateway, tenant: &Tenant, job: Job) -> Result<Self, ApiError> {
-        let Job { model: encoded_for, mut choices, demand, form } = job;
-        // Its lane may have been replaced while it was being encoded.
-        let model = gateway.model_for(tenant, Some(&encoded_for.id))?;
-        if model.origin != encoded_for.origin
-            || model.context() < encoded_for.context()
-            || model.desk.journal().is_shut()
-        {
+        let Job { model, mut choices, demand, form } = job;
+        // A lane that is replaced stays open for the requests that were being prepared by then.
+        if model.desk.journal().is_shut() {
             return Err(ApiError::Overloaded("the model is being replaced"));
         }
         gateway.books.check(tenant, demand)?;

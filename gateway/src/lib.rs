@@ -27,6 +27,7 @@ mod parser;
 mod passage;
 mod petitions;
 mod ports;
+mod preparations;
 mod public;
 #[allow(unsafe_code)]
 mod readiness;

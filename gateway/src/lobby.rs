@@ -184,12 +184,9 @@ impl Lobby {
 
     fn beat(&mut self) {
         self.gateway.pulse.beat();
-        let status = self.gateway.status.load();
-        status
-            .leaving
-            .iter()
-            .filter_map(|lane| self.gateway.model(lane.lane))
-            .for_each(|model| model.desk.journal().shut());
+        let unneeded =
+            self.gateway.preparations.unneeded(self.gateway.status.load().leaving.iter().map(|lane| lane.lane));
+        unneeded.into_iter().filter_map(|lane| self.gateway.model(lane)).for_each(|model| model.desk.journal().shut());
         // Samples pile up until they are folded into their buckets, even if nobody ever asks for them.
         self.gateway.metrics.run_upkeep();
         if let Some(Keeper { pulse, seen_beats, silence, .. }) = &mut self.keeper {

@@ -22,7 +22,7 @@ const TENANT_LABELS_MAX: usize = 100;
 const BUCKETS_SECONDS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
-const DESCRIPTIONS: [(&str, &str); 32] = [
+const DESCRIPTIONS: [(&str, &str); 33] = [
     ("http_responses_total", "Responses on the public port."),
     ("refusals_total", "Requests of known tenants that were answered with an error."),
     ("requests_total", "Requests that have left the queue."),
@@ -52,6 +52,7 @@ const DESCRIPTIONS: [(&str, &str); 32] = [
     ("gpu_memory_used_bytes", "By all programs."),
     ("gpu_power_watts", "What the GPU draws."),
     ("model_ready", "Whether the model serves."),
+    ("model_load_failed", "Whether the last attempt to load the model, or a dedicated tenant's use of it, has failed."),
     ("bookkeeping_seconds", "The executors' processor time outside forward passes, so far."),
     ("backoff_seconds", "The delay before a crashing process is replaced."),
     ("ledger_backlog_bytes", "Bills that are still to be written to the ledger."),
@@ -203,6 +204,9 @@ pub fn render(gateway: &Gateway) -> String {
     for id in shown.iter() {
         let (labels, model) = ([("model", label(id))], status.models.iter().find(|model| &model.id == id));
         gauge!("standfast_model_ready", &labels).set(u8::from(model.is_some_and(|model| model.ready)));
+        let mut uses = status.models.iter().chain(&status.dedicated).filter(|lane| &lane.id == id);
+        let has_failed = uses.any(|lane| lane.error.is_some() && lane.max_model_len == 0);
+        gauge!("standfast_model_load_failed", &labels).set(u8::from(has_failed));
         let nodes = model.into_iter().flat_map(|model| &model.nodes);
         gauge!("standfast_nodes_ready", &labels).set(nodes.filter(|node| node.error.is_none()).count() as f64);
         counter!("standfast_model_loads_total", &labels).absolute(model.map_or(0, |model| model.loads.into()));

@@ -80,13 +80,18 @@ pub fn exchange_of(request: &Request) -> Exchange {
 fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
     gateway.directory.check_ready()?;
     let status = gateway.status.load();
-    let wanted = form_urlencoded::parse(query.unwrap_or_default().as_bytes()).find(|(name, _)| name == "model");
+    let parameter = |key| form_urlencoded::parse(query.unwrap_or_default().as_bytes()).find(|(name, _)| name == key);
+    // For a rollout, which must not go on with servers that lack a model.
+    let lacks_some = match parameter("models") {
+        Some((_, value)) if value != "all" => return Err(ApiError::invalid("models", "must be `all`")),
+        asked => asked.is_some() && !status.has_served_all,
+    };
     let serves = |model: &ModelStatus| serves(gateway, &status, model);
-    let is_ready = match wanted {
+    let is_ready = match parameter("model") {
         Some((_, id)) => serves(status.models.iter().find(|model| model.id == id).ok_or(ApiError::unknown_model(&id))?),
         None => status.models.iter().any(serves),
     };
-    match (status.started, is_ready) {
+    match (status.started, is_ready && !lacks_some) {
         (false, _) => Err(ApiError::Starting),
         (true, false) => Err(ApiError::ModelFailed),
         (true, true) => Ok(body::json(&json!({"status": "ready"}))),
@@ -134,6 +139,7 @@ async fn post(
     require_method(&request, "POST")?;
     let (head, body) = request.into_parts();
     let body = gateway.bodies.read(body, &exchange, tenant, gateway.limits()).await?;
+    let preparation = gateway.preparations.begin();
     // Again, since a body can take minutes to come, and the key may be revoked by now.
     let caller = identify(&gateway.directory, &head.headers)?;
     let tenant = Arc::clone(&caller.tenant);
@@ -152,6 +158,7 @@ async fn post(
         job = encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), || job.check_grammar()).await?;
     }
     let admitted = Admitted::submit(&gateway, &tenant, job)?;
+    drop(preparation);
     exchange.admit(admitted.clone());
     reply::respond(gateway, admitted, exchange).await
 }

@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use arc_swap::ArcSwap;
 use metrics_exporter_prometheus::PrometheusHandle;
-use standfast_control::{ConnectionLimits, Fingerprint, GatewaySettings, Lane, Limits, Status, Task, Tenant};
+use standfast_control::{
+    ConnectionLimits, Fingerprint, GatewaySettings, Lane, Limits, ModelStatus, Status, Task, Tenant,
+};
 use standfast_ipc::{Handles, SharedMemory, Tether, thread_id};
 use standfast_journal::{Journal, Meters, Pulse};
 use standfast_models::text::Text;
@@ -23,6 +25,7 @@ use crate::error::ApiError;
 use crate::lobby::NewKeeper;
 use crate::observe::{self, TenantLabels};
 use crate::petitions::Petitions;
+use crate::preparations::Preparations;
 
 /// The pulse's lane for the thread that serves. The encoders have those after it.
 pub const MAIN_LANE: usize = 0;
@@ -33,6 +36,7 @@ pub struct Gateway {
     pub directory: Arc<Directory>,
     pub books: Arc<Books>,
     pub petitions: Petitions,
+    pub preparations: Preparations,
     pub certificate: Certificate,
     pub bodies: BodyReader,
     pub assignments: BodyReader,
@@ -84,6 +88,7 @@ impl Gateway {
             directory,
             books: Arc::new(books),
             petitions: Petitions::new(Arc::clone(tether)),
+            preparations: Preparations::default(),
             certificate: Certificate::new(settings.tls.as_ref(), settings.node_token.as_ref())?,
             bodies: BodyReader::new(settings.limits.max_body_size),
             assignments: BodyReader::new(crate::node::ASSIGNMENT_SIZE_MAX),
@@ -157,7 +162,9 @@ impl Gateway {
             None => usable.next().filter(|_| usable.next().is_none()).ok_or_else(|| ApiError::missing("model"))?,
         };
         if tenant.dedicated && self.model(wanted.lane).is_some() {
-            wanted = status.own_lane(&wanted.id, &tenant.name).ok_or(ApiError::Starting)?;
+            // In a reload, the tenant's terms and its lane do not change at the same instant.
+            let is_own = |lane: &&ModelStatus| lane.id == wanted.id && lane.tenant.as_ref() == Some(&tenant.name);
+            wanted = status.lanes().find(is_own).ok_or(ApiError::Starting)?;
         }
         let model = self.model(wanted.lane).filter(|_| wanted.ready);
         model.ok_or(if wanted.error.is_some() { ApiError::ModelFailed } else { ApiError::Starting })

@@ -22,6 +22,7 @@ mod porter;
 mod post;
 mod reception;
 mod residence;
+mod retry;
 mod service;
 mod settings;
 mod sharing;

@@ -21,6 +21,8 @@ pub type Recipe = (String, Option<Quantization>, DeviceName, bool);
 pub struct Loaded {
     pub recipe: Recipe,
     pub facts: ModelFacts,
+    /// Of the files that it was made from, if any. Only a fetcher can read it.
+    pub version: Option<String>,
     /// Those of the present residence, or for a lane that can be parked the copy on the host.
     pub weights: OwnedFd,
     pub program: SharedMemory,
@@ -47,17 +49,17 @@ impl Loaded {
     }
 
     pub fn keep(&self) -> io::Result<Handles> {
-        let facts = SharedMemory::from_json("keepsake", &(&self.recipe, self.facts))?;
+        let facts = SharedMemory::from_json("keepsake", &(&self.recipe, self.facts, &self.version))?;
         Handles::duplicate(&[facts.as_fd(), self.weights.as_fd(), self.program.as_fd(), self.text.as_fd()])
     }
 
     pub fn from_keepsake(mut handles: Handles) -> io::Result<Self> {
-        let (recipe, facts) = handles.take::<SharedMemory>()?.read_json()?;
-        Self::new(recipe, facts, &mut handles)
+        let (recipe, facts, version) = handles.take::<SharedMemory>()?.read_json()?;
+        Self::new(recipe, facts, version, &mut handles)
     }
 
-    pub fn new(recipe: Recipe, facts: ModelFacts, handles: &mut Handles) -> io::Result<Self> {
-        Ok(Self { recipe, facts, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
+    pub fn new(recipe: Recipe, facts: ModelFacts, version: Option<String>, handles: &mut Handles) -> io::Result<Self> {
+        Ok(Self { recipe, facts, version, weights: handles.take()?, program: handles.take()?, text: handles.take()? })
     }
 
     pub fn can_park(&self) -> bool {

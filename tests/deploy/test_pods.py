@@ -50,6 +50,13 @@ def test_a_server_that_is_downloading_is_not_ready_but_alive(tmp_path: Path) -> 
             assert pod.passes("livenessProbe") and not pod.passes("readinessProbe")
 
 
+def test_a_new_server_that_lacks_one_of_its_models_is_not_ready(tmp_path: Path) -> None:
+    manifests = render({"server": CPU, "noAuth": True, "models": [{"source": MODEL}, {"source": "/no/such/folder"}]})
+    with pods.start(manifests, "llm-server", tmp_path, until="livenessProbe") as pod:
+        wait_for("the other model", lambda: pod.ask("/ready").status == 200, pod.process)
+        assert not pod.passes("readinessProbe")
+
+
 def test_a_server_without_a_free_connection_is_not_ready_but_alive(tmp_path: Path) -> None:
     with pods.start(render({"server": CPU, "limits": {"max_connections": 1}}), "llm-server", tmp_path) as pod:
 

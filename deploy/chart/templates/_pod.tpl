@@ -74,8 +74,9 @@ spec:
         periodSeconds: 15
         timeoutSeconds: 10
         failureThreshold: 4
+      {{- /* A new pod that lacks a model stops the rollout. One that loses a model later still serves the others. */}}
       readinessProbe:
-        httpGet: {path: /ready, port: http, scheme: {{ if $values.secrets.tls }}HTTPS{{ else }}HTTP{{ end }}}
+        httpGet: {path: "/ready?models=all", port: http, scheme: {{ if $values.secrets.tls }}HTTPS{{ else }}HTTP{{ end }}}
         periodSeconds: 2
         timeoutSeconds: 2
         failureThreshold: 3

@@ -31,7 +31,10 @@ pub fn parse(fields: &Fields<'_>, model: Arc<Model>, base: Request) -> Result<Jo
         kept => kept.map(|kept| kept as usize),
     };
     let (mut tokens, mut inputs) = (Vec::new(), Vec::new());
-    for input in prompts::parse(fields, "input", &model, INPUTS_MAX)? {
+    for mut input in prompts::parse(fields, "input", &model, INPUTS_MAX)? {
+        if let Prompt::Text(text) = &mut input {
+            text.insert_str(0, &model.text.default_prompt);
+        }
         let input = match kept {
             None => input.encode_within(fields, "input", &model, 0)?,
             Some(kept) => truncated(input, kept, fields, &model)?,

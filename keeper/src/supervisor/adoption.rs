@@ -63,6 +63,7 @@ impl Supervisor<'_> {
 
     fn continue_history(&mut self, history: Status, alone_since: Duration) {
         (self.recoveries, self.recoveries_total) = (history.recoveries.into(), history.recoveries_total);
+        self.has_served_all = history.has_served_all;
         for status in history.gpus {
             self.gpus
                 .iter_mut()

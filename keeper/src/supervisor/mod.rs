@@ -64,11 +64,13 @@ pub struct Supervisor<'a> {
     /// The changes that have been asked for, and the latest ones' calls and refusals.
     petitions: VecDeque<(Change, Origin)>,
     answers: VecDeque<(String, Option<String>)>,
-    /// The models that an earlier keeper has not loaded. Those that it could not load are not tried again.
+    /// The models that an earlier keeper has not loaded. Those that it could not load wait for their retry.
     failed_before: Vec<ModelStatus>,
     events: Receiver<Event>,
     signals: u32,
     started: bool,
+    /// See [`Status::has_served_all`].
+    has_served_all: bool,
     next_tick: Duration,
     recoveries: VecDeque<Recovery>,
     recoveries_total: u64,
@@ -110,6 +112,7 @@ impl<'a> Supervisor<'a> {
             events,
             signals: 0,
             started: false,
+            has_served_all: false,
             next_tick: Duration::ZERO,
             recoveries: VecDeque::new(),
             recoveries_total: 0,

@@ -3,7 +3,7 @@
 use std::process;
 use std::time::Duration;
 
-use standfast_control::{GatewayOrder, Process, Recovery, Role, Status};
+use standfast_control::{GatewayOrder, ModelStatus, Process, Recovery, Role, Status};
 
 use super::Supervisor;
 use crate::front::add_nodes;
@@ -51,6 +51,7 @@ impl Supervisor<'_> {
         };
         let mut status = Status {
             started: self.started,
+            has_served_all: false,
             upgrading: self.posts().any(Post::is_outdated),
             keeper_stalled: false,
             processes: self.processes(),
@@ -64,6 +65,11 @@ impl Supervisor<'_> {
             recoveries_total: self.recoveries_total,
             backoffs: self.posts().filter_map(Post::backoff).collect(),
         };
+        // A front's model counts as ready until its relay has looked for nodes.
+        let is_front = self.family.confinement.is_front;
+        let serves = |model: &ModelStatus| model.ready && !(is_front && model.nodes.is_empty());
+        self.has_served_all |= self.started && status.models.iter().all(serves);
+        status.has_served_all = self.has_served_all;
         if self.published.as_ref() == Some(&status) {
             return;
         }

@@ -56,6 +56,7 @@ pub fn text(header: &Header) -> Result<TextSources> {
         tool_template,
         named_tokens,
         sampling: sampling(header)?,
+        default_prompt: String::new(),
     })
 }
 

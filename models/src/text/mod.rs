@@ -41,6 +41,8 @@ pub struct Text {
     /// What the tokenizer puts before a text, and after it.
     frame: [Vec<u32>; 2],
     pub sampling: SamplingDefaults,
+    /// An encoder's texts begin with it.
+    pub default_prompt: String,
 }
 
 /// What a chat template is given.
@@ -95,6 +97,7 @@ impl Text {
             sampling: sources.sampling,
             spelling: Spelling::of(&tokenizer)?,
             end_token: sources.named_tokens.get("eos_token").and_then(|token| tokenizer.token_to_id(token)),
+            default_prompt: sources.default_prompt.clone(),
             tokenizer,
         })
     }

@@ -18,10 +18,12 @@ pub struct TextSources {
     /// `bos_token`, `eos_token` and their like, which templates use by name.
     pub named_tokens: BTreeMap<String, String>,
     pub sampling: SamplingDefaults,
+    /// An encoder's texts begin with it.
+    pub default_prompt: String,
 }
 
 impl TextSources {
-    pub(crate) fn read(files: &Files) -> Result<Self> {
+    pub(crate) fn read(files: &Files, is_encoder: bool) -> Result<Self> {
         let tokenizer = files.require("tokenizer.json")?.read_text()?;
         let mut settings: Map<String, Value> = files.find_json("special_tokens_map.json")?.unwrap_or_default();
         let config: Map<String, Value> = files.find_json("tokenizer_config.json")?.unwrap_or_default();
@@ -41,9 +43,17 @@ impl TextSources {
             let content = token.as_str().or_else(|| token["content"].as_str())?;
             Some((name.clone(), content.to_owned()))
         });
-        let sampling: SamplingDefaults = files.find_json("generation_config.json")?.unwrap_or_default();
+        let sampling = if is_encoder { None } else { files.find_json("generation_config.json")? };
+        let sampling: SamplingDefaults = sampling.unwrap_or_default();
         let sampling = sampling.checked().context("generation_config.json is not valid")?;
-        Ok(Self { tokenizer, chat_template, tool_template, named_tokens: named_tokens.collect(), sampling })
+        Ok(Self {
+            tokenizer,
+            chat_template,
+            tool_template,
+            named_tokens: named_tokens.collect(),
+            sampling,
+            default_prompt: String::new(),
+        })
     }
 }
 

@@ -70,6 +70,7 @@ fn a_sentencepiece_tokenizer_is_spelled_guarded_and_never_truncates() {
         tool_template: None,
         named_tokens: [].into(),
         sampling: Default::default(),
+        default_prompt: String::new(),
     };
     let text = Text::new(&sources).unwrap();
     assert_eq!(chat_tokens(&text, " s</s>\n"), [4, 8, 3, 7, 1, 0]);
