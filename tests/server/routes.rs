@@ -171,6 +171,8 @@ fn thinking_is_turned_off_by_any_of_its_fields_also_where_the_template_has_no_sw
         ("A{{ '<think></think>' if enable_thinking is false }}", "A", "A<think></think>"),
         ("A{{ '<think>\n' }}", "A<think>\n", "A<think>\n\n</think>\n\n"),
         ("A{# </think> #}", "A", "A<think>\n\n</think>\n\n"),
+        ("A{{ '<think>' if thinking else '</think>' }}", "A<think>", "A</think>"),
+        ("{% set thinking = 'A' %}{{ thinking }}{# </think> #}", "A", "A<think>\n\n</think>\n\n"),
         ("A", "A", "A"),
     ] {
         let folder = Folder::tiny_llama();

@@ -24,7 +24,8 @@ pub struct Template {
     program: Program,
     pub calls: Option<CallFormat>,
     reasons: bool,
-    has_thinking_switch: bool,
+    /// Those of [`THINKING_SWITCHES`] that it reads.
+    switches: Vec<&'static str>,
     /// Found by trying, when it first matters.
     systems: OnceLock<SystemMessages>,
 }
@@ -49,14 +50,14 @@ impl Template {
         let (calls, reasons) =
             (CallFormat::of_template(&source), source.contains("</think>") || source.contains("<think>"));
         let program = Program::compile(source, named_tokens)?;
-        let has_thinking_switch = THINKING_SWITCHES.iter().any(|name| program.reads(name));
-        Ok(Self { program, calls, reasons, has_thinking_switch, systems: OnceLock::new() })
+        let switches = THINKING_SWITCHES.into_iter().filter(|name| program.reads(name)).collect();
+        Ok(Self { program, calls, reasons, switches, systems: OnceLock::new() })
     }
 
     pub fn render(&self, mut chat: Chat) -> Result<(String, Reasoning), Error> {
         let switch = chat.variables.get(THINKING_SWITCHES[0]).and_then(serde_json::Value::as_bool);
         if let Some(switch) = switch {
-            chat.variables.entry(THINKING_SWITCHES[1]).or_insert(switch.into());
+            self.switches.iter().for_each(|&name| _ = chat.variables.entry(name).or_insert(switch.into()));
         }
         let skips_thinking = switch == Some(false) && chat.add_generation_prompt;
         let text = self.run(&self.suit(chat))?;
@@ -68,7 +69,7 @@ impl Template {
         // Where the template cannot turn thinking off, the reply is begun with empty thoughts.
         Ok(match reasoning {
             Reasoning::Begun if skips_thinking => (text.trim_end().to_owned() + "\n\n</think>\n\n", Reasoning::Never),
-            Reasoning::Possible if skips_thinking && !self.has_thinking_switch => {
+            Reasoning::Possible if skips_thinking && self.switches.is_empty() => {
                 (text + "<think>\n\n</think>\n\n", Reasoning::Never)
             }
             _ => (text, reasoning),

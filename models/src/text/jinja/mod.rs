@@ -51,9 +51,14 @@ impl Program {
         Ok(Self { environment, main: instrument(&main), blocks })
     }
 
-    /// Whether it looks up this variable anywhere.
+    /// Whether it looks this variable up before it sets one of that name itself.
     pub fn reads(&self, variable: &str) -> bool {
-        each(&self.main).any(|instruction| matches!(instruction, Instruction::Lookup(name) if *name == variable))
+        let first_use = each(&self.main).find_map(|instruction| match instruction {
+            Instruction::Lookup(name) if *name == variable => Some(true),
+            Instruction::StoreLocal(name) if *name == variable => Some(false),
+            _ => None,
+        });
+        first_use == Some(true)
     }
 
     /// Neither its text nor any value on the way may be larger than `bytes_max`.

@@ -28,6 +28,8 @@ pub fn add_to(environment: &mut Environment<'_>) {
     environment.add_filter("last", move |value: &Value| filters::last(or_empty(value, "".into())));
     environment.add_filter("items", move |value: &Value| filters::items(&or_empty(value, minijinja::context! {})));
     environment.add_filter("string", text);
+    environment.add_filter("upper", |value: &Value| text(value).map(|text| text.to_string().to_uppercase()));
+    environment.add_filter("lower", |value: &Value| text(value).map(|text| text.to_string().to_lowercase()));
     environment.add_filter("trim", |value: &Value, characters: Option<&str>| {
         let is_trimmed = |character: char| characters.map_or(character.is_whitespace(), |set| set.contains(character));
         text(value).map(|text| text.as_str().unwrap_or_default().trim_matches(is_trimmed).to_owned())
