@@ -10,6 +10,8 @@ use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Server, wait_for};
 
 use crate::checkpoints::Folder;
+use crate::cluster_support::{SECRET, Token};
+use crate::gguf_support::alter;
 use crate::operator::*;
 use crate::support::*;
 
@@ -297,4 +299,24 @@ fn a_model_that_fails_to_load_is_tried_again_and_keeps_a_new_server_out_of_a_rol
         (is_lost(&server) && readiness(&server) == [200, 200] && is_lost(&server)).then_some(())
     };
     wait_for("a crash loop in a server that stays ready", crash).unwrap();
+}
+
+#[test]
+fn no_request_fails_while_a_front_and_its_worker_reload_new_weights() {
+    let (token, folder) = (Token::new(SECRET), Folder::tiny_llama());
+    let worker = token.worker(&folder).start().unwrap();
+    let front = token.front(&folder, &[&worker]).start().unwrap();
+    wait_for("the front", || (front.client.get("/ready?models=all").unwrap().status == 200).then_some(())).unwrap();
+    let (before, front_lane) = (greedy(&front), lane(&front));
+    alter(&folder.path("model-00002-of-00004.safetensors"), |bytes| {
+        bytes.iter_mut().rev().take(50_000).for_each(|byte| *byte = 0);
+    });
+    folder.edit("config.json", json!({"name": "second"}));
+    thread::scope(|scope| {
+        let reloads = scope.spawn(|| [&worker, &front].map(|server| command(server, &["reload"])));
+        while !reloads.is_finished() {
+            post(&front.client, &short());
+        }
+    });
+    assert!(greedy(&front) != before && greedy(&front) == greedy(&worker) && lane(&front) != front_lane);
 }

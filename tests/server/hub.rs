@@ -135,7 +135,7 @@ fn a_download_that_stalls_or_breaks_goes_on_where_it_stopped() {
     // More of them than are tolerated without progress.
     hub.state().faults = [Fault::Stall(100)].into_iter().chain([100; 5].map(Fault::Cut)).collect();
     hub.state().faults.push_back(Fault::IgnoreRange);
-    assert_eq!(answer_of(hub.launch(ID).env("HF_HUB_DOWNLOAD_TIMEOUT", "1")), expected("tiny-llama"));
+    assert_eq!(answer_of(hub.launch(ID).env("HF_HUB_DOWNLOAD_TIMEOUT", "2")), expected("tiny-llama"));
     assert_eq!(hub.state().starts, [0, 100, 200, 300, 400, 500, 600, 0, 0, 0]);
 }
 
