@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 use standfast_control::Tenant;
 use standfast_ipc::monotonic_now;
@@ -56,13 +57,13 @@ pub struct Admitted {
 
 impl Admitted {
     /// Should the gateway die before this is recorded, the next one gives up the slots and admits the request afresh.
-    pub fn submit(gateway: &Gateway, tenant: &Tenant, job: Job) -> Result<Self, ApiError> {
+    pub async fn submit(gateway: &Gateway, tenant: &Tenant, job: Job) -> Result<Self, ApiError> {
         let Job { model, mut choices, demand, form } = job;
+        let _admitting = gateway.books.admit(tenant, demand).await?;
         // A lane that is replaced stays open for the requests that were being prepared by then.
         if model.desk.journal().is_shut() {
             return Err(ApiError::Overloaded("the model is being replaced"));
         }
-        gateway.books.check(tenant, demand)?;
         let prompt_lens: Vec<_> = choices.iter().step_by(form.n).map(|(_, prompt)| prompt.len()).collect();
         // This shortens only replies without `max_tokens`. Any others have just been found to fit.
         let left = gateway.books.budget_left(tenant).saturating_sub(prompt_lens.iter().sum::<usize>() as u64);
@@ -72,6 +73,9 @@ impl Admitted {
             .for_each(|(request, _)| request.max_tokens = affordable.min(request.max_tokens as u64) as usize);
         let claim = model.desk.submit(&choices, gateway.limits().requests_max());
         let claim = claim.ok_or(ApiError::Overloaded("this model's queue is full"))?;
+        if demand.certain_tokens < demand.tokens {
+            claim.reserve_as_it_grows();
+        }
         let admission = Admission {
             lane: model.lane,
             places: claim.places.clone(),
@@ -88,12 +92,33 @@ impl Admitted {
 
     /// Its reply can then only fail.
     pub fn condemn(&mut self) {
-        self.claim.take().inspect(|claim| claim.settle(Outcome::Failed));
+        self.claim.take().inspect(|claim| claim.conclude(Outcome::Failed));
+    }
+
+    /// Call it with the response's status, which says whether an unstreamed reply goes out.
+    pub fn note_status(&self, status: StatusCode) {
+        let Some(claim) = &self.claim else { return };
+        if status.is_server_error() {
+            claim.reset_sent(None);
+            claim.conclude(Outcome::Failed);
+        } else if status.is_success() && !self.admission.form.stream {
+            claim.note_all_sent();
+            claim.conclude(Outcome::Complete);
+        }
+    }
+
+    /// Call it before the reply's end is recorded. It returns once the bill is on the disk, or the disk has stalled.
+    pub async fn bill(&self) {
+        if let Some(claim) = &self.claim {
+            claim.bill().await;
+        }
     }
 
     pub fn inherit(gateway: &Gateway, admission: Admission, cursor: Option<Cursor>) -> io::Result<Self> {
         let model = gateway.model(admission.lane).ok_or_else(|| io::Error::other("its model is not served"))?;
         let claim = model.desk.inherit(&admission.places).map(Arc::new);
+        // The last gateway may have counted events that it did not live to record.
+        claim.iter().for_each(|claim| claim.reset_sent(cursor.and_then(|cursor| cursor.sent_tokens)));
         Ok(Self { admission: Arc::new(admission), model, claim, cursor })
     }
 }

@@ -16,8 +16,8 @@ use crate::books::{Books, Charge};
 use crate::crowding::{Occupant, make_room};
 use crate::readiness;
 
-/// How often to look without a ring, since damage to a slot rings no bell.
-const PATROL_INTERVAL: Duration = Duration::from_secs(1);
+/// How often running replies are checkpointed. It is also a look without a ring, since damage to a slot rings no bell.
+const PATROL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// One for each of a request's slots.
 pub type Progresses = Vec<Option<Progress>>;
@@ -51,8 +51,11 @@ struct Open {
     weight: f64,
     /// Its client has had a part of the reply from another node.
     is_reissued: bool,
-    /// `None` once it is settled.
+    /// `None` once it is settled, or if a front bills for it.
     charge: Option<Charge>,
+    /// Once its reply has come to an end.
+    outcome: Option<Outcome>,
+    is_settled: bool,
     progress: watch::Sender<Progresses>,
     displaced: CancellationToken,
 }
@@ -106,8 +109,8 @@ impl Desk {
     pub fn inherit(self: &Arc<Self>, places: &[Place]) -> Option<Claim> {
         let (mut slots, first) = (self.slots(), places.first()?.slot);
         slots.unclaimed.get(&first).filter(|open| open.places == places)?;
-        let open = slots.unclaimed.remove(&first)?;
-        self.publish(&open);
+        let mut open = slots.unclaimed.remove(&first)?;
+        self.publish(&mut open);
         Some(self.claim(&mut slots, open))
     }
 
@@ -115,20 +118,26 @@ impl Desk {
     pub fn close_unclaimed(self: &Arc<Self>) {
         let mut slots = self.slots();
         while let Some((_, mut open)) = slots.unclaimed.pop_first() {
-            self.settle(&mut open, Outcome::HungUp);
+            // A client's hang-up would have come with its connection, so the server has lost this one.
+            match open.charge.take() {
+                Some(charge) if charge.is_billed() => self.books.release(&charge),
+                Some(charge) => _ = self.books.settle(charge, Outcome::Failed, &self.journal),
+                None => {}
+            }
             self.close(&mut slots, &open.places);
         }
     }
 
     fn take_up(&self, choices: &[(&Request, Place)]) -> Open {
-        let (request, first) = choices[0];
-        let is_due = !request.is_from_front && self.journal.tab(first) != Tab::Settled;
+        let request = choices[0].0;
         Open {
             places: choices.iter().map(|&(_, place)| place).collect(),
             tenant: request.tenant.clone(),
             weight: request.weight,
             is_reissued: request.replied_tokens > 0,
-            charge: is_due.then(|| self.books.charge(choices, &self.journal, &self.model)),
+            charge: (!request.is_from_front).then(|| self.books.charge(choices, &self.journal, &self.model)),
+            outcome: None,
+            is_settled: false,
             progress: watch::Sender::new(vec![None; choices.len()]),
             displaced: CancellationToken::new(),
         }
@@ -140,10 +149,11 @@ impl Desk {
         Claim { desk: Arc::clone(self), places, progress, displaced }
     }
 
-    fn settle(&self, open: &mut Open, outcome: Outcome) {
-        if let Some(charge) = open.charge.take() {
-            self.books.settle(charge, outcome, &self.journal, open.places[0]);
-        }
+    /// Says whether it has written a bill.
+    fn settle(&self, open: &mut Open) -> bool {
+        open.is_settled = true;
+        let outcome = open.outcome.unwrap_or(Outcome::HungUp);
+        open.charge.take().is_some_and(|charge| self.books.settle(charge, outcome, &self.journal))
     }
 
     fn close(&self, slots: &mut Slots, places: &[Place]) {
@@ -155,10 +165,16 @@ impl Desk {
         self.reclaim(slots);
     }
 
-    fn publish(&self, open: &Open) {
+    fn publish(&self, open: &mut Open) {
+        if open.is_settled {
+            return;
+        }
         open.progress.send_if_modified(|seen| {
             let update = |(seen, &place)| {
-                let progress = self.progress(place);
+                let mut progress = self.progress(place);
+                if let Some((progress, charge)) = progress.as_mut().zip(open.charge.as_mut()) {
+                    *progress = self.books.within_budget(charge, &self.journal, place, *progress);
+                }
                 std::mem::replace(seen, progress) != progress
             };
             seen.iter_mut().zip(&open.places).map(update).filter(|&has_changed| has_changed).count() > 0
@@ -173,18 +189,25 @@ impl Desk {
 
     async fn dispatch(self: Arc<Self>) -> io::Result<()> {
         let bell = readiness::watch(Arc::clone(&self.token_bell), Interest::READABLE)?;
-        let mut patrol = tokio::time::interval(PATROL_INTERVAL);
+        let (mut patrol, mut leases) = (tokio::time::interval(PATROL_INTERVAL), self.books.lease_news());
         loop {
             tokio::select! {
                 rung = bell.readable() => rung?.clear_ready(),
-                _ = patrol.tick() => {}
+                _ = patrol.tick() => self.checkpoint(),
+                _ = leases.changed() => {}
                 () = self.retired.cancelled() => return Ok(()),
             }
             self.token_bell.forget_rings();
             let mut slots = self.slots();
-            slots.open.values().for_each(|open| self.publish(open));
+            slots.open.values_mut().for_each(|open| self.publish(open));
             self.reclaim(&mut slots);
         }
+    }
+
+    fn checkpoint(self: &Arc<Self>) {
+        let mut slots = self.slots();
+        let charges = slots.open.values_mut().filter_map(|open| open.charge.as_mut());
+        charges.for_each(|charge| self.books.checkpoint(charge, &self.journal));
     }
 
     fn reclaim(&self, Slots { free, closing, .. }: &mut Slots) {
@@ -254,31 +277,67 @@ impl Slots {
 }
 
 impl Claim {
+    /// For a new request without `max_tokens`.
+    pub fn reserve_as_it_grows(&self) {
+        let Desk { books, journal, .. } = &*self.desk;
+        self.with_open(|open| open.charge.as_mut().map(|charge| books.reserve_as_it_grows(charge, journal)));
+    }
+
     /// The reply has this many tokens so far, which a hang-up is billed for.
     pub fn note_tokens(&self, tokens: usize) {
-        self.desk.journal.advance_tab(self.places[0], Tab::Running(tokens as u32));
+        self.desk.journal.advance_tab(self.places[0], Tab::Read, tokens as u32);
+    }
+
+    /// This many have gone out, which a failure is billed for.
+    pub fn note_sent(&self, tokens: u32) {
+        self.desk.journal.advance_tab(self.places[0], Tab::Sent, tokens);
+    }
+
+    pub fn note_all_sent(&self) {
+        self.reset_sent(self.desk.journal.tab(self.places[0], Tab::Read));
+    }
+
+    pub fn reset_sent(&self, tokens: Option<u32>) {
+        self.desk.journal.set_tab(self.places[0], Tab::Sent, tokens);
     }
 
     pub fn halt(&self, choice: usize) {
         self.desk.journal.halt(self.places[choice].slot);
     }
 
-    /// Call it before the reply's end is recorded. Only the first call counts.
-    pub fn settle(&self, outcome: Outcome) {
-        self.desk
-            .slots()
-            .open
-            .get_mut(&self.places[0].slot)
-            .into_iter()
-            .for_each(|open| self.desk.settle(open, outcome));
+    /// Only a failure replaces an earlier outcome.
+    pub fn conclude(&self, outcome: Outcome) {
+        self.with_open(|open| open.outcome = open.outcome.filter(|_| outcome != Outcome::Failed).or(Some(outcome)));
+    }
+
+    /// Returns once the bill is on the disk, or the disk has stalled.
+    pub async fn bill(&self) {
+        let settle = |open: &mut Open| {
+            // A stop string may have ended it, and the executor is not to go on meanwhile.
+            if open.outcome == Some(Outcome::Complete) {
+                (0..self.places.len()).for_each(|choice| self.halt(choice));
+            }
+            self.desk.settle(open)
+        };
+        if self.with_open(settle) == Some(true) {
+            self.desk.books.sync().await;
+        }
+    }
+
+    fn with_open<T>(&self, work: impl FnOnce(&mut Open) -> T) -> Option<T> {
+        self.desk.slots().open.get_mut(&self.places[0].slot).map(work)
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.settle(Outcome::HungUp);
+        if std::thread::panicking() {
+            self.conclude(Outcome::Failed);
+        }
         let mut slots = self.desk.slots();
-        slots.open.remove(&self.places[0].slot);
+        if let Some(mut open) = slots.open.remove(&self.places[0].slot) {
+            self.desk.settle(&mut open);
+        }
         self.desk.close(&mut slots, &self.places);
     }
 }

@@ -1,5 +1,6 @@
 //! Follows one request through its slots: it waits for the executor, keeps the tab, and feeds the metrics.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 use standfast_ipc::monotonic_now;
@@ -9,9 +10,11 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
 
 use crate::admission::{Admission, Admitted};
+use crate::choice::Piece;
 use crate::desk::{Claim, Progresses};
 use crate::error::ApiError;
 use crate::observe::{Meter, Refusal};
+use crate::request::Api;
 use crate::state::Gateway;
 
 pub struct Tracker {
@@ -25,11 +28,21 @@ pub struct Tracker {
     inherited: Progresses,
     arrival: Instant,
     pub completion_tokens: usize,
+    /// For each choice of a stream.
+    held: Vec<Held>,
+    sent_tokens: Option<u32>,
     meter: Meter,
 }
 
+/// A choice's last tokens, of which no event has had anything yet.
+#[derive(Clone, Default)]
+struct Held {
+    lengths: VecDeque<usize>,
+    bytes: usize,
+}
+
 impl Tracker {
-    pub fn new(gateway: Arc<Gateway>, Admitted { admission, model, claim, .. }: &Admitted) -> Self {
+    pub fn new(gateway: Arc<Gateway>, Admitted { admission, model, claim, cursor }: &Admitted) -> Self {
         let progress = claim.as_ref().map(|claim| claim.progress.clone());
         let arrival = Instant::now() - monotonic_now().saturating_sub(admission.arrival);
         Self {
@@ -41,6 +54,8 @@ impl Tracker {
             progress,
             arrival,
             completion_tokens: 0,
+            held: vec![Held::default(); admission.places.len()],
+            sent_tokens: cursor.and_then(|cursor| cursor.sent_tokens),
         }
     }
 
@@ -73,6 +88,32 @@ impl Tracker {
         }
     }
 
+    /// Call it with each piece, once its token is counted.
+    pub fn note_piece(&mut self, piece: &Piece) {
+        let form = &self.admission.form;
+        if !form.stream {
+            return;
+        }
+        let (held, is_token) = (&mut self.held[piece.choice], piece.token.is_some());
+        held.lengths.extend(is_token.then_some(piece.text_bytes));
+        held.bytes += piece.text_bytes;
+        if piece.finish.is_some() || piece.score.is_some() || form.return_token_ids && form.api != Api::Responses {
+            held.release(0);
+        } else if piece.deltas.is_empty() {
+            return;
+        } else {
+            held.release(piece.held_bytes);
+        }
+        let sent = self.completion_tokens - self.held.iter().map(|held| held.lengths.len()).sum::<usize>();
+        self.sent_tokens = self.sent_tokens.max(Some(sent as u32));
+        self.claim.upgrade().inspect(|claim| claim.note_sent(sent as u32));
+    }
+
+    /// Those in the stream's events so far. `None` until it has had some of the reply.
+    pub fn sent_tokens(&self) -> Option<u32> {
+        self.sent_tokens
+    }
+
     pub fn skip_tokens(&mut self, tokens: usize) {
         self.completion_tokens = tokens;
         self.meter.skip_token();
@@ -83,8 +124,12 @@ impl Tracker {
         self.claim.upgrade().inspect(|claim| claim.halt(choice));
     }
 
+    /// Notes the outcome, for the bill that is written when the reply's end is about to be recorded.
     pub fn settle(&self, outcome: Outcome) {
-        self.claim.upgrade().inspect(|claim| claim.settle(outcome));
+        let Some(claim) = self.claim.upgrade() else { return };
+        // Again, since it may have failed through damage to its slot.
+        self.sent_tokens.inspect(|&tokens| claim.note_sent(tokens));
+        claim.conclude(outcome);
     }
 
     /// For an error within a stream, whose response has been counted as a success.
@@ -119,5 +164,16 @@ impl Tracker {
             self.meter.started(self.admission.prompt_tokens());
         }
         Ok(())
+    }
+}
+
+impl Held {
+    /// An event has had all but the last `bytes` of their text.
+    fn release(&mut self, bytes: usize) {
+        while (self.bytes > bytes || bytes == 0)
+            && let Some(length) = self.lengths.pop_front()
+        {
+            self.bytes -= length;
+        }
     }
 }

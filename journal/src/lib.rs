@@ -28,7 +28,7 @@ use std::sync::atomic::{AtomicU64, fence};
 
 pub use board::{Seat, ShareBoard};
 pub use layout::{Geometry, INPUT_TOKENS_MAX, INPUTS_MAX, REQUEST_BYTES_MAX, TOP_LOGPROBS_MAX, WRITER_THREADS_MAX};
-pub use meters::{Bucket, Meter, Meters};
+pub use meters::{Bucket, Meter, Meters, SpoolHeader};
 pub use pages::Prefix;
 pub use parcel::{Assignment, Parcel, Rows, numerics_digest};
 pub use pulse::Pulse;

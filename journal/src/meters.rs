@@ -1,4 +1,6 @@
+use std::fs::File;
 use std::io;
+use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -13,10 +15,28 @@ const WORDS: usize = 7;
 const PROBES_MAX: usize = 64;
 const MINUTE_NS: u64 = 60_000_000_000;
 const MONTH_TOKEN_BITS: u32 = 48;
+/// After the table comes the spool's header, and then its bytes.
+const SPOOL_HEADER: usize = METERS * size_of::<[AtomicU64; WORDS]>();
+const SPOOL_HEADER_WORDS: usize = 6;
+const SPOOL: usize = SPOOL_HEADER + 4096;
+const SPOOL_BYTES_MAX: usize = 8 << 20;
 
-/// What each tenant has used of its limits. The active gateway writes it, and each figure is one word, so that no
-/// death leaves one half written.
+/// What each tenant has used of its limits, and the bills on their way to the disk. The active gateway writes it, and
+/// each figure is one word, so that no death leaves one half written.
 pub struct Meters(SharedBytes);
+
+/// Where the spool stands. Positions are in bytes, and count on from lap to lap.
+pub struct SpoolHeader<'a> {
+    /// Zero until the first gateway has read the file.
+    pub size: &'a AtomicU64,
+    /// The end of the bills: in this memory, on the disk, and in the ledger.
+    pub end: &'a AtomicU64,
+    pub synced: &'a AtomicU64,
+    pub imported: &'a AtomicU64,
+    /// These tell the server's own files from others that have taken their names.
+    pub spool_inode: &'a AtomicU64,
+    pub database_inode: &'a AtomicU64,
+}
 
 pub struct Meter<'a> {
     /// Each is a bucket's time, and the rate that it was last used with.
@@ -37,7 +57,7 @@ pub struct Bucket<'a> {
 
 impl Meters {
     pub fn create() -> io::Result<SharedMemory> {
-        SharedMemory::create("meters", METERS * size_of::<[AtomicU64; WORDS]>())
+        SharedMemory::create("meters", SPOOL + SPOOL_BYTES_MAX)
     }
 
     pub fn open(memory: SharedMemory) -> io::Result<Self> {
@@ -46,6 +66,17 @@ impl Meters {
 
     pub fn memory(&self) -> &SharedMemory {
         self.0.memory()
+    }
+
+    pub fn spool_header(&self) -> SpoolHeader<'_> {
+        let [size, end, synced, imported, spool_inode, database_inode] =
+            &self.0.records::<AtomicU64>(SPOOL_HEADER, SPOOL_HEADER_WORDS).as_chunks::<SPOOL_HEADER_WORDS>().0[0];
+        SpoolHeader { size, end, synced, imported, spool_inode, database_inode }
+    }
+
+    /// This memory as a file, and the offset of the spool's bytes in it.
+    pub fn spool_memory(&self) -> io::Result<(File, u64)> {
+        Ok((self.memory().as_fd().try_clone_to_owned()?.into(), SPOOL as u64))
     }
 
     /// In a table that is crowded with deleted tenants, a new one takes the place that has been idle longest.
@@ -75,11 +106,20 @@ impl<'a> Meter<'a> {
     }
 
     pub fn month_tokens(&self, month: u16) -> u64 {
-        read_month(self.month, month) + read_month(self.month_elsewhere, month)
+        self.month_here(month) + read_month(self.month_elsewhere, month)
+    }
+
+    pub fn month_here(&self, month: u16) -> u64 {
+        read_month(self.month, month)
+    }
+
+    /// For a bill that supersedes another.
+    pub fn replace_month_tokens(&self, month: u16, old: u64, new: u64) {
+        write_month(self.month, month, self.month_here(month).saturating_sub(old).saturating_add(new));
     }
 
     pub fn add_month_tokens(&self, month: u16, tokens: u64) {
-        write_month(self.month, month, read_month(self.month, month).saturating_add(tokens));
+        self.replace_month_tokens(month, 0, tokens);
     }
 
     pub fn set_month_elsewhere(&self, month: u16, tokens: u64) {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use standfast_ipc::Record;
 
-use crate::{End, Geometry, Journal, Progress, Ticket};
+use crate::{End, Geometry, Journal, Progress, Tab, Ticket};
 
 #[repr(C)]
 pub struct Header {
@@ -67,7 +67,7 @@ pub struct SlotRecord {
     pub request_len: AtomicU64,
     pub prompt_len: AtomicU64,
     pub request_seal: AtomicU64,
-    pub tab: AtomicU64,
+    pub tabs: [AtomicU64; Tab::COUNT],
     // Written by the keeper.
     pub blamed_ticket: AtomicU64,
     pub blame: AtomicU64,

@@ -5,32 +5,44 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use crate::records::{pack_token, seal, unpack_token};
 use crate::{Journal, Place, Writer};
 
-/// No token has this position, so no token's word can pass for a tab.
-const TAB_POSITION: usize = usize::MAX;
-const SETTLED: u32 = u32::MAX;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// The gateway's counts of tokens. All but the last two are for a whole request, and lie in its first slot.
+#[derive(Clone, Copy)]
 pub enum Tab {
-    Queued,
-    /// The reply has this many tokens so far.
-    Running(u32),
-    Settled,
+    /// The reply's tokens that the gateway has read. Absent while the request is queued.
+    Read,
+    /// Those of them that have gone out to the client. Absent until something has.
+    Sent,
+    /// What its bill came to, once there has been one.
+    Billed,
+    /// What a choice without `max_tokens` has of its tenant's budget so far.
+    Reserved,
+    /// Where the budget has ended that choice.
+    Cut,
+}
+
+impl Tab {
+    pub(crate) const COUNT: usize = Self::Cut as usize + 1;
+
+    /// No token has this position, so no token's word can pass for a count.
+    fn position(self) -> usize {
+        usize::MAX - self as usize
+    }
 }
 
 impl Journal {
-    pub fn tab(&self, Place { slot, ticket }: Place) -> Tab {
-        match unpack_token(ticket, TAB_POSITION, self.slot(slot).tab.load(Acquire)) {
-            None => Tab::Queued,
-            Some(SETTLED) => Tab::Settled,
-            Some(tokens) => Tab::Running(tokens),
-        }
+    pub fn tab(&self, Place { slot, ticket }: Place, tab: Tab) -> Option<u32> {
+        unpack_token(ticket, tab.position(), self.slot(slot).tabs[tab as usize].load(Acquire))
     }
 
-    /// A tab only goes forward, although a gateway's successor reads some tokens again.
-    pub fn advance_tab(&self, place: Place, tab: Tab) {
-        if tab > self.tab(place) {
-            let word = if let Tab::Running(tokens) = tab { tokens } else { SETTLED };
-            self.set(&self.slot(place.slot).tab, pack_token(place.ticket, TAB_POSITION, word));
+    pub fn set_tab(&self, Place { slot, ticket }: Place, tab: Tab, tokens: Option<u32>) {
+        let word = tokens.map_or(0, |tokens| pack_token(ticket, tab.position(), tokens));
+        self.set(&self.slot(slot).tabs[tab as usize], word);
+    }
+
+    /// It only goes forward, although a gateway's successor reads some tokens again.
+    pub fn advance_tab(&self, place: Place, tab: Tab, tokens: u32) {
+        if Some(tokens) > self.tab(place, tab) {
+            self.set_tab(place, tab, Some(tokens));
         }
     }
 

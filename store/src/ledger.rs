@@ -4,12 +4,12 @@ use std::fmt;
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
-use rusqlite::{Connection, TransactionBehavior};
+use rusqlite::{Connection, OptionalExtension, Row, TransactionBehavior};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::audit::next_page;
-use crate::{Result, Store, spell};
+use crate::{Result, Spool, Store, spell};
 
 const PAGE_REQUESTS: usize = 5000;
 /// About a tenth of a millisecond. A request that needs this core would otherwise wait for a whole time slice.
@@ -17,11 +17,11 @@ const BILLS_PER_TURN: usize = 8;
 /// Beyond these it hurries, so that the spool does not fill while the cores are busy.
 const LEISURELY_BILLS_MAX: usize = 800;
 
-/// One request's line in the ledger. Of several with the same id, the first counts.
+/// One request's line in the ledger. The ledger keeps one for each id: see [`Bill::supersedes`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bill {
     pub id: String,
-    /// Of its end.
+    /// Of its end, or of the checkpoint.
     pub time: Timestamp,
     pub tenant: String,
     pub key: String,
@@ -39,6 +39,8 @@ pub enum Outcome {
     Complete,
     HungUp,
     Failed,
+    /// A checkpoint of a reply that is under way.
+    Running,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -76,15 +78,23 @@ impl Store {
         imported(&self.database)
     }
 
-    /// Copies the rest, and returns the position after it.
+    /// Copies the rest of the spool's file, and returns the position after it.
     pub fn import(&mut self) -> Result<u64> {
-        let (spool, position) = (&self.spool, self.imported()?);
-        if spool.next_bill(&mut position.clone())?.is_none() {
+        match Spool::open(&self.folder)? {
+            Some(spool) => self.import_from(&spool, u64::MAX),
+            None => self.imported(),
+        }
+    }
+
+    pub fn import_from(&mut self, spool: &Spool, end: u64) -> Result<u64> {
+        let next_bill = |position: &mut u64| if *position < end { spool.next_bill(position) } else { Ok(None) };
+        let position = self.imported()?;
+        if next_bill(&mut position.clone())?.is_none() {
             return Ok(position);
         }
         let transaction = self.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let (mut position, mut count) = (imported(&transaction)?, 0);
-        while let Some(bill) = spool.next_bill(&mut position)? {
+        while let Some(bill) = next_bill(&mut position)? {
             insert(&transaction, &bill)?;
             count += 1;
             if count % BILLS_PER_TURN == 0 && count < LEISURELY_BILLS_MAX {
@@ -93,6 +103,24 @@ impl Store {
         }
         transaction.execute("UPDATE spool SET position = ?", [position as i64])?;
         Ok(transaction.commit().map(|()| position)?)
+    }
+
+    /// For a server's start: copies the bills that wait in the file into `memory`, and gives their positions. The
+    /// replies that the last server left running have failed, and are billed as far as their checkpoints.
+    pub fn load_spool(&self, memory: &Spool) -> Result<std::ops::Range<u64>> {
+        let start = self.imported()?;
+        let mut end = Spool::open(&self.folder)?.map_or(Ok(start), |file| file.copy_bills(memory, start))?;
+        let mut running = self.database.prepare("SELECT * FROM requests WHERE outcome = 'running'")?;
+        let mut bills = HashMap::new();
+        for bill in running.query_and_then([], read_bill)? {
+            bill.map(|bill| bills.insert(bill.id.clone(), bill))?;
+        }
+        bills.extend(self.pending()?.into_iter().map(|bill| (bill.id.clone(), bill)));
+        for bill in bills.into_values().filter(|bill| bill.outcome == Outcome::Running) {
+            // Without room it stays as it is, with its tokens counted, until the next start.
+            let _ = memory.append(&Bill { outcome: Outcome::Failed, ..bill }, start, &mut end);
+        }
+        Ok(start..end)
     }
 
     /// For those that the spool could not take.
@@ -110,7 +138,9 @@ impl Store {
         let sums = statement.query_map([month.first_day()], |row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64)))?;
         let mut sums: HashMap<_, _> = sums.collect::<rusqlite::Result<_>>()?;
         for bill in self.pending()?.into_iter().filter(|bill| Month::of(bill.time) == month) {
-            *sums.entry(bill.tenant.clone()).or_default() += bill.tokens();
+            let old = find(&self.database, &bill.id)?.filter(|old| Month::of(old.time) == month);
+            let sum = sums.entry(bill.tenant.clone()).or_default();
+            *sum = sum.saturating_sub(old.map_or(0, |old| old.tokens())) + bill.tokens();
         }
         Ok(sums)
     }
@@ -126,9 +156,14 @@ impl Store {
         Ok(if self.import().is_ok() { 0 } else { self.pending()?.len() })
     }
 
+    /// The last for each request.
     fn pending(&self) -> Result<Vec<Bill>> {
-        let (spool, mut position) = (&self.spool, self.imported()?);
-        std::iter::from_fn(|| spool.next_bill(&mut position).transpose()).collect()
+        let Some(spool) = Spool::open(&self.folder)? else { return Ok(Vec::new()) };
+        let (mut bills, mut position) = (HashMap::new(), self.imported()?);
+        while let Some(bill) = spool.next_bill(&mut position)? {
+            bills.insert(bill.id.clone(), bill);
+        }
+        Ok(bills.into_values().collect())
     }
 }
 
@@ -158,7 +193,9 @@ impl UsageQuery {
         let sums = ["requests", "failed", "prompt_tokens", "cached_tokens", "completion_tokens"];
         let sums = sums.map(|column| format!("sum({column}) AS {column}")).join(", ");
         let (owner, filter) = (if by == Grouping::Key { "min(tenant) AS tenant, " } else { "" }, filter("day"));
-        let sql = format!("SELECT {by} AS name, {owner}{sums} FROM {schema}days WHERE {filter} GROUP BY 1 ORDER BY 1");
+        // A bill that is superseded after midnight may leave a day with nothing.
+        let groups = "GROUP BY 1 HAVING sum(requests) > 0 ORDER BY 1";
+        let sql = format!("SELECT {by} AS name, {owner}{sums} FROM {schema}days WHERE {filter} {groups}");
         let named = |mut row: Value| Some((row.as_object_mut()?.shift_remove("name")?.as_str()?.into(), row));
         let groups: Map<_, _> = select(&sql, &parameters[..5])?.into_iter().filter_map(named).collect();
         Ok(json!({format!("{by}s"): groups, "pending": pending}))
@@ -169,15 +206,63 @@ fn imported(database: &Connection) -> Result<u64> {
     Ok(database.prepare_cached("SELECT position FROM spool")?.query_row([], |row| row.get::<_, i64>(0))? as u64)
 }
 
+/// A bill that supersedes another gets a new number, so that whoever reads on from the old one finds it.
 fn insert(database: &Connection, bill: &Bill) -> Result<()> {
     let Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens, completion_tokens } = bill;
     let sql = "INSERT INTO requests VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO NOTHING";
     let row =
         (id, spell(*time), tenant, key, model, outcome.to_string(), prompt_tokens, cached_tokens, completion_tokens);
-    Ok(database.prepare_cached(sql)?.execute(row).map(drop)?)
+    let add = || database.prepare_cached(sql)?.execute(row.clone());
+    if add()? == 0 && find(database, id)?.is_some_and(|old| bill.supersedes(&old)) {
+        let subtract = "
+            UPDATE days SET
+                requests = days.requests - 1,
+                failed = failed - (old.outcome = 'failed'),
+                prompt_tokens = days.prompt_tokens - old.prompt_tokens,
+                cached_tokens = days.cached_tokens - old.cached_tokens,
+                completion_tokens = days.completion_tokens - old.completion_tokens
+            FROM requests AS old
+            WHERE old.id = ? AND day = substr(old.time, 1, 10)
+                AND days.tenant = old.tenant AND days.key = old.key AND days.model = old.model";
+        for sql in [subtract, "DELETE FROM requests WHERE id = ?"] {
+            database.prepare_cached(sql)?.execute([id])?;
+        }
+        add()?;
+    }
+    Ok(())
+}
+
+fn find(database: &Connection, id: &str) -> Result<Option<Bill>> {
+    let mut statement = database.prepare_cached("SELECT * FROM requests WHERE id = ?")?;
+    statement.query_row([id], |row| Ok(read_bill(row))).optional()?.transpose()
+}
+
+fn read_bill(row: &Row<'_>) -> Result<Bill> {
+    Ok(Bill {
+        id: row.get("id")?,
+        time: serde_json::from_value(Value::String(row.get("time")?))?,
+        tenant: row.get("tenant")?,
+        key: row.get("key")?,
+        model: row.get("model")?,
+        outcome: serde_json::from_value(Value::String(row.get("outcome")?))?,
+        prompt_tokens: row.get("prompt_tokens")?,
+        cached_tokens: row.get("cached_tokens")?,
+        completion_tokens: row.get("completion_tokens")?,
+    })
 }
 
 impl Bill {
+    /// A checkpoint gives way to a later one and to the final bill. That gives way only to a later one that differs,
+    /// from a gateway whose predecessor had died before the reply's end went out.
+    fn supersedes(&self, old: &Self) -> bool {
+        match (self.outcome, old.outcome) {
+            (Outcome::Running, Outcome::Running) => self.tokens() > old.tokens(),
+            (_, Outcome::Running) => true,
+            (Outcome::Running, _) => false,
+            _ => self.time > old.time && (self.outcome, self.tokens()) != (old.outcome, old.tokens()),
+        }
+    }
+
     pub fn tokens(&self) -> u64 {
         u64::from(self.prompt_tokens) + u64::from(self.completion_tokens)
     }

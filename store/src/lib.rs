@@ -9,6 +9,7 @@ mod configuration;
 mod keys;
 mod ledger;
 mod models;
+mod repair;
 mod schema;
 mod secret;
 mod shared;
@@ -31,8 +32,10 @@ use rusqlite::{Connection, OpenFlags};
 pub use secret::KeyDigest;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-pub use shared::{Address, InFlight, Level, PATIENCE as SHARED_PATIENCE, Shared, Unit};
-pub use spool::Spool;
+pub use shared::{
+    Address, InFlight, Lease, LeaseRequest, LeasedElsewhere, Level, PATIENCE as SHARED_PATIENCE, Shared, Unit,
+};
+pub use spool::{SPOOL_FILE, Spool};
 pub use tenants::News;
 
 pub const DATABASE_FILE: &str = "standfast.db";
@@ -43,8 +46,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Store {
     database: Connection,
-    spool: Spool,
     folder: PathBuf,
+    inodes: repair::Inodes,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -82,6 +85,7 @@ impl Store {
         })?;
         let mut store = Self::open(folder)?;
         schema::migrate(&mut store.database)?;
+        Spool::create(folder)?;
         Ok(store)
     }
 
@@ -92,16 +96,16 @@ impl Store {
         let database = Connection::open_with_flags(std::path::absolute(folder.join(DATABASE_FILE))?, flags)?;
         database.busy_timeout(PATIENCE)?;
         database.pragma_update(None, "synchronous", "FULL")?;
-        Ok(Self { database, spool: Spool::open(folder)?, folder: folder.into() })
-    }
-
-    pub fn spool(&self) -> &Spool {
-        &self.spool
+        Ok(Self { database, folder: folder.into(), inodes: repair::inodes(folder) })
     }
 
     /// A consistent copy, while the server runs. The file must not exist.
     pub fn back_up(&mut self, file: &Path) -> Result<()> {
         self.import()?;
+        self.copy_to(file)
+    }
+
+    fn copy_to(&self, file: &Path) -> Result<()> {
         let file = std::path::absolute(file)?;
         create_private(&file)?;
         let path = file.as_os_str().as_encoded_bytes();

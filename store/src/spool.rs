@@ -1,18 +1,20 @@
 //! A ring of bills on their way into the ledger.
 //!
-//! Writing one is a single call that waits for no disk and no lock, and what is written outlives every process. The
-//! file's space is taken in advance, so a full disk does not stop that.
+//! A server writes them to a ring in shared memory, which waits for no disk, and copies that byte for byte to a file.
+//! So a copy can be repeated or come late, and a file that is lost can be written again. The file's space is taken in
+//! advance, so a full disk does not stop that.
 
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use rustix::fs::fstatvfs;
 
 use crate::{Bill, Result};
 
-const FILE: &str = "usage.spool";
+pub const SPOOL_FILE: &str = "usage.spool";
 /// Its size is this fraction of the free space, within these bounds.
 const FREE_SPACE_DIVISOR: u64 = 16;
 const BYTES_MIN: u64 = 256 << 10;
@@ -21,38 +23,81 @@ const BYTES_MAX: u64 = 8 << 20;
 /// on from lap to lap, so that an earlier lap's records do not pass for new ones.
 const HEAD_BYTES: usize = 2 * size_of::<u32>();
 const RECORD_BYTES_MAX: usize = 64 << 10;
+const CHUNK_BYTES: usize = 64 << 10;
 
 pub struct Spool {
     file: File,
+    offset: u64,
     size: u64,
 }
 
 impl Spool {
-    fn create(folder: &Path) -> io::Result<()> {
-        if folder.join(FILE).try_exists()? {
+    /// Makes the file if it is missing, and fills it up if it has been cut short.
+    pub(crate) fn create(folder: &Path) -> io::Result<()> {
+        if fs::metadata(folder.join(SPOOL_FILE)).is_ok_and(|file| file.len() >= BYTES_MIN) {
             return Ok(());
         }
-        let draft = folder.join(FILE).with_extension("new");
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        let space = fstatvfs(&file)?;
-        let size = (space.f_bavail.saturating_mul(space.f_frsize) / FREE_SPACE_DIVISOR).clamp(BYTES_MIN, BYTES_MAX);
-        // Not every file system can reserve space without writing to it.
-        file.write_all_at(&vec![0; size as usize], 0).and_then(|()| file.sync_all())?;
-        fs::rename(draft, folder.join(FILE))
+        let create = || {
+            let file = open_for_writing(folder)?;
+            let (space, length) = (fstatvfs(&file)?, file.metadata()?.len());
+            let size = (space.f_bavail.saturating_mul(space.f_frsize) / FREE_SPACE_DIVISOR).clamp(BYTES_MIN, BYTES_MAX);
+            // Not every file system can reserve space without writing to it.
+            file.write_all_at(&vec![0; size.saturating_sub(length) as usize], length)?;
+            file.sync_all().and_then(|()| File::open(folder)?.sync_all())
+        };
+        create().map_err(named)
     }
 
-    pub(crate) fn open(folder: &Path) -> Result<Self> {
-        let named = |error: io::Error| io::Error::new(error.kind(), format!("{FILE}: {error}"));
-        Self::create(folder).map_err(named)?;
-        let file = File::options().read(true).write(true).open(folder.join(FILE)).map_err(named)?;
-        match file.metadata()?.len() {
-            size @ BYTES_MIN.. => Ok(Self { file, size }),
-            _ => Err(named(io::Error::other("it has been cut short; delete it, and another is made")).into()),
+    /// For reading. `None` if it is missing or empty, which a running server mends.
+    pub(crate) fn open(folder: &Path) -> io::Result<Option<Self>> {
+        let file = match File::open(folder.join(SPOOL_FILE)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            file => file.map_err(named)?,
+        };
+        let size = file.metadata()?.len();
+        Ok((size > 0).then_some(Self { file, offset: 0, size }))
+    }
+
+    /// The size for a ring in memory that is to be copied to the file in `folder`.
+    pub fn size_in(folder: &Path) -> u64 {
+        fs::metadata(folder.join(SPOOL_FILE)).map_or(BYTES_MIN, |file| file.len().clamp(BYTES_MIN, BYTES_MAX))
+    }
+
+    pub fn in_memory((file, offset): (File, u64), size: u64) -> Self {
+        Self { file, offset, size }
+    }
+
+    /// Opens the file to which this ring has been copied so far, if that is still in its place.
+    pub fn reopen_copy(&self, folder: &Path, inode: u64) -> io::Result<Option<Self>> {
+        let copy = || Ok(Self { file: open_for_writing(folder)?, offset: 0, size: self.size });
+        self.has_copy(folder, inode).then(copy).transpose()
+    }
+
+    pub fn has_copy(&self, folder: &Path, inode: u64) -> bool {
+        fs::metadata(folder.join(SPOOL_FILE)).is_ok_and(|file| (file.ino(), file.len()) == (inode, self.size))
+    }
+
+    /// Makes the file hold `bills` and nothing else, and gives its inode. After a power cut, whole records can lie
+    /// beyond a torn one, and a reader would take them for the successors of the next that is written.
+    pub fn make_copy(&self, folder: &Path, bills: Range<u64>) -> io::Result<(Self, u64)> {
+        let (mut wanted, bytes) = (vec![0; self.size as usize], self.read_range(&bills)?);
+        wanted[..bytes.len()].copy_from_slice(&bytes);
+        wanted.rotate_right((bills.start % self.size) as usize);
+        let (file, mut found) = (open_for_writing(folder)?, vec![0; CHUNK_BYTES]);
+        for (chunk, offset) in wanted.chunks(CHUNK_BYTES).zip((0..).step_by(CHUNK_BYTES)) {
+            let found = &mut found[..chunk.len()];
+            if file.read_exact_at(found, offset).is_err() || found != chunk {
+                file.write_all_at(chunk, offset)?;
+            }
         }
+        file.set_len(self.size).and_then(|()| file.sync_all()).and_then(|()| File::open(folder)?.sync_all())?;
+        let inode = file.metadata()?.ino();
+        Ok((Self { file, offset: 0, size: self.size }, inode))
     }
 
-    pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self { file: self.file.try_clone()?, size: self.size })
+    /// They are on the disk when it returns.
+    pub fn sync_to(&self, copy: &Self, bills: Range<u64>) -> io::Result<()> {
+        copy.write(bills.start, &self.read_range(&bills)?).and_then(|()| copy.file.sync_data())
     }
 
     pub fn size(&self) -> u64 {
@@ -67,16 +112,19 @@ impl Spool {
         if record.len() > RECORD_BYTES_MAX || end.saturating_sub(imported) + record.len() as u64 > self.size {
             return Err(io::ErrorKind::StorageFull.into());
         }
-        let (first, wrapped) = record.split_at(self.until_wrap(*end, record.len()));
-        self.file.write_all_at(first, *end % self.size).and_then(|()| self.file.write_all_at(wrapped, 0))?;
+        self.write(*end, &record)?;
         *end += record.len() as u64;
         Ok(())
     }
 
-    /// The position after the last whole record.
-    pub fn end(&self, mut position: u64) -> io::Result<u64> {
-        while self.next_record(&mut position)?.is_some() {}
-        Ok(position)
+    /// Copies the whole records from `start` on, and gives the position after them.
+    pub(crate) fn copy_bills(&self, to: &Self, start: u64) -> io::Result<u64> {
+        let mut end = start;
+        while self.next_record(&mut end)?.is_some() {}
+        if end - start > to.size {
+            return Err(named(io::ErrorKind::FileTooLarge.into()));
+        }
+        to.write(start, &self.read_range(&(start..end))?).map(|()| end)
     }
 
     pub(crate) fn next_bill(&self, position: &mut u64) -> Result<Option<Bill>> {
@@ -95,16 +143,38 @@ impl Spool {
             .inspect(|json| *position += (HEAD_BYTES + json.len()) as u64))
     }
 
+    fn read_range(&self, range: &Range<u64>) -> io::Result<Vec<u8>> {
+        self.read(range.start, range.end.saturating_sub(range.start).min(self.size) as usize)
+    }
+
+    /// What has been cut off the file reads as zeros.
     fn read(&self, position: u64, length: usize) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; length];
         let (first, wrapped) = bytes.split_at_mut(self.until_wrap(position, length));
-        self.file.read_exact_at(first, position % self.size).and_then(|()| self.file.read_exact_at(wrapped, 0))?;
-        Ok(bytes)
+        let read = self.file.read_exact_at(first, self.offset + position % self.size);
+        match read.and_then(|()| self.file.read_exact_at(wrapped, self.offset)) {
+            Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => Err(error),
+            _ => Ok(bytes),
+        }
+    }
+
+    fn write(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
+        let (first, wrapped) = bytes.split_at(self.until_wrap(position, bytes.len()));
+        self.file.write_all_at(first, self.offset + position % self.size)?;
+        self.file.write_all_at(wrapped, self.offset)
     }
 
     fn until_wrap(&self, position: u64, length: usize) -> usize {
         length.min((self.size - position % self.size) as usize)
     }
+}
+
+fn open_for_writing(folder: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).mode(0o600).open(folder.join(SPOOL_FILE))
+}
+
+fn named(error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{SPOOL_FILE}: {error}"))
 }
 
 fn checksum(position: u64, json: &[u8]) -> u32 {

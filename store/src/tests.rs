@@ -42,8 +42,8 @@ proptest! {
     #[test]
     fn every_bill_is_counted_once_over_laps_deaths_and_repeats(steps in prop::collection::vec((0..9000usize, 0..12), 200..400)) {
         let (folder, mut store) = store();
-        let (spool, file) = (store.spool().try_clone().unwrap(), folder.path().join("usage.spool"));
-        let (file, mut end) = (File::options().write(true).open(file).unwrap(), 0);
+        let file = File::options().read(true).write(true).open(folder.path().join(SPOOL_FILE)).unwrap();
+        let (spool, mut end) = (Spool::in_memory((file.try_clone().unwrap(), 0), 256 << 10), 0);
         for (id, &(size, fate)) in steps.iter().enumerate() {
             let (bill, start) = (Bill { model: "m".repeat(size), ..bill(id, "a", NOON) }, end);
             while spool.append(&bill, store.imported().unwrap(), &mut end).is_err() {
@@ -55,7 +55,7 @@ proptest! {
                 prop_assert_eq!(store.import().unwrap(), start);
             }
             if fate <= 1 {
-                end = spool.end(store.import().unwrap()).unwrap();
+                end = store.import().unwrap();
                 spool.append(&bill, store.imported().unwrap(), &mut end).unwrap();
             }
         }
@@ -64,6 +64,43 @@ proptest! {
         prop_assert_eq!(&usage["tenants"]["a"]["requests"], steps.len());
         prop_assert_eq!(&usage["tenants"]["a"]["completion_tokens"], 4 * steps.len());
     }
+}
+
+#[test]
+fn a_later_bill_takes_the_place_of_a_checkpoint_also_on_another_day() {
+    let (_folder, mut store) = store();
+    let (eve, morning, later) = ("2030-01-01T23:59:59Z", "2030-01-02T00:00:01Z", "2030-01-02T00:00:02Z");
+    // Each bill, and then the day's sums of failures and completion tokens.
+    for (outcome, time, completion_tokens, day, sums) in [
+        (Outcome::Running, eve, 5, "2030-01-01", [0, 5]),
+        (Outcome::Running, eve, 9, "2030-01-01", [0, 9]),
+        (Outcome::Running, morning, 7, "2030-01-01", [0, 9]),
+        (Outcome::Complete, morning, 12, "2030-01-02", [0, 12]),
+        (Outcome::Running, later, 20, "2030-01-02", [0, 12]),
+        (Outcome::Failed, later, 0, "2030-01-02", [1, 0]),
+        (Outcome::Complete, morning, 12, "2030-01-02", [1, 0]),
+    ] {
+        store.record(&[Bill { outcome, completion_tokens, ..bill(0, "a", time) }]).unwrap();
+        let days = store.usage(&UsageQuery { by: Grouping::Day, ..UsageQuery::default() }).unwrap();
+        let found = json!({"requests": 1, "failed": sums[0], "prompt_tokens": 3, "cached_tokens": 0, "completion_tokens": sums[1]});
+        assert_eq!(days["days"], json!({day: found}));
+    }
+}
+
+#[test]
+fn a_start_keeps_the_bills_before_a_torn_record_and_clears_those_after_it() {
+    let (folder, mut store) = store();
+    let memory = || Spool::in_memory((tempfile::tempfile().unwrap(), 4096), Spool::size_in(folder.path()));
+    let (before, after, mut end) = (memory(), memory(), 0);
+    let ends = [0, 1, 2].map(|id| before.append(&bill(id, "a", NOON), 0, &mut end).map(|()| end).unwrap());
+    before.make_copy(folder.path(), 0..end).unwrap();
+    File::options().write(true).open(folder.path().join(SPOOL_FILE)).unwrap().write_all_at(b"?", ends[1] - 1).unwrap();
+
+    assert_eq!(store.load_spool(&after).unwrap(), 0..ends[0]);
+    let ((copy, _), mut end) = (after.make_copy(folder.path(), 0..ends[0]).unwrap(), ends[0]);
+    after.append(&bill(3, "a", NOON), 0, &mut end).unwrap();
+    after.sync_to(&copy, ends[0]..end).unwrap();
+    assert_eq!((store.import().unwrap(), end), (ends[1], ends[1]));
 }
 
 #[test]

@@ -12,6 +12,8 @@ use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Client, Launch, Server, wait_for};
 
+use crate::cluster_support::{SECRET, Token, kill_whole, nodes};
+use crate::durability::with_faults;
 use crate::operator::*;
 use crate::support::*;
 
@@ -49,17 +51,33 @@ pub fn assert_ledger(operator: &Client, told: &Told) {
     );
 }
 
+/// A stream whose events name their tokens.
+pub fn counted() -> Value {
+    with(&endless(), json!({"prompt": [1, 2], "return_token_ids": true}))
+}
+
+/// What the events of a [`counted`] stream have had.
+pub fn sent(events: &[String]) -> (String, (u64, u64)) {
+    let events: Vec<Value> = events.iter().filter_map(|event| serde_json::from_str(event).ok()).collect();
+    let ids = events.iter().filter_map(|event| event["choices"][0]["token_ids"].as_array());
+    (events[0]["id"].as_str().unwrap().into(), (2, ids.map(Vec::len).sum::<usize>() as u64))
+}
+
+pub fn ledger(server: &Server) -> Vec<Value> {
+    serde_json::from_value(operator(server).get("/admin/usage?by=request").unwrap().json["requests"].take()).unwrap()
+}
+
 /// As a power cut would, but for the page cache.
-fn kill_all_and_restart(server: &mut Server) {
+pub fn kill_all(server: &mut Server) {
+    process::signal(server.keeper_pid(), Signal::STOP).unwrap();
     let doors = fs::read_dir(server.state_dir().join("sockets")).unwrap();
-    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
-    server.wait_for_exit().unwrap();
-    let pids: Vec<u32> = doors.filter_map(|door| door.unwrap().file_name().to_str()?.parse().ok()).collect();
+    let mut pids: Vec<u32> = doors.filter_map(|door| door.unwrap().file_name().to_str()?.parse().ok()).collect();
+    pids.push(server.keeper_pid());
     for signal in [Signal::STOP, Signal::KILL] {
         pids.iter().for_each(|&pid| _ = process::signal(pid, signal));
     }
+    server.wait_for_exit().unwrap();
     wait_for("their end", || pids.iter().all(|&pid| !process::is_alive(pid)).then_some(())).unwrap();
-    server.run_again().unwrap();
 }
 
 #[test]
@@ -80,7 +98,8 @@ fn with_a_kill_in_every_request_and_a_full_restart_the_ledger_is_what_clients_we
         }
     }
     all.extend([told(&post(&server.client.with_key(&key), &short()))]);
-    kill_all_and_restart(&mut server);
+    kill_all(&mut server);
+    server.run_again().unwrap();
     assert_eq!(server.status().unwrap().recoveries_total, 0);
     assert_ledger(&operator(&server), &all);
 }
@@ -105,21 +124,83 @@ fn gateways_that_die_at_any_moment_of_short_requests_bill_each_once() {
 }
 
 #[test]
-fn a_hang_up_pays_for_what_was_made_and_a_failure_or_a_refusal_for_nothing() {
+fn a_hang_up_pays_for_what_was_made_a_timeout_for_what_was_sent_and_a_refusal_for_nothing() {
     let server = serve_slowly("max_running = 1\nqueue_timeout = '200ms'\nrequest_timeout = '2s'");
     let client = add_tenant(&server, "a", json!({}));
-    let timed_out = stream(&client, &endless());
+    let timed_out = stream(&client, &counted());
     assert_error(&client.post(TEXT, &short()).unwrap(), 503, "queue_timeout");
     assert_error(&client.post(TEXT, &json!({})).unwrap(), 400, "invalid_value");
-    assert_ends_in_error(&drain(timed_out), "request_timeout");
+    let events = drain(timed_out);
+    assert_ends_in_error(&events, "request_timeout");
     stream(&client, &with(&endless(), json!({"return_token_ids": true}))).nth(10).unwrap().unwrap();
     wait_for_metric(&server, "standfast_requests_running", 0.0);
 
-    let rows = command_json(&server, &["usage", "--by", "request"])["requests"].take();
-    let [failed, hung_up] = &rows.as_array().unwrap()[..] else { panic!("{rows}") };
-    assert_eq!((&failed["outcome"], tokens(&failed["id"], failed).1), (&json!("failed"), (0, 0)));
+    let rows = ledger(&server);
+    let [failed, hung_up] = &rows[..] else { panic!("{rows:?}") };
+    assert_eq!((&failed["outcome"], tokens(&failed["id"], failed)), (&json!("failed"), sent(&events)));
     let (prompt, completion) = tokens(&hung_up["id"], hung_up).1;
     assert!(hung_up["outcome"] == "hung_up" && prompt >= 9 && completion >= 10, "{hung_up}");
+}
+
+#[test]
+fn a_drain_bills_the_tokens_that_went_out_against_the_budget_and_nothing_for_an_unsent_reply() {
+    let mut server = serve_slowly("drain_timeout = '100ms'");
+    let key = issue_key(&server, "a", json!({}));
+    let client = server.client.with_key(&key);
+    let mut unstreamed = send_unread(&client, &endless());
+    // Once it has said five letters, it always holds the last five back, in case the stop string follows.
+    let held = with(&endless(), json!({"prompt": [1, 2], "logit_bias": {"97": 100}, "stop": "aaaaab"}));
+    let [(mut choices, mut counted), (mut letters, mut held)] =
+        [with(&counted(), json!({"n": 3})), held].map(|body| (Vec::new(), stream(&client, &body)));
+    choices.extend(counted.by_ref().take(20).map(Result::unwrap));
+    letters.extend(held.by_ref().take(20).map(Result::unwrap));
+    let [choices, letters] = thread::scope(|scope| {
+        let rest =
+            [(choices, counted), (letters, held)].map(|(start, rest)| scope.spawn(|| [start, drain(rest)].concat()));
+        stop(&mut server);
+        rest.map(|events| events.join().unwrap())
+    });
+    [&choices, &letters].into_iter().for_each(|events| assert_ends_in_error(events, "shutting_down"));
+    assert_eq!(status_line(&mut unstreamed), "HTTP/1.1 503");
+    server.run_again().unwrap();
+
+    let mut billed: Told = ledger(&server).iter().map(|row| tokens(&row["id"], row)).collect();
+    let total: u64 = billed.values().map(|(prompt, completion)| prompt + completion).sum();
+    assert_eq!(billed.remove(&sent(&choices).0), Some(sent(&choices).1));
+    assert_eq!(billed.remove(&sent(&letters).0), Some((2, letters.len() as u64 - 1)));
+    assert_eq!(Vec::from_iter(billed.into_values()), [(0, 0)]);
+    command(&server, &["tenant", "set", "a", "--tokens-per-month", &(total + 5).to_string()]);
+    post(&server.client.with_key(&key), &short());
+    assert_error(&server.client.with_key(&key).post(TEXT, &short()).unwrap(), 429, "insufficient_quota");
+}
+
+#[test]
+fn a_stream_whose_node_is_lost_is_billed_as_far_as_it_came() {
+    let token = Token::new(SECRET);
+    let worker = token.worker(TINY).start().unwrap();
+    let front = token.front(TINY, &[&worker]).config("limits.reissue_timeout = '200ms'").unwrap().start().unwrap();
+    nodes(&front, 1, 0);
+    let mut events = stream(&add_tenant(&front, "a", json!({})), &counted());
+    let start: Vec<_> = events.by_ref().take(20).map(Result::unwrap).collect();
+    kill_whole(&worker);
+    let events = [start, drain(events)].concat();
+    assert_ends_in_error(&events, "generation_failed");
+    assert_ledger(&operator(&front), &Told::from([sent(&events)]));
+}
+
+#[test]
+fn a_request_that_is_given_up_for_crashing_gateways_pays_only_for_what_was_sent() {
+    let (_faults, launch) = with_faults();
+    // The usage comes last, so every token has been made by then.
+    let server = launch.env("CRASH_ON", r#""total_tokens":777"#).start().unwrap();
+    let (client, body) = (add_tenant(&server, "a", json!({})), with(&counted(), json!({"max_tokens": 775})));
+    let reply = client.post(TEXT, &body).unwrap();
+    assert_error(&reply, 500, "generation_failed");
+    let events = drain(stream(&client, &body));
+    assert_ends_in_error(&events, "generation_failed");
+    assert!((1..775).contains(&sent(&events).1.1));
+    let unsent = (reply.headers["x-request-id"].to_str().unwrap().into(), (0, 0));
+    assert_ledger(&operator(&server), &Told::from([unsent, sent(&events)]));
 }
 
 #[test]

@@ -1,12 +1,15 @@
 //! Tenants' limits, and their shares of a server that is full.
 
 use std::io::Read;
+use std::thread;
 
 use serde_json::json;
 use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Reply, wait_for};
 
+use crate::billing::{counted, sent, told_by_stream};
+use crate::cluster_support::freeze;
 use crate::operator::*;
 use crate::support::*;
 
@@ -124,4 +127,37 @@ fn a_reply_without_max_tokens_ends_with_the_budget_and_a_higher_limit_counts_at_
     assert_error(&client.post(TEXT, &short()).unwrap(), 429, "rate_limit_exceeded");
     command(&server, &["tenant", "set", "a", "--tokens-per-minute", "2000"]);
     post(&client, &short());
+}
+
+#[test]
+fn replies_without_max_tokens_share_a_budget_to_its_last_token_through_kills() {
+    let server = serve_slowly(PATIENT);
+    let [tiny, greedy] = [("tiny", 10_000), ("greedy", 3000)]
+        .map(|(name, budget)| add_tenant(&server, name, json!({"tokens_per_month": budget})));
+    let executor = freeze(&server);
+    let brief = with(&chat("hi"), json!({"logit_bias": {"97": 100}, "stop": "aaa"}));
+    let mut chats = [0; 4].map(|_| send_unread(&tiny, &brief));
+    let spent: u64 = thread::scope(|scope| {
+        let greedy = &greedy;
+        let replies = [0, 1, 2, 3].map(|index| {
+            scope.spawn(move || {
+                let body = with(&counted(), json!({"n": 1 + index / 2}));
+                if index % 2 == 1 {
+                    return post(greedy, &body);
+                }
+                let events = drain(stream(greedy, &body));
+                assert_eq!(told_by_stream(&events), sent(&events));
+                assert_eq!(Answer::of(&events).finish, "length".repeat(1 + index / 2));
+                serde_json::from_str(&events[events.len() - 2]).unwrap()
+            })
+        });
+        wait_for_metric(&server, "standfast_requests_open", 8.0);
+        process::signal(executor, Signal::CONT).unwrap();
+        (0..3).for_each(|_| replace(&server, Role::Gateway));
+        replies.map(|reply| reply.join().unwrap()["usage"]["total_tokens"].as_u64().unwrap()).iter().sum()
+    });
+    assert_eq!(chats.each_mut().map(status_line), ["HTTP/1.1 200"; 4]);
+    assert_eq!(spent, 3000);
+    assert_eq!(command_json(&server, &["usage"])["tenants"]["greedy"]["completion_tokens"], 3000 - 4 * 2);
+    assert_error(&greedy.post(TEXT, &endless()).unwrap(), 429, "insufficient_quota");
 }

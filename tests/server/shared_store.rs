@@ -11,7 +11,7 @@ use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Server, wait_for};
 
-use crate::billing::{Told, assert_ledger, told, told_by_stream};
+use crate::billing::{Told, assert_ledger, counted, ledger, sent, told, told_by_stream};
 use crate::operator::*;
 use crate::store_support::Postgres;
 use crate::support::*;
@@ -131,7 +131,67 @@ fn each_limit_counts_what_both_servers_admit() {
     postgres.stop();
     restart(&mut b);
     assert_error(&ask(&b, 2, &twenty), 429, budget);
-    assert_eq!(ask(&b, 2, &with(&twenty, json!({"max_tokens": 5}))).status, 200);
+    // The other server may be spending the last ten tokens.
+    assert_error(&ask(&b, 2, &with(&twenty, json!({"max_tokens": 5}))), 503, "store_unavailable");
+    assert_eq!(ask(&b, 4, &twenty).status, 200);
+}
+
+#[test]
+fn two_servers_spend_a_budget_once_and_only_their_leases_while_they_are_cut_off() {
+    let mut postgres = Postgres::start();
+    let servers = two_servers(&postgres, "");
+    let keys = [("grows", 2000), ("fixed", 100), ("cut-off", 400)]
+        .map(|(name, budget)| issue_key(&servers[0], name, json!({"tokens_per_month": budget})));
+    wait_for_key(&servers[1], &keys[2], 200);
+    // On both at once, until each refuses.
+    let spend = |key: &str, body: &Value, status: u16| -> u64 {
+        let on = |server: &Server| {
+            let mut spent = 0;
+            loop {
+                let reply = server.client.with_key(key).post(TEXT, body).unwrap();
+                let Some(tokens) = reply.json["usage"]["total_tokens"].as_u64() else {
+                    assert_eq!(reply.status, status, "{}", reply.text);
+                    return spent;
+                };
+                spent += tokens;
+            }
+        };
+        thread::scope(|scope| servers.each_ref().map(|server| scope.spawn(|| on(server))).map(|on| on.join().unwrap()))
+            .iter()
+            .sum()
+    };
+    // Two tokens are too few for a further request.
+    assert!((1998..=2000).contains(&spend(&keys[0], &counted(), 429)));
+    let all = json!({"prompt": [1], "max_tokens": 89, "ignore_eos": true});
+    servers.iter().for_each(|server| _ = post(&server.client.with_key(&keys[1]), &short()));
+    // It needs what the other server has in hand.
+    pass_on(&servers[1], &servers[0]);
+    assert_eq!(spend(&keys[1], &all, 429), 90);
+
+    servers.iter().for_each(|server| _ = post(&server.client.with_key(&keys[2]), &short()));
+    postgres.stop();
+    servers.iter().for_each(|server| wait_for_metric(server, "standfast_store_up", 0.0));
+    let cut_off = spend(&keys[2], &short(), 503);
+    assert!((50..390).contains(&cut_off), "{cut_off}");
+    postgres.start_again();
+    servers.iter().for_each(|server| wait_for_metric(server, "standfast_store_up", 1.0));
+    assert_eq!(10 + cut_off + spend(&keys[2], &short(), 429), 400);
+}
+
+#[test]
+fn the_store_has_a_running_reply_until_its_final_bill_takes_that_place() {
+    let postgres = Postgres::start();
+    let [mut a, b] = two_servers(&postgres, &format!("limits = {{ drain_timeout = '1ms', {PATIENT} }}"));
+    let events = stream(&add_tenant(&a, "a", json!({})), &counted());
+    let events = thread::scope(|scope| {
+        let events = scope.spawn(|| drain(events));
+        let row = wait_for("a checkpoint", || ledger(&b).pop()).unwrap();
+        assert!(row["outcome"] == "running" && row["completion_tokens"].as_u64() > Some(0), "{row}");
+        stop(&mut a);
+        events.join().unwrap()
+    });
+    assert_ledger(&operator(&b), &Told::from([sent(&events)]));
+    assert_eq!(command_json(&b, &["usage"])["tenants"]["a"]["failed"], 1);
 }
 
 #[test]

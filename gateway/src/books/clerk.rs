@@ -1,80 +1,94 @@
-//! The thread that copies bills from the spool into the ledger, so that no stream waits for the disk.
+//! The thread that copies bills from the spool into the ledger, so that no stream waits for the database.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, OnceLock, mpsc};
 use std::time::Duration;
 use std::{io, mem, thread};
 
-use standfast_store::{Bill, Store};
+use standfast_journal::Meters;
+use standfast_store::{Bill, Result};
+
+use super::database::Database;
+use super::lock;
+use super::spooler::Spooler;
+use crate::directory::Directory;
 
 /// Bills gather this long, and share one transaction.
 const GATHERING: Duration = Duration::from_millis(250);
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// How long the streams of a gateway that takes over may wait for the store's news.
+const TAKEOVER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Clerk {
-    bell: SyncSender<()>,
-    tray: Arc<Tray>,
-}
-
-struct Tray {
-    store: Mutex<Store>,
-    /// How far the spool is in the ledger.
-    imported: AtomicU64,
+    database: Mutex<Database>,
+    directory: Arc<Directory>,
+    meters: Arc<Meters>,
+    /// Once this gateway has taken over.
+    spooler: OnceLock<Arc<Spooler>>,
+    /// Whether it has read the tenants and keys since then.
+    has_caught_up: AtomicBool,
     /// Those that the spool has refused.
     loose: Mutex<Vec<Bill>>,
+    fault: Mutex<Option<String>>,
 }
 
 impl Clerk {
-    pub fn new(store: Store) -> io::Result<Self> {
-        let tray = Arc::new(Tray { store: Mutex::new(store), imported: AtomicU64::new(0), loose: Mutex::default() });
-        let ((bell, rings), shared) = (sync_channel(1), Arc::clone(&tray));
-        thread::Builder::new().name("clerk".into()).spawn(move || shared.work(&rings))?;
-        Ok(Self { bell, tray })
+    pub fn start(database: Database, directory: Arc<Directory>, meters: Arc<Meters>) -> io::Result<Arc<Self>> {
+        let this = Arc::new(Self {
+            database: Mutex::new(database),
+            directory,
+            meters,
+            spooler: OnceLock::new(),
+            has_caught_up: AtomicBool::new(false),
+            loose: Mutex::default(),
+            fault: Mutex::default(),
+        });
+        let shared = Arc::clone(&this);
+        thread::Builder::new().name("clerk".into()).spawn(move || shared.work())?;
+        Ok(this)
     }
 
-    /// It may have to wait for the disk, once the clerk has been rung.
-    pub fn store(&self) -> MutexGuard<'_, Store> {
-        lock(&self.tray.store)
+    /// Says whether any tenant may have changed.
+    pub fn take_over(self: &Arc<Self>, spooler: Arc<Spooler>, is_first: bool) -> io::Result<bool> {
+        let ((sender, news), shared) = (mpsc::channel(), Arc::clone(self));
+        let _ = self.spooler.set(spooler);
+        thread::Builder::new().spawn(move || sender.send(shared.catch_up(&mut lock(&shared.database))))?;
+        let news = news.recv_timeout(if is_first { Duration::MAX } else { TAKEOVER_TIMEOUT });
+        Ok(!matches!(news, Ok(Ok(false))))
     }
 
-    pub fn imported(&self) -> u64 {
-        self.tray.imported.load(Relaxed)
-    }
-
-    pub fn begin_at(&self, imported: u64) {
-        self.tray.imported.store(imported, Relaxed);
-    }
-
-    pub fn ring(&self) {
-        let _ = self.bell.try_send(());
+    pub fn spooler(&self) -> Option<&Spooler> {
+        self.spooler.get().map(Arc::as_ref)
     }
 
     pub fn hand_over(&self, bill: Bill) {
-        lock(&self.tray.loose).push(bill);
+        lock(&self.loose).push(bill);
     }
 
-    pub fn has_loose_bills(&self) -> bool {
-        !lock(&self.tray.loose).is_empty()
+    /// Why no new request may be taken.
+    pub fn fault(&self) -> Option<String> {
+        let behind = || (!self.has_caught_up.load(Relaxed)).then(|| "the store has not been read yet".into());
+        let loose = || (!lock(&self.loose).is_empty()).then(|| "bills wait in memory".into());
+        lock(&self.fault).clone().or_else(behind).or_else(loose)
     }
 
     /// What fails here stays in the spool, for whoever opens the store next.
     pub fn finish(&self) {
-        if let Err(error) = self.tray.file() {
+        if let Some(Err(error)) = self.spooler().map(|spooler| self.file(spooler)) {
             tracing::warn!("some usage is still to be written to the ledger: {error}");
         }
     }
-}
 
-impl Tray {
-    fn work(&self, rings: &Receiver<()>) {
+    fn work(&self) {
         let mut is_failing = false;
-        let patience = |is_failing| if is_failing { RETRY_PAUSE } else { Duration::MAX };
-        while rings.recv_timeout(patience(is_failing)) != Err(RecvTimeoutError::Disconnected) {
-            thread::sleep(GATHERING);
-            let _ = rings.try_recv();
-            match (self.file(), is_failing) {
+        loop {
+            thread::sleep(if is_failing { RETRY_PAUSE } else { GATHERING });
+            let Some(spooler) = self.spooler() else {
+                let _ = lock(&self.database).follow();
+                continue;
+            };
+            match (self.file(spooler), is_failing) {
                 (Err(error), false) => {
                     tracing::error!("cannot write to the ledger, so usage waits in the spool: {error}")
                 }
@@ -85,14 +99,32 @@ impl Tray {
         }
     }
 
-    fn file(&self) -> standfast_store::Result<()> {
-        let mut store = lock(&self.store);
-        self.imported.store(store.import()?, Relaxed);
-        let loose = mem::take(&mut *lock(&self.loose));
-        store.record(&loose).inspect_err(|_| lock(&self.loose).extend(loose))
+    fn catch_up(&self, database: &mut Database) -> Result<bool> {
+        database.follow()?;
+        let has_changed = self.directory.catch_up(database.store()?)?;
+        self.has_caught_up.store(true, Relaxed);
+        Ok(has_changed)
     }
-}
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    fn file(&self, spooler: &Spooler) -> Result<()> {
+        let mut database = lock(&self.database);
+        // Bills that went into a lost database would leave the spool.
+        database.repair().inspect_err(|error| *lock(&self.fault) = Some(database.describe(error)))?;
+        let filed = self.import(&mut database, spooler);
+        let damage = filed.as_ref().err().filter(|error| error.is_damage()).map(|error| database.describe(error));
+        *lock(&self.fault) = damage.or_else(|| database.check_writable().err());
+        filed
+    }
+
+    fn import(&self, database: &mut Database, spooler: &Spooler) -> Result<()> {
+        if !self.has_caught_up.load(Relaxed) {
+            self.catch_up(database)?;
+        }
+        let (store, header) = (database.store()?, self.meters.spool_header());
+        if !spooler.backlog().is_empty() {
+            header.imported.fetch_max(store.import_from(&spooler.memory, header.end.load(Acquire))?, Release);
+        }
+        let loose = mem::take(&mut *lock(&self.loose));
+        if loose.is_empty() { Ok(()) } else { store.record(&loose).inspect_err(|_| lock(&self.loose).extend(loose)) }
+    }
 }

@@ -57,12 +57,16 @@ impl Liaison {
     }
 
     fn work(&mut self) {
+        if let Err(error) = self.gateway.books.load_leases() {
+            tracing::warn!("cannot read this server's leases of budgets: {error}");
+        }
         loop {
             // The settings are read each time, since a reload may have changed the password.
-            let connected = connect(&self.gateway.settings.load_full());
+            let connected = self.gateway.books.open_store().and_then(|_| connect(&self.gateway.settings.load_full()));
             let Err(error) = connected.and_then(|shared| self.keep_in_step(shared));
             self.gateway.books.forget_flights_elsewhere();
-            let replica = Store::open(&self.gateway.settings.load().state_dir);
+            self.gateway.books.note_store_down();
+            let replica = self.gateway.books.open_store();
             let _ = replica.and_then(|replica| self.heed(&replica));
             self.note(Some(error.to_string()));
             thread::sleep(RETRY_PAUSE);
@@ -70,14 +74,18 @@ impl Liaison {
     }
 
     fn keep_in_step(&mut self, mut shared: Shared) -> Result<std::convert::Infallible> {
+        let mut leased_month = None;
         loop {
+            // Another connection is needed once the state directory's database has been written again.
+            shared.replica().check_in_place()?;
             shared.catch_up()?;
             self.gateway.directory.catch_up(shared.replica())?;
             let has_more_bills = self.exchange(&mut shared)?;
+            self.gateway.books.review_leases(&mut shared, &mut leased_month)?;
             self.heed(shared.replica())?;
             self.note(None);
             if !has_more_bills {
-                thread::sleep(ROUND_PAUSE);
+                self.gateway.books.renew_leases_for(&mut shared, ROUND_PAUSE)?;
             }
         }
     }

@@ -1,64 +1,67 @@
 //! What tenants have used: their limits, and each request's bill.
 //!
-//! A bill is written before the end of its reply is, and before its slot is closed. A successor that cannot tell
-//! whether it was written writes it again, and the ledger keeps the first.
+//! A bill is written before the end of its reply is, and before its slot is closed. A successor that finds that end
+//! unrecorded bills the request again, and the ledger keeps one bill for each id.
 
+mod budget;
+mod charge;
 mod clerk;
+mod database;
+mod leases;
 mod liaison;
 mod quota;
 mod sharing;
+mod spooler;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+pub use charge::Charge;
 use jiff::Timestamp;
 pub use liaison::Liaison;
 pub use quota::{Demand, Limit};
 use standfast_control::{GatewaySettings, Tenant};
 use standfast_ipc::monotonic_now;
 use standfast_journal::{Journal, Meters, Place, Request, Tab};
-use standfast_store::{Bill, InFlight, Month, Outcome, Spool, Store, Unit};
+use standfast_store::{Bill, DATABASE_FILE, InFlight, Month, Outcome, Store, Unit};
+use tokio::sync::watch;
 
 use self::clerk::Clerk;
+use self::database::Database;
+use self::leases::Leases;
 use self::quota::Quota;
 use self::sharing::Takings;
+use self::spooler::Spooler;
 use crate::directory::Directory;
 use crate::error::ApiError;
 
 pub struct Books {
     directory: Arc<Directory>,
-    meters: Meters,
-    spool: Spool,
-    clerk: Clerk,
+    meters: Arc<Meters>,
+    folder: PathBuf,
+    clerk: Arc<Clerk>,
+    /// Why new requests are refused, as it was last logged.
+    fault: Mutex<Option<String>>,
+    /// Held from a request's check to its charge. It is taken before `state`.
+    admitting: Mutex<()>,
     /// Its lock also keeps the liaison and the thread that serves from using the meters at once.
     state: Mutex<State>,
+    /// Wakes the liaison for a request that waits for a lease.
+    lease_bell: Condvar,
+    lease_news: watch::Sender<()>,
 }
 
 #[derive(Default)]
 struct State {
-    spool_end: u64,
     /// By tenant. It is derived from the journals.
     in_flight: HashMap<String, InFlight>,
     /// On the other servers of a shared store.
     in_flight_elsewhere: HashMap<String, InFlight>,
-    /// Only with a shared store.
+    /// Both only with a shared store.
     takings: Option<Takings>,
-}
-
-/// A request that counts against its tenant's limits until it is settled.
-pub struct Charge {
-    id: String,
-    tenant: String,
-    key: String,
-    model: String,
-    /// The first choice of each prompt.
-    payers: Vec<Place>,
-    /// For an encoder, each input's tokens.
-    inputs: Vec<usize>,
-    prompt_tokens: u32,
-    /// By the limit for a minute, and by the budget.
-    counted_tokens: u64,
-    tokens_max: u64,
+    leases: Option<Leases>,
 }
 
 impl Books {
@@ -68,40 +71,72 @@ impl Books {
         meters: Meters,
         directory: Arc<Directory>,
     ) -> standfast_store::Result<Self> {
-        let store = Store::open(&settings.state_dir)?;
-        directory.catch_up(&store)?;
+        let (meters, is_shared) = (Arc::new(meters), settings.store.is_some());
+        let mut database = Database::open(&settings.state_dir, Arc::clone(&meters))?;
+        if let Ok(store) = database.store() {
+            directory.catch_up(store)?;
+        }
+        let (takings, leases) = (is_shared.then(Takings::new), is_shared.then(Leases::default));
         Ok(Self {
+            clerk: Clerk::start(database, Arc::clone(&directory), Arc::clone(&meters))?,
             directory,
             meters,
-            spool: store.spool().try_clone()?,
-            clerk: Clerk::new(store)?,
-            state: Mutex::new(State { takings: settings.store.as_ref().map(|_| Takings::new()), ..State::default() }),
+            folder: settings.state_dir.clone(),
+            fault: Mutex::default(),
+            admitting: Mutex::default(),
+            state: Mutex::new(State { takings, leases, ..State::default() }),
+            lease_bell: Condvar::new(),
+            lease_news: watch::Sender::new(()),
         })
     }
 
-    /// Says whether any tenant has changed since it was opened.
+    /// Says whether any tenant may have changed since it was opened.
     pub fn take_over(&self) -> standfast_store::Result<bool> {
-        let store = self.clerk.store();
-        let imported = store.imported()?;
-        self.state().spool_end = self.spool.end(imported)?;
-        self.clerk.begin_at(imported);
-        self.clerk.ring();
-        self.directory.catch_up(&store)
+        let is_first = self.meters.spool_header().size.load(Acquire) == 0;
+        let spooler = Spooler::start(self.folder.clone(), Arc::clone(&self.meters), || self.open_store())?;
+        Ok(self.clerk.take_over(spooler, is_first)?)
     }
 
     pub fn close(&self) {
         self.clerk.finish();
     }
 
+    /// It may have to wait for the disk.
+    pub fn open_store(&self) -> standfast_store::Result<Store> {
+        Database::connect(&self.folder, &self.meters)
+    }
+
+    /// Waits until the bills so far are on the disk, or that has stalled.
+    pub async fn sync(&self) {
+        if let Some(spooler) = self.clerk.spooler() {
+            spooler.sync().await;
+        }
+    }
+
     pub fn backlog_bytes(&self) -> u64 {
-        self.state().spool_end.saturating_sub(self.clerk.imported())
+        self.clerk.spooler().map(Spooler::backlog).map_or(0, |backlog| backlog.end.saturating_sub(backlog.start))
+    }
+
+    /// Whether a new request's bill would be kept. The log gets the cause and the path, which are not for clients.
+    pub fn check_health(&self) -> Result<(), ApiError> {
+        let spooler = self.clerk.spooler();
+        // The other half is for the requests in flight.
+        let is_full = spooler.is_some_and(|spooler| self.backlog_bytes() > spooler.memory.size() / 2);
+        let full = || format!("too many bills wait for {}", self.folder.join(DATABASE_FILE).display());
+        let fault = spooler.and_then(Spooler::fault).or_else(|| self.clerk.fault()).or_else(|| is_full.then(full));
+        let mut logged = lock(&self.fault);
+        match &fault {
+            _ if fault == *logged => {}
+            Some(cause) => tracing::error!("new requests are refused, since usage cannot be recorded: {cause}"),
+            None => tracing::info!("usage can be recorded again"),
+        }
+        *logged = fault;
+        let refusal = "the server cannot record usage at present, and its operator finds the cause in its log";
+        if logged.is_some() { Err(ApiError::Overloaded(refusal)) } else { Ok(()) }
     }
 
     pub fn check(&self, tenant: &Tenant, demand: Demand) -> Result<(), ApiError> {
-        // The other half is for the requests in flight.
-        if self.backlog_bytes() > self.spool.size() / 2 || self.clerk.has_loose_bills() {
-            return Err(ApiError::Overloaded("the server cannot record usage at present"));
-        }
+        self.check_health()?;
         self.quota(&self.state(), tenant).check(demand)
     }
 
@@ -123,59 +158,55 @@ impl Books {
         quota.headers()
     }
 
-    /// For a new request, or one that an earlier gateway has left unsettled.
+    /// For a new request, or one that an earlier gateway has left open.
     pub fn charge(&self, choices: &[(&Request, Place)], journal: &Journal, model: &str) -> Charge {
-        let payers: Vec<_> =
-            choices.iter().filter(|(request, _)| !request.repeats_prompt).map(|&(_, place)| place).collect();
-        let prompt_tokens: u64 = payers.iter().map(|place| journal.prompt_len(place.slot) as u64).sum();
-        let total = |tokens: fn(&Request) -> u64| {
-            prompt_tokens + choices.iter().map(|(request, _)| tokens(request)).sum::<u64>()
-        };
-        let (counted_tokens, tokens_max) =
-            (total(|request| request.reserved_tokens), total(|request| request.max_tokens as u64));
-        let request = choices[0].0;
-        let mut state = self.state();
-        let in_flight = state.in_flight.entry(request.tenant.clone()).or_default();
-        (in_flight.requests, in_flight.tokens) = (in_flight.requests + 1, in_flight.tokens + tokens_max);
-        let (id, tenant, key) = (request.id.clone(), request.tenant.clone(), request.key_id.clone());
-        Charge {
-            id,
-            tenant,
-            key,
-            model: model.into(),
-            payers,
-            inputs: request.inputs.clone(),
-            prompt_tokens: prompt_tokens as u32,
-            counted_tokens,
-            tokens_max,
+        let (charge, mut state) = (Charge::new(choices, journal, model), self.state());
+        let in_flight = state.in_flight.entry(charge.tenant.clone()).or_default();
+        *in_flight = *in_flight + InFlight { requests: 1, tokens: charge.held_tokens() };
+        state.note_use(&charge.tenant);
+        charge
+    }
+
+    /// Bills a reply as far as it has gone out, in case every process is killed before its end.
+    pub fn checkpoint(&self, charge: &mut Charge, journal: &Journal) {
+        let sent = journal.tab(charge.places[0], Tab::Sent);
+        // While the ledger cannot be written, the spool's room is for the final bills.
+        let spooler = self.clerk.spooler().filter(|spooler| self.backlog_bytes() < spooler.memory.size() / 4);
+        if let Some(spooler) = spooler.filter(|_| sent > charge.checkpoint && !charge.is_billed())
+            && let Some((bill, _)) = charge.bill(Outcome::Running, journal, Timestamp::now())
+            && spooler.append(&bill).is_ok()
+        {
+            charge.checkpoint = sent;
         }
     }
 
-    /// A request that has never left the queue gets no bill, and one that has failed gets a bill for nothing.
-    pub fn settle(&self, charge: Charge, outcome: Outcome, journal: &Journal, place: Place) {
-        let (prompt_tokens, cached_tokens) = charge.prompt_usage(outcome, journal);
-        let Charge { id, tenant, key, model, counted_tokens, tokens_max, .. } = charge;
-        let used = if let Tab::Running(tokens) = journal.tab(place) { Some((prompt_tokens, tokens)) } else { None };
-        let (prompt_tokens, completion_tokens) = used.filter(|_| outcome != Outcome::Failed).unwrap_or_default();
-        let cached_tokens = cached_tokens.min(prompt_tokens);
+    /// Says whether there is a bill: a request that has never left the queue gets none.
+    pub fn settle(&self, charge: Charge, outcome: Outcome, journal: &Journal) -> bool {
         let time = Timestamp::now();
-        let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens, completion_tokens };
-        if used.is_some() {
-            self.write(&bill);
-        }
-        journal.advance_tab(place, Tab::Settled);
-        self.release(&bill, tokens_max);
-        self.correct_rate(&bill.tenant, counted_tokens, used.map_or(0, |(prompt, reply)| u64::from(prompt + reply)));
-        let Bill { id, tenant, key, model, .. } = bill;
-        tracing::info!(id, tenant, key, model, %outcome, prompt_tokens, completion_tokens, "a request has ended");
+        let (bill, used_tokens) = charge.bill(outcome, journal, time).unzip();
+        bill.iter().for_each(|bill| self.write(bill));
+        let tokens = bill.as_ref().map_or(0, Bill::tokens);
+        let mut state = self.state();
+        let meter = self.meters.of(&charge.tenant);
+        journal.set_tab(charge.places[0], Tab::Billed, Some(tokens as u32));
+        meter.replace_month_tokens(Month::of(time).number(), charge.billed_tokens.unwrap_or(0), tokens);
+        state.release(&charge);
+        drop(state);
+        self.correct_rate(&charge.tenant, charge.counted_tokens, used_tokens.unwrap_or(0));
+        charge.log_end(outcome, bill.as_ref());
+        bill.is_some()
+    }
+
+    /// Instead, for one whose bill by an earlier gateway stands.
+    pub fn release(&self, charge: &Charge) {
+        self.state().release(charge);
     }
 
     fn write(&self, bill: &Bill) {
-        if let Err(error) = self.spool.append(bill, self.clerk.imported(), &mut self.state().spool_end) {
+        if let Some(Err(error)) = self.clerk.spooler().map(|spooler| spooler.append(bill)) {
             tracing::error!(bill.id, "cannot spool a bill, so it waits in memory: {error}");
             self.clerk.hand_over(bill.clone());
         }
-        self.clerk.ring();
     }
 
     /// Puts what a request has really used in the place of what it was counted for.
@@ -190,42 +221,44 @@ impl Books {
         }
     }
 
-    fn release(&self, bill: &Bill, tokens_max: u64) {
-        let mut state = self.state();
-        self.meters.of(&bill.tenant).add_month_tokens(Month::of(bill.time).number(), bill.tokens());
-        match state.in_flight.get_mut(&bill.tenant) {
-            Some(InFlight { requests: requests @ 2.., tokens }) => {
-                (*requests, *tokens) = (*requests - 1, *tokens - tokens_max)
-            }
-            _ => _ = state.in_flight.remove(&bill.tenant),
-        }
-    }
-
     fn quota<'a>(&'a self, state: &State, tenant: &'a Tenant) -> Quota<'a> {
         let [here, elsewhere] = [&state.in_flight, &state.in_flight_elsewhere]
             .map(|all| all.get(&tenant.name).copied().unwrap_or_default());
-        let in_flight = here + elsewhere;
+        // What other servers have reserved is within their leases.
+        let in_flight = here + InFlight { tokens: 0, ..elsewhere };
         Quota { tenant, meter: self.meters.of(&tenant.name), in_flight, now: monotonic_now(), date: Timestamp::now() }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }
 
-impl Charge {
-    /// Prompt tokens, and the cached ones among them. A hang-up pays for no prompt or input that was still waiting.
-    fn prompt_usage(&self, outcome: Outcome, journal: &Journal) -> (u32, u32) {
-        let (mut begun, mut cached) = (0, 0);
-        for Place { slot, .. } in &self.payers {
-            let Some(progress) = journal.progress(*slot) else { continue };
-            begun += if self.inputs.is_empty() {
-                journal.prompt_len(*slot)
-            } else {
-                self.inputs.iter().take(progress.generated).sum()
-            };
-            cached += progress.reused;
+impl State {
+    fn reserve(&mut self, charge: &mut Charge, tokens: u64) {
+        let before = charge.held_tokens();
+        charge.reserved_tokens = tokens;
+        if let Some(in_flight) = self.in_flight.get_mut(&charge.tenant) {
+            in_flight.tokens = in_flight.tokens - before + charge.held_tokens();
         }
-        (if outcome == Outcome::HungUp { begun as u32 } else { self.prompt_tokens }, cached as u32)
+        self.note_use(&charge.tenant);
     }
+
+    fn release(&mut self, charge: &Charge) {
+        match self.in_flight.get_mut(&charge.tenant) {
+            Some(InFlight { requests: requests @ 2.., tokens }) => {
+                (*requests, *tokens) = (*requests - 1, *tokens - charge.held_tokens())
+            }
+            _ => _ = self.in_flight.remove(&charge.tenant),
+        }
+        self.note_use(&charge.tenant);
+    }
+
+    fn note_use(&mut self, tenant: &str) {
+        self.leases.iter_mut().for_each(|leases| leases.note_change(tenant));
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

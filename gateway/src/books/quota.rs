@@ -11,7 +11,7 @@ use crate::error::ApiError;
 
 const MINUTE: Duration = Duration::from_mins(1);
 /// When room depends on other requests' ending.
-const SHORTLY: Duration = Duration::from_secs(1);
+pub const SHORTLY: Duration = Duration::from_secs(1);
 
 pub struct Quota<'a> {
     pub tenant: &'a Tenant,
@@ -62,10 +62,10 @@ impl Quota<'_> {
         self.tokens().inspect(|bucket| bucket.take(demand.tokens));
     }
 
-    /// What neither has been billed, nor may still be by the requests in flight.
+    /// What has not been billed.
     pub fn budget_left(&self) -> u64 {
-        let taken = self.meter.month_tokens(Month::of(self.date).number()) + self.in_flight.tokens;
-        self.tenant.tokens_per_month.map_or(u64::MAX, |limit| limit.get().saturating_sub(taken))
+        let billed = self.meter.month_tokens(Month::of(self.date).number());
+        self.tenant.tokens_per_month.map_or(u64::MAX, |limit| limit.get().saturating_sub(billed))
     }
 
     /// As OpenAI sends them, for the limits that the tenant has.

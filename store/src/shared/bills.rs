@@ -1,4 +1,4 @@
-//! The ledger. A server's own is its outbox, and the store keeps the first bill with each id.
+//! The ledger. A server's own is its outbox, and the store keeps one bill for each id.
 
 use std::collections::HashMap;
 

@@ -15,7 +15,7 @@ const SILENCE_MAX: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct InFlight {
     pub requests: u32,
-    /// The most that they can be billed for.
+    /// What they have reserved of the budget.
     pub tokens: u64,
 }
 

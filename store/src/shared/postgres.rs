@@ -18,7 +18,8 @@ use crate::{Error, Result};
 /// For a connection, and for each statement.
 pub const PATIENCE: Duration = Duration::from_secs(5);
 /// A schema's version is the number of these that it has had. Never change one that has been released: add another.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
 /// The classes of SQLSTATE that pass: a lost connection, a lack of resources, a shutdown or a start.
 const PASSING: [&str; 3] = ["08", "53", "57"];
 

@@ -1,0 +1,79 @@
+//! A reply without `max_tokens` reserves its tenant's budget as it grows.
+//!
+//! Each choice holds one token more than its reader has been shown. So when the budget has no further one, that can
+//! still go out as the last. The counts lie in the slots, and a successor ends the reply at the same place.
+
+use jiff::Timestamp;
+use standfast_ipc::monotonic_now;
+use standfast_journal::{End, Journal, Place, Progress, Tab};
+use standfast_store::Month;
+
+use super::leases::Shortage;
+use super::{Books, Charge};
+
+/// Without a budget it reserves this far ahead, which spares most steps the lookup.
+const UNLIMITED_STEP_TOKENS: u32 = 256;
+
+impl Books {
+    /// For a new request, which has been charged for its whole context.
+    pub fn reserve_as_it_grows(&self, charge: &mut Charge, journal: &Journal) {
+        charge.places.iter().for_each(|&place| journal.set_tab(place, Tab::Reserved, Some(1)));
+        let tokens = u64::from(charge.prompt_tokens) + charge.places.len() as u64;
+        self.state().reserve(charge, tokens);
+    }
+
+    /// As much of a choice's progress as the budget covers.
+    pub fn within_budget(&self, charge: &mut Charge, journal: &Journal, place: Place, progress: Progress) -> Progress {
+        let Some(mut reserved) = journal.tab(place, Tab::Reserved) else { return progress };
+        let wanted = (progress.generated + usize::from(progress.end.is_none())) as u32;
+        if wanted > reserved && journal.tab(place, Tab::Cut).is_none() && !charge.has_timed_out {
+            let (granted, shortage) = self.grow(charge, wanted - reserved);
+            reserved += granted;
+            journal.set_tab(place, Tab::Reserved, Some(reserved));
+            match shortage {
+                Some(Shortage::Spent) => journal.set_tab(place, Tab::Cut, Some(reserved)),
+                Some(Shortage::NoAnswer) => charge.has_timed_out = true,
+                Some(Shortage::Asked) | None => {}
+            }
+        }
+        match journal.tab(place, Tab::Cut).map(|cut| cut as usize) {
+            Some(cut) if progress.generated >= cut => {
+                journal.halt(place.slot);
+                Progress { generated: cut, end: Some(End::Length), ..progress }
+            }
+            _ if wanted <= reserved => progress,
+            _ => {
+                let end = charge.has_timed_out.then_some(End::Failed);
+                Progress { generated: (reserved as usize).saturating_sub(1), end, ..progress }
+            }
+        }
+    }
+
+    /// Reserves as many of `tokens` as there is room for.
+    fn grow(&self, charge: &mut Charge, tokens: u32) -> (u32, Option<Shortage>) {
+        let tenant = self.directory.tenant(&charge.tenant).filter(|tenant| tenant.tokens_per_month.is_some());
+        let mut state = self.state();
+        let Some(tenant) = tenant else {
+            let granted = tokens + UNLIMITED_STEP_TOKENS;
+            state.reserve(charge, charge.reserved_tokens + u64::from(granted));
+            return (granted, None);
+        };
+        let (quota, month) = (self.quota(&state, &tenant), Month::of(Timestamp::now()));
+        let (left, leased) =
+            (quota.budget_left().saturating_sub(quota.in_flight.tokens), self.lease_left(&state, &tenant, month));
+        let granted = u64::from(tokens).min(left).min(leased);
+        state.reserve(charge, charge.reserved_tokens + granted);
+        if granted > 0 {
+            charge.waiting_since = None;
+        }
+        let shortage = match granted {
+            _ if granted == u64::from(tokens) => None,
+            _ if granted == left => Some(Shortage::Spent),
+            _ => {
+                let since = *charge.waiting_since.get_or_insert_with(monotonic_now);
+                Some(self.ask_for_lease(&mut state, &tenant, month, 1, since))
+            }
+        };
+        (granted as u32, shortage)
+    }
+}

@@ -1,0 +1,112 @@
+//! What one request counts for while it runs, and its bills.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use standfast_journal::{Journal, Place, Request, Tab};
+use standfast_store::{Bill, Outcome};
+
+/// A request that counts against its tenant's limits until it is settled.
+pub struct Charge {
+    id: String,
+    pub(super) tenant: String,
+    key: String,
+    model: String,
+    pub(super) places: Vec<Place>,
+    /// The first choice of each prompt.
+    payers: Vec<Place>,
+    /// For an encoder, each input's tokens.
+    inputs: Vec<usize>,
+    pub(super) prompt_tokens: u32,
+    /// By the limit for a minute, and by the budget.
+    pub(super) counted_tokens: u64,
+    pub(super) reserved_tokens: u64,
+    /// By an earlier gateway, which has died before the reply's end was recorded, or just after.
+    pub(super) billed_tokens: Option<u64>,
+    /// The tokens that had been sent at the last checkpoint.
+    pub(super) checkpoint: Option<u32>,
+    /// Since when it has waited for a lease from the shared store, and whether that was in vain.
+    pub(super) waiting_since: Option<Duration>,
+    pub(super) has_timed_out: bool,
+}
+
+impl Charge {
+    pub(super) fn new(choices: &[(&Request, Place)], journal: &Journal, model: &str) -> Self {
+        let payers: Vec<_> =
+            choices.iter().filter(|(request, _)| !request.repeats_prompt).map(|&(_, place)| place).collect();
+        let prompt_tokens: u64 = payers.iter().map(|place| journal.prompt_len(place.slot) as u64).sum();
+        let reserved = |&(request, place): &(&Request, Place)| {
+            journal.tab(place, Tab::Reserved).map_or(request.max_tokens as u64, u64::from)
+        };
+        let (request, first) = choices[0];
+        let billed_tokens = journal.tab(first, Tab::Billed).map(u64::from);
+        let counted_tokens = match billed_tokens {
+            Some(_) => journal.tab(first, Tab::Read).map_or(0, |read| prompt_tokens + u64::from(read)),
+            None => prompt_tokens + choices.iter().map(|(request, _)| request.reserved_tokens).sum::<u64>(),
+        };
+        Self {
+            id: request.id.clone(),
+            tenant: request.tenant.clone(),
+            key: request.key_id.clone(),
+            model: model.into(),
+            places: choices.iter().map(|&(_, place)| place).collect(),
+            payers,
+            inputs: request.inputs.clone(),
+            prompt_tokens: prompt_tokens as u32,
+            counted_tokens,
+            reserved_tokens: prompt_tokens + choices.iter().map(reserved).sum::<u64>(),
+            billed_tokens,
+            checkpoint: None,
+            waiting_since: None,
+            has_timed_out: false,
+        }
+    }
+
+    pub fn is_billed(&self) -> bool {
+        self.billed_tokens.is_some()
+    }
+
+    /// What it keeps of the budget, beyond what is billed.
+    pub(super) fn held_tokens(&self) -> u64 {
+        self.reserved_tokens.saturating_sub(self.billed_tokens.unwrap_or(0))
+    }
+
+    /// With the tokens that have been made for it. `None` if it has never left the queue.
+    pub(super) fn bill(&self, outcome: Outcome, journal: &Journal, time: Timestamp) -> Option<(Bill, u64)> {
+        let [read, sent] = [Tab::Read, Tab::Sent].map(|tab| journal.tab(self.places[0], tab));
+        let (read, (prompt, cached)) = (read.max(sent)?, self.prompt_usage(outcome, journal));
+        let (prompt_tokens, completion_tokens) = match outcome {
+            Outcome::Complete | Outcome::HungUp => (prompt, read),
+            Outcome::Failed | Outcome::Running => sent.map_or((0, 0), |sent| (prompt, sent)),
+        };
+        let [id, tenant, key, model] = [&self.id, &self.tenant, &self.key, &self.model].map(String::clone);
+        let cached_tokens = cached.min(prompt_tokens);
+        let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens, completion_tokens };
+        Some((bill, u64::from(prompt) + u64::from(read)))
+    }
+
+    pub(super) fn log_end(&self, outcome: Outcome, bill: Option<&Bill>) {
+        let Self { id, tenant, key, model, .. } = self;
+        let (prompt_tokens, completion_tokens) =
+            bill.map_or((0, 0), |bill| (bill.prompt_tokens, bill.completion_tokens));
+        tracing::info!(id, tenant, key, model, %outcome, prompt_tokens, completion_tokens, "a request has ended");
+    }
+
+    /// Prompt tokens, and the cached ones among them. A reply that is cut short pays for no prompt or input that was
+    /// still waiting.
+    fn prompt_usage(&self, outcome: Outcome, journal: &Journal) -> (u32, u32) {
+        let (mut begun, mut cached) = (0, 0);
+        for Place { slot, .. } in &self.payers {
+            let Some(progress) = journal.progress(*slot) else { continue };
+            begun += if self.inputs.is_empty() {
+                journal.prompt_len(*slot)
+            } else {
+                self.inputs.iter().take(progress.generated).sum()
+            };
+            cached += progress.reused;
+        }
+        // Whatever was sent came from a prompt, even if its slot has been damaged since.
+        let is_whole = outcome == Outcome::Complete || outcome != Outcome::HungUp && self.payers.len() == 1;
+        (if is_whole { self.prompt_tokens } else { (begun as u32).min(self.prompt_tokens) }, cached as u32)
+    }
+}

@@ -1,0 +1,112 @@
+//! A gateway's lasting connection to the store, from which it writes the database again if that is deleted or replaced.
+//!
+//! The shared memory has the inode of the server's own file. That tells a standby the active gateway's repair from a
+//! stranger's file.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::{fs, io};
+
+use rustix::fs::{Access, access};
+use standfast_journal::Meters;
+use standfast_store::{DATABASE_FILE, Error, Result, SPOOL_FILE, Store};
+
+pub struct Database {
+    store: Store,
+    /// The server's own was lost before this process could open it.
+    is_foreign: bool,
+    folder: PathBuf,
+    meters: Arc<Meters>,
+    /// The file's length and the time of its last write, when it was last found sound.
+    checked: Option<(u64, i64, i64)>,
+}
+
+impl Database {
+    pub fn open(folder: &Path, meters: Arc<Meters>) -> Result<Self> {
+        let store = Store::open(folder)?;
+        let inode = store.inode().ok_or_else(|| Error::moved(folder))?;
+        let own = meters.spool_header().database_inode.compare_exchange(0, inode, AcqRel, Acquire);
+        let is_foreign = own.is_err_and(|own| own != inode);
+        Ok(Self { store, is_foreign, folder: folder.into(), meters, checked: None })
+    }
+
+    /// A further connection. It never opens a stranger's file, which would be read with this one's log.
+    pub fn connect(folder: &Path, meters: &Meters) -> Result<Store> {
+        let is_own = Store::inode_in(folder) == Some(meters.spool_header().database_inode.load(Acquire));
+        if is_own { Store::open(folder) } else { Err(Error::moved(folder)) }
+    }
+
+    pub fn store(&mut self) -> Result<&mut Store> {
+        if self.is_foreign { Err(Error::moved(&self.folder)) } else { Ok(&mut self.store) }
+    }
+
+    /// Goes over to the file that a gateway has written again, if there is one.
+    pub fn follow(&mut self) -> Result<()> {
+        let own = Some(self.meters.spool_header().database_inode.load(Acquire));
+        if self.store.inode() != own && Store::inode_in(&self.folder) == own {
+            (self.store, self.is_foreign, self.checked) = (Store::open(&self.folder)?, false, None);
+        }
+        Ok(())
+    }
+
+    /// For the active gateway. It fails unless the database is then in its place and sound.
+    pub fn repair(&mut self) -> Result<()> {
+        self.follow()?;
+        if let Err(loss) = self.store()?.check_in_place() {
+            self.check_up_to_date(&self.store)?;
+            let aside = self.store.restore(|inode| self.meters.spool_header().database_inode.store(inode, Release))?;
+            tracing::warn!("{loss}, and is written again with all that it had");
+            aside.inspect(|aside| tracing::warn!("the file that had its name is now {}", aside.display()));
+            self.follow()?;
+        }
+        self.check_content()
+    }
+
+    /// Open files can still be written, but no standby could start, and no repair be made.
+    pub fn check_writable(&self) -> std::result::Result<(), String> {
+        [self.folder.clone(), self.folder.join(DATABASE_FILE), self.folder.join(SPOOL_FILE)].iter().try_for_each(
+            |path| match access(path, Access::WRITE_OK).map_err(io::Error::from) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    Err(format!("cannot write to {}: {error}", path.display()))
+                }
+                _ => Ok(()),
+            },
+        )
+    }
+
+    pub fn describe(&self, error: &Error) -> String {
+        format!("cannot use {}: {error}", self.folder.join(DATABASE_FILE).display())
+    }
+
+    /// For a file that is overwritten in place. That takes a new connection, since this one has pages in its cache.
+    fn check_content(&mut self) -> Result<()> {
+        let file = fs::metadata(self.folder.join(DATABASE_FILE))?;
+        let found = (file.len(), file.mtime(), file.mtime_nsec());
+        if self.checked == Some(found) {
+            return Ok(());
+        }
+        let check = || {
+            let store = Store::open(&self.folder)?;
+            let has_shrunk = self.checked.is_some_and(|(length, ..)| found.0 < length);
+            Ok::<_, Error>(self.check_up_to_date(&store).map(|()| !has_shrunk || store.is_whole().unwrap_or(false)))
+        };
+        match check() {
+            Ok(Ok(true)) => self.checked = Some(found),
+            Ok(Ok(false)) => return Err(io::Error::other("it has been cut short").into()),
+            Ok(Err(error)) => return Err(error),
+            Err(error) if error.is_damage() => return Err(error),
+            // Such as a lack of descriptors.
+            Err(_) => {}
+        }
+        Ok(())
+    }
+
+    fn check_up_to_date(&self, store: &Store) -> Result<()> {
+        match store.imported()? < self.meters.spool_header().imported.load(Acquire) {
+            true => Err(io::Error::other("it lacks bills that were written to it").into()),
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The spool in shared memory, and the thread that copies it to the disk. One sync serves all the bills that have come
+//! during the last, and the thread that serves never touches the file.
+
+use std::io;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use standfast_journal::Meters;
+use standfast_store::{Bill, SPOOL_FILE, Spool, Store};
+use tokio::sync::watch;
+
+use super::lock;
+
+/// A disk that takes longer has stalled. With a timer's lateness, a reply is held for less than a second.
+const SYNC_TIMEOUT: Duration = Duration::from_millis(900);
+/// How often to look at the file while no bill comes.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Spooler {
+    pub memory: Spool,
+    folder: PathBuf,
+    meters: Arc<Meters>,
+    bell: SyncSender<()>,
+    synced: watch::Sender<u64>,
+    health: Mutex<Health>,
+}
+
+#[derive(Default)]
+struct Health {
+    writing_since: Option<Instant>,
+    /// A reply has ended without its sync.
+    is_late: bool,
+    error: Option<io::Error>,
+}
+
+impl Spooler {
+    /// For the active gateway. The first of a server's life reads the file, and its successors go on from the memory.
+    pub fn start(
+        folder: PathBuf,
+        meters: Arc<Meters>,
+        open_store: impl FnOnce() -> standfast_store::Result<Store>,
+    ) -> standfast_store::Result<Arc<Self>> {
+        let header = meters.spool_header();
+        if header.size.load(Acquire) == 0 {
+            let memory = Spool::in_memory(meters.spool_memory()?, Spool::size_in(&folder));
+            let bills = open_store()?.load_spool(&memory)?;
+            header.imported.store(bills.start, Release);
+            header.synced.store(bills.start, Release);
+            header.end.store(bills.end, Release);
+            // Now, so that no reply waits for it. If it fails, the thread tries again and says why.
+            if let Ok((_, inode)) = memory.make_copy(&folder, bills.clone()) {
+                header.spool_inode.store(inode, Release);
+                header.synced.store(bills.end, Release);
+            }
+            header.size.store(memory.size(), Release);
+        }
+        let memory = Spool::in_memory(meters.spool_memory()?, header.size.load(Acquire));
+        let ((bell, rings), synced) = (sync_channel(1), watch::Sender::new(header.synced.load(Acquire)));
+        let this = Arc::new(Self { memory, folder, meters, bell, synced, health: Mutex::default() });
+        let shared = Arc::clone(&this);
+        thread::Builder::new().name("spooler".into()).spawn(move || shared.work(&rings))?;
+        Ok(this)
+    }
+
+    /// Only one thread may call it. The bill then outlives this process, and is on the disk after [`Self::sync`].
+    pub fn append(&self, bill: &Bill) -> io::Result<()> {
+        let Range { start, mut end } = self.backlog();
+        self.memory.append(bill, start, &mut end)?;
+        self.meters.spool_header().end.store(end, Release);
+        let _ = self.bell.try_send(());
+        Ok(())
+    }
+
+    /// Waits until the bills so far are on the disk, unless that stalls.
+    pub async fn sync(&self) {
+        let (end, mut synced) = (self.backlog().end, self.synced.subscribe());
+        if tokio::time::timeout(SYNC_TIMEOUT, synced.wait_for(|&synced| synced >= end)).await.is_err() {
+            lock(&self.health).is_late = true;
+        }
+    }
+
+    /// The bills that are not in the ledger.
+    pub fn backlog(&self) -> Range<u64> {
+        let header = self.meters.spool_header();
+        header.imported.load(Acquire)..header.end.load(Acquire)
+    }
+
+    /// Why bills do not reach the disk.
+    pub fn fault(&self) -> Option<String> {
+        let (health, path) = (lock(&self.health), || self.folder.join(SPOOL_FILE));
+        let has_stalled = health.is_late || health.writing_since.is_some_and(|since| since.elapsed() > SYNC_TIMEOUT);
+        match &health.error {
+            Some(error) => Some(format!("cannot write to {}: {error}", path().display())),
+            None => has_stalled.then(|| format!("the disk of {} has stalled", path().display())),
+        }
+    }
+
+    fn work(&self, rings: &Receiver<()>) {
+        let mut copy = None;
+        loop {
+            lock(&self.health).writing_since = Some(Instant::now());
+            let outcome = self.write(&mut copy);
+            let has_failed = outcome.is_err();
+            *lock(&self.health) = Health { error: outcome.err(), ..Health::default() };
+            if has_failed {
+                thread::sleep(CHECK_INTERVAL);
+            } else {
+                let _ = rings.recv_timeout(CHECK_INTERVAL);
+            }
+        }
+    }
+
+    /// After a failed sync the page cache may have dropped the bytes, so the next try writes them again.
+    fn write(&self, copy: &mut Option<Spool>) -> io::Result<()> {
+        let (header, backlog) = (self.meters.spool_header(), self.backlog());
+        let (inode, synced) = (header.spool_inode.load(Acquire), header.synced.load(Acquire));
+        if copy.is_none() {
+            *copy = self.memory.reopen_copy(&self.folder, inode)?;
+        }
+        if let Some(copy) = copy.as_ref().filter(|_| synced < backlog.end) {
+            self.memory.sync_to(copy, synced.max(backlog.start)..backlog.end)?;
+        }
+        // Afterwards, since a sync to a file that has lost its name saves nothing.
+        if copy.is_none() || !self.memory.has_copy(&self.folder, inode) {
+            // A copy that is only half made must not pass for whole.
+            header.spool_inode.store(0, Release);
+            *copy = None;
+            let (made, inode) = self.memory.make_copy(&self.folder, backlog.clone())?;
+            header.spool_inode.store(inode, Release);
+            *copy = Some(made);
+            let path = self.folder.join(SPOOL_FILE);
+            tracing::warn!("{} had been deleted, replaced or cut short, and is written again", path.display());
+        }
+        if synced < backlog.end {
+            header.synced.store(backlog.end, Release);
+            self.synced.send_replace(backlog.end);
+        }
+        Ok(())
+    }
+}
