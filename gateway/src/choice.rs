@@ -42,6 +42,9 @@ pub struct Piece {
     pub deltas: Vec<Delta>,
     pub score: Option<Score>,
     pub finish: Option<Finish>,
+    /// The length of its token's text, and of the text so far that may be the start of a stop string.
+    pub text_bytes: usize,
+    pub held_bytes: usize,
 }
 
 pub struct Score {
@@ -127,7 +130,8 @@ impl Choice {
             _ => Some(Finish::Stop),
         };
         let is_thought = was_thinking || self.parser.is_thinking();
-        Ok(Piece { choice: self.index, token: Some(token), is_thought, deltas, score, finish })
+        let (text_bytes, held_bytes) = (text.len(), self.stops.held_bytes());
+        Ok(Piece { choice: self.index, token: Some(token), is_thought, deltas, score, finish, text_bytes, held_bytes })
     }
 
     /// Stop strings apply to content alone. In thoughts they would end the reply before its answer, and in a call they

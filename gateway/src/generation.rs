@@ -46,7 +46,7 @@ impl Generation {
         self.choices.is_empty()
     }
 
-    /// Must not be called after an error, or once it is over. In either case it has been billed.
+    /// Must not be called after an error, or once it is over. In either case its outcome has been noted.
     pub async fn next(&mut self) -> Result<Piece, ApiError> {
         // A reply that its own schema has ended is paid for, or any could be had for nothing.
         let outcome = |error: &ApiError| {
@@ -66,6 +66,7 @@ impl Generation {
         if piece.token.is_some() {
             self.tracker.count_token(choice.index, choice.tokens - 1);
         }
+        self.tracker.note_piece(&piece);
         match piece.finish {
             None => self.choices.push_back(choice),
             Some(_) if progress.end.is_none() && !self.is_over() => self.tracker.halt(choice.index),

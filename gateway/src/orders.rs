@@ -6,7 +6,6 @@ use std::sync::mpsc::Sender;
 use anyhow::Result;
 use standfast_control::{GatewayOrder, Report, Role, Status};
 use standfast_ipc::{Heard, Tether};
-use standfast_store::Store;
 
 use crate::state::{Gateway, Model};
 
@@ -23,7 +22,7 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
             }
             Heard::Order(GatewayOrder::Configure(settings), _) => {
                 // The reload has revoked the keys of the tenants that it has removed.
-                let caught_up = Store::open(&settings.state_dir).and_then(|store| gateway.directory.catch_up(&store));
+                let caught_up = gateway.books.open_store().and_then(|store| gateway.directory.catch_up(&store));
                 let _ = caught_up.inspect_err(|error| tracing::error!("cannot read the store: {error}"));
                 gateway.configure(settings)?;
             }

@@ -94,7 +94,7 @@ fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
     match (status.started, is_ready && !lacks_some) {
         (false, _) => Err(ApiError::Starting),
         (true, false) => Err(ApiError::ModelFailed),
-        (true, true) => Ok(body::json(&json!({"status": "ready"}))),
+        (true, true) => gateway.books.check_health().map(|()| body::json(&json!({"status": "ready"}))),
     }
 }
 
@@ -157,7 +157,7 @@ async fn post(
     if job.form.syntax.grammar_param.is_some() {
         job = encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), || job.check_grammar()).await?;
     }
-    let admitted = Admitted::submit(&gateway, &tenant, job)?;
+    let admitted = Admitted::submit(&gateway, &tenant, job).await?;
     drop(preparation);
     exchange.admit(admitted.clone());
     reply::respond(gateway, admitted, exchange).await

@@ -73,6 +73,10 @@ impl StopFilter {
         self.held.is_empty()
     }
 
+    pub fn held_bytes(&self) -> usize {
+        self.held.len()
+    }
+
     /// Returns the text that is now safe to send, and whether a stop string has ended the reply. What comes after the
     /// `last` text is a text of its own.
     pub fn push(&mut self, text: &str, last: bool) -> (String, bool) {

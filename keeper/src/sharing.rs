@@ -35,7 +35,9 @@ pub fn leave(url: Option<&StoreUrl>, state_dir: &StateDir) {
     let Some(url) = url else { return };
     let visit = || {
         let mut shared = Shared::connect(&state_dir.path, &Address::parse(url)?)?;
-        shared.deliver_all()?;
+        if shared.deliver_all()? == 0 {
+            shared.return_leases()?;
+        }
         shared.report(&HashMap::new(), &[])
     };
     if let Err(error) = visit() {

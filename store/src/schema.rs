@@ -3,8 +3,12 @@ use rusqlite::{Connection, TransactionBehavior};
 use crate::{Error, Result};
 
 /// A schema's version is the number of these that it has had. Never change one that has been released: add another.
-const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+    include_str!("migrations/4.sql"),
+];
 
 pub fn migrate(database: &mut Connection) -> Result<()> {
     apply(database, MIGRATIONS)

@@ -11,8 +11,9 @@ use crate::store_support::Postgres;
 use crate::support::*;
 
 /// Takes a store back to that version.
-const POSTGRES_SCHEMA_1: &str = "DROP TABLE standfast.servers, standfast.configured_tenants;
-    DROP FUNCTION standfast.announce; DELETE FROM standfast.versions WHERE version > 1";
+const POSTGRES_SCHEMA_1: &str = "DROP TABLE standfast.servers, standfast.configured_tenants, standfast.leases;
+    DROP FUNCTION standfast.announce, standfast.lease, standfast.leased_elsewhere;
+    DELETE FROM standfast.versions WHERE version > 1";
 
 fn status_of(server: &Server, key: &str) -> u16 {
     server.client.with_key(key).get("/v1/models").unwrap().status

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use hyper::Method;
 use serde_json::{Map, Value, json};
 use standfast_control::{CONSOLE_TENANT, Change, DEFAULT_TENANT, NO_FREE_LANE, Origin, Status, Tenant};
-use standfast_store::{Call, Caller, Store};
+use standfast_store::{Call, Caller};
 
 use self::errand::Errand;
 use crate::body::{self, Request, Response};
@@ -88,13 +88,16 @@ async fn consult(gateway: Arc<Gateway>, call: Call, origin: Origin) -> Result<Re
         Call::PutTenant(name, _) | Call::PatchTenant(name, _) | Call::DeleteTenant(name) => Some(name.clone()),
         _ => None,
     };
+    if matches!(call, Call::Usage(_)) {
+        gateway.books.sync().await;
+    }
     let (shared, name) = (Arc::clone(&gateway), subject.clone());
     let work = move || {
         let is_dedicated =
             || name.as_ref().and_then(|name| shared.directory.tenant(name)).is_some_and(|tenant| tenant.dedicated);
         let (settings, was_dedicated) = (shared.settings.load_full(), is_dedicated());
         let (mut store, caller) =
-            (Store::open(&settings.state_dir)?, Caller { origin: &origin, configured: &settings.tenants });
+            (shared.books.open_store()?, Caller { origin: &origin, configured: &settings.tenants });
         let answer = match &settings.store {
             Some(_) if call.needs_shared_store() => Liaison::answer(&settings, &call, &caller)?,
             _ => store.answer(call, &caller)?,

@@ -56,6 +56,13 @@ pub struct Conversation {
     repeating: Option<Stage>,
 }
 
+enum Step {
+    Flush,
+    /// Hyper has written the rest of the reply, which is still to be recorded.
+    End(Stage),
+    Closed,
+}
+
 impl Conversation {
     /// Takes up a connection where it stands, and with it its journal slot.
     pub fn open(ports: &Ports, connection: Arc<Connection>, port: Port, blame: Blame) -> io::Result<Self> {
@@ -110,7 +117,7 @@ impl Conversation {
         let mut draining = pin!(self.gateway.draining.clone().cancelled_owned().fuse());
         let mut is_announced = false;
         loop {
-            let is_over = poll_fn(|context| {
+            let step = poll_fn(|context| {
                 loop {
                     let task = task(self.id, self.wire.bookmark().number);
                     let _at_work = self.gateway.at_work(MAIN_LANE, task);
@@ -119,11 +126,13 @@ impl Conversation {
                     let mut state = exchange.state();
                     if is_closed || state.wants_input && state.has_whole_request() {
                         let stage = if is_closed { Stage::Closing } else { Stage::Asking };
-                        return Poll::Ready(self.record_output(stage, &mut state).map(|()| true));
+                        return Poll::Ready(Ok(Step::End(stage)));
                     } else if self.record_progress(&mut state)? {
-                        return Poll::Ready(Ok(false));
+                        return Poll::Ready(Ok(Step::Flush));
                     } else if self.wire.has_ended() {
-                        return Poll::Ready(self.wire.record(Stage::Closing, Vec::new(), Some(0)).map(|()| true));
+                        return Poll::Ready(
+                            self.wire.record(Stage::Closing, Vec::new(), Some(0)).map(|()| Step::Closed),
+                        );
                     }
                     // A request that came before the drain is still answered, and so is one whose handshake did.
                     let is_late = state.wants_input && self.gateway.draining.is_cancelled();
@@ -135,17 +144,24 @@ impl Conversation {
                         (state.input, state.wants_input) = (ready!(self.wire.poll_read(context))?.into(), false);
                         state.is_with_front = self.wire.is_with_front();
                         if self.wire.has_output() {
-                            return Poll::Ready(Ok(false));
+                            return Poll::Ready(Ok(Step::Flush));
                         }
                     } else {
                         return self.wire.poll_hang_up(context);
                     }
                 }
             });
-            if is_over.await? {
-                return Ok(());
+            match step.await? {
+                Step::Flush => self.wire.flush().await?,
+                Step::Closed => return Ok(()),
+                Step::End(stage) => {
+                    if let Some(admitted) = exchange.admitted() {
+                        admitted.bill().await;
+                    }
+                    let _at_work = self.gateway.at_work(MAIN_LANE, exchange.task());
+                    return self.record_output(stage, &mut exchange.state());
+                }
             }
-            self.wire.flush().await?;
         }
     }
 
@@ -162,6 +178,7 @@ impl Conversation {
             exchange.note_head(&request);
             request.extensions_mut().insert(exchange.clone());
             let close_if_due = move |mut response: Response| {
+                exchange.admitted().inspect(|admitted| admitted.note_status(response.status()));
                 if is_last || !exchange.state().has_whole_request() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }

@@ -40,6 +40,8 @@ pub struct Cursor {
     /// The pieces up to the last place where nothing was held back or remembered, and the text offset there.
     clear: usize,
     clear_text_offset: usize,
+    /// What a failure is billed for.
+    pub sent_tokens: Option<u32>,
 }
 
 /// One API's form of a reply.
@@ -158,6 +160,7 @@ impl Reply {
                 return (events.text, true);
             }
             self.cursor.sent = self.cursor.sent.max(self.pieces);
+            self.cursor.sent_tokens = self.generation.tracker.sent_tokens();
             if let Some(text_offset) = self.generation.clear_text_offset() {
                 (self.cursor.clear, self.cursor.clear_text_offset) = (self.pieces, text_offset);
             }

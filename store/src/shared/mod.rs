@@ -8,6 +8,7 @@ mod bills;
 mod changes;
 mod confirmation;
 mod entry;
+mod leases;
 mod limits;
 mod postgres;
 mod rejoin;
@@ -19,6 +20,7 @@ use std::time::{Duration, Instant};
 
 pub use address::Address;
 pub(crate) use entry::Entry;
+pub use leases::{Lease, LeaseRequest, LeasedElsewhere};
 pub use limits::{InFlight, Level, Unit};
 pub use postgres::PATIENCE;
 use rusqlite::TransactionBehavior;
