@@ -10,7 +10,6 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --system --create-home --home-dir /var/lib/standfast standfast
 COPY --from=build /built/bin/standfast /usr/local/bin/
-COPY deploy/supervise /usr/local/bin/
 
 # NVIDIA's container toolkit brings the driver and MPS.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
@@ -18,5 +17,5 @@ USER standfast
 # Downloads and the state directory.
 VOLUME /var/lib/standfast
 EXPOSE 8000
-ENTRYPOINT ["supervise"]
+ENTRYPOINT ["standfast"]
 CMD ["serve", "--config", "/etc/standfast.toml", "--listen", "0.0.0.0:8000"]

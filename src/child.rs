@@ -64,6 +64,7 @@ pub fn run(flags: &Flags) -> ExitCode {
         Role::Mover => do_errand(link, flags, crate::mover::obey),
         Role::Gateway => work(link, flags, |tether, pulse| {
             leave_stopping_to_keeper()?;
+            standfast_keeper::relaunch_when_orphaned(tether)?;
             standfast_gateway::run(tether, pulse)
         }),
         Role::Warden => work(link, flags, |tether, _| {

@@ -85,15 +85,26 @@ enum Command {
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
     // A gateway logs each request, and no stream may wait for whoever reads that.
-    let _logs = logs::start(matches!(&command, Command::Child(flags) if flags.is_gateway()));
+    logs::start(matches!(&command, Command::Child(flags) if flags.is_gateway()));
+    let code = run(command);
+    standfast_ipc::flush_log();
+    code
+}
 
+fn run(command: Command) -> ExitCode {
     let outcome = match command {
         Command::Serve(flags) if flags.check => {
             config::settings(*flags).and_then(|settings| table::print(&settings.lineage.check_passed()))
         }
         Command::Serve(flags) => {
             child::exit_on_panic();
-            standfast_keeper::run(&|| config::settings(*flags.clone()))
+            let state_dir = flags.state_dir_without_file();
+            let outcome =
+                standfast_keeper::run(Box::leak(Box::new(move || config::settings(*flags.clone()))), state_dir);
+            return outcome.unwrap_or_else(|error| {
+                standfast_ipc::write_log(format!("error: {error:#}\n").as_bytes());
+                ExitCode::FAILURE
+            });
         }
         Command::Upgrade(flags) => upgrade::run(&flags),
         Command::Status(admin) => status::print(&admin),

@@ -94,7 +94,7 @@ pub enum Hardware {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum GatewayOrder {
     /// The first from each keeper. Handles: the keeper's pulse, a link for [`Passing`], the gateways' lease, public
-    /// listener, admin listener, meters.
+    /// listener, admin listener, meters, and both ends of the queue of connections for the standby.
     Start(GatewaySettings),
     /// After a reload.
     Configure(GatewaySettings),
@@ -106,8 +106,10 @@ pub enum GatewayOrder {
         call: String,
         refusal: Option<String>,
     },
-    /// Finish the replies in flight, then exit.
-    Drain,
+    /// Finish the replies in flight, then exit. Those that outlast this time on the monotonic clock are cut off.
+    Drain {
+        until: Duration,
+    },
 }
 
 /// A model with a journal and executors: those that tenants share, or a dedicated tenant's own.
@@ -235,6 +237,8 @@ pub enum Report {
     },
     /// A gateway has a status in which start-up is over, or a warden's daemon takes clients.
     Serving,
+    /// A gateway has finished the last reply of a drain, and is about to exit.
+    Drained,
     /// From a relay, again and again.
     Nodes(Vec<NodeStatus>),
     /// From a gateway, for the admin API.

@@ -30,6 +30,10 @@ pub struct Status {
     pub recoveries: Vec<Recovery>,
     pub recoveries_total: u64,
     pub backoffs: Vec<Backoff>,
+    /// What a new keeper has found wrong with the configuration. It goes on with the last good one.
+    pub config_error: Option<String>,
+    /// Why the state directory cannot be used. New requests are refused meanwhile.
+    pub state_dir_error: Option<String>,
 }
 
 impl Status {

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
+use std::thread;
 
 use anyhow::Result;
 use standfast_control::{GatewayOrder, Report, Role, Status};
-use standfast_ipc::{Heard, Tether};
+use standfast_ipc::{Heard, Tether, monotonic_now};
 
 use crate::state::{Gateway, Model};
 
@@ -19,6 +20,7 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
                 gateway.configure(settings)?;
                 has_reported = false;
                 gateway.new_keeper.announce(&mut handles)?;
+                gateway.petitions.repeat_reloads();
             }
             Heard::Order(GatewayOrder::Configure(settings), _) => {
                 // The reload has revoked the keys of the tenants that it has removed.
@@ -44,9 +46,18 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
                 }
                 briefed.take().map(|briefed| briefed.send(()));
             }
-            Heard::Order(GatewayOrder::Drain, _) | Heard::Dismissed => gateway.draining.cancel(),
+            Heard::Order(GatewayOrder::Drain { until }, _) => {
+                gateway.draining.cancel();
+                // A gateway that takes over in a drain has only what is left of its time.
+                let aborting = gateway.aborting.clone();
+                thread::Builder::new().spawn(move || {
+                    thread::sleep(until.saturating_sub(monotonic_now()));
+                    aborting.cancel();
+                })?;
+            }
+            Heard::Dismissed => gateway.draining.cancel(),
             Heard::KeeperGone => {
-                gateway.petitions.give_up();
+                gateway.petitions.give_up_all_but_reloads();
                 let mut status = Status::clone(&gateway.status.load());
                 status.processes.retain(|process| process.role != Role::Keeper);
                 gateway.status.store(Arc::new(status));
@@ -57,6 +68,7 @@ pub fn obey(tether: &Tether, gateway: &Gateway, briefed: Sender<()>) -> Result<(
             }
             Heard::Abandoned => {
                 tracing::error!("no keeper has come within the grace period");
+                gateway.petitions.give_up();
                 // The executors end now too, so no reply can be finished.
                 gateway.aborting.cancel();
                 gateway.draining.cancel();

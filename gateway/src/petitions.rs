@@ -9,7 +9,13 @@ use tokio::sync::oneshot;
 
 use crate::error::ApiError;
 
-type Waiting = HashMap<String, oneshot::Sender<Option<String>>>;
+type Waiting = HashMap<String, Petition>;
+
+struct Petition {
+    answer: oneshot::Sender<Option<String>>,
+    /// Of a reload, which does no harm if it is done twice.
+    repeatable: Option<Origin>,
+}
 
 pub struct Petitions {
     tether: Arc<Tether>,
@@ -25,17 +31,30 @@ impl Petitions {
     /// The keeper is asked at once, whether or not the answer is awaited.
     pub fn ask(&self, change: Change, origin: &Origin) -> impl Future<Output = Result<(), ApiError>> + use<> {
         let ((sender, answer), mut waiting) = (oneshot::channel(), self.waiting());
-        if self.tether.report(&Report::Ask(change.into(), origin.clone())) {
-            waiting.insert(origin.call.clone(), sender);
+        let repeatable = matches!(change, Change::Reload).then(|| origin.clone());
+        if self.tether.report(&Report::Ask(change.into(), origin.clone())) || repeatable.is_some() {
+            waiting.insert(origin.call.clone(), Petition { answer: sender, repeatable });
         }
         async { answer.await.map_err(|_| ApiError::NoKeeper)?.map(ApiError::Refused).map_or(Ok(()), Err) }
     }
 
     pub fn answer(&self, call: &str, refusal: Option<String>) {
-        self.waiting().remove(call).map(|sender| sender.send(refusal));
+        self.waiting().remove(call).map(|petition| petition.answer.send(refusal));
     }
 
     /// When the keeper has gone.
+    pub fn give_up_all_but_reloads(&self) {
+        self.waiting().retain(|_, petition| petition.repeatable.is_some());
+    }
+
+    /// When the next has come.
+    pub fn repeat_reloads(&self) {
+        for origin in self.waiting().values().filter_map(|petition| petition.repeatable.clone()) {
+            self.tether.report(&Report::Ask(Change::Reload.into(), origin));
+        }
+    }
+
+    /// When no other will come.
     pub fn give_up(&self) {
         self.waiting().clear();
     }

@@ -1,7 +1,10 @@
+use std::cmp::Reverse;
 use std::io;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::time::SystemTime;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::net::{SocketFlags, accept_with, sockopt};
 use rustix::process::{Resource, getrlimit};
@@ -30,6 +33,17 @@ impl Connection {
 
     pub fn handles(&self) -> [BorrowedFd<'_>; 2] {
         [self.socket.as_fd(), self.transcript.as_fd()]
+    }
+
+    /// Whether it has been shut down or reset, so that nothing can be read or written any more.
+    pub fn has_ended(&self) -> bool {
+        let mut watched = [PollFd::new(&self.socket, PollFlags::empty())];
+        poll(&mut watched, Some(&Default::default())).is_ok() && watched[0].revents().contains(PollFlags::HUP)
+    }
+
+    /// The least goes to a new gateway first: streams, however many idle connections there are.
+    pub fn precedence(&self) -> Reverse<Option<SystemTime>> {
+        Reverse(self.transcript.modified().ok().filter(|_| self.transcript.allocated().is_ok_and(|bytes| bytes > 0)))
     }
 
     pub fn from_handles(id: u64, mut handles: Handles) -> io::Result<Self> {

@@ -1,12 +1,15 @@
 use std::fs::{self, File};
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::symlink;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, acceptfrom_with, bind, connect, listen};
+use rustix::io::{DupFlags, Errno, dup3, retry_on_intr};
+use rustix::net::{
+    AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType, acceptfrom_with, bind, connect, listen, shutdown,
+};
 
 use crate::{Link, monotonic_now, thread_id};
 
@@ -14,7 +17,7 @@ const CALLERS_WAITING_MAX: i32 = 128;
 const LABEL_SUFFIX: &str = ".label";
 
 /// A folder of sockets, in which a process can be found by those that come after its parent.
-pub struct Hall(File);
+pub struct Hall(RwLock<OwnedFd>);
 
 /// One process's socket in a [`Hall`].
 ///
@@ -24,14 +27,36 @@ pub struct Door(OwnedFd);
 
 impl Hall {
     pub fn open(folder: &Path) -> io::Result<Self> {
-        File::open(folder).map(Self)
+        Ok(OwnedFd::from(File::open(folder)?).into())
+    }
+
+    /// For another process.
+    pub fn handle(&self) -> io::Result<OwnedFd> {
+        self.folder().try_clone()
+    }
+
+    /// Whether the path still leads to it.
+    pub fn is_at(&self, folder: &Path) -> bool {
+        let identity = |path: &Path| fs::metadata(path).map(|folder| (folder.dev(), folder.ino())).ok();
+        identity(folder).is_some_and(|found| Some(found) == identity(&self.path("")))
+    }
+
+    /// Goes on in another folder, and empties it, since any sockets there are only copies.
+    pub fn move_to(&self, folder: &Path) -> io::Result<()> {
+        let folder = File::open(folder)?;
+        // The number stays, so that a path which another thread has made stays good.
+        dup3(folder, &mut self.0.write().unwrap_or_else(PoisonError::into_inner), DupFlags::CLOEXEC)?;
+        self.names()?.iter().for_each(|name| self.remove(name));
+        Ok(())
+    }
+
+    pub fn has_door(&self, name: &str) -> bool {
+        fs::symlink_metadata(self.path(name)).is_ok_and(|door| door.file_type().is_socket())
     }
 
     /// Replaces whatever has that name.
     pub fn listen(&self, name: &str) -> io::Result<Door> {
-        let socket = self.socket_at(name)?;
-        listen(&socket, CALLERS_WAITING_MAX)?;
-        Ok(Door(socket))
+        Door::open(self.socket_at(name)?)
     }
 
     /// `None` if its process has ended. One that is stopped can be reached, but does not answer.
@@ -68,7 +93,8 @@ impl Hall {
         self.unlink(&label_name(name));
     }
 
-    fn socket_at(&self, name: &str) -> io::Result<OwnedFd> {
+    /// For [`Door::open`].
+    pub fn socket_at(&self, name: &str) -> io::Result<OwnedFd> {
         self.unlink(name);
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         bind(&socket, &SocketAddrUnix::new(self.path(name))?)?;
@@ -81,11 +107,26 @@ impl Hall {
 
     /// Through the handle, because a socket's path may have only 107 bytes.
     fn path(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/{name}", self.0.as_raw_fd()).into()
+        format!("/proc/self/fd/{}/{name}", self.folder().as_raw_fd()).into()
+    }
+
+    fn folder(&self) -> RwLockReadGuard<'_, OwnedFd> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl Door {
+    /// Callers are told the pid of the process that does this, whichever has made the socket.
+    pub fn open(socket: OwnedFd) -> io::Result<Self> {
+        listen(&socket, CALLERS_WAITING_MAX)?;
+        Ok(Self(socket))
+    }
+
+    /// A thread that waits at it gets an error.
+    pub fn close(&self) {
+        let _ = shutdown(&self.0, Shutdown::Both);
+    }
+
     /// `None` if nobody came in time.
     pub fn accept(&self, timeout: Duration) -> io::Result<Option<Link>> {
         let start = monotonic_now();
@@ -106,12 +147,6 @@ fn label_name(door: &str) -> String {
 
 impl From<OwnedFd> for Hall {
     fn from(folder: OwnedFd) -> Self {
-        Self(folder.into())
-    }
-}
-
-impl AsFd for Hall {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        Self(RwLock::new(folder))
     }
 }

@@ -44,6 +44,7 @@ impl LastWords {
 /// Runs no exit handlers, since a failed GPU can hang the driver's.
 pub fn exit_failing(code: u8) -> ! {
     leave(i32::from(code) << 8);
+    crate::flush_log();
     // SAFETY: it has no conditions.
     unsafe { libc::_exit(code.into()) }
 }

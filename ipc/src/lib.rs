@@ -12,6 +12,7 @@ mod last_words;
 #[allow(unsafe_code)]
 mod lease;
 mod link;
+mod log;
 #[allow(unsafe_code)]
 mod mapping;
 mod memory;
@@ -32,6 +33,7 @@ pub use heap::trim_heap;
 pub use last_words::{LastWords, exit_failing, thread_id};
 pub use lease::Lease;
 pub use link::{Handles, Link};
+pub use log::{flush_log, on_dropped_log_lines, queue_log, write_log};
 pub use mapping::{Draft, HUGE_PAGE_BYTES, Record, SealedBytes, SharedBytes};
 pub use memory::SharedMemory;
 use rustix::event::{PollFd, PollFlags, poll};

@@ -33,6 +33,8 @@ pub enum Tug<T> {
     Order(T),
     /// From a keeper that cannot adopt it: finish the work in hand, and exit.
     Dismiss,
+    /// Its door has been deleted. Handles: a socket to listen at instead.
+    NewDoor,
 }
 
 /// From a child to each keeper that calls at its door.
@@ -53,12 +55,12 @@ pub enum Heard<T> {
 }
 
 pub struct Tether {
-    door: Door,
     grace: Duration,
     state: Mutex<State>,
 }
 
 struct State {
+    door: Arc<Door>,
     /// Or else, since when there has been none.
     keeper: Result<Arc<Link>, Duration>,
     keepsakes: Keepsakes,
@@ -76,8 +78,13 @@ impl Tether {
         if link.is_broken()? {
             return Err(io::Error::other("the keeper has gone"));
         }
-        let state = State { keeper: Ok(Arc::new(link)), keepsakes: Keepsakes::new(), declared: Vec::new() };
-        Ok((Self { door, grace, state: Mutex::new(state) }, handles))
+        let state = State {
+            door: Arc::new(door),
+            keeper: Ok(Arc::new(link)),
+            keepsakes: Keepsakes::new(),
+            declared: Vec::new(),
+        };
+        Ok((Self { grace, state: Mutex::new(state) }, handles))
     }
 
     /// One thread must be calling this at all times.
@@ -94,6 +101,7 @@ impl Tether {
                 Some((Tug::Dismiss, _)) => return Ok(Heard::Dismissed),
                 Some((Tug::Keep(name), handles)) => _ = self.state().keepsakes.insert(name, handles),
                 Some((Tug::Adopt, mut handles)) => rustix::stdio::dup2_stderr(handles.take::<std::fs::File>()?)?,
+                Some((Tug::NewDoor, mut handles)) => self.state().door = Arc::new(Door::open(handles.take()?)?),
                 Some((Tug::Begin { .. }, _)) => return Err(io::Error::other("the keeper began twice")),
                 None => {
                     self.state().keeper = Err(monotonic_now());
@@ -126,9 +134,20 @@ impl Tether {
         state.tell(message);
     }
 
+    /// Zero while there is a keeper.
+    pub fn alone_for(&self) -> Duration {
+        self.state().keeper.as_ref().err().map_or(Duration::ZERO, |&since| monotonic_now().saturating_sub(since))
+    }
+
+    /// Duplicates, for the keeper's own code in this process.
+    pub fn keepsake(&self, name: &str) -> Option<Handles> {
+        Handles::duplicate(&self.state().keepsakes.get(name)?.borrow()).ok()
+    }
+
     /// Says whether a caller came within the grace period. It may have left again.
     fn await_keeper(&self, alone_since: Duration) -> io::Result<bool> {
-        let Some(keeper) = self.door.accept((alone_since + self.grace).saturating_sub(monotonic_now()))? else {
+        let door = Arc::clone(&self.state().door);
+        let Some(keeper) = door.accept((alone_since + self.grace).saturating_sub(monotonic_now()))? else {
             return Ok(false);
         };
         let mut state = self.state();

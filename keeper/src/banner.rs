@@ -3,6 +3,7 @@
 use std::fmt::Write as _;
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::thread;
 
 use bytesize::ByteSize;
 use serde_json::json;
@@ -54,8 +55,9 @@ pub fn print(supervisor: &Supervisor<'_>, public: SocketAddr, admin: SocketAddr,
     }
     let example = example.unwrap_or_else(|| format!("curl '{public}/v1/models'"));
     let _ = write!(text, "Status at {admin}/admin/status\nConsole at {admin}/\n\nTry it:\n{example}\n\n");
-    // A closed standard output is no reason to stop serving.
-    let _ = io::stdout().write_all(text.as_bytes());
+    standfast_ipc::flush_log();
+    // A standard output that is closed, or that nobody reads, is no reason to stop serving.
+    let _ = thread::Builder::new().spawn(move || io::stdout().write_all(text.as_bytes()));
 }
 
 pub fn admin_url(address: SocketAddr, settings: &Settings) -> String {

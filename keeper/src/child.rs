@@ -15,13 +15,21 @@ use standfast_control::Report;
 use standfast_ipc::{Hall, Handles, Link, is_readable_within, listener_pid};
 
 use crate::gpu::probe::Environment;
+use crate::heartbeat;
 
 /// All that the keeper waits for. A child's reports come before its exit.
 pub enum Event {
-    Signal,
+    /// There have been this many signals to stop.
+    Stop(u32),
     Reload,
-    Report { pid: u32, report: Report, handles: Handles },
-    Exited { pid: u32 },
+    Report {
+        pid: u32,
+        report: Report,
+        handles: Handles,
+    },
+    Exited {
+        pid: u32,
+    },
 }
 
 /// This program in another role, started by this keeper or an earlier one. Dropping it ends the process.
@@ -130,7 +138,7 @@ impl Peer {
     /// Kills it, and waits until it has gone.
     pub fn end(&self) {
         if self.kill() {
-            self.has_ended_within(Duration::MAX);
+            heartbeat::excused(|| self.has_ended_within(Duration::MAX));
         }
         self.reap();
     }

@@ -17,6 +17,13 @@ pub const LINEAGE: &str = "all/lineage";
 /// Followed by the flag and the address as typed.
 pub const LISTENER: &str = "gateway/listener ";
 pub const METERS: &str = "gateway/meters";
+/// The launcher's pidfd.
+pub const LAUNCHER: &str = "gateway/launcher";
+/// A saved command, once the server has served.
+pub const COMMAND: &str = "gateway/command";
+/// In a drain: the lineage, for the one keeper that may still adopt, and the drain's end on the monotonic clock.
+pub const DRAIN_LINEAGE: &str = "all/drain lineage";
+pub const DRAIN_END: &str = "gateway/drain end";
 
 #[derive(Default)]
 pub struct Estate(pub Keepsakes);

@@ -15,7 +15,9 @@ mod estate;
 mod front;
 mod gpu;
 mod habits;
+mod heartbeat;
 mod host_memory;
+mod launcher;
 mod memory;
 mod model;
 mod porter;
@@ -28,6 +30,7 @@ mod settings;
 mod sharing;
 mod signals;
 mod sizing;
+mod startup;
 mod state_dir;
 mod supervisor;
 mod survivors;
@@ -35,9 +38,11 @@ mod upgrade;
 mod watchdog;
 mod worker;
 
-use std::net::{TcpListener, ToSocketAddrs};
+use std::env;
+use std::net::ToSocketAddrs;
 use std::os::fd::AsFd;
-use std::sync::{Arc, mpsc};
+use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 pub use default_dir::locate;
@@ -45,104 +50,36 @@ pub use doctor::{Verdict, examine};
 pub use gpu::private::PrivateMps;
 pub use gpu::probe::{check_health, find_gpu};
 pub use gpu::warden::run_warden;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+pub use launcher::relaunch::relaunch_when_orphaned;
 pub use settings::{Lineage, Settings};
-use standfast_control::{Access, GatewaySettings, NodeRole};
+use standfast_control::{Access, NodeRole};
 use standfast_ipc::SharedMemory;
 use standfast_journal::Meters;
 use standfast_store::Month;
 pub use state_dir::{ADMIN_URL_FILE, TOKEN_FILE, is_in_use};
 pub use upgrade::request_upgrade;
 
-use self::confinement::Confinement;
-use self::estate::{LISTENER, METERS};
-use self::reception::Reception;
+use self::launcher::protocol::{DETACHED_ROLE, KEEPER_ROLE, ROLE_VARIABLE};
 use self::state_dir::StateDir;
-use self::supervisor::Supervisor;
-use self::worker::Family;
+
+/// Reads the flags and the files that they name.
+pub type ReadSettings = &'static (dyn Fn() -> Result<Settings> + Sync);
 
 /// Serves until SIGINT or SIGTERM, then drains. No child and no shared memory outlives this call.
 ///
-/// Start-up and recovery are the same: what an earlier keeper's children hand over is used, and the rest is made.
-/// `read_settings` is called again for each reload.
-pub fn run(read_settings: &dyn Fn() -> Result<Settings>) -> Result<()> {
-    let settings = read_settings()?;
-    let signals = signals::catch()?;
-    // The usual soft limit of 1,024 descriptors is below the limit on connections. Children inherit this.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum })?;
-    standfast_ipc::make_room_for_connections();
-
-    let state_dir = StateDir::open(continuity::state_dir(&settings)?, settings.limits.hang_timeout)?;
-    let reception = Reception::open(&state_dir.hall, settings.lineage.check_passed())?;
-    service::answer_watchdog(Arc::clone(&reception));
-    let (sender, events) = mpsc::channel();
-    signals::forward(signals, sender.clone(), Arc::clone(&reception));
-
-    let mut gateway = GatewaySettings {
-        limits: settings.limits,
-        tenants: settings.tenants.clone(),
-        access: access(&settings, &state_dir)?,
-        state_dir: std::path::absolute(&state_dir.path)?,
-        store: settings.store.clone(),
-        instance: 0,
-        admin_token: state_dir.admin_token()?,
-        node_token: settings.node_token.clone().filter(|_| settings.node_role() == NodeRole::Worker),
-        metrics_token: settings.metrics_token.clone(),
-        public_metrics: settings.public_metrics,
-        connections: sizing::connections(maximum.unwrap_or(u64::MAX), settings.models.len(), &settings.limits)?,
-        tls: settings.tls.clone(),
-        cors_origins: settings.cors_origins.clone(),
-    };
-    state_dir.remember(&settings.tenants)?;
-    if gateway.connections.public < settings.limits.max_connections.get().into() {
-        let most = gateway.connections.public;
-        tracing::warn!("the limit on open files allows only {most} connections; raise it with `ulimit -n`");
+/// The process that the user starts is the launcher, which runs the same command as its keeper. `state_dir` is where
+/// the flags alone would put that directory, for when the configuration file cannot be read.
+pub fn run(read_settings: ReadSettings, state_dir: Option<PathBuf>) -> Result<ExitCode> {
+    let role = env::var(ROLE_VARIABLE).unwrap_or_default();
+    if !role.is_empty() {
+        // It would otherwise be listed under the number of the descriptor that started it.
+        let _ = rustix::thread::set_name(c"standfast");
     }
-    let addresses = [("--listen", &settings.listen), ("--admin-listen", &settings.admin_listen)];
-    let names = addresses.map(|(flag, address)| format!("{LISTENER}{flag} {address}"));
-    let (survivors, mut estate) = survivors::gather(&state_dir.hall, &settings.lineage, &names, &settings.limits)?;
-    // Before anything slow, so that a port in use is reported at once.
-    let [public, admin] = [0, 1].map(|port| {
-        let (flag, address) = addresses[port];
-        let listener = estate.handle(&names[port], || Ok(TcpListener::bind(address)?)).and_then(open_port);
-        listener.with_context(|| format!("cannot listen on {address} ({flag})"))
-    });
-    let (public, admin) = (public?, admin?);
-    let (public_address, admin_address) = (public.local_addr()?, admin.local_addr()?);
-    let needs_key = gateway.access == Access::KeysOnly;
-    state_dir.announce(&banner::admin_url(admin_address, &settings));
-
-    continuity::note_start(&settings, &state_dir);
-    gateway.instance = estate.value("gateway/instance", || Ok(fastrand::u64(..)))?;
-    // A keeper that adopts a running server has the meters, and so does not depend on the store.
-    estate.handle(METERS, || {
-        sharing::arrive(settings.store.as_ref(), &state_dir).and_then(|()| new_meters(&state_dir))
-    })?;
-    let confinement = Confinement::new(&settings, &state_dir.path);
-    let family =
-        Family { estate, events: sender, hall: Arc::clone(&state_dir.hall), limits: settings.limits, confinement };
-    let mut supervisor =
-        Supervisor::new((settings, read_settings), &state_dir, gateway, [public, admin], family, events, reception)?;
-    supervisor.adopt(survivors, state_dir.has_fenced_a_keeper)?;
-    if supervisor.start()? {
-        banner::print(&supervisor, public_address, admin_address, needs_key);
-        service::announce_ready();
+    match &*role {
+        KEEPER_ROLE => startup::run(read_settings),
+        DETACHED_ROLE => launcher::run_detached(),
+        _ => launcher::run(read_settings, state_dir),
     }
-    // Also after a signal in start-up, since adopted processes have replies to finish.
-    supervisor.serve();
-    let store = supervisor.settings.store.take();
-    drop(supervisor);
-    sharing::leave(store.as_ref(), &state_dir);
-    Ok(())
-}
-
-/// It also opens a listener again that an interrupted drain has closed.
-fn open_port(listener: TcpListener) -> Result<TcpListener> {
-    // Connections wait here while a process is replaced. The kernel lowers this to its own limit.
-    rustix::net::listen(&listener, i32::MAX)?;
-    listener.set_nonblocking(true)?;
-    Ok(listener)
 }
 
 /// The month's budgets go on from the ledger.

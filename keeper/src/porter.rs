@@ -1,13 +1,13 @@
-//! Accepts connections, passes them to the active gateway, and keeps a duplicate of each for the next one.
+//! Accepts connections, passes them to the active gateway, and keeps a duplicate of each for the next one. The
+//! standby gets a duplicate too.
 //!
 //! It has a thread of its own, so that nothing else that the keeper does delays a client.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -22,6 +22,8 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 pub struct Porter {
     /// Public and admin.
     pub listeners: [TcpListener; 2],
+    /// The queue that the standby reads.
+    duplicates: Link,
     /// Tells the thread that the links have changed.
     bell: Bell,
     state: Mutex<State>,
@@ -33,6 +35,8 @@ pub struct State {
     held_max: usize,
     /// To gateways that have not taken over.
     standbys: Vec<Arc<Link>>,
+    /// What they have yet to be sent.
+    to_duplicate: VecDeque<u64>,
     active: Option<Active>,
     is_closed: bool,
 }
@@ -52,9 +56,13 @@ struct Active {
 }
 
 impl Porter {
-    pub fn start(listeners: [TcpListener; 2], held_max: usize) -> io::Result<Arc<Self>> {
-        let porter =
-            Arc::new(Self { listeners, bell: Bell::new()?, state: Mutex::new(State { held_max, ..State::default() }) });
+    pub fn start(listeners: [TcpListener; 2], duplicates: Link, held_max: usize) -> io::Result<Arc<Self>> {
+        let porter = Arc::new(Self {
+            listeners,
+            duplicates,
+            bell: Bell::new()?,
+            state: Mutex::new(State { held_max, ..State::default() }),
+        });
         let shared = Arc::clone(&porter);
         thread::Builder::new().name("porter".into()).spawn(move || {
             loop {
@@ -70,7 +78,9 @@ impl Porter {
     /// A gateway's end of a link. It gets all the connections once it speaks there.
     pub fn invite(&self) -> io::Result<OwnedFd> {
         let (link, their_end) = Link::pair()?;
-        self.state().standbys.push(Arc::new(link));
+        let mut state = self.state();
+        state.standbys.push(Arc::new(link));
+        state.to_duplicate = state.held.keys().copied().collect();
         self.bell.ring();
         Ok(their_end)
     }
@@ -81,10 +91,11 @@ impl Porter {
         }
     }
 
-    /// If the keeper and the gateway both have every connection, this keeps it so until it is dropped.
+    /// If the keeper and the gateways all have every connection, this keeps it so until it is dropped.
     pub fn hold_settled(&self) -> Option<MutexGuard<'_, State>> {
         let is_settled = |active: &Active| active.has_passed_all && active.outbox.is_empty();
-        Some(self.state()).filter(|state| state.active.as_ref().is_some_and(is_settled))
+        Some(self.state())
+            .filter(|state| state.to_duplicate.is_empty() && state.active.as_ref().is_some_and(is_settled))
     }
 
     /// Closes both ports, for all who hold them.
@@ -95,16 +106,17 @@ impl Porter {
     }
 
     fn turn(&self) -> io::Result<()> {
-        let (links, is_congested, is_accepting) = {
+        let (links, is_congested, has_duplicates, is_accepting) = {
             let state = self.state();
             let links: Vec<_> =
                 state.active.iter().map(|active| &active.link).chain(&state.standbys).cloned().collect();
-            (links, state.active.as_ref().is_some_and(|active| !active.outbox.is_empty()), state.is_accepting())
+            (links, state.is_congested(), !state.to_duplicate.is_empty(), state.is_accepting())
         };
         let listeners = &self.listeners[..if is_accepting { 2 } else { 0 }];
         let handles = listeners.iter().map(AsFd::as_fd).chain([self.bell.as_fd()]).chain(links.iter().map(AsFd::as_fd));
         let mut watched: Vec<_> = handles.map(|handle| PollFd::from_borrowed_fd(handle, PollFlags::IN)).collect();
         watched.extend(links.first().filter(|_| is_congested).map(|link| PollFd::new(link, PollFlags::OUT)));
+        watched.extend((has_duplicates && !is_congested).then(|| PollFd::new(&self.duplicates, PollFlags::OUT)));
         retry_on_intr(|| poll(&mut watched, None))?;
         self.bell.forget_rings();
 
@@ -115,7 +127,8 @@ impl Porter {
                 state.accept(listener, port)?;
             }
         }
-        state.send()
+        state.send()?;
+        state.send_duplicates(&self.duplicates)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -127,16 +140,6 @@ impl Held {
     fn new(connection: Connection, port: Port) -> Self {
         Self { connection, port, blame: Blame::default(), since: Instant::now() }
     }
-
-    /// Streams go to a new gateway first, however many idle connections there are. Those that have sent nothing yet
-    /// go in order of arrival, so that the same ones get a seat as before.
-    fn precedence(&self) -> (Reverse<Option<SystemTime>>, Instant) {
-        let transcript = &self.connection.transcript;
-        (
-            Reverse(transcript.modified().ok().filter(|_| transcript.allocated().is_ok_and(|bytes| bytes > 0))),
-            self.since,
-        )
-    }
 }
 
 impl State {
@@ -147,6 +150,10 @@ impl State {
             && self.active.as_ref().is_some_and(|active| active.outbox.is_empty())
     }
 
+    fn is_congested(&self) -> bool {
+        self.active.as_ref().is_some_and(|active| !active.outbox.is_empty())
+    }
+
     fn accept(&mut self, listener: &TcpListener, port: Port) -> io::Result<()> {
         match Connection::accept(listener) {
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
@@ -155,6 +162,7 @@ impl State {
             accepted => {
                 let connection = accepted?;
                 self.active.iter_mut().for_each(|active| active.outbox.push_back(Some(connection.id)));
+                self.to_duplicate.push_back(connection.id);
                 self.held.insert(connection.id, Held::new(connection, port));
                 // At once, since until then this process alone has it.
                 self.send()
@@ -168,8 +176,9 @@ impl State {
         // After that look, so that a gateway's last words are heard before its successor's first.
         self.hear_active();
         for link in successors.into_iter().filter(|link| !link.is_broken().unwrap_or(true)) {
+            // Those that have sent nothing yet go in order of arrival, so that the same ones get a seat as before.
             let mut ids: Vec<_> = self.held.keys().copied().collect();
-            ids.sort_by_cached_key(|id| self.held[id].precedence());
+            ids.sort_by_cached_key(|id| (self.held[id].connection.precedence(), self.held[id].since));
             let outbox = ids.into_iter().map(Some).chain([None]).collect();
             self.active = Some(Active { link, outbox, has_passed_all: false });
             self.hear_active();
@@ -180,7 +189,10 @@ impl State {
         while let Some(active) = &mut self.active {
             match active.link.try_receive() {
                 Ok(Some((Passing::Connection { id, port, .. }, handles))) => self.hold(id, port, handles),
-                Ok(Some((Passing::Release { id }, _))) => _ = self.held.remove(&id),
+                Ok(Some((Passing::Release { id }, _))) => {
+                    // The standby lets go when it sees this. The gateway does it too, unless it never got the socket.
+                    let _ = self.held.remove(&id).map(|held| held.connection.socket.shutdown(std::net::Shutdown::Both));
+                }
                 Ok(Some((Passing::Complete, _))) => active.has_passed_all = true,
                 Ok(None) => self.active = None,
                 Err(_) => break,
@@ -190,9 +202,29 @@ impl State {
 
     fn hold(&mut self, id: u64, port: Port, handles: Handles) {
         match Connection::from_handles(id, handles) {
-            Ok(connection) => _ = self.held.entry(id).or_insert(Held::new(connection, port)),
+            Ok(connection) => {
+                self.held.entry(id).or_insert(Held::new(connection, port));
+                self.to_duplicate.push_back(id);
+            }
             Err(_) => tracing::warn!("for lack of descriptors, a connection would not outlive the gateway"),
         }
+    }
+
+    /// After the active gateway has them, or this keeper's death would leave one that nobody serves or closes.
+    fn send_duplicates(&mut self, queue: &Link) -> io::Result<()> {
+        if self.standbys.is_empty() {
+            self.to_duplicate.clear();
+        }
+        while let Some(&id) = self.to_duplicate.front().filter(|_| !self.is_congested()) {
+            if let Some(&Held { ref connection, port, blame, .. }) = self.held.get(&id) {
+                match queue.send(&Passing::Connection { id, port, blame }, &connection.handles()) {
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                    sent => sent?,
+                }
+            }
+            self.to_duplicate.pop_front();
+        }
+        Ok(())
     }
 
     fn send(&mut self) -> io::Result<()> {

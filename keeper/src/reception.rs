@@ -2,24 +2,27 @@
 //! ask for an upgrade. These messages are the same in every version.
 
 use std::ffi::OsString;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::Result;
+use rustix::process::{Signal, getppid, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
-use standfast_ipc::{Hall, Link, monotonic_now};
+use standfast_ipc::{Door, Hall, Link, monotonic_now};
 use standfast_journal::Pulse;
 
 use crate::child::Peer;
+use crate::launcher::link::LauncherLink;
 use crate::upgrade;
-use crate::watchdog::{TICK, Watchdog};
+use crate::watchdog::{self, TICK, Watchdog};
 
 pub const DOOR: &str = "keeper";
 
-/// A caller is first sent an empty message with the keeper's pulse. Each call is then answered with a [`Standing`].
+/// A caller is first sent an empty message with the keeper's pulse, and its launcher's pidfd if a gateway has started
+/// that. Each call is then answered with a [`Standing`].
 #[derive(Serialize, Deserialize)]
 pub enum Call {
     Upgrade { binary: Option<PathBuf> },
@@ -38,6 +41,8 @@ pub enum Standing {
 pub struct Reception {
     /// It beats once start-up is over.
     pub pulse: &'static Pulse,
+    launcher: Arc<LauncherLink>,
+    door: Mutex<Arc<Door>>,
     state: Mutex<State>,
 }
 
@@ -50,21 +55,24 @@ pub struct State {
     /// Why it could not.
     pub refusal: Option<String>,
     pub standing: Standing,
+    /// What is wrong with the configuration, which this keeper has not used.
+    pub config_error: Option<String>,
 }
 
 impl Reception {
-    pub fn open(hall: &Hall, check_passed: String) -> Result<Arc<Self>> {
-        let (reception, door) = (
-            Arc::new(Self {
-                pulse: Pulse::create(0)?.into_own()?,
-                state: Mutex::new(State { check_passed, ..State::default() }),
-            }),
-            hall.listen(DOOR)?,
-        );
+    pub fn open(
+        hall: &Hall,
+        pulse: &'static Pulse,
+        launcher: Arc<LauncherLink>,
+        check_passed: String,
+    ) -> Result<Arc<Self>> {
+        let (door, state) = (Arc::new(hall.listen(DOOR)?), State { check_passed, ..State::default() });
+        let reception = Arc::new(Self { pulse, launcher, door: Mutex::new(door), state: Mutex::new(state) });
         let shared = Arc::clone(&reception);
         thread::Builder::new().name("reception".into()).spawn(move || {
             loop {
                 let reception = Arc::clone(&shared);
+                let door = Arc::clone(&reception.door());
                 match door.accept(Duration::MAX) {
                     Ok(Some(caller)) => _ = thread::Builder::new().spawn(move || reception.answer(&caller)),
                     _ => thread::sleep(TICK),
@@ -74,13 +82,32 @@ impl Reception {
         Ok(reception)
     }
 
+    /// If it has been deleted.
+    pub fn repair_door(&self, hall: &Hall) -> io::Result<()> {
+        if !hall.has_door(DOOR) {
+            let door = Arc::new(hall.listen(DOOR)?);
+            std::mem::replace(&mut *self.door(), door).close();
+        }
+        Ok(())
+    }
+
+    fn door(&self) -> MutexGuard<'_, Arc<Door>> {
+        self.door.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn request_upgrade(&self, binary: Option<PathBuf>) -> Standing {
         let check_passed = self.state().check_passed.clone();
-        match upgrade::check(binary, &check_passed) {
+        // The new program would wait for it.
+        let is_suspended = getppid().is_some_and(|launcher| watchdog::is_stopped(launcher.as_raw_pid() as u32));
+        let checked = match is_suspended {
+            true => Err(anyhow::anyhow!("the server's command is suspended; continue it with `fg` or SIGCONT")),
+            false => upgrade::check(binary, &check_passed),
+        };
+        match checked {
             Ok(binary) => {
                 let mut state = self.state();
                 (state.upgrade, state.refusal) = (Some(binary), None);
@@ -94,7 +121,8 @@ impl Reception {
     }
 
     fn answer(&self, caller: &Link) -> io::Result<()> {
-        caller.send(&(), &[self.pulse.memory().as_fd()])?;
+        let launcher = self.launcher.begin.is_detached.then(|| self.launcher.pidfd.as_fd());
+        caller.send(&(), &[&[self.pulse.memory().as_fd()], launcher.as_slice()].concat())?;
         while let Some((call, _)) = caller.receive()? {
             let standing = match call {
                 Call::Upgrade { binary } => self.request_upgrade(binary),
@@ -118,8 +146,9 @@ pub enum Incumbent {
     Absent,
 }
 
-/// For a keeper that finds the state directory locked.
-pub fn challenge(hall: &Hall, hang_timeout: Duration) -> io::Result<Incumbent> {
+/// For a keeper that finds the state directory locked. A command that the user runs takes the place of one that a
+/// gateway has started, and others give way.
+pub fn challenge(hall: &Hall, hang_timeout: Duration, gives_way: bool) -> io::Result<Incumbent> {
     let Some(keeper) = Peer::at_door(hall, DOOR)? else {
         return Ok(Incumbent::Absent);
     };
@@ -128,6 +157,11 @@ pub fn challenge(hall: &Hall, hang_timeout: Duration) -> io::Result<Incumbent> {
         if keeper.link.wait(TICK)? {
             let Some(((), mut handles)) = keeper.link.receive()? else { return Ok(Incumbent::Absent) };
             let shown = Pulse::open(handles.take()?)?;
+            if !gives_way && let Ok(launcher) = handles.take::<OwnedFd>() {
+                let _ = pidfd_send_signal(launcher, Signal::KILL);
+                keeper.end();
+                return Ok(Incumbent::Absent);
+            }
             let beats = shown.beats();
             pulse = Some((shown, beats));
         }

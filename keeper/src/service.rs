@@ -1,30 +1,30 @@
-//! What the keeper tells systemd. Without it, this does nothing.
+//! What the launcher tells systemd. Without it, this does nothing.
 
-use std::sync::Arc;
-use std::thread;
 use std::time::Duration;
 
 use sd_notify::{NotifyState, notify};
 
-use crate::reception::Reception;
-
-pub fn announce_ready() {
-    let _ = notify(false, &[NotifyState::Ready]);
+pub struct Service {
+    watchdog_timeout: Option<Duration>,
+    next_answer: Duration,
 }
 
-/// Keeps `WatchdogSec` from running out, for as long as the keeper is starting or its pulse beats.
-pub fn answer_watchdog(reception: Arc<Reception>) {
-    let mut timeout_us = 0;
-    if sd_notify::watchdog_enabled(false, &mut timeout_us) {
-        thread::spawn(move || {
-            let mut seen = 0;
-            loop {
-                let beats = reception.pulse.beats();
-                if std::mem::replace(&mut seen, beats) != beats || beats == 0 {
-                    let _ = notify(false, &[NotifyState::Watchdog]);
-                }
-                thread::sleep(Duration::from_micros(timeout_us / 4));
-            }
-        });
+impl Service {
+    pub fn from_environment() -> Self {
+        let mut timeout_us = 0;
+        let is_watched = sd_notify::watchdog_enabled(false, &mut timeout_us);
+        Self { watchdog_timeout: is_watched.then(|| Duration::from_micros(timeout_us)), next_answer: Duration::ZERO }
+    }
+
+    pub fn announce_ready(&self) {
+        let _ = notify(false, &[NotifyState::Ready]);
+    }
+
+    /// Call it every tick, to keep `WatchdogSec` from running out.
+    pub fn answer_watchdog(&mut self, now: Duration) {
+        if let Some(timeout) = self.watchdog_timeout.filter(|_| now >= self.next_answer) {
+            self.next_answer = now + timeout / 4;
+            let _ = notify(false, &[NotifyState::Watchdog]);
+        }
     }
 }

@@ -8,6 +8,7 @@ use standfast_store::{Address, Configuration};
 use crate::upgrade::CHECK_PASSED;
 
 /// Flags and configuration file, merged and checked.
+#[derive(Serialize, Deserialize)]
 pub struct Settings {
     pub listen: String,
     pub admin_listen: String,
@@ -15,6 +16,7 @@ pub struct Settings {
     pub metrics_token: Option<String>,
     pub public_metrics: bool,
     pub tls: Option<TlsSettings>,
+    #[serde(with = "any_paths::optional")]
     pub state_dir: Option<PathBuf>,
     pub store: Option<StoreUrl>,
     pub devices: Vec<DeviceName>,
@@ -24,7 +26,9 @@ pub struct Settings {
     pub no_mps: bool,
     pub no_sandbox: bool,
     /// What the sandbox must hide, besides the state directory.
+    #[serde(with = "any_paths")]
     pub secret_files: Vec<PathBuf>,
+    #[serde(with = "any_paths::optional")]
     pub weight_cache: Option<PathBuf>,
     pub threads: usize,
     pub kernels: String,
@@ -116,6 +120,34 @@ impl Lineage {
             Some(earlier) => {
                 (earlier.command != self.command).then_some("the command or the configuration has changed")
             }
+        }
+    }
+}
+
+/// A path's own form fails unless it is UTF-8.
+mod any_paths {
+    use std::ffi::OsString;
+    use std::path::PathBuf;
+
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<'a, S: Serializer>(
+        paths: impl IntoIterator<Item = &'a PathBuf>,
+        output: S,
+    ) -> Result<S::Ok, S::Error> {
+        output.collect_seq(paths.into_iter().map(|path| path.as_os_str()))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<PathBuf>, D::Error> {
+        Ok(Vec::<OsString>::deserialize(input)?.into_iter().map(PathBuf::from).collect())
+    }
+
+    pub mod optional {
+        pub use super::serialize;
+        use super::{Deserializer, PathBuf};
+
+        pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<PathBuf>, D::Error> {
+            Ok(super::deserialize(input)?.pop())
         }
     }
 }

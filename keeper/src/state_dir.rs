@@ -1,17 +1,21 @@
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fmt, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
+use rustix::fs::{Access, access};
 use standfast_control::Tenant;
 use standfast_ipc::Hall;
 use standfast_store::{DATABASE_FILE, Store, TENANTS_MARKER};
 
-use crate::reception::{Incumbent, challenge};
+use crate::default_dir::ADDRESSES_FILE;
+use crate::reception::{DOOR, Incumbent, challenge};
 
 pub const HALL: &str = "sockets";
 pub const TOKEN_FILE: &str = "admin.token";
@@ -26,32 +30,88 @@ pub struct StateDir {
     pub path: PathBuf,
     pub hall: Arc<Hall>,
     pub has_fenced_a_keeper: bool,
-    _lock: File,
+    /// An earlier keeper has not ended in good order.
+    pub has_leftovers: bool,
+    lock: RefCell<File>,
+    /// What the folder has held, for a repair.
+    files: RefCell<BTreeMap<&'static str, Vec<u8>>>,
+    has_had_tenants: Cell<bool>,
 }
 
+#[derive(Debug)]
+pub struct InUse(PathBuf);
+
 impl StateDir {
-    /// A keeper that holds it and has stalled is ended.
-    pub fn open(path: PathBuf, hang_timeout: Duration) -> Result<Self> {
+    /// A keeper that holds it and has stalled is ended. For `gives_way`, see [`challenge`].
+    pub fn open(path: PathBuf, hang_timeout: Duration, gives_way: bool) -> Result<Self> {
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(path.join(HALL))?;
             std::io::Result::Ok((File::create(path.join(LOCK_FILE))?, Hall::open(&path.join(HALL))?))
         };
         let (lock, hall) = open().with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
-        let in_use = || format!("another standfast is using {} (--state-dir)", path.display());
+        let in_use = || InUse(path.clone());
         let (start, mut has_fenced_a_keeper) = (Instant::now(), false);
         loop {
             match lock.try_lock() {
                 Err(fs::TryLockError::WouldBlock) => {}
                 other => break other.with_context(|| format!("cannot lock {} (--state-dir)", path.display()))?,
             }
-            match challenge(&hall, hang_timeout).with_context(in_use)? {
+            match challenge(&hall, hang_timeout, gives_way).with_context(in_use)? {
                 Incumbent::Fenced => has_fenced_a_keeper = true,
                 Incumbent::Absent if start.elapsed() < LOCK_PATIENCE => thread::sleep(Duration::from_millis(1)),
                 Incumbent::Absent | Incumbent::Healthy => bail!(in_use()),
             }
         }
-        Store::prepare(&path).with_context(|| store_failure(&path))?;
-        Ok(Self { path, hall: Arc::new(hall), has_fenced_a_keeper, _lock: lock })
+        Ok(Self {
+            has_leftovers: hall.has_door(DOOR),
+            hall: Arc::new(hall),
+            has_fenced_a_keeper,
+            lock: RefCell::new(lock),
+            files: RefCell::default(),
+            has_had_tenants: Cell::new(path.join(TENANTS_MARKER).exists()),
+            path,
+        })
+    }
+
+    pub fn prepare_store(&self) -> Result<()> {
+        Store::prepare(&self.path).map(drop).with_context(|| store_failure(&self.path))
+    }
+
+    /// It changes with the folder of sockets, and with what is in that.
+    pub fn stamp(&self) -> Option<(u64, i64, i64)> {
+        fs::metadata(self.path.join(HALL)).map(|hall| (hall.ino(), hall.ctime(), hall.ctime_nsec())).ok()
+    }
+
+    /// Makes again what has been deleted, but for the store and the doors. It fails if nothing can be written.
+    pub fn repair(&self, admin_token: &str) -> Result<()> {
+        let (hall, lock_path) = (self.path.join(HALL), self.path.join(LOCK_FILE));
+        DirBuilder::new().recursive(true).mode(0o700).create(&hall)?;
+        [&self.path, &hall].iter().try_for_each(|&folder| access(folder, Access::WRITE_OK)).map_err(io::Error::from)?;
+        let identity = |file: fs::Metadata| (file.dev(), file.ino());
+        if fs::metadata(&lock_path).ok().map(identity) != Some(identity(self.lock.borrow().metadata()?)) {
+            let lock = File::create(&lock_path)?;
+            lock.try_lock().context("another standfast has taken it")?;
+            self.lock.replace(lock);
+        }
+        if self.has_had_tenants() && !self.path.join(TENANTS_MARKER).exists() {
+            fs::write(self.path.join(TENANTS_MARKER), "")?;
+        }
+        if !self.hall.is_at(&hall) {
+            tracing::warn!("{self} has been deleted or replaced, and is set up again");
+            self.hall.move_to(&hall)?;
+        }
+        if !fs::metadata(self.path.join(TOKEN_FILE)).is_ok_and(|file| file.len() > 0) {
+            self.write_token(admin_token)?;
+        }
+        for name in [ADMIN_URL_FILE, ADDRESSES_FILE] {
+            let (path, mut files) = (self.path.join(name), self.files.borrow_mut());
+            match fs::read(&path) {
+                Ok(bytes) if !bytes.is_empty() => _ = files.insert(name, bytes),
+                // A server can do without these, as it must on a full disk.
+                _ => _ = files.get(name).map(|bytes| fs::write(&path, bytes)),
+            }
+        }
+        Ok(())
     }
 
     /// Made on first use.
@@ -66,9 +126,13 @@ impl StateDir {
         let mut secret = [0; 32];
         getrandom::fill(&mut secret).map_err(|error| anyhow!("cannot make an admin token: {error}"))?;
         let token: String = secret.iter().map(|byte| format!("{byte:02x}")).collect();
-        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&path);
-        file.and_then(|mut file| file.write_all(token.as_bytes())).with_context(context)?;
+        self.write_token(&token).with_context(context)?;
         Ok(token)
+    }
+
+    fn write_token(&self, token: &str) -> io::Result<()> {
+        let file = File::options().write(true).create(true).truncate(true).mode(0o600).open(self.path.join(TOKEN_FILE));
+        file?.write_all(token.as_bytes())
     }
 
     pub fn mps_logs(&self) -> Result<PathBuf> {
@@ -97,7 +161,21 @@ impl StateDir {
     }
 
     pub fn has_had_tenants(&self) -> bool {
-        self.path.join(TENANTS_MARKER).exists()
+        self.has_had_tenants.update(|has_had| has_had || self.path.join(TENANTS_MARKER).exists());
+        self.has_had_tenants.get()
+    }
+}
+
+/// Only a keeper that is killed, or becomes another binary, leaves its door behind.
+impl Drop for StateDir {
+    fn drop(&mut self) {
+        self.hall.remove(DOOR);
+    }
+}
+
+impl fmt::Display for InUse {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "another standfast is using {} (--state-dir)", self.0.display())
     }
 }
 

@@ -6,15 +6,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rustix::process::{Pid, WaitOptions, waitpid};
 use serde_json::Value;
-use standfast_control::Limits;
-use standfast_ipc::{Hall, Handover, SharedMemory, Tug, monotonic_now};
+use standfast_ipc::{Hall, Handover, Tug, monotonic_now};
 
-use crate::Lineage;
 use crate::child::Peer;
-use crate::estate::{Estate, LINEAGE, LISTENER};
+use crate::estate::{DRAIN_END, DRAIN_LINEAGE, Estate, LINEAGE, LISTENER};
 use crate::supervisor::{FAREWELL, MPS_SHUTDOWN};
 use crate::watchdog::{TICK, Watchdog};
 use crate::worker::hold_to_label;
+use crate::{Lineage, Settings};
 
 /// A child answers at once, unless it is still starting.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -29,20 +28,15 @@ pub struct Survivor {
     pub alone_since: Duration,
 }
 
-/// Those that can be adopted, and all that they have kept. Of the others, only the `listeners` are left.
-pub fn gather(
-    hall: &Hall,
-    lineage: &Lineage,
-    listeners: &[String],
-    limits: &Limits,
-) -> Result<(Vec<Survivor>, Estate)> {
+/// Dropping them leaves them as they were.
+pub fn find(hall: &Hall, hang_timeout: Duration) -> Result<Vec<Survivor>> {
     let mut survivors = Vec::new();
     for name in hall.names()? {
         let Some(pid) = name.parse().ok().filter(|&pid| pid > 0).and_then(Pid::from_raw) else { continue };
         let peer = Peer::at_door(hall, &name)
             .with_context(|| format!("process {name} of an earlier server is still running"))?;
         if let Some(peer) = peer
-            && let Some(mut survivor) = hear(peer, limits.hang_timeout)?
+            && let Some(mut survivor) = hear(peer, hang_timeout)?
         {
             hold_to_label(hall, &name, &mut survivor.own)?;
             survivors.push(survivor);
@@ -52,14 +46,25 @@ pub fn gather(
             let _ = waitpid(Some(pid), WaitOptions::NOHANG);
         }
     }
-    let obstacle = survivors.iter().find_map(|survivor| lineage.obstacle(survivor.lineage()));
+    Ok(survivors)
+}
+
+/// Those that can be adopted, and all that they have kept. Of the others, only the `listeners` are left. Those of a
+/// server that is draining can be adopted only if it `is_stopping`.
+pub fn gather(
+    hall: &Hall,
+    mut survivors: Vec<Survivor>,
+    settings: &Settings,
+    listeners: &[String],
+    is_stopping: bool,
+) -> Result<(Vec<Survivor>, Estate)> {
+    let lineage = &settings.lineage;
+    let obstacle = survivors.iter().find_map(|survivor| lineage.obstacle(survivor.lineage(is_stopping)));
     if let Some(obstacle) = obstacle {
         tracing::warn!(
             "the earlier server's processes finish their replies, and then this one starts afresh: {obstacle}"
         );
-        let (gateways, others): (Vec<_>, Vec<_>) = survivors.iter().partition(|survivor| survivor.is_gateway());
-        dismiss(&gateways, limits.drain_timeout.saturating_add(FAREWELL));
-        dismiss(&others, MPS_SHUTDOWN);
+        dismiss_all(&survivors, Some(settings.limits.drain_timeout));
     }
     let mut estate = Estate::default();
     // The last copy of a keepsake wins, and a gateway's is more to be trusted than an executor's.
@@ -75,12 +80,23 @@ pub fn gather(
     Ok((survivors, estate))
 }
 
+/// Without a `drain_timeout`, their replies are cut off.
+pub fn end(hall: &Hall, survivors: Vec<Survivor>, drain_timeout: Option<Duration>) {
+    dismiss_all(&survivors, drain_timeout);
+    survivors.iter().for_each(|survivor| hall.remove(&survivor.peer.pid.to_string()));
+}
+
 impl Survivor {
-    fn lineage(&self) -> Option<Lineage> {
-        self.own.find(LINEAGE).ok()??.take::<SharedMemory>().ok()?.read_json().ok()
+    fn lineage(&self, is_stopping: bool) -> Option<Lineage> {
+        let read = |name| self.own.find_value(name).ok()?;
+        read(LINEAGE).or_else(|| read(DRAIN_LINEAGE).filter(|_| is_stopping))
     }
 
-    fn is_gateway(&self) -> bool {
+    pub fn is_draining(&self) -> bool {
+        self.own.0.contains_key(DRAIN_END)
+    }
+
+    pub fn is_gateway(&self) -> bool {
         self.own.0.keys().any(|name| name.starts_with(LISTENER))
     }
 }
@@ -110,10 +126,18 @@ fn hear(peer: Peer, hang_timeout: Duration) -> io::Result<Option<Survivor>> {
     Ok(None)
 }
 
+fn dismiss_all(survivors: &[Survivor], drain_timeout: Option<Duration>) {
+    let (gateways, others): (Vec<_>, Vec<_>) = survivors.iter().partition(|survivor| survivor.is_gateway());
+    dismiss(&gateways, drain_timeout.map_or(Duration::ZERO, |timeout| timeout.saturating_add(FAREWELL)));
+    dismiss(&others, MPS_SHUTDOWN);
+}
+
 fn dismiss(survivors: &[&Survivor], patience: Duration) {
     let deadline = monotonic_now().saturating_add(patience);
     for Survivor { peer, .. } in survivors {
-        let _ = [Tug::<()>::Keep(LINEAGE.into()), Tug::Dismiss].iter().try_for_each(|tug| peer.link.send(tug, &[]));
+        let _ = [Tug::<()>::Keep(LINEAGE.into()), Tug::Keep(DRAIN_LINEAGE.into()), Tug::Dismiss]
+            .iter()
+            .try_for_each(|tug| peer.link.send(tug, &[]));
     }
     for Survivor { peer, .. } in survivors {
         peer.has_ended_within(deadline.saturating_sub(monotonic_now()));

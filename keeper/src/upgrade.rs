@@ -11,7 +11,7 @@ use std::{env, fs, io, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use standfast_ipc::{Hall, hold_signals, is_readable_within};
+use standfast_ipc::{Hall, flush_log, hold_signals, is_readable_within, listener_pid};
 
 use crate::reception::{Call, DOOR, Standing};
 use crate::signals::HEEDED;
@@ -19,8 +19,10 @@ use crate::state_dir;
 
 pub const CHECK_PASSED: &str = "The configuration is valid.";
 /// Set for the keeper that an upgrade starts.
-const UPGRADED: &str = "STANDFAST_UPGRADED";
+pub const UPGRADED: &str = "STANDFAST_UPGRADED";
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Keepers that may die in one upgrade.
+const ATTEMPTS_MAX: usize = 3;
 const POLL_PAUSE: Duration = Duration::from_millis(20);
 
 /// Asks a running server to upgrade, and waits until it has.
@@ -29,28 +31,32 @@ pub fn request_upgrade(state_dir: Option<&Path>, admin_port: u16, binary: Option
     let absent = || format!("no server is running with the state directory {} (--state-dir)", path.display());
     let hall = Hall::open(&path.join(state_dir::HALL)).with_context(absent)?;
     let binary = binary.map(std::path::absolute).transpose()?;
-    let mut standing = call(&hall, &Call::Upgrade { binary })?.with_context(absent)?;
-    let mut last_heard = Instant::now();
-    while standing == Standing::Changing {
-        thread::sleep(POLL_PAUSE);
-        match call(&hall, &Call::Ask)? {
-            Some(news) => (standing, last_heard) = (news, Instant::now()),
-            None => ensure!(last_heard.elapsed() < PATIENCE, "the new keeper has exited; the server's log says why"),
+    // A keeper's successor knows nothing of the request, and is asked afresh.
+    let (mut asked, mut last_heard) = (Vec::new(), Instant::now());
+    loop {
+        match call(&hall, binary.as_deref(), &mut asked)? {
+            Some(Standing::Settled) => return Ok(()),
+            Some(Standing::Failing(cause)) => bail!(cause),
+            Some(Standing::Changing) => last_heard = Instant::now(),
+            None if !state_dir::is_in_use(&path) && asked.is_empty() => bail!(absent()),
+            None => ensure!(last_heard.elapsed() < PATIENCE, "the keeper has exited; the server's log says why"),
         }
-    }
-    match standing {
-        Standing::Failing(cause) => bail!(cause),
-        _ => Ok(()),
+        thread::sleep(POLL_PAUSE);
     }
 }
 
-/// `None` if no keeper is there, or it has left.
-fn call(hall: &Hall, call: &Call) -> Result<Option<Standing>> {
+/// `None` if no keeper is there, or it has left. `asked` has the pids of those that have had the request.
+fn call(hall: &Hall, binary: Option<&Path>, asked: &mut Vec<Option<u32>>) -> Result<Option<Standing>> {
     let Some(keeper) = hall.connect(DOOR)? else { return Ok(None) };
     ensure!(keeper.wait(PATIENCE)?, "the keeper does not answer; run its serve command again to replace it");
-    if keeper.receive::<()>()?.is_none() || keeper.send(call, &[]).is_err() {
+    let pid = listener_pid(keeper.as_fd())?;
+    let is_new = !asked.contains(&pid);
+    ensure!(!is_new || asked.len() < ATTEMPTS_MAX, "the new keeper keeps failing; the server's log says why");
+    let call = if is_new { Call::Upgrade { binary: binary.map(PathBuf::from) } } else { Call::Ask };
+    if keeper.receive::<()>()?.is_none() || keeper.send(&call, &[]).is_err() {
         return Ok(None);
     }
+    asked.extend(is_new.then_some(pid));
     Ok(keeper.receive()?.map(|(standing, _)| standing))
 }
 
@@ -86,6 +92,7 @@ fn run_check(binary: &OsStr) -> io::Result<Output> {
 
 /// Returns only if it fails. The pid stays, so a shell or a service manager notices nothing.
 pub fn become_binary(binary: &OsStr) -> io::Error {
+    flush_log();
     // The new program has no handlers at first.
     hold_signals(&HEEDED, true);
     let error = same_command(binary).env(UPGRADED, "1").exec();

@@ -121,6 +121,10 @@ impl Stall {
     }
 }
 
+pub fn is_stopped(pid: u32) -> bool {
+    thread(pid, pid).is_some_and(|leader| leader.state == State::Stopped)
+}
+
 /// The leader comes first.
 fn threads(pid: u32) -> Vec<Thread> {
     let entries = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();

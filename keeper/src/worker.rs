@@ -59,6 +59,7 @@ impl Family {
             Badge::Executor { .. } => ("executor", self.limits.max_running.get().into()),
             Badge::Warden { .. } => ("warden", 0),
         };
+        let hall = self.hall.handle()?;
         let (pulse, sealed_badge) = (Pulse::create(lanes)?, SharedMemory::from_json("keepsake", &badge)?);
         let child = match badge {
             Badge::Executor { .. } if !self.confinement.is_front => {
@@ -70,7 +71,7 @@ impl Family {
         if let Err(error) = self.hall.label(&child.pid().to_string(), &serde_json::to_string(&badge)?) {
             tracing::warn!("cannot record a child's role, so the next keeper will take its word for it: {error}");
         }
-        child.send(&Tug::<()>::Begin { grace: self.limits.keeper_grace }, &[self.hall.as_fd(), pulse.memory().as_fd()]);
+        child.send(&Tug::<()>::Begin { grace: self.limits.keeper_grace }, &[hall.as_fd(), pulse.memory().as_fd()]);
         let worker = self.enlist(child, badge, pulse);
         worker.keep(BADGE, &[sealed_badge.as_fd()]);
         worker.keep(PULSE, &[worker.pulse.memory().as_fd()]);
@@ -136,6 +137,16 @@ impl Worker {
 
     pub fn kill(&self) {
         self.child.kill();
+    }
+
+    /// If its door has been deleted. It cannot make another from inside a sandbox.
+    pub fn repair_door(&self) -> io::Result<()> {
+        let name = self.pid().to_string();
+        if !self.hall.has_door(&name) {
+            self.hall.label(&name, &serde_json::to_string(&self.badge)?)?;
+            self.child.send(&Tug::<()>::NewDoor, &[self.hall.socket_at(&name)?.as_fd()]);
+        }
+        Ok(())
     }
 
     /// Call it every tick. See [`Watchdog::look`].

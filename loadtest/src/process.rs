@@ -14,8 +14,34 @@ pub fn signal(pid: u32, signal: Signal) -> Result<()> {
     Ok(kill_process(Pid::from_raw(pid.try_into()?).context("pid 0 is no process")?, signal)?)
 }
 
-pub fn kill_group(leader: u32) {
-    let _ = Pid::from_raw(leader as i32).map(|leader| kill_process_group(leader, Signal::KILL));
+/// Stops these processes and their descendants, so that none outlives another, then kills them and waits.
+pub fn kill_trees(roots: &[u32]) {
+    let (mut stopped, mut found) = (Vec::new(), roots.to_vec());
+    while !found.is_empty() {
+        found.iter().for_each(|&pid| _ = signal(pid, Signal::STOP));
+        stopped.append(&mut found);
+        let is_new = |pid: &u32| !stopped.contains(pid) && parent(*pid).is_some_and(|parent| stopped.contains(&parent));
+        found = all().filter(is_new).collect();
+    }
+    for &pid in &stopped {
+        // A warden's group has MPS in it.
+        let _ = Pid::from_raw(pid as i32).map(|leader| kill_process_group(leader, Signal::KILL));
+        let _ = signal(pid, Signal::KILL);
+    }
+    let _ = crate::wait_for("their end", || (!stopped.iter().any(|&pid| is_alive(pid))).then_some(()));
+}
+
+pub fn children(pid: u32) -> Vec<u32> {
+    all().filter(|&child| parent(child) == Some(pid)).collect()
+}
+
+/// A launcher or a keeper.
+pub fn is_serve_command(pid: u32) -> bool {
+    fs::read(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.split(|&byte| byte == 0).nth(1) == Some(b"serve"))
+}
+
+fn all() -> impl Iterator<Item = u32> {
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// The fields of `/proc/PID/stat` from the state on.

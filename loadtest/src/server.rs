@@ -19,6 +19,7 @@ use crate::process::{self, Signal};
 use crate::{Client, wait_for};
 
 const STATE: &str = "state";
+const KEEPER_DOOR: &str = "keeper";
 const CONFIG: &str = "standfast.toml";
 
 /// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and folders of its own.
@@ -33,7 +34,8 @@ pub struct Server {
     pub admin: Client,
     /// What it printed once it served.
     pub banner: String,
-    keeper: Child,
+    /// The process that was started, whose child the keeper is.
+    command: Child,
     launch: Launch,
 }
 
@@ -99,29 +101,29 @@ impl Launch {
                 self.command.arg(flag).arg(value);
             }
         }
-        let (keeper, banner) = self.run()?;
+        let (command, banner) = self.run()?;
         Ok(Server {
             client: client(&banner, "/v1")?,
             admin: client(&banner, "/admin/status")?,
             banner,
-            keeper,
+            command,
             launch: self,
         })
     }
 
-    /// The keeper, and its banner.
+    /// The command, and its banner.
     fn run(&mut self) -> Result<(Child, String)> {
         let log = File::options().append(true).create(true).open(self.log_path())?;
-        let mut keeper = self.command.stdout(Stdio::piped()).stderr(log).spawn()?;
+        let mut command = self.command.stdout(Stdio::piped()).stderr(log).spawn()?;
         let mut banner = String::new();
-        let output = keeper.stdout.as_mut().context("its output is piped")?;
+        let output = command.stdout.as_mut().context("its output is piped")?;
         let mut output = BufReader::new(output);
         while !banner.contains("\ncurl ") {
             if output.read_line(&mut banner)? == 0 {
-                bail!("the server ended with {}:\n{}", keeper.wait()?, fs::read_to_string(self.log_path())?);
+                bail!("the server ended with {}:\n{}", command.wait()?, fs::read_to_string(self.log_path())?);
             }
         }
-        Ok((keeper, banner))
+        Ok((command, banner))
     }
 
     fn state_dir(&self) -> PathBuf {
@@ -139,18 +141,59 @@ fn client(banner: &str, path: &str) -> Result<Client> {
     url.map(Client::new).context("the banner lacks an address")
 }
 
-/// Each has a socket in the state directory, and leads a process group, which for a warden has MPS in it.
+/// Each has a socket in the state directory, but for the launcher, which is the keeper's parent.
 fn end_processes(state_dir: &Path) {
     let Ok(hall) = Hall::open(&state_dir.join("sockets")) else { return };
-    let pid = |name: &str| listener_pid(hall.connect(name).ok()??.as_fd()).ok()?;
-    // First, so that it replaces nobody.
-    pid("keeper").into_iter().for_each(process::kill_group);
-    hall.names().unwrap_or_default().iter().filter_map(|name| pid(name)).for_each(process::kill_group);
+    // Until none is left, since any of them may have started another meanwhile.
+    let _ = wait_for("the server's end", || {
+        let launcher = pid_at(&hall, KEEPER_DOOR)
+            .and_then(process::parent)
+            .filter(|&pid| pid != std::process::id() && process::is_serve_command(pid));
+        let names = hall.names().unwrap_or_default();
+        let pids: Vec<_> = launcher.into_iter().chain(names.iter().filter_map(|name| pid_at(&hall, name))).collect();
+        process::kill_trees(&pids);
+        pids.is_empty().then_some(())
+    });
+}
+
+fn pid_at(hall: &Hall, door: &str) -> Option<u32> {
+    listener_pid(hall.connect(door).ok()??.as_fd()).ok()?
 }
 
 impl Server {
+    /// The process that a shell or a service manager would know.
+    pub fn command_pid(&self) -> u32 {
+        self.command.id()
+    }
+
+    /// Waits until there is one. It needs no gateway.
     pub fn keeper_pid(&self) -> u32 {
-        self.keeper.id()
+        let child = || process::children(self.command_pid()).into_iter().find(|&pid| process::is_serve_command(pid));
+        let at_door = || pid_at(&Hall::open(&self.state_dir().join("sockets")).ok()?, KEEPER_DOOR);
+        let keeper = || child().or_else(at_door).filter(|&pid| process::is_alive(pid));
+        wait_for("a keeper", keeper).expect("the server is running")
+    }
+
+    /// Kills the keeper, and waits until the next one has taken over.
+    pub fn replace_keeper(&self) -> Result<()> {
+        self.kill(&[self.keeper_pid()])?;
+        self.pid(Role::Keeper).map(drop)
+    }
+
+    /// Kills the command, and with it the keeper. The other processes are left for [`Self::run_again`].
+    pub fn kill_command(&mut self) -> Result<()> {
+        let keeper = self.keeper_pid();
+        self.command.kill().and_then(|()| self.command.wait())?;
+        wait_for("the keeper's end", || (!process::is_alive(keeper)).then_some(()))
+    }
+
+    /// Kills every process at the same moment, and waits until they have gone.
+    pub fn kill_all(&mut self) {
+        if let Ok(None) = self.command.try_wait() {
+            process::kill_trees(&[self.command_pid()]);
+        }
+        end_processes(&self.state_dir());
+        let _ = self.command.wait();
     }
 
     pub fn state_dir(&self) -> PathBuf {
@@ -165,12 +208,13 @@ impl Server {
         Ok(fs::read_to_string(self.launch.log_path())?)
     }
 
-    /// Runs the same command again, as a service manager would, and returns once the new keeper serves.
+    /// Runs the command again, as a service manager would after its end, and returns once the new keeper serves.
     pub fn run_again(&mut self) -> Result<()> {
-        let (keeper, banner) = self.launch.run()?;
+        let (command, banner) = self.launch.run()?;
         (self.client, self.admin) = (client(&banner, "/v1")?, client(&banner, "/admin/status")?);
         self.banner = banner;
-        std::mem::replace(&mut self.keeper, keeper).wait()?;
+        let mut last = std::mem::replace(&mut self.command, command);
+        last.kill().and_then(|()| last.wait())?;
         Ok(())
     }
 
@@ -252,15 +296,13 @@ impl Server {
     }
 
     pub fn wait_for_exit(&mut self) -> Result<ExitStatus> {
-        wait_for("the keeper to exit", || self.keeper.try_wait().ok()?)
+        wait_for("the command to exit", || self.command.try_wait().ok()?)
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        let _ = self.keeper.kill();
-        let _ = self.keeper.wait();
-        end_processes(&self.state_dir());
+        self.kill_all();
         if thread::panicking() {
             eprintln!("{}", self.last_words());
         }

@@ -27,9 +27,13 @@ fn witness(server: &Server) -> impl FnOnce() + use<> {
     move || assert!(anonymous(drain(events)) == expected)
 }
 
-fn kill_keeper(server: &mut Server) {
-    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
-    server.wait_for_exit().unwrap();
+/// Its launcher is stopped first, so that there is none until the command is run again.
+fn kill_keeper(server: &Server) {
+    let keeper = server.keeper_pid();
+    process::signal(server.command_pid(), Signal::STOP).unwrap();
+    wait_for("the launcher to stop", || process::is_stopped(server.command_pid()).then_some(())).unwrap();
+    process::signal(keeper, Signal::KILL).unwrap();
+    wait_for("the keeper's end", || (!process::is_alive(keeper)).then_some(())).unwrap();
 }
 
 /// Its checkpoint has been deleted.
@@ -60,7 +64,7 @@ fn runs(pid: u32, binary: &Path) -> bool {
 fn the_same_command_adopts_the_processes_and_their_connections_and_loads_nothing() {
     let mut server = serve_from(BINARY.as_ref(), "keeper_grace = '1h'");
     let (pids, url, check) = (server.pids().unwrap(), server.client.url.clone(), witness(&server));
-    kill_keeper(&mut server);
+    kill_keeper(&server);
     assert_eq!(server.client.get("/ready").unwrap().status, 200);
     let mut accepted_by_the_gateway = connect(&server.client, "GET /health HTTP/1.1\r\n\r\n");
     accepted_by_the_gateway.peek(&mut [0]).unwrap();
@@ -87,7 +91,7 @@ fn the_same_command_adopts_the_processes_and_their_connections_and_loads_nothing
 fn deaths_and_stalls_while_there_is_no_keeper_are_made_good() {
     let mut server = serve_from(BINARY.as_ref(), "keeper_grace = '1h'");
     let ((executor, standby), check) = (server.with_standby(Role::Executor).unwrap(), witness(&server));
-    kill_keeper(&mut server);
+    kill_keeper(&server);
     process::signal(executor, Signal::KILL).unwrap();
     check();
     let check = witness(&server);
@@ -100,7 +104,7 @@ fn deaths_and_stalls_while_there_is_no_keeper_are_made_good() {
     assert_eq!(recoveries(&server, 2), ["keeper died", "executor ended while there was no keeper"]);
 
     let gateways = server.with_standby(Role::Gateway).unwrap();
-    kill_keeper(&mut server);
+    kill_keeper(&server);
     for gateway in <[u32; 2]>::from(gateways) {
         process::signal(gateway, Signal::KILL).unwrap();
         wait_for("its end", || (!process::is_alive(gateway)).then_some(())).unwrap();
@@ -114,7 +118,7 @@ fn deaths_and_stalls_while_there_is_no_keeper_are_made_good() {
 fn without_a_keeper_they_serve_for_the_grace_period_and_then_end() {
     let mut server = serve_slowly("keeper_grace = '1s'");
     let (pids, events) = (server.pids().unwrap(), stream(&server.client, &endless()));
-    kill_keeper(&mut server);
+    kill_keeper(&server);
     assert_ends_in_error(&drain(events), "shutting_down");
     wait_for("the children to exit", || pids.iter().all(|&pid| !process::is_alive(pid)).then_some(())).unwrap();
     server.run_again().unwrap();
@@ -128,6 +132,7 @@ fn a_second_keeper_is_refused_while_the_first_is_healthy_and_fences_one_that_has
     assert!(server.run_again().unwrap_err().to_string().contains("another standfast is using"));
     assert_eq!(server.pids().unwrap(), pids);
 
+    process::signal(server.command_pid(), Signal::STOP).unwrap();
     process::signal(pids[0], Signal::STOP).unwrap();
     wait_for("the keeper to stop", || process::is_stopped(pids[0]).then_some(())).unwrap();
     post(&server.client, &json!({"prompt": "a", "max_tokens": 1}));
@@ -141,7 +146,7 @@ fn a_second_keeper_is_refused_while_the_first_is_healthy_and_fences_one_that_has
 fn a_changed_configuration_drains_the_survivors_and_starts_afresh_on_their_ports() {
     let mut server = serve_slowly("drain_timeout = '10m'");
     let (pids, url, check) = (server.pids().unwrap(), server.client.url.clone(), witness(&server));
-    kill_keeper(&mut server);
+    kill_keeper(&server);
     fs::write(
         server.config_path(),
         "limits.drain_timeout = '10m'\nlimits.max_running = 3\n[[tenants]]\nname = 'a'\nkeys = ['key']",
@@ -160,7 +165,7 @@ fn a_keeper_that_dies_in_a_drain_is_followed_by_a_fresh_server() {
     let endless = stream(&server.client, &endless());
     process::signal(server.keeper_pid(), Signal::TERM).unwrap();
     wait_for("the port to close", || std::net::TcpStream::connect(&address).err()).unwrap();
-    kill_keeper(&mut server);
+    kill_keeper(&server);
     drop(endless);
     server.run_again().unwrap();
     check();
@@ -177,9 +182,9 @@ fn an_upgrade_replaces_every_process_in_turn_with_no_load_and_no_dropped_stream(
         assert!(!server.pids().unwrap().into_iter().any(|pid| runs(pid, &binary)));
         match way {
             "command" => server.upgrade(None).unwrap(),
-            "signal" => process::signal(server.keeper_pid(), Signal::USR2).unwrap(),
+            "signal" => process::signal(server.command_pid(), Signal::USR2).unwrap(),
             _ => {
-                kill_keeper(&mut server);
+                kill_keeper(&server);
                 server.run_again().unwrap();
             }
         }
@@ -255,7 +260,7 @@ fn signals_in_the_middle_of_upgrades_are_heeded_and_drop_no_stream() {
 fn processes_that_were_sent_away_are_not_adopted_afterwards() {
     let mut server = serve_slowly("drain_timeout = '10m'");
     let (pids, endless) = (server.pids().unwrap(), stream(&server.client, &endless()));
-    kill_keeper(&mut server);
+    kill_keeper(&server);
     let mut idle = connect(&server.client, "HEAD /health HTTP/1.1\r\n\r\n");
     idle.peek(&mut [0]).unwrap();
     let mut other = Command::new(BINARY);
@@ -289,7 +294,8 @@ fn a_keeper_that_dies_in_start_up_does_not_undo_the_loads_so_far() {
         let children = wait_for("both gateways", || Some(children()).filter(|pids| pids.len() == 2)).unwrap();
         // One that has not finished starting is not adopted.
         wait_for("a gateway to answer", || crate::operator::run(state.path(), &["status"]).ok()).unwrap();
-        process::signal(process::parent(children[0]).unwrap(), Signal::KILL).unwrap();
+        let launcher = process::parent(process::parent(children[0]).unwrap()).unwrap();
+        process::signal(launcher, Signal::KILL).unwrap();
         interrupted.join().unwrap();
     });
     fs::remove_file(path).unwrap();

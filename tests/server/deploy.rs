@@ -1,23 +1,18 @@
-//! The server under a container's first process, and under systemd's protocol.
+//! The server as a container's first process, and under systemd's protocol.
 
 use std::os::unix::net::UnixDatagram;
-use std::path::Path;
 
 use serde_json::json;
 use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Launch, PATIENCE, wait_for};
+use standfast_loadtest::{PATIENCE, wait_for};
 
 use crate::support::*;
 
 #[test]
 fn the_containers_first_process_replaces_the_keeper_and_passes_signals_on() {
-    let path = format!("{}:{}", Path::new(BINARY).parent().unwrap().display(), std::env::var("PATH").unwrap());
-    let supervise = || Launch::new(fixture("../../deploy/supervise")).unwrap().env("PATH", &path);
-    refuses_to_start(supervise(), &["--model"]);
-
-    let mut server = supervise().args(["--model", TINY, "--cpu-kernels", "portable"]).start().unwrap();
-    let (first_process, story) = (server.keeper_pid(), with(&endless(), json!({"max_tokens": 5000, "seed": 1})));
+    let mut server = model(TINY).args(["--cpu-kernels", "portable"]).start().unwrap();
+    let (first_process, story) = (server.command_pid(), with(&endless(), json!({"max_tokens": 5000, "seed": 1})));
     let expected = anonymous(drain(stream(&server.client, &story)));
     let events = stream(&server.client, &story);
     for (round, signal) in [Signal::KILL, Signal::STOP].into_iter().enumerate() {
@@ -25,8 +20,12 @@ fn the_containers_first_process_replaces_the_keeper_and_passes_signals_on() {
         recoveries(&server, round + 1);
     }
     process::signal(first_process, Signal::USR2).unwrap();
-    assert_eq!(recoveries(&server, 5)[..3], ["keeper died", "keeper died", "keeper upgraded"]);
+    assert_eq!(recoveries(&server, 5)[..3], ["keeper died", "keeper stalled", "keeper upgraded"]);
     assert!(anonymous(drain(events)) == expected);
+
+    // The dead keepers' children have been reaped.
+    wait_for("no zombie", || process::children(first_process).into_iter().all(process::is_alive).then_some(()))
+        .unwrap();
 
     let pids = server.pids().unwrap();
     process::signal(pids[0], Signal::KILL).unwrap();
@@ -46,5 +45,7 @@ fn systemd_is_told_of_readiness_and_of_life() {
     let mut hear = || socket.recv(&mut message).map(|length| message[..length].to_vec()).unwrap();
     while hear() != b"READY=1\n" {}
     (0..3).for_each(|_| assert_eq!(hear(), b"WATCHDOG=1\n"));
-    starting.join().unwrap();
+    // The main process goes on answering, and systemd hears nothing of a keeper's death.
+    starting.join().unwrap().replace_keeper().unwrap();
+    assert_eq!(hear(), b"WATCHDOG=1\n");
 }

@@ -79,7 +79,7 @@ fn a_signal_drains_and_then_leaves_nothing() {
         let events = stream(&server.client, &body);
         process::signal(executor, Signal::STOP).unwrap();
         // To the whole group, as a terminal sends it.
-        let group = rustix::process::Pid::from_raw(server.keeper_pid() as i32).unwrap();
+        let group = rustix::process::Pid::from_raw(server.command_pid() as i32).unwrap();
         rustix::process::kill_process_group(group, signal).unwrap();
         wait_until_draining(&server);
         // Recovery works during a drain too.
@@ -94,7 +94,7 @@ fn a_signal_to_every_process_drains_too() {
     let mut server = serve_slowly("drain_timeout = '10m'");
     let (pids, events) =
         (server.pids().unwrap(), stream(&server.client, &with(&endless(), json!({"max_tokens": 3000}))));
-    pids.iter().rev().for_each(|&pid| process::signal(pid, Signal::TERM).unwrap());
+    pids.iter().rev().chain([&server.command_pid()]).for_each(|&pid| process::signal(pid, Signal::TERM).unwrap());
     assert_eq!(Answer::of(&drain(events)).completion_tokens, 3000);
     assert_clean_exit(&mut server, &pids);
 }
@@ -112,9 +112,9 @@ fn a_reply_that_outlasts_the_drain_ends_in_an_error() {
 fn a_second_signal_stops_at_once() {
     let mut server = serve_slowly("drain_timeout = '1h'");
     let (pids, mut events) = (server.pids().unwrap(), stream(&server.client, &endless()));
-    process::signal(server.keeper_pid(), Signal::INT).unwrap();
+    process::signal(server.command_pid(), Signal::INT).unwrap();
     wait_until_draining(&server);
-    process::signal(server.keeper_pid(), Signal::INT).unwrap();
+    process::signal(server.command_pid(), Signal::INT).unwrap();
     assert_clean_exit(&mut server, &pids);
     assert!(events.any(|event| event.is_err()));
 }

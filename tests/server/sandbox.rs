@@ -97,7 +97,8 @@ fn a_loader_parses_inside_the_sandbox_and_only_its_fetcher_has_the_token() {
 
     // The loader has asked for the file, and now waits for what is in it.
     let pids = || fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let keeper = pids().find(|&pid| proc_text(pid, "cmdline").contains(folder.as_ref().to_str().unwrap())).unwrap();
+    let has_command = |pid| proc_text(pid, "cmdline").contains(folder.as_ref().to_str().unwrap());
+    let keeper = pids().find(|&pid| has_command(pid) && process::parent(pid).is_some_and(has_command)).unwrap();
     let child =
         |role| pids().find(|&pid| process::parent(pid) == Some(keeper) && proc_text(pid, "cmdline").contains(role));
     assert_confined(child("\0loader\0").unwrap());

@@ -147,6 +147,12 @@ impl Gpu {
         self.members_of(post).all(|member| member.mps_server.is_some() || self.domains[member.domain()].is_bare())
     }
 
+    /// Those that have made their doors.
+    pub fn running_wardens(&self) -> impl Iterator<Item = &crate::worker::Worker> {
+        let started = self.domains.iter().filter(|domain| !matches!(domain.state, State::Starting));
+        started.flat_map(|domain| &domain.warden).map(|warden| &warden.worker)
+    }
+
     /// Call it every tick. A warden that is stopped would keep fences up for ever.
     pub fn watch(&mut self, now: Duration, timeout: Duration) {
         for Warden { worker, .. } in self.domains.iter_mut().flat_map(|domain| &mut domain.warden) {

@@ -105,7 +105,8 @@ pub fn ask_child(
     let (events, inbox) = mpsc::channel();
     let child = start(&events)?;
     child.send(order, &[]);
-    match inbox.recv_timeout(PATIENCE).context("the NVIDIA driver does not answer; see whether nvidia-smi does")? {
+    let answer = crate::heartbeat::excused(|| inbox.recv_timeout(PATIENCE));
+    match answer.context("the NVIDIA driver does not answer; see whether nvidia-smi does")? {
         Event::Report { report: Report::Failed(message), .. } => bail!(message),
         Event::Report { report, handles, .. } => Ok((report, handles, child)),
         _ => bail!(

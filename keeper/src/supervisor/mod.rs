@@ -2,12 +2,14 @@
 
 mod adoption;
 mod changes;
+mod drain;
 mod errands;
 mod housing;
 mod loading;
 mod placing;
 mod roster;
 mod status;
+mod upkeep;
 
 use std::collections::VecDeque;
 use std::io;
@@ -21,15 +23,16 @@ use anyhow::Result;
 use standfast_control::{
     Change, DeviceName, GatewayOrder, GatewaySettings, LANES_MAX, ModelStatus, Origin, Recovery, Report, Role, Status,
 };
-use standfast_ipc::{Handles, Lease, SharedMemory, monotonic_now};
+use standfast_ipc::{Handles, Lease, Link, SharedMemory, monotonic_now};
 use standfast_journal::{Seat, ShareBoard};
 
 use self::errands::Errands;
 use self::placing::Placing;
 use crate::child::Event;
-use crate::estate::{LINEAGE, METERS};
+use crate::estate::METERS;
 use crate::gpu::Gpu;
 use crate::gpu::monitor::Monitor;
+use crate::launcher::link::LauncherLink;
 use crate::model::{Model, Tenure};
 use crate::porter::Porter;
 use crate::post::{Member, Post, Stage};
@@ -45,6 +48,9 @@ pub const FAREWELL: Duration = Duration::from_secs(3);
 /// The time that MPS gets to end its clients and itself.
 pub const MPS_SHUTDOWN: Duration = Duration::from_secs(15);
 
+/// Both ends of the queue in which the standby gateway gets the connections.
+const DUPLICATES: &str = "gateway/duplicates";
+
 pub struct Supervisor<'a> {
     pub settings: Settings,
     reread: &'a dyn Fn() -> Result<Settings>,
@@ -53,6 +59,7 @@ pub struct Supervisor<'a> {
     family: Family,
     porter: Arc<Porter>,
     reception: Arc<Reception>,
+    launcher: Arc<LauncherLink>,
     gateway: Post,
     gateway_lease: SharedMemory,
     pub models: Vec<Model>,
@@ -67,7 +74,14 @@ pub struct Supervisor<'a> {
     /// The models that an earlier keeper has not loaded. Those that it could not load wait for their retry.
     failed_before: Vec<ModelStatus>,
     events: Receiver<Event>,
-    signals: u32,
+    /// Those that say to stop.
+    pub signals: u32,
+    /// On the monotonic clock, once the drain has begun.
+    drain_end: Option<Duration>,
+    has_drained: bool,
+    /// When the next is due, and the directory's stamp at the last.
+    state_dir_check: (Duration, Option<(u64, i64, i64)>),
+    state_dir_error: Option<String>,
     started: bool,
     /// See [`Status::has_served_all`].
     has_served_all: bool,
@@ -86,15 +100,19 @@ impl<'a> Supervisor<'a> {
         listeners: [TcpListener; 2],
         mut family: Family,
         events: Receiver<Event>,
-        reception: Arc<Reception>,
+        (reception, launcher): (Arc<Reception>, Arc<LauncherLink>),
     ) -> Result<Self> {
         let estate = &mut family.estate;
         let gpus = devices::inherit(!settings.no_mps, &state_dir.mps_logs()?, estate)?;
+        let mut duplicates = estate.handles(DUPLICATES, || {
+            let (sender, receiver) = Link::pair()?;
+            Ok(Handles::duplicate(&[sender.as_fd(), receiver.as_fd()])?)
+        })?;
         Ok(Self {
             settings,
             reread,
             state_dir,
-            porter: Porter::start(listeners, gateway_settings.connections.total)?,
+            porter: Porter::start(listeners, duplicates.take()?, gateway_settings.connections.total)?,
             gateway_settings,
             models: Model::inherit_all(estate)?,
             gateway_lease: estate.handle("gateway/lease", || Ok(Lease::create()?))?,
@@ -104,6 +122,7 @@ impl<'a> Supervisor<'a> {
             failed_before: Vec::new(),
             family,
             reception,
+            launcher,
             gateway: Post::new(Role::Gateway, None),
             gpus,
             monitor: Monitor::default(),
@@ -111,6 +130,10 @@ impl<'a> Supervisor<'a> {
             placing: Placing::default(),
             events,
             signals: 0,
+            drain_end: None,
+            has_drained: false,
+            state_dir_check: Default::default(),
+            state_dir_error: None,
             started: false,
             has_served_all: false,
             next_tick: Duration::ZERO,
@@ -120,22 +143,14 @@ impl<'a> Supervisor<'a> {
         })
     }
 
-    /// Returns after a signal and the drain. A second signal cuts the drain short.
+    /// Returns after a signal and the drain.
     pub fn serve(&mut self) {
         while self.signals == 0 {
             self.upgrade();
             self.make_next_change();
             self.turn();
         }
-        tracing::info!("finishing the replies in flight; interrupt again to stop at once");
-        self.set_keepsake(LINEAGE, Handles::default());
-        self.porter.close();
-        self.gateway.stop_hiring();
-        self.gateway.workers().for_each(|gateway| gateway.order(&GatewayOrder::Drain, &[]));
-        let deadline = monotonic_now().saturating_add(self.settings.limits.drain_timeout).saturating_add(FAREWELL);
-        while self.signals == 1 && !self.gateway.members.is_empty() && monotonic_now() < deadline {
-            self.turn();
-        }
+        self.drain_connections();
     }
 
     /// And tells the gateways.
@@ -191,6 +206,7 @@ impl<'a> Supervisor<'a> {
             self.board.set_weight(Seat { index: model.index, device: model.device.number() }, 0.0);
         }
         self.see_off();
+        self.tend_state_dir(now);
         self.monitor.maintain(&self.gpus, &self.family.events, now);
         self.tend_lanes(now);
         self.rebalance(now);
@@ -201,7 +217,7 @@ impl<'a> Supervisor<'a> {
         self.monitor.handle(event, &mut self.gpus, now);
         self.gpus.iter_mut().for_each(|gpu| gpu.handle(event, &mut self.models, now));
         match *event {
-            Event::Signal => self.signals += 1,
+            Event::Stop(signals) => self.signals = self.signals.max(signals),
             Event::Reload => {
                 let origin = Origin { actor: "SIGHUP".into(), call: format!("signal-{:x}", fastrand::u64(..)) };
                 self.petitions.push_back((Change::Reload, origin));
@@ -210,6 +226,11 @@ impl<'a> Supervisor<'a> {
                 // An executor has no say.
                 let is_gateways = self.gateway.workers().any(|gateway| gateway.pid() == pid);
                 self.petitions.extend(is_gateways.then(|| (*change.clone(), origin.clone())));
+            }
+            Event::Report { pid, report: Report::Drained, .. } => {
+                // Otherwise it has been sent away by an earlier keeper, and is replaced.
+                self.has_drained |=
+                    self.drain_end.is_some() && self.gateway.workers().any(|gateway| gateway.pid() == pid);
             }
             Event::Report { pid, ref report, .. } => {
                 self.posts_mut().for_each(|post| post.handle_report(pid, report, now))
@@ -269,9 +290,11 @@ impl<'a> Supervisor<'a> {
         let (passage, [public, admin]) = (self.porter.invite()?, &self.porter.listeners);
         let pulse = self.reception.pulse.memory();
         let handles = [pulse.as_fd(), passage.as_fd(), self.gateway_lease.as_fd(), public.as_fd(), admin.as_fd()];
-        let handles = [&handles[..], &self.family.estate.0[METERS].borrow()].concat();
+        let kept = |name: &str| self.family.estate.0[name].borrow();
+        let handles = [&handles[..], &kept(METERS), &kept(DUPLICATES)].concat();
         gateway.order(&GatewayOrder::Start(self.gateway_settings.clone()), &handles);
         self.models.iter().for_each(|model| model.introduce(gateway));
+        self.drain_end.inspect(|&until| gateway.order(&GatewayOrder::Drain { until }, &[]));
         Ok(())
     }
 
@@ -279,7 +302,9 @@ impl<'a> Supervisor<'a> {
     fn upgrade(&mut self) {
         let (porter, reception) = (Arc::clone(&self.porter), Arc::clone(&self.reception));
         let is_starting = |member: &Member| member.stage == Stage::Starting;
-        let settled = porter.hold_settled().filter(|_| !self.gateway.members.iter().any(is_starting));
+        // While this process starts afresh, the standby is the second holder of the connections.
+        let has_standby = self.gateway.is_complete() || self.gateway.crash_loop().is_some();
+        let settled = porter.hold_settled().filter(|_| has_standby && !self.gateway.members.iter().any(is_starting));
         let mut reception = reception.state();
         let is_decided = settled.is_some() || self.gateway.active().is_none() && self.gateway.crash_loop().is_some();
         if let Some(binary) = reception.upgrade.take_if(|_| is_decided && self.errands.are_done()) {
@@ -304,6 +329,8 @@ impl<'a> Supervisor<'a> {
 impl Drop for Supervisor<'_> {
     fn drop(&mut self) {
         self.posts_mut().for_each(Post::stop_hiring);
+        // The standby first, or it would take over.
+        self.gateway.members.retain(|member| member.stage == Stage::Active);
         self.gateway.members.clear();
         self.errands = Errands::default();
         self.gpus.iter_mut().for_each(Gpu::close);

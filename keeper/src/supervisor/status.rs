@@ -49,6 +49,7 @@ impl Supervisor<'_> {
             lanes.sort_by_key(|model| model.identity.number);
             lanes.iter().map(|model| add_nodes(model.status(&self.settings.kernels), model, &self.settings)).collect()
         };
+        let config_error = self.reception.state().config_error.clone();
         let mut status = Status {
             started: self.started,
             has_served_all: false,
@@ -64,6 +65,8 @@ impl Supervisor<'_> {
             recoveries: Vec::new(),
             recoveries_total: self.recoveries_total,
             backoffs: self.posts().filter_map(Post::backoff).collect(),
+            config_error,
+            state_dir_error: self.state_dir_error.clone(),
         };
         // A front's model counts as ready until its relay has looked for nodes.
         let is_front = self.family.confinement.is_front;

@@ -1,0 +1,260 @@
+//! The process that the user starts. It runs the keeper, replaces one that dies or stalls, and passes signals on, so
+//! that a shell, systemd or a container sees one process that stays.
+//!
+//! The keeper dies with it. The same command then adopts the other processes, or a gateway [runs it](relaunch).
+
+pub mod link;
+pub mod protocol;
+pub mod relaunch;
+mod signals;
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{ExitCode, ExitStatus};
+use std::sync::Arc;
+use std::sync::mpsc::{self, Sender};
+use std::time::Duration;
+use std::{env, io, thread};
+
+use anyhow::{Context, Result};
+use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, getpid, kill_process, pidfd_open, wait};
+use standfast_ipc::{Handles, Link, monotonic_now};
+use standfast_journal::Pulse;
+
+use self::protocol::{Begin, EXIT_TRY_AGAIN, KEEPER_ROLE, SavedCommand, ToKeeper, ToLauncher};
+use crate::child::Death;
+use crate::crashes::Crashes;
+use crate::estate::COMMAND;
+use crate::service::Service;
+use crate::state_dir::{self, StateDir};
+use crate::watchdog::{Stall, TICK, Watchdog};
+use crate::{ReadSettings, continuity, heartbeat, survivors};
+
+/// A keeper that is not stopped gets this many times `hang_timeout`, since it waits for the store at times.
+const LENIENCY: u32 = 10;
+/// A keeper that has served for this long is not in a crash loop.
+const PROBATION: Duration = Duration::from_secs(2);
+
+enum Event {
+    Stop(i32),
+    /// One for the keeper.
+    Signal(Signal),
+    ChildEnded,
+    Message(Pid, ToLauncher, Handles),
+}
+
+struct Launcher {
+    command: SavedCommand,
+    own_pidfd: OwnedFd,
+    events: Sender<Event>,
+    service: Service,
+    keeper: Option<Keeper>,
+    /// What the next keeper is told.
+    begin: Begin,
+    /// Those that this process has had itself, and the last of them.
+    stop_signals: (u32, i32),
+    /// For a keeper that does not heed them yet.
+    pending: Vec<Signal>,
+    crashes: Crashes,
+}
+
+struct Keeper {
+    /// It is this process's child, so the pid is its own until it is reaped.
+    pid: Pid,
+    link: Arc<Link>,
+    pulse: Option<Pulse>,
+    watchdog: Watchdog,
+    stall: Option<Stall>,
+    serving_since: Option<Duration>,
+}
+
+/// For the command that the user runs. `state_dir` is where its flags alone would put that.
+pub fn run(read_settings: ReadSettings, state_dir: Option<PathBuf>) -> Result<ExitCode> {
+    let command = match read_settings() {
+        Ok(settings) => SavedCommand::new(continuity::state_dir(&settings)?, &settings, None)?,
+        Err(error) => state_dir.and_then(|path| find_running_command(&path)).ok_or(error)?,
+    };
+    launch(command, Begin::default())
+}
+
+pub fn run_detached() -> Result<ExitCode> {
+    launch(SavedCommand::from_stdin()?, Begin { is_detached: true, ..Begin::default() })
+}
+
+/// From the processes that this same command has left, so that a broken file does not keep it from adopting them.
+fn find_running_command(path: &Path) -> Option<SavedCommand> {
+    let hang_timeout = standfast_control::Limits::default().hang_timeout;
+    let state_dir = state_dir::is_in_use(path).then(|| StateDir::open(path.into(), hang_timeout, false))?.ok()?;
+    let survivors = survivors::find(&state_dir.hall, hang_timeout).ok()?;
+    let mut handles = survivors.iter().find_map(|survivor| survivor.own.find(COMMAND).ok()?)?;
+    let command = SavedCommand::from_handles(&mut handles).ok()?;
+    command.invocation.arguments.iter().skip(1).cloned().eq(env::args_os().skip(1)).then_some(command)
+}
+
+fn launch(command: SavedCommand, begin: Begin) -> Result<ExitCode> {
+    let (events, inbox) = mpsc::channel();
+    signals::forward(events.clone())?;
+    // A dead keeper's children are then reaped here, even in a container whose first process would not.
+    rustix::process::set_child_subreaper(Some(getpid()))?;
+    let mut launcher = Launcher {
+        command,
+        own_pidfd: pidfd_open(getpid(), PidfdFlags::empty())?,
+        events,
+        service: Service::from_environment(),
+        keeper: None,
+        begin,
+        stop_signals: (0, 0),
+        pending: Vec::new(),
+        crashes: Crashes::default(),
+    };
+    launcher.start_keeper().context("cannot start the keeper")?;
+    let mut next_tick = Duration::ZERO;
+    loop {
+        if let Ok(event) = inbox.recv_timeout(next_tick.saturating_sub(monotonic_now())) {
+            launcher.handle(event)?;
+        }
+        let now = monotonic_now();
+        if now >= next_tick {
+            next_tick = now + TICK;
+            launcher.watch(now);
+        }
+        if let Some(code) = launcher.reap().and_then(|status| launcher.handle_exit(status, now)) {
+            return Ok(code);
+        }
+        if launcher.keeper.is_some() {
+            continue;
+        }
+        if launcher.begin.stops > 1 || launcher.begin.stops > 0 && launcher.crashes.is_loop() {
+            return Ok(launcher.stop_without_keeper());
+        }
+        if now >= launcher.crashes.next_attempt()
+            && let Err(error) = launcher.start_keeper()
+        {
+            tracing::error!("cannot start a new keeper: {error}");
+            launcher.crashes.add(error.to_string(), false, now);
+        }
+    }
+}
+
+impl Launcher {
+    fn start_keeper(&mut self) -> io::Result<()> {
+        let (link, their_end) = Link::pair()?;
+        let pid = Pid::from_child(&self.command.command(KEEPER_ROLE).stdin(their_end).spawn()?);
+        let (link, events) = (Arc::new(link), self.events.clone());
+        let (heard, watchdog) = (Arc::clone(&link), Watchdog::new(monotonic_now()));
+        self.keeper = Some(Keeper { pid, link, pulse: None, watchdog, stall: None, serving_since: None });
+        let hear = move || {
+            while let Ok(Some((message, handles))) = heard.receive() {
+                let _ = events.send(Event::Message(pid, message, handles));
+            }
+        };
+        thread::Builder::new().spawn(hear).map(drop).inspect_err(|_| _ = kill_process(pid, Signal::KILL))
+    }
+
+    fn handle(&mut self, event: Event) -> Result<()> {
+        match event {
+            Event::Stop(signal) => {
+                self.stop_signals = (self.stop_signals.0 + 1, signal);
+                self.stop(self.stop_signals.0);
+            }
+            Event::Signal(signal) if !self.pending.contains(&signal) => self.pending.push(signal),
+            Event::Signal(_) | Event::ChildEnded => {}
+            Event::Message(_, ToLauncher::Stopping(stops), _) => self.stop(stops),
+            Event::Message(pid, ToLauncher::Hello, mut handles) => {
+                if let Some(keeper) = self.keeper.as_mut().filter(|keeper| keeper.pid == pid) {
+                    keeper.pulse = Some(Pulse::open(handles.take()?)?);
+                    let command = self.command.handles()?;
+                    let handles = [&[self.own_pidfd.as_fd()], &command.borrow()[..]].concat();
+                    // If it has died, its successor asks again.
+                    let _ = keeper.link.send(&ToKeeper::Begin(self.begin), &handles);
+                }
+            }
+            Event::Message(pid, ToLauncher::Serving, mut handles) => {
+                self.command = SavedCommand::from_handles(&mut handles)?;
+                if !std::mem::replace(&mut self.begin.has_served, true) {
+                    self.service.announce_ready();
+                }
+                if let Some(keeper) = self.keeper.as_mut().filter(|keeper| keeper.pid == pid) {
+                    keeper.serving_since.get_or_insert_with(monotonic_now);
+                    self.begin.has_stalled = false;
+                }
+            }
+        }
+        if let Some(keeper) = self.keeper.as_ref().filter(|keeper| keeper.pulse.is_some() && keeper.stall.is_none()) {
+            self.pending.retain(|&signal| kill_process(keeper.pid, signal).is_err());
+        }
+        Ok(())
+    }
+
+    /// A signal that every process gets must count once, so this process's count and the keeper's are not added.
+    fn stop(&mut self, stops: u32) {
+        self.begin.stops = self.begin.stops.max(stops);
+        let Some(keeper) = &self.keeper else { return };
+        let _ = keeper.link.send(&ToKeeper::Stop(self.begin.stops), &[]);
+        // Start-up may be waiting for the driver, or for an earlier server's drain.
+        if self.begin.stops > 1 && keeper.pulse.as_ref().is_none_or(|pulse| pulse.beats() == 0) {
+            let _ = kill_process(keeper.pid, Signal::KILL);
+        }
+    }
+
+    fn watch(&mut self, now: Duration) {
+        self.service.answer_watchdog(now);
+        let Some(keeper) = self.keeper.as_mut().filter(|keeper| keeper.stall.is_none()) else { return };
+        let (pid, beats) = (keeper.pid.as_raw_pid() as u32, keeper.pulse.as_ref().and_then(heartbeat::due_beats));
+        keeper.stall = keeper.watchdog.look(pid, now, beats, self.command.invocation.hang_timeout, LENIENCY);
+        if keeper.stall.is_some() {
+            let _ = kill_process(keeper.pid, Signal::KILL);
+        }
+    }
+
+    /// Every child that has ended. Returns the keeper's status, if it is one of them.
+    fn reap(&self) -> Option<ExitStatus> {
+        let ended = std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?);
+        let keepers = ended.filter(|(pid, _)| self.keeper.as_ref().is_some_and(|keeper| keeper.pid == *pid));
+        keepers.map(|(_, status)| ExitStatus::from_raw(status.as_raw())).reduce(|first, _| first)
+    }
+
+    /// Returns a code to exit with, unless another keeper is to follow.
+    fn handle_exit(&mut self, status: ExitStatus, now: Duration) -> Option<ExitCode> {
+        let Keeper { pid, stall, serving_since, .. } = self.keeper.take()?;
+        let code = status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8);
+        // These are the keeper's own decision. A gateway tries again for a launcher that it has started.
+        if code <= 1 || self.begin.is_detached && !self.begin.has_served && self.begin.stops == 0 {
+            return Some(code.into());
+        } else if self.begin.stops > 1 {
+            return None;
+        }
+        let Death { cause, own_making } = status.into();
+        let cause = stall.map_or(cause, |stall| stall.cause().into());
+        let is_crash = stall.map_or(own_making, |stall| !stall.is_stopped);
+        let has_proved_itself = serving_since.is_some_and(|since| !is_crash || now.saturating_sub(since) >= PROBATION);
+        self.begin.has_stalled = stall.is_some();
+        self.crashes.add(cause.clone(), has_proved_itself, now);
+        if is_crash && self.crashes.is_loop() && !self.begin.has_served && code != EXIT_TRY_AGAIN {
+            tracing::error!("the keeper could not start: {cause}");
+            return Some(code.into());
+        }
+        let delay_ms = self.crashes.delay().as_millis() as u64;
+        tracing::warn!(pid = pid.as_raw_pid(), delay_ms, "the keeper ended: {cause}");
+        None
+    }
+
+    /// Nothing may be left that would start the server again.
+    fn stop_without_keeper(&self) -> ExitCode {
+        let (invocation, is_urgent) = (&self.command.invocation, self.begin.stops > 1);
+        let drain_timeout = if is_urgent { None } else { Some(invocation.drain_timeout) };
+        let ended = StateDir::open(self.command.state_dir(), invocation.hang_timeout, true).and_then(|state_dir| {
+            survivors::end(&state_dir.hall, survivors::find(&state_dir.hall, invocation.hang_timeout)?, drain_timeout);
+            Ok(())
+        });
+        if let Err(error) = &ended {
+            tracing::error!("cannot end the server's other processes: {error:#}");
+        }
+        if is_urgent && !self.begin.has_served {
+            standfast_ipc::flush_log();
+            let _ = signal_hook::low_level::emulate_default_handler(self.stop_signals.1);
+        }
+        if is_urgent && ended.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    }
+}

@@ -1,0 +1,55 @@
+//! What a later keeper will need: the saved command, and the state directory with every process's door in it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::Supervisor;
+use crate::estate::COMMAND;
+use crate::launcher::protocol::SavedCommand;
+use crate::post::{Post, Stage};
+
+/// The state directory is checked this often, and at every tick at which its folder of sockets has changed.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+impl Supervisor<'_> {
+    /// The next keeper starts with the present settings and binary, whatever their files hold by then.
+    pub fn save_command(&mut self) {
+        let command = SavedCommand::new(self.state_dir.path.clone(), &self.settings, Some(&self.gateway_settings));
+        match command.and_then(|command| Ok(self.launcher.save(&command).and_then(|()| command.handles())?)) {
+            Ok(handles) => self.set_keepsake(COMMAND, handles),
+            Err(error) => tracing::error!("cannot save the configuration for the next keeper: {error:#}"),
+        }
+    }
+
+    pub(super) fn note_reload(&mut self) {
+        self.reception.state().config_error = None;
+        self.save_command();
+    }
+
+    /// Call it every tick.
+    pub(super) fn tend_state_dir(&mut self, now: Duration) {
+        let (next_check, stamp) = self.state_dir_check;
+        let new_stamp = self.state_dir.stamp();
+        if now < next_check && new_stamp == stamp {
+            return;
+        }
+        self.state_dir_check = (now + CHECK_INTERVAL, new_stamp);
+        let error = self.repair_state_dir().err().map(|error| format!("cannot use {}: {error:#}", self.state_dir));
+        match (&error, &self.state_dir_error) {
+            (Some(error), None) => tracing::error!("new requests are refused: {error}"),
+            (None, Some(_)) => tracing::info!("{} can be used again", self.state_dir),
+            _ => {}
+        }
+        self.state_dir_error = error;
+    }
+
+    fn repair_state_dir(&self) -> Result<()> {
+        self.state_dir.repair(&self.gateway_settings.admin_token)?;
+        self.reception.repair_door(&self.state_dir.hall)?;
+        // One that is starting makes its own.
+        let members = self.posts().flat_map(|post: &Post| &post.members);
+        let workers = members.filter(|member| member.stage != Stage::Starting).map(|member| &member.worker);
+        Ok(workers.chain(self.gpus.iter().flat_map(|gpu| gpu.running_wardens())).try_for_each(|w| w.repair_door())?)
+    }
+}
