@@ -102,6 +102,14 @@ pub struct Flags {
     pub check: bool,
 }
 
+impl Flags {
+    /// Where to look for a running server when the configuration file cannot be read.
+    pub fn state_dir_without_file(&self) -> Option<PathBuf> {
+        let port = self.admin_listen.as_deref().unwrap_or(ADMIN_LISTEN).rsplit_once(':')?.1.parse().ok()?;
+        standfast_keeper::locate(self.state_dir.as_deref(), port).ok()
+    }
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct File {

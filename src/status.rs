@@ -118,5 +118,12 @@ fn tables(status: &Status) -> String {
     if status.gpus.iter().any(|gpu| !gpu.faults.is_empty()) {
         tables.push(table(["FAULT ON", "CULPRIT", "ERROR"], faults));
     }
+    let errors = [
+        ("The last good configuration is in use", &status.config_error),
+        ("New requests are refused", &status.state_dir_error),
+    ];
+    for (effect, error) in errors {
+        tables.extend(error.as_ref().map(|error| format!("{effect}: {}\n", crate::table::printable(error))));
+    }
     tables.join("\n")
 }

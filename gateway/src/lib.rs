@@ -12,6 +12,7 @@ mod conversation;
 mod crowding;
 mod desk;
 mod directory;
+mod duplicates;
 mod echo;
 mod encoders;
 mod error;
@@ -49,6 +50,7 @@ use standfast_ipc::{Lease, Tether, exit_failing, monotonic_now};
 use standfast_journal::{Meters, Pulse};
 use tokio::runtime;
 
+use self::duplicates::Collector;
 use self::lobby::{Lobby, NewKeeper};
 pub use self::request::run_schema_checker;
 use self::state::Gateway;
@@ -66,7 +68,9 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
     new_keeper.announce(&mut handles)?;
     let lease = Lease::open(handles.take()?)?;
     let listeners: [TcpListener; 2] = [handles.take()?, handles.take()?];
-    let gateway = Arc::new(Gateway::new(settings, Meters::open(handles.take()?)?, new_keeper, tether, pulse)?);
+    let meters = Meters::open(handles.take()?)?;
+    let collector = Collector::start(handles.take()?, handles.take()?)?;
+    let gateway = Arc::new(Gateway::new(settings, meters, new_keeper, tether, pulse)?);
     let addresses = [listeners[0].local_addr()?, listeners[1].local_addr()?];
     let lobby = Lobby::new(Arc::clone(&gateway), addresses.map(|address| address.ip().to_canonical().is_loopback()));
     let runtime = runtime::Builder::new_current_thread()
@@ -98,8 +102,10 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
         );
     }
     books::Liaison::start(&gateway)?;
-    let served = runtime.block_on(lobby.run(listeners, declare));
+    let served = runtime.block_on(lobby.run(listeners, collector.finish()?, declare));
     runtime.shutdown_background();
     gateway.books.close();
-    Ok(served?)
+    served?;
+    tether.report(&Report::Drained);
+    Ok(())
 }

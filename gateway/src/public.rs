@@ -91,11 +91,17 @@ fn ready(gateway: &Gateway, query: Option<&str>) -> Result<Response, ApiError> {
         Some((_, id)) => serves(status.models.iter().find(|model| model.id == id).ok_or(ApiError::unknown_model(&id))?),
         None => status.models.iter().any(serves),
     };
+    require_state_dir(&status)?;
     match (status.started, is_ready && !lacks_some) {
         (false, _) => Err(ApiError::Starting),
         (true, false) => Err(ApiError::ModelFailed),
         (true, true) => gateway.books.check_health().map(|()| body::json(&json!({"status": "ready"}))),
     }
+}
+
+/// Without it, no process that dies could be replaced.
+fn require_state_dir(status: &Status) -> Result<(), ApiError> {
+    status.state_dir_error.clone().map(ApiError::Store).map_or(Ok(()), Err)
 }
 
 pub fn serves(gateway: &Gateway, status: &Status, model: &ModelStatus) -> bool {
@@ -150,6 +156,7 @@ async fn post(
             return digest(&gateway, &tenant.name, &exchange, body, answer).await;
         }
     };
+    require_state_dir(&gateway.status.load())?;
     // A tenant that is at a limit costs no encoding.
     gateway.books.check(&tenant, Demand::LEAST)?;
     let prepare = move |gateway: &Gateway, body: &[u8]| Job::prepare(gateway, &caller, api, body);

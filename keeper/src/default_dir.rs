@@ -13,7 +13,7 @@ use standfast_store::{DATABASE_FILE, TENANTS_MARKER};
 
 use crate::state_dir::{ADMIN_URL_FILE, is_in_use};
 
-const ADDRESSES_FILE: &str = "addresses.json";
+pub const ADDRESSES_FILE: &str = "addresses.json";
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Addresses {

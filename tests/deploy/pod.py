@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from support import DEPLOY, PATIENCE_S, Json, Reply, free_ports, of_kind, request, wait_for, workloads
+from support import PATIENCE_S, Json, Reply, free_ports, of_kind, request, wait_for, workloads
 
 # By each Secret's name and key.
 SECRETS = {
@@ -52,7 +52,7 @@ class Pod:
         self.tls = ssl.create_default_context(cafile=certificate) if certificate.exists() else None
         self.environment = {"PATH": f"{Path(os.environ['STANDFAST']).parent}:{os.environ['PATH']}"}
         self.environment |= {variable["name"]: self.value_of(variable) for variable in self.container["env"]}
-        command = [str(DEPLOY / "supervise"), *map(self.localize, self.container["args"])]
+        command = [os.environ["STANDFAST"], *map(self.localize, self.container["args"])]
         self.process = subprocess.Popen(command, env=self.environment, cwd=root)
 
     def value_of(self, variable: Json) -> str:

@@ -10,7 +10,7 @@ use std::{fs, thread};
 use serde_json::{Value, json};
 use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Client, Launch, Server, wait_for};
+use standfast_loadtest::{Client, Launch, Server};
 
 use crate::cluster_support::{SECRET, Token, kill_whole, nodes};
 use crate::durability::with_faults;
@@ -69,15 +69,7 @@ pub fn ledger(server: &Server) -> Vec<Value> {
 
 /// As a power cut would, but for the page cache.
 pub fn kill_all(server: &mut Server) {
-    process::signal(server.keeper_pid(), Signal::STOP).unwrap();
-    let doors = fs::read_dir(server.state_dir().join("sockets")).unwrap();
-    let mut pids: Vec<u32> = doors.filter_map(|door| door.unwrap().file_name().to_str()?.parse().ok()).collect();
-    pids.push(server.keeper_pid());
-    for signal in [Signal::STOP, Signal::KILL] {
-        pids.iter().for_each(|&pid| _ = process::signal(pid, signal));
-    }
-    server.wait_for_exit().unwrap();
-    wait_for("their end", || pids.iter().all(|&pid| !process::is_alive(pid)).then_some(())).unwrap();
+    server.kill_all();
 }
 
 #[test]
@@ -93,8 +85,7 @@ fn with_a_kill_in_every_request_and_a_full_restart_the_ledger_is_what_clients_we
         process::signal(victim, Signal::KILL).unwrap();
         all.extend([told_by_stream(&drain(events))]);
         if role == Role::Keeper {
-            server.wait_for_exit().unwrap();
-            server.run_again().unwrap();
+            server.pid(Role::Keeper).unwrap();
         }
     }
     all.extend([told(&post(&server.client.with_key(&key), &short()))]);

@@ -93,10 +93,7 @@ pub fn freeze(worker: &Server) -> u32 {
 
 /// All are stopped first, so that none takes over from another.
 pub fn kill_whole(worker: &Server) {
-    let pids = worker.pids().unwrap();
-    for signal in [Signal::STOP, Signal::KILL] {
-        pids.iter().for_each(|&pid| process::signal(pid, signal).unwrap());
-    }
+    process::kill_trees(&[worker.command_pid()]);
 }
 
 /// A network namespace. It keeps no name, so it ends with its processes and this handle, however the test ends.

@@ -233,7 +233,7 @@ fn connections_cannot_take_the_descriptors_that_a_recovery_needs() {
     let reply = wait_for("a turn to be refused", || server.client.get("/health").ok()).unwrap();
     assert_error(&reply, 503, "overloaded");
 
-    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
+    server.kill_command().unwrap();
     let _more = flood(&server);
     server.run_again().unwrap();
     early.write_all(request("1.1", "", &json!({"prompt": "a", "max_tokens": 1})).as_bytes()).unwrap();

@@ -151,7 +151,9 @@ fn a_stream_leaves_a_worker_that_hangs_without_a_keeper_or_whose_drain_is_over()
     };
     let first = find(&workers, 3);
     freeze(&workers[first]);
-    process::signal(workers[first].keeper_pid(), Signal::STOP).unwrap();
+    for pid in [workers[first].command_pid(), workers[first].keeper_pid()] {
+        process::signal(pid, Signal::STOP).unwrap();
+    }
     let second = find(&workers, first);
     freeze(&workers[second]);
     stop(&mut workers[second]);

@@ -267,6 +267,7 @@ fn daemons_that_were_left_behind_are_ended_by_the_next_server() {
     let first = start();
     let daemon = process::parent(settled(&first)[0].mps_server.unwrap()).unwrap();
     let warden = process::parent(daemon).unwrap();
+    process::signal(first.command_pid(), Signal::STOP).unwrap();
     process::signal(first.keeper_pid(), Signal::STOP).unwrap();
     wait_for("the keeper to stop", || process::is_stopped(first.keeper_pid()).then_some(())).unwrap();
     kill(warden);
@@ -319,14 +320,14 @@ fn a_new_keeper_adopts_the_domains_and_makes_good_what_died_meanwhile() {
     let machine = Machine::new();
     let mut server = machine.two_models_with("", "1h").start().unwrap();
     let (expected, before) = (undisturbed(&server), settled(&server));
-    kill(server.keeper_pid());
-    server.run_again().unwrap();
+    server.replace_keeper().unwrap();
     assert_eq!(settled(&server), before);
     assert!(survives(&server, &expected, || kill(before[0].pid)) <= 1.0);
 
     let before = settled(&server);
     let warden = process::parent(process::parent(before[0].mps_server.unwrap()).unwrap()).unwrap();
-    [server.keeper_pid(), warden].into_iter().for_each(kill);
+    server.kill_command().unwrap();
+    kill(warden);
     server.run_again().unwrap();
     assert_eq!(settled(&server)[0].pid, before[1].pid);
     assert!(!process::is_alive(before[0].mps_server.unwrap()));
@@ -344,7 +345,7 @@ fn a_killed_keeper_leaves_no_mps_behind() {
     let server = machine.two_models("").start().unwrap();
     let servers = settled(&server).map(|process| process.mps_server.unwrap());
     let daemons = servers.map(|server| process::parent(server).unwrap());
-    kill(server.keeper_pid());
+    kill(server.command_pid());
     wait_for("MPS to end", || servers.iter().chain(&daemons).all(|&pid| !process::is_alive(pid)).then_some(()))
         .unwrap();
 }

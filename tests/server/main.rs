@@ -44,6 +44,7 @@ mod routers;
 mod routes;
 mod sandbox;
 mod schemas;
+mod self_repair;
 mod shared_store;
 mod shortcuts;
 mod simulate;

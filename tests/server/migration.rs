@@ -132,7 +132,7 @@ fn kill_at_each_stage(victim: &str) {
                 "old executor" => kill(executor),
                 "new executor" => kill(held.new_executor.unwrap()),
                 "gateway" => replace(server, Role::Gateway),
-                _ => kill(server.keeper_pid()),
+                _ => server.kill_command().unwrap(),
             }
             let (answer, context) = thread::scope(|scope| {
                 let answer = scope.spawn(|| held.release());

@@ -57,8 +57,7 @@ pub fn replace(server: &Server, role: Role) {
 }
 
 pub fn restart_keeper(server: &mut Server) {
-    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
-    server.wait_for_exit().unwrap();
+    server.kill_command().unwrap();
     server.run_again().unwrap();
 }
 

@@ -193,7 +193,7 @@ fn the_next_keeper_brings_a_renewed_certificate_to_the_same_gateway() {
     greeting.greet();
 
     certificates.renew(P256);
-    process::signal(server.keeper_pid(), Signal::KILL).unwrap();
+    server.kill_command().unwrap();
     server.run_again().unwrap();
     let newer = Caller::new(&server, &config, "").sent();
     assert_ne!(newer.tls.peer_certificates(), greeting.tls.peer_certificates());

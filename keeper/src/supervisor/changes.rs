@@ -179,6 +179,7 @@ impl Supervisor<'_> {
             keeper.gateway.workers().for_each(|gateway| gateway.order(&order, &[]));
             keeper.family.confinement = Confinement::new(&settings, &keeper.state_dir.path);
             keeper.settings = settings;
+            keeper.note_reload();
             tracing::info!("the configuration is reloaded");
             Ok(())
         })
