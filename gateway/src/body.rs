@@ -2,6 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use bytesize::ByteSize;
@@ -27,8 +28,8 @@ const LARGEST_BODIES_AT_ONCE: u64 = 8;
 const BODY_MEMORY_FLOOR: ByteSize = ByteSize::mib(64);
 /// All tenants' together may take this many times that.
 const TENANTS_AT_ONCE: usize = 4;
-/// So that large uploads cannot shut out ordinary requests. The limit on connections bounds these.
-const UNCOUNTED_BYTES: usize = 32 << 10;
+/// So that large uploads cannot shut out ordinary requests. They have an allowance of their own.
+pub const UNCOUNTED_BYTES: usize = 32 << 10;
 
 pub struct BodyReader {
     size_max: ByteSize,
@@ -83,6 +84,9 @@ impl BodyReader {
                     .memory
                     .extend([reserve(self.tenants.of(tenant), more)?, reserve(Arc::clone(&self.memory), more)?]);
                 reserved += more;
+                if let Some(tenant) = exchange.tenant() {
+                    tenant.pacer.end_slice(Duration::ZERO, more).await;
+                }
             }
         }
         exchange.note_body_end();
@@ -94,8 +98,20 @@ pub fn json(value: &impl Serialize) -> Response {
     text("application/json", serde_json::to_string(value).expect("replies are plain data"))
 }
 
+pub fn json_bytes(json: Bytes) -> Response {
+    typed("application/json", Full::new(json).boxed_unsync())
+}
+
+pub fn json_parts(parts: impl Stream<Item = Bytes> + Send + 'static) -> Response {
+    typed("application/json", StreamBody::new(parts.map(|part| Ok(Frame::data(part)))).boxed_unsync())
+}
+
 pub fn text(content_type: &'static str, text: String) -> Response {
-    let mut response = Response::new(Full::from(text).boxed_unsync());
+    typed(content_type, Full::from(text).boxed_unsync())
+}
+
+fn typed(content_type: &'static str, body: ResponseBody) -> Response {
+    let mut response = Response::new(body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
     response
 }

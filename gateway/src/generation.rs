@@ -6,12 +6,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use standfast_journal::Progress;
+use standfast_journal::{End, Progress};
 use standfast_store::Outcome;
 
 use crate::admission::{Admission, Admitted};
 use crate::choice::{Choice, Piece};
 use crate::error::ApiError;
+use crate::output_memory;
 use crate::request::Api;
 use crate::tracker::Tracker;
 
@@ -62,6 +63,11 @@ impl Generation {
     async fn take_piece(&mut self) -> Result<Piece, ApiError> {
         let (turn, progress) = self.await_turn().await?;
         let mut choice = self.choices.remove(turn).expect("it was found there");
+        // Nothing else halts a choice that has not come to its end.
+        let is_cut_off = progress.end == Some(End::Closed) && progress.generated <= choice.tokens;
+        if is_cut_off && self.admission.form.top_logprobs.is_some() {
+            return Err(ApiError::Overloaded(output_memory::EXHAUSTED));
+        }
         let piece = choice.take_piece(progress)?;
         if piece.token.is_some() {
             self.tracker.count_token(choice.index, choice.tokens - 1);

@@ -1,23 +1,28 @@
 //! The public port's routes.
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::HeaderMap;
+use hyper::body::Body;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
-use standfast_control::{ModelStatus, Role, Status};
+use standfast_control::{ModelStatus, Port, Role, Status, Tenant};
 
 use crate::admission::Admitted;
 use crate::body::{self, Request, RequestBody, Response};
-use crate::books::Demand;
+use crate::books::{Demand, Limit};
 use crate::conversation::Exchange;
 use crate::directory::{Caller, Directory};
 use crate::error::ApiError;
 use crate::observe::Refusal;
 use crate::ports::require_method;
 use crate::request::{Api, Job, tokens};
+use crate::resources::{TenantResources, tenant_id};
 use crate::state::{Gateway, Model};
-use crate::{encoders, load, node, reply};
+use crate::{encoders, load, node, output_memory, reply};
 
 /// A larger request takes long enough to encode that it would delay the streams on its thread.
 const LARGE_BODY_BYTES: usize = 2 << 10;
@@ -48,6 +53,9 @@ pub async fn route(gateway: Arc<Gateway>, request: Request) -> Result<Response, 
 
 pub async fn openai(gateway: Arc<Gateway>, identify: Identify, request: Request) -> Result<Response, ApiError> {
     let caller = identify(&gateway.directory, request.headers());
+    if let Ok(caller) = &caller {
+        exchange_of(&request).note_caller(tenant_id(&caller.tenant.name));
+    }
     let route = match request.uri().path() {
         "/v1/models" => {
             return require_method(&request, "GET").and(caller).map(|caller| list_models(&gateway, &caller));
@@ -143,7 +151,14 @@ async fn post(
 ) -> Result<Response, ApiError> {
     let exchange = exchange_of(&request);
     require_method(&request, "POST")?;
+    let resources = gateway.resources.of(tenant);
+    let busy = gateway.connections.busy(Port::Public);
+    resources.check_connections(gateway.connection_limits.public.saturating_sub(busy))?;
+    resources.check_unsent()?;
     let (head, body) = request.into_parts();
+    let uncounted = body.size_hint().upper().unwrap_or(u64::MAX).min(body::UNCOUNTED_BYTES as u64);
+    let arriving = resources.hold_arriving(exchange.head_bytes() + uncounted as usize)?;
+    exchange.set_tenant(Arc::clone(&resources));
     let body = gateway.bodies.read(body, &exchange, tenant, gateway.limits()).await?;
     let preparation = gateway.preparations.begin();
     // Again, since a body can take minutes to come, and the key may be revoked by now.
@@ -151,10 +166,7 @@ async fn post(
     let tenant = Arc::clone(&caller.tenant);
     let api = match route {
         Route::Job(api) => api,
-        Route::Tokens(answer) => {
-            let answer = move |gateway: &Gateway, body: &[u8]| Ok(body::json(&answer(gateway, &caller, body)?));
-            return digest(&gateway, &tenant.name, &exchange, body, answer).await;
-        }
+        Route::Tokens(answer) => return convert(&gateway, caller, &resources, &exchange, body, answer).await,
     };
     require_state_dir(&gateway.status.load())?;
     // A tenant that is at a limit costs no encoding.
@@ -164,13 +176,56 @@ async fn post(
     if job.form.syntax.grammar_param.is_some() {
         job = encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), || job.check_grammar()).await?;
     }
-    let admitted = Admitted::submit(&gateway, &tenant, job).await?;
-    drop(preparation);
+    let admitted = submit(&gateway, &tenant, &resources, job).await?;
     exchange.admit(admitted.clone());
+    drop((preparation, arriving));
     reply::respond(gateway, admitted, exchange).await
 }
 
-/// Does `work` on a body: at once if it is small, and otherwise on an encoder's thread.
+async fn submit(
+    gateway: &Arc<Gateway>,
+    tenant: &Tenant,
+    resources: &TenantResources,
+    job: Job,
+) -> Result<Admitted, ApiError> {
+    let output_bytes = output_memory::certain_bytes(gateway, &job)?;
+    let mut submission = pin!(Admitted::submit(gateway, tenant, job));
+    // It may wait for a shared store, while others of the tenant's requests get in.
+    let attempt = poll_fn(|context| {
+        output_bytes.map_or(Ok(()), |bytes| output_memory::check_room(gateway, &tenant.name, bytes))?;
+        resources.pacer.run(|| submission.as_mut().poll(context))
+    });
+    attempt.await.inspect(|admitted| output_memory::track(gateway, admitted, output_bytes.unwrap_or(0)))
+}
+
+/// `/tokenize` and `/detokenize` count as requests in their tenant's limits, but use none of its tokens.
+async fn convert(
+    gateway: &Arc<Gateway>,
+    caller: Caller,
+    resources: &Arc<TenantResources>,
+    exchange: &Exchange,
+    body: RequestBody,
+    answer: tokens::Route,
+) -> Result<Response, ApiError> {
+    let (tenant, demand) = (Arc::clone(&caller.tenant), Demand { tokens: 0, certain_tokens: 0 });
+    gateway.books.check(&tenant, demand)?;
+    if let Some(limit) = tenant.max_concurrent.filter(|limit| resources.tokenizing.get() >= limit.get() as usize) {
+        let (limit, wait) = (Limit::Concurrency(limit.get()), Duration::from_secs(1));
+        return Err(ApiError::Limited { limit, wait, headers: Vec::new() });
+    }
+    exchange.hold_until_sent(resources.tokenizing.hold(1));
+    let (headers, resources) = (gateway.books.take(&tenant, demand), Arc::clone(resources));
+    let answer = move |gateway: &Gateway, body: &[u8]| {
+        // Replies may have piled up while it has waited.
+        resources.check_unsent()?;
+        Ok(body::json(&answer(gateway, &caller, body)?))
+    };
+    let mut response = digest(gateway, &tenant.name, exchange, body, answer).await?;
+    body::add_headers(&mut response, &headers);
+    Ok(response)
+}
+
+/// Does `work` on a body: on this thread if it is small, and otherwise on an encoder's thread.
 pub async fn digest<T: Send + 'static>(
     gateway: &Arc<Gateway>,
     tenant: &str,
@@ -180,7 +235,9 @@ pub async fn digest<T: Send + 'static>(
 ) -> Result<T, ApiError> {
     let (shared, body_bytes) = (Arc::clone(gateway), body.bytes.len());
     if body_bytes <= LARGE_BODY_BYTES {
-        return work(gateway, &body.bytes);
+        let resources = gateway.resources.of(tenant);
+        resources.pacer.ready().await;
+        return resources.pacer.run(|| work(gateway, &body.bytes));
     }
     let work_and_tidy = move || {
         let outcome = work(&shared, &body.bytes);

@@ -226,16 +226,18 @@ fn connections_cannot_take_the_descriptors_that_a_recovery_needs() {
     let folder = tempfile::tempdir().unwrap();
     let mut server = in_shell(folder.path(), "ulimit -n 400;").args(["--model", TINY]).start().unwrap();
     assert!(server.log().unwrap().contains("allows only 66 connections"));
-    let (pids, mut early) = (server.pids().unwrap(), connect(&server.client, ""));
+    // It has been used, so the floods' own connections give way first.
+    let (pids, mut early) = (server.pids().unwrap(), connect(&server.client, "HEAD /v1/models HTTP/1.1\r\n\r\n"));
+    early.peek(&mut [0]).unwrap();
     let flood = |server: &Server| (0..250).map(|_| connect(&server.client, "")).collect::<Vec<_>>();
     let _idle = flood(&server);
     server.kill(&pids[1..]).unwrap();
-    let reply = wait_for("a turn to be refused", || server.client.get("/health").ok()).unwrap();
-    assert_error(&reply, 503, "overloaded");
+    assert_eq!(server.client.get("/health").unwrap().status, 200);
 
     server.kill_command().unwrap();
     let _more = flood(&server);
     server.run_again().unwrap();
-    early.write_all(request("1.1", "", &json!({"prompt": "a", "max_tokens": 1})).as_bytes()).unwrap();
-    assert_eq!(status_line(&mut early), "HTTP/1.1 200");
+    let last = request("1.1", "Connection: close\r\n", &json!({"prompt": "a", "max_tokens": 1}));
+    early.write_all(last.as_bytes()).unwrap();
+    assert!(raw_replies(early).contains("finish_reason"));
 }

@@ -18,6 +18,7 @@ use super::HEAD_BYTES_MAX;
 use crate::admission::Admitted;
 use crate::body::Request;
 use crate::reply::Cursor;
+use crate::resources::{Held, TenantResources};
 
 /// A chunked body may take this many times its content's size, which bounds its transcript.
 const FRAMING_FACTOR_MAX: usize = 8;
@@ -41,6 +42,15 @@ pub(super) struct State {
     pub cursor: Option<Cursor>,
     pub task: Task,
     pub is_with_front: bool,
+    /// Known once the head has come.
+    pub head_bytes: Option<usize>,
+    /// The id of the tenant whose key it has.
+    pub caller: Option<u64>,
+    pub tenant: Option<Arc<TenantResources>>,
+    /// What the request counts for until its reply is sent.
+    pub held: Vec<Held>,
+    /// The reply has begun, and cannot be finished.
+    pub is_aborted: bool,
     given_bytes: usize,
     /// Known at once for a body with a length, and at its end for a chunked one.
     request_bytes: Option<usize>,
@@ -60,6 +70,7 @@ impl Exchange {
 
     pub(super) fn note_head(&self, request: &Request) {
         let mut state = self.state();
+        state.head_bytes = Some(state.given_bytes);
         state.request_bytes =
             request.body().size_hint().exact().map(|body| state.given_bytes.saturating_add(body as usize));
         let kept = request.headers().iter().filter(|(name, _)| [CONNECTION, ORIGIN].contains(name));
@@ -95,6 +106,33 @@ impl Exchange {
     /// Call it with each part of a stream: where that leaves it, or `None` for the last part.
     pub fn note_streamed(&self, cursor: Option<Cursor>) {
         self.state().cursor = cursor;
+    }
+
+    /// Closes the connection in the middle of the reply.
+    pub fn abort(&self) {
+        self.state().is_aborted = true;
+    }
+
+    pub fn head_bytes(&self) -> usize {
+        self.state().head_bytes.unwrap_or(0)
+    }
+
+    pub fn note_caller(&self, tenant_id: u64) {
+        self.state().caller = Some(tenant_id);
+    }
+
+    pub fn tenant(&self) -> Option<Arc<TenantResources>> {
+        self.state().tenant.clone()
+    }
+
+    /// The connection counts against this tenant until the reply is sent.
+    pub fn set_tenant(&self, tenant: Arc<TenantResources>) -> Arc<TenantResources> {
+        self.hold_until_sent(tenant.connections.hold(1));
+        Arc::clone(self.state().tenant.insert(tenant))
+    }
+
+    pub fn hold_until_sent(&self, held: Held) {
+        self.state().held.push(held);
     }
 
     pub fn task(&self) -> Task {

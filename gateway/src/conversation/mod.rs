@@ -4,6 +4,7 @@
 //! with a bookmark, and only then sent. A successor gives hyper the recorded request again, or a stand-in for one that
 //! is in the journal already, and leaves out of the output what its predecessor has recorded.
 
+mod eviction;
 mod exchange;
 mod tls;
 mod transcript;
@@ -17,6 +18,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 use std::{io, mem};
 
+pub use eviction::ConnectionTable;
 pub use exchange::Exchange;
 use futures_util::{FutureExt, TryFutureExt};
 use hyper::body::Incoming;
@@ -25,16 +27,19 @@ use hyper::server::conn::http1;
 use hyper::service::{HttpService, service_fn};
 use hyper_util::rt::TokioTimer;
 use standfast_control::{Blame, Port, Task, Verdict};
-use standfast_ipc::Connection;
+use standfast_ipc::{Connection, monotonic_now};
 pub use tls::Certificate;
+use tokio::sync::oneshot;
 use tower::ServiceExt;
 
+use self::eviction::{Owner, Registration};
 use self::exchange::State;
 use self::transcript::Stage;
 use self::wire::Wire;
 use crate::admission::{Admission, Admitted};
 use crate::body::{Request, Response, ResponseBody};
-use crate::ports::{Ports, Seat};
+use crate::ports::{Ports, Seat, Service};
+use crate::resources::{Held, TenantResources};
 use crate::state::{Gateway, MAIN_LANE};
 
 const HEAD_BYTES_MAX: usize = 64 << 10;
@@ -49,7 +54,13 @@ pub struct Conversation {
     gateway: Arc<Gateway>,
     id: u64,
     wire: Wire,
-    seat: Seat,
+    service: Service,
+    patience: Duration,
+    peer: Owner,
+    registration: Registration<Seat>,
+    evicted: Option<oneshot::Receiver<()>>,
+    /// Of the reply that is being sent.
+    sending: Sending,
     /// An earlier gateway's admission, with its stand-in request.
     inherited: Option<(String, Admitted)>,
     /// The stage that an earlier gateway had recorded, until hyper's output has caught up with it.
@@ -61,6 +72,14 @@ enum Step {
     /// Hyper has written the rest of the reply, which is still to be recorded.
     End(Stage),
     Closed,
+}
+
+#[derive(Default)]
+struct Sending {
+    tenant: Option<Arc<TenantResources>>,
+    /// When its request was admitted, on the monotonic clock.
+    arrival: Option<Duration>,
+    held: Vec<Held>,
 }
 
 impl Conversation {
@@ -75,8 +94,9 @@ impl Conversation {
             return Err(io::Error::other("it keeps crashing gateways"));
         }
         let _at_work = gateway.at_work(MAIN_LANE, task(id, number));
-        let is_local = connection.socket.peer_addr().is_ok_and(|peer| peer.ip().to_canonical().is_loopback());
-        let mut seat = ports.seat(port, is_local, number > 0).ok_or(io::ErrorKind::ConnectionRefused)?;
+        let peer = connection.socket.peer_addr().ok().map(|peer| peer.ip().to_canonical());
+        let is_local = peer.is_some_and(|peer| peer.is_loopback());
+        let mut seat = find_seat(ports, port, is_local, number > 0).ok_or(io::ErrorKind::ConnectionRefused)?;
         connection.socket.set_nodelay(true)?;
         // The kernel drops a client that has accepted no byte for this long while we had some to send.
         rustix::net::sockopt::set_tcp_user_timeout(&connection.socket, seat.patience.as_millis() as u32)?;
@@ -93,16 +113,41 @@ impl Conversation {
                 None => seat.condemn(),
             }
         }
-        Ok(Self { gateway, id, wire, seat, inherited, repeating: Some(stage) })
+        let (service, patience, peer) = (seat.service.clone(), seat.patience, Owner::peer(peer));
+        let (registration, evicted) = gateway.connections.register(port, id, seat);
+        let (evicted, sending, repeating) = (Some(evicted), Sending::default(), Some(stage));
+        let mut conversation =
+            Self { gateway, id, wire, service, patience, peer, registration, evicted, sending, inherited, repeating };
+        // Any other may be in the middle of a request or a reply, which its first poll will show.
+        if conversation.inherited.is_none() && (number == 0 || conversation.wire.bookmark().tenant.is_none()) {
+            conversation.set_idle();
+        }
+        Ok(conversation)
     }
 
     pub async fn run(mut self) -> io::Result<()> {
+        let evicted = self.evicted.take().expect("it runs once");
+        tokio::select! {
+            biased;
+            _ = evicted => Ok(()),
+            outcome = self.converse() => outcome,
+        }
+    }
+
+    async fn converse(&mut self) -> io::Result<()> {
         self.wire.flush().await?;
         while self.wire.bookmark().stage != Stage::Closing {
             self.exchange().await?;
-            self.wire.flush().await?;
+            // Without a key, a reply that is not read keeps no place.
+            if self.sending.tenant.is_none() && self.sending.arrival.is_none() {
+                self.set_idle();
+            }
+            self.flush().await?;
+            self.sending = Sending::default();
+            self.set_idle();
             self.gateway.pulse.achieve();
         }
+        self.set_idle();
         self.gateway.draining.run_until_cancelled(tokio::time::timeout(LINGER, self.wire.linger())).await;
         Ok(())
     }
@@ -124,7 +169,10 @@ impl Conversation {
                     exchange.state().task = task;
                     let is_closed = http.as_mut().poll(context).is_ready();
                     let mut state = exchange.state();
-                    if is_closed || state.wants_input && state.has_whole_request() {
+                    self.follow(&mut state);
+                    if state.is_aborted {
+                        return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
+                    } else if is_closed || state.wants_input && state.has_whole_request() {
                         let stage = if is_closed { Stage::Closing } else { Stage::Asking };
                         return Poll::Ready(Ok(Step::End(stage)));
                     } else if self.record_progress(&mut state)? {
@@ -143,7 +191,7 @@ impl Conversation {
                     } else if state.wants_input || state.input.is_empty() && self.wire.hides_hang_ups() {
                         (state.input, state.wants_input) = (ready!(self.wire.poll_read(context))?.into(), false);
                         state.is_with_front = self.wire.is_with_front();
-                        if self.wire.has_output() {
+                        if self.wire.output_bytes() > 0 {
                             return Poll::Ready(Ok(Step::Flush));
                         }
                     } else {
@@ -152,7 +200,7 @@ impl Conversation {
                 }
             });
             match step.await? {
-                Step::Flush => self.wire.flush().await?,
+                Step::Flush => self.flush().await?,
                 Step::Closed => return Ok(()),
                 Step::End(stage) => {
                     if let Some(admitted) = exchange.admitted() {
@@ -165,6 +213,32 @@ impl Conversation {
         }
     }
 
+    /// Takes note of whose request it is, and of whether there is one at all.
+    fn follow(&mut self, state: &mut State) {
+        if let Some(id) = state.caller {
+            self.wire.note_tenant(id);
+        }
+        self.sending.tenant.clone_from(&state.tenant);
+        self.sending.arrival = state.admitted.as_ref().map(|admitted| admitted.admission.arrival);
+        self.sending.held.append(&mut state.held);
+        if state.head_bytes.is_some() { self.registration.set_busy() } else { self.set_idle() }
+    }
+
+    fn set_idle(&mut self) {
+        let owner = self.wire.bookmark().tenant.map_or(self.peer, Owner::Tenant);
+        self.registration.set_idle(owner, self.wire.input_bytes());
+    }
+
+    /// A reply keeps its slots until it is out, so a client that reads ever so slowly is dropped in the end.
+    async fn flush(&mut self) -> io::Result<()> {
+        let _unsent = self.sending.tenant.as_ref().map(|tenant| tenant.unsent_bytes.hold(self.wire.output_bytes()));
+        let Some(arrival) = self.sending.arrival else { return self.wire.flush().await };
+        let limits = self.gateway.limits();
+        let allowed = limits.request_timeout.saturating_add(limits.client_timeout);
+        let left = allowed.saturating_sub(monotonic_now().saturating_sub(arrival));
+        tokio::time::timeout(left, self.wire.flush()).await?
+    }
+
     fn serve(
         &self,
         exchange: &Exchange,
@@ -172,7 +246,7 @@ impl Conversation {
         Exchange,
         impl HttpService<Incoming, ResBody = ResponseBody, Error = Infallible, Future: Send> + use<>,
     > {
-        let (service, shared, is_last) = (self.seat.service.clone(), exchange.clone(), self.wire.is_worn());
+        let (service, shared, is_last) = (self.service.clone(), exchange.clone(), self.wire.is_worn());
         let answer = move |mut request: Request| {
             let exchange = shared.clone();
             exchange.note_head(&request);
@@ -188,7 +262,7 @@ impl Conversation {
         };
         let mut builder = http1::Builder::new();
         // With `half_close`, hyper does not look for the client's end while it answers. The wire does.
-        builder.timer(TokioTimer::new()).header_read_timeout(self.seat.patience).half_close(true);
+        builder.timer(TokioTimer::new()).header_read_timeout(self.patience).half_close(true);
         builder.max_buf_size(HEAD_BYTES_MAX).serve_connection(exchange.clone(), service_fn(answer))
     }
 
@@ -225,6 +299,18 @@ impl Conversation {
             return Ok(());
         }
         self.wire.record(stage, output, is_over.then_some(state.input.len()))
+    }
+}
+
+/// On a full port, an idle connection makes room. One that an earlier gateway has begun is never turned away.
+fn find_seat(ports: &Ports, port: Port, is_local: bool, has_begun: bool) -> Option<Seat> {
+    let limits = ports.gateway.connection_limits;
+    let places = if port == Port::Public { limits.public } else { limits.admin };
+    loop {
+        let seat = ports.seat(port, is_local, has_begun);
+        if seat.as_ref().is_some_and(|seat| !seat.is_refusal) || !ports.gateway.connections.evict(port, places) {
+            return seat;
+        }
     }
 }
 

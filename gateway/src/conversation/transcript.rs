@@ -31,6 +31,9 @@ pub struct Bookmark {
     /// The socket's positions, once it has caught up with the transcript.
     pub read: u64,
     pub written: u64,
+    /// The id of the tenant that has last used the connection.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<u64>,
     /// With TLS, the input is plaintext, and the output ciphertext.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tls: Option<Tls>,

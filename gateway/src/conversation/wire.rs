@@ -84,8 +84,18 @@ impl Wire {
             .is_some_and(|tls| matches!(tls.session, Session::Handshake(_)) && !tls.held.is_empty())
     }
 
-    pub fn has_output(&self) -> bool {
-        !self.output.is_empty()
+    /// What it keeps of the input, with an unfinished handshake or TLS record.
+    pub fn input_bytes(&self) -> usize {
+        self.bookmark.input.len() + self.bookmark.tls.as_ref().map_or(0, |tls| tls.held.len())
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.output.len()
+    }
+
+    /// It is recorded with the next bookmark.
+    pub fn note_tenant(&mut self, id: u64) {
+        self.bookmark.tenant = Some(id);
     }
 
     /// A TLS client's goodbye looks like a further request until it is read.
@@ -149,7 +159,9 @@ impl Wire {
     pub async fn linger(&self) -> io::Result<()> {
         self.connection.get_ref().socket.shutdown(Shutdown::Write)?;
         let discard = |connection: &Arc<Connection>| (&connection.socket).read(&mut [0; READ_BYTES_MAX]);
-        while self.connection.async_io(Interest::READABLE, discard).await? > 0 {}
+        while self.connection.async_io(Interest::READABLE, discard).await? > 0 {
+            tokio::task::yield_now().await;
+        }
         Ok(())
     }
 

@@ -1,30 +1,26 @@
-//! The replies of `/v1/embeddings`.
+//! The replies of `/v1/embeddings`. Each input's vector is a section.
 
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use standfast_journal::End;
 use standfast_store::Outcome;
 
-use crate::admission::Admitted;
-use crate::body::{self, Response};
+use super::document::{self, Document, Json};
+use crate::admission::{Admission, Admitted};
+use crate::body::Response;
 use crate::conversation::Exchange;
-use crate::encoders;
 use crate::error::ApiError;
-use crate::state::Gateway;
+use crate::pacing::Slices;
+use crate::state::{Gateway, Model};
 use crate::tracker::Tracker;
 
-/// More than this take long enough to encode that they would delay streams.
-const LARGE_REPLY_VALUES: usize = 4096;
-
-#[derive(Serialize)]
-struct List<'a> {
-    object: &'static str,
-    data: Vec<Embedding>,
-    model: &'a str,
-    usage: Value,
+struct List {
+    admission: Arc<Admission>,
+    model: Arc<Model>,
+    inputs: usize,
 }
 
 #[derive(Serialize)]
@@ -41,32 +37,43 @@ enum Vector {
     Base64(String),
 }
 
-pub async fn respond(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange) -> Result<Response, ApiError> {
-    let mut tracker = Tracker::new(Arc::clone(&gateway), &admitted);
-    let Admitted { admission, model, .. } = admitted;
-    tracker.start().await?;
-    let read = async {
-        let progress = tracker.wait(|progress| progress[0].filter(|progress| progress.end.is_some())).await?;
-        if progress.end != Some(End::Stop) {
-            return Err(ApiError::Failed);
-        }
-        (0..progress.generated).map(|input| Ok(model.desk.journal().vector(admission.places[0].slot, input)?)).collect()
-    };
-    let vectors: Result<Vec<_>, _> = read.await;
-    tracker.settle(if vectors.is_ok() { Outcome::Complete } else { Outcome::Failed });
-    let (vectors, tenant) = (vectors?, admission.tenant.clone());
-    let is_large = vectors.iter().map(Vec::len).sum::<usize>() > LARGE_REPLY_VALUES;
-    let encode = move || {
-        let embedding = |(index, values): (usize, Vec<f32>)| {
-            let embedding = match admission.form.base64 {
-                true => Vector::Base64(BASE64_STANDARD.encode(bytemuck::cast_slice(&values))),
-                false => Vector::Floats(values),
-            };
-            Embedding { object: "embedding", index, embedding }
+pub async fn respond(
+    gateway: Arc<Gateway>,
+    admitted: Admitted,
+    slices: Slices,
+    exchange: Exchange,
+) -> Result<Response, ApiError> {
+    let mut tracker = Tracker::new(gateway, &admitted);
+    let Admitted { admission, model, cursor, .. } = admitted;
+    if cursor.is_none() {
+        tracker.start().await?;
+    }
+    let ended = tracker.wait(|progress| progress[0].filter(|progress| progress.end.is_some())).await;
+    let ended =
+        ended.and_then(|progress| (progress.end == Some(End::Stop)).then_some(progress).ok_or(ApiError::Failed));
+    let list = List { admission, model, inputs: ended.inspect_err(|_| tracker.settle(Outcome::Failed))?.generated };
+    document::respond(list, tracker, slices, cursor.and_then(|cursor| cursor.document), exchange).await
+}
+
+impl Document for List {
+    fn sections(&self) -> usize {
+        self.inputs
+    }
+
+    fn step(&mut self, index: usize, _: usize, json: &mut Json) -> Result<bool, ApiError> {
+        let values = self.model.desk.journal().vector(self.admission.places[0].slot, index)?;
+        let embedding = match self.admission.form.base64 {
+            true => Vector::Base64(BASE64_STANDARD.encode(bytemuck::cast_slice(&values))),
+            false => Vector::Floats(values),
         };
-        let (data, tokens) = (vectors.into_iter().enumerate().map(embedding).collect(), admission.prompt_tokens());
-        let usage = json!({"prompt_tokens": tokens, "total_tokens": tokens});
-        Ok(body::json(&List { object: "list", data, model: &model.id, usage }))
-    };
-    if is_large { encoders::run(gateway, &tenant, exchange.task(), encode).await } else { encode() }
+        let before = if index == 0 { r#"{"object":"list","data":["# } else { "," };
+        json.value(before, &Embedding { object: "embedding", index, embedding });
+        if index + 1 == self.inputs {
+            let tokens = self.admission.prompt_tokens();
+            json.value(r#"],"model":"#, &self.model.id);
+            json.value(r#","usage":"#, &json!({"prompt_tokens": tokens, "total_tokens": tokens}));
+            json.raw("}");
+        }
+        Ok(true)
+    }
 }

@@ -1,67 +1,105 @@
-//! Log-probabilities, in the two forms that OpenAI's APIs have for them.
-//!
-//! Each token's are turned into JSON text as it comes. A long reply would otherwise stall every other stream at its
-//! end, and take twenty times its size in memory.
+//! Log-probabilities, in the two forms that OpenAI's APIs have for them. Both are lists with an entry for each token.
 
-use serde::Serialize;
-use serde_json::value::{RawValue, to_raw_value};
-use serde_json::{Map, Value, json};
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
+use serde_json::{Map, Value};
 use standfast_models::text::Text;
 
 use crate::choice::Score;
 use crate::request::Api;
 
-#[derive(Serialize)]
-#[serde(untagged)]
-pub enum Logprobs {
-    Chat {
-        content: Vec<Box<RawValue>>,
-        refusal: (),
-    },
-    Text {
-        tokens: Vec<String>,
-        token_logprobs: Vec<Option<f64>>,
-        top_logprobs: Vec<Box<RawValue>>,
-        text_offset: Vec<usize>,
-    },
+#[derive(Clone, Copy)]
+pub enum Column {
+    Content,
+    Tokens,
+    TokenLogprobs,
+    TopLogprobs,
+    TextOffset,
 }
 
-impl Logprobs {
-    pub fn new(api: Api) -> Self {
-        match api {
-            Api::Text => {
-                Self::Text { tokens: vec![], token_logprobs: vec![], top_logprobs: vec![], text_offset: vec![] }
-            }
-            _ => Self::Chat { content: vec![], refusal: () },
-        }
-    }
+/// One token's entry in one list.
+pub struct Entry<'a> {
+    pub column: Column,
+    pub text: &'a Text,
+    pub score: &'a Score,
+}
 
-    pub fn push(&mut self, text: &Text, score: &Score) {
-        let raw = |value: Value| to_raw_value(&value).expect("a value is valid JSON");
+/// Those of one token, as an event has them.
+pub struct Logprobs<'a> {
+    pub api: Api,
+    pub text: &'a Text,
+    pub score: Score,
+}
+
+#[derive(Serialize)]
+struct ChatToken {
+    token: String,
+    logprob: f64,
+    bytes: Vec<u8>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    top_logprobs: Option<Vec<ChatToken>>,
+}
+
+/// An API's lists, each with the JSON that comes before its first entry, and the JSON after the last list.
+pub fn columns(api: Api) -> (&'static [(&'static str, Column)], &'static str) {
+    const TEXT: [(&str, Column); 4] = [
+        (r#"{"tokens":["#, Column::Tokens),
+        (r#"],"token_logprobs":["#, Column::TokenLogprobs),
+        (r#"],"top_logprobs":["#, Column::TopLogprobs),
+        (r#"],"text_offset":["#, Column::TextOffset),
+    ];
+    match api {
+        Api::Text => (&TEXT, "]}"),
+        _ => (&[(r#"{"content":["#, Column::Content)], r#"],"refusal":null}"#),
+    }
+}
+
+impl Serialize for Logprobs<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let list = |column| [Entry { column, text: self.text, score: &self.score }];
+        let mut lists = serializer.serialize_map(None)?;
+        if self.api == Api::Text {
+            lists.serialize_entry("tokens", &list(Column::Tokens))?;
+            lists.serialize_entry("token_logprobs", &list(Column::TokenLogprobs))?;
+            lists.serialize_entry("top_logprobs", &list(Column::TopLogprobs))?;
+            lists.serialize_entry("text_offset", &list(Column::TextOffset))?;
+        } else {
+            lists.serialize_entry("content", &list(Column::Content))?;
+            lists.serialize_entry("refusal", &())?;
+        }
+        lists.end()
+    }
+}
+
+impl Serialize for Entry<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { column, text, score } = *self;
         let chosen = score.logprob.map(|logprob| (score.token, logprob));
-        match self {
-            Self::Chat { content, .. } => {
-                let entry = |&(token, logprob): &(u32, f32)| json!({"token": name(text, token), "logprob": logprob, "bytes": text.token_bytes(token)});
-                let mut chosen = entry(&chosen.expect("a chat's reply follows a prompt"));
-                chosen["top_logprobs"] = score.likeliest.iter().map(entry).collect();
-                content.push(raw(chosen));
+        match column {
+            Column::Content => {
+                let describe = |&(token, logprob): &(u32, f32)| {
+                    let bytes = text.token_bytes(token);
+                    ChatToken { token: name(&bytes), logprob: logprob.into(), bytes, top_logprobs: None }
+                };
+                let top_logprobs = Some(score.likeliest.iter().map(describe).collect());
+                let chosen = describe(&chosen.expect("a chat's reply follows a prompt"));
+                ChatToken { top_logprobs, ..chosen }.serialize(serializer)
             }
-            Self::Text { tokens, token_logprobs, top_logprobs, text_offset } => {
-                tokens.push(name(text, score.token));
-                token_logprobs.push(score.logprob.map(f64::from));
+            Column::Tokens => name(&text.token_bytes(score.token)).serialize(serializer),
+            Column::TokenLogprobs => score.logprob.map(f64::from).serialize(serializer),
+            Column::TopLogprobs => {
                 // The likeliest tokens, and then the chosen one if it is not among them.
-                let top =
-                    score.likeliest.iter().chain(&chosen).map(|&(token, logprob)| (name(text, token), logprob.into()));
-                top_logprobs.push(raw(chosen.map(|_| top.collect::<Map<_, _>>()).into()));
-                text_offset.push(score.text_offset);
+                let named = |&(token, logprob): &(u32, f32)| (name(&text.token_bytes(token)), Value::from(logprob));
+                let top = score.likeliest.iter().chain(&chosen).map(named);
+                chosen.map(|_| top.collect::<Map<_, _>>()).serialize(serializer)
             }
+            Column::TextOffset => score.text_offset.serialize(serializer),
         }
     }
 }
 
 /// A token that is no whole text is written as OpenAI does, such as `bytes:\xe2\x80`.
-fn name(text: &Text, token: u32) -> String {
-    String::from_utf8(text.token_bytes(token)).unwrap_or_else(|error| {
-        error.as_bytes().iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"))
-    })
+fn name(bytes: &[u8]) -> String {
+    let escaped = |_| bytes.iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}"));
+    str::from_utf8(bytes).map_or_else(escaped, String::from)
 }

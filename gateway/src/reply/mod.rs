@@ -1,10 +1,12 @@
 //! From a generation's pieces to OpenAI's replies, whole or as a stream of events.
 
 mod completion;
+mod document;
 mod embeddings;
 mod logprobs;
 mod parcels;
 mod response;
+mod whole_completion;
 mod wire;
 
 use std::fmt::Write;
@@ -13,24 +15,25 @@ use std::sync::Arc;
 use futures_util::{StreamExt, future, stream};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+use standfast_journal::Progress;
 use standfast_store::Outcome;
 
 use self::completion::Completion;
+use self::document::Position;
 use self::response::ResponseWriter;
+use self::whole_completion::WholeCompletion;
 use crate::admission::Admitted;
 use crate::body::{self, Response};
 use crate::choice::Piece;
 use crate::conversation::Exchange;
-use crate::encoders;
 use crate::error::ApiError;
 use crate::generation::{Generation, Usage};
 use crate::observe::{Continued, REQUEST_ID};
+use crate::output_memory;
+use crate::pacing::Slices;
 use crate::request::Api;
 use crate::state::Gateway;
 use crate::tracker::Tracker;
-
-/// A whole reply with more tokens' log-probabilities than this takes long enough to encode that it would delay streams.
-const LARGE_REPLY_SCORES: usize = 500;
 
 /// Where a stream stands, so that another gateway can go on without making its events again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,16 +45,17 @@ pub struct Cursor {
     clear_text_offset: usize,
     /// What a failure is billed for.
     pub sent_tokens: Option<u32>,
+    /// Instead of the others, for a long reply that is no stream.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    document: Option<Position>,
 }
 
-/// One API's form of a reply.
+/// One API's events.
 trait Writer: Send {
     fn open(&mut self, events: &mut Events);
     fn take(&mut self, piece: Piece, events: &mut Events);
     fn close(&mut self, usage: Usage, events: &mut Events);
     fn fail(&mut self, error: &ApiError, events: &mut Events);
-    /// Instead of events.
-    fn whole(self: Box<Self>, usage: Usage) -> Response;
 }
 
 /// Server-sent events.
@@ -64,43 +68,69 @@ struct Events {
 struct Reply {
     generation: Generation,
     writer: Box<dyn Writer>,
+    slices: Slices,
     pieces: usize,
     cursor: Cursor,
 }
 
 pub async fn respond(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange) -> Result<Response, ApiError> {
     let admission = Arc::clone(&admitted.admission);
-    let response = match admission.form.api {
-        _ if admission.form.is_for_front => Ok(parcels::respond(gateway, admitted, exchange)),
-        Api::Embeddings => embeddings::respond(gateway, admitted, exchange).await,
-        Api::Chat | Api::Text | Api::Responses => generate(gateway, admitted, exchange).await,
+    let is_document_begun = admitted.cursor.is_some_and(|cursor| cursor.document.is_some());
+    let response = match admission.form.is_for_front {
+        true => Ok(parcels::respond(gateway, admitted, exchange.clone())),
+        false => respond_to_tenant(gateway, admitted, exchange.clone()).await,
     };
+    if response.is_err() && is_document_begun {
+        return document::abort(&exchange).await;
+    }
     let mut response = response.unwrap_or_else(ApiError::into_response);
     body::add_headers(&mut response, &admission.headers);
     body::add_headers(&mut response, &[(REQUEST_ID, &admission.id)]);
     Ok(response)
 }
 
-async fn generate(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange) -> Result<Response, ApiError> {
-    let mut generation = Generation::new(Tracker::new(Arc::clone(&gateway), &admitted), &admitted);
-    let Admitted { admission, model, cursor, .. } = admitted;
-    if cursor.is_none() {
+async fn respond_to_tenant(
+    gateway: Arc<Gateway>,
+    admitted: Admitted,
+    exchange: Exchange,
+) -> Result<Response, ApiError> {
+    let tenant = exchange.tenant().unwrap_or_else(|| {
+        // An earlier gateway has admitted it.
+        output_memory::track(&gateway, &admitted, 0);
+        exchange.set_tenant(gateway.resources.of(&admitted.admission.tenant))
+    });
+    let (slices, form) = (Slices::new(Arc::clone(&tenant.pacer)), &admitted.admission.form);
+    if form.api == Api::Embeddings {
+        return embeddings::respond(gateway, admitted, slices, exchange).await;
+    }
+    let mut generation = Generation::new(Tracker::new(gateway, &admitted), &admitted);
+    if admitted.cursor.is_none() {
         generation.tracker.start().await?;
     }
+    match (form.stream, form.api) {
+        (true, _) => tenant.pacer.run(|| respond_with_events(generation, admitted, slices, exchange)),
+        (false, Api::Responses) => respond_with_items(generation, admitted, slices).await,
+        (false, _) => respond_with_choices(generation, admitted, slices, exchange).await,
+    }
+}
+
+fn respond_with_events(
+    mut generation: Generation,
+    Admitted { admission, model, cursor, .. }: Admitted,
+    slices: Slices,
+    exchange: Exchange,
+) -> Result<Response, ApiError> {
     let mut writer: Box<dyn Writer> = if admission.form.api == Api::Responses {
-        Box::new(ResponseWriter::new(Arc::clone(&admission), model))
+        Box::new(ResponseWriter::new(admission, model))
     } else {
-        let completion = Completion::new(Arc::clone(&admission), model, cursor.is_none());
+        let completion = Completion::new(admission, model, cursor.is_none());
         Box::new(completion.inspect_err(|_| generation.tracker.settle(Outcome::Failed))?)
     };
-    let mut opening = Events::muted_if(!admission.form.stream || cursor.is_some());
+    let mut opening = Events::muted_if(cursor.is_some());
     writer.open(&mut opening);
     let (is_continued, cursor) = (cursor.is_some(), cursor.unwrap_or_default());
     generation.skip(cursor.clear, cursor.clear_text_offset);
-    let reply = Reply { generation, writer, pieces: cursor.clear, cursor };
-    if !admission.form.stream {
-        return reply.whole(gateway, &admission.tenant, &exchange).await;
-    }
+    let reply = Reply { generation, writer, slices, pieces: cursor.clear, cursor };
     let mut response = reply.streamed(opening.text, exchange);
     if is_continued {
         response.extensions_mut().insert(Continued);
@@ -108,23 +138,42 @@ async fn generate(gateway: Arc<Gateway>, admitted: Admitted, exchange: Exchange)
     Ok(response)
 }
 
-impl Reply {
-    async fn whole(mut self, gateway: Arc<Gateway>, tenant: &str, exchange: &Exchange) -> Result<Response, ApiError> {
-        let mut scores = 0;
-        while !self.generation.is_over() {
-            let piece = self.generation.next().await?;
-            scores += usize::from(piece.score.is_some());
-            self.writer.take(piece, &mut Events::muted_if(true));
-        }
-        let (writer, usage) = (self.writer, self.generation.usage());
-        let encode = move || Ok(writer.whole(usage));
-        if scores > LARGE_REPLY_SCORES {
-            encoders::run(gateway, tenant, exchange.task(), encode).await
-        } else {
-            encode()
-        }
+/// It has one choice and no log-probabilities, so the context bounds its size.
+async fn respond_with_items(
+    mut generation: Generation,
+    Admitted { admission, model, .. }: Admitted,
+    mut slices: Slices,
+) -> Result<Response, ApiError> {
+    let mut writer = ResponseWriter::new(admission, model);
+    while !generation.is_over() {
+        slices.pause_if_due(false).await;
+        writer.take(slices.input(generation.next()).await?, &mut Events::muted_if(true));
     }
+    Ok(writer.whole(generation.usage()))
+}
 
+/// The choices are followed to their ends first, which finds their stop strings and any error, and keeps nothing.
+async fn respond_with_choices(
+    mut generation: Generation,
+    Admitted { admission, model, cursor, .. }: Admitted,
+    mut slices: Slices,
+    exchange: Exchange,
+) -> Result<Response, ApiError> {
+    let recorded = cursor.and_then(|cursor| cursor.document);
+    if let Some(tokens) = cursor.and_then(|cursor| cursor.sent_tokens) {
+        generation.tracker.skip_tokens(tokens as usize);
+    }
+    while recorded.is_none() && !generation.is_over() {
+        slices.pause_if_due(false).await;
+        slices.input(generation.next()).await?;
+    }
+    let all = |slots: &[Option<Progress>]| slots.iter().all(Option::is_some).then(|| slots.to_vec());
+    let slots = generation.tracker.wait(all).await.inspect_err(|_| generation.tracker.settle(Outcome::Failed))?;
+    let choices = WholeCompletion::new(admission, model, slots, generation.usage());
+    document::respond(choices, generation.tracker, slices, recorded, exchange).await
+}
+
+impl Reply {
     fn streamed(self, opening: String, exchange: Exchange) -> Response {
         let opening = stream::once(future::ready((opening, Some(self.cursor))));
         let rest = stream::unfold(Some(self), |reply| async {
@@ -143,7 +192,8 @@ impl Reply {
     async fn next_events(&mut self) -> (String, bool) {
         let mut events = Events::muted_if(false);
         while events.text.is_empty() {
-            let piece = match self.generation.next().await {
+            self.slices.pause_if_due(self.pieces < self.cursor.sent).await;
+            let piece = match self.slices.input(self.generation.next()).await {
                 Ok(piece) => piece,
                 Err(error) => {
                     events.is_muted = false;
@@ -165,6 +215,7 @@ impl Reply {
                 (self.cursor.clear, self.cursor.clear_text_offset) = (self.pieces, text_offset);
             }
         }
+        self.slices.note_output(events.text.len());
         (events.text, false)
     }
 }

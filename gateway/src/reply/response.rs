@@ -68,6 +68,11 @@ impl ResponseWriter {
         Self { admission, model, output: Vec::new(), current: None, events: 0, reasoning_tokens: 0, finish: None }
     }
 
+    /// Instead of events.
+    pub fn whole(&self, usage: Usage) -> Response {
+        body::json(&self.snapshot(Some(usage)))
+    }
+
     fn add(&mut self, delta: Delta, events: &mut Events) {
         let (kind, text) = match delta {
             Delta::Call(name) => return self.begin(Kind::Call(name), events),
@@ -225,10 +230,6 @@ impl Writer for ResponseWriter {
     fn fail(&mut self, error: &ApiError, events: &mut Events) {
         let error = json!({"code": "server_error", "message": error.to_string()});
         self.write("failed", Whole { response: Snapshot { status: "failed", error, ..self.snapshot(None) } }, events);
-    }
-
-    fn whole(self: Box<Self>, usage: Usage) -> Response {
-        body::json(&self.snapshot(Some(usage)))
     }
 }
 

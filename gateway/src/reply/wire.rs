@@ -1,4 +1,4 @@
-//! The one shape behind both completion APIs' replies and chunks. A field that is `None` is left out, unless OpenAI sends `null`.
+//! The one shape behind both completion APIs' chunks. A field that is `None` is left out, unless OpenAI sends `null`.
 
 use serde::Serialize;
 
@@ -24,7 +24,7 @@ pub struct Choice<'a> {
     pub index: usize,
     #[serde(flatten)]
     pub content: Content,
-    pub logprobs: Option<Logprobs>,
+    pub logprobs: Option<Logprobs<'a>>,
     pub finish_reason: Option<Finish>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub token_ids: Option<Vec<u32>>,

@@ -1,0 +1,189 @@
+//! One tenant's large replies, connections and floods are bounded, and leave room for the others.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use serde_json::{Value, json};
+use standfast_control::Role;
+use standfast_loadtest::{Client, Server, process, wait_for};
+
+use crate::connections::{kill_gateway, raw_replies, request};
+use crate::operator::{add_tenant, operator};
+use crate::support::*;
+
+fn scored(choices: usize, tokens: usize) -> Value {
+    let fields = json!({"n": choices, "max_tokens": tokens, "ignore_eos": true, "seed": 1});
+    with(&with(&chat("a"), fields), json!({"logprobs": true, "top_logprobs": 20}))
+}
+
+/// The gateway's own memory at its peak, and its transcripts' now.
+fn gateway_bytes(server: &Server) -> u64 {
+    let gateway = server.pid(Role::Gateway).unwrap();
+    let status = std::fs::read_to_string(format!("/proc/{gateway}/status")).unwrap();
+    let peak_kb = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()).unwrap();
+    let shared = process::shared_memory(gateway).unwrap();
+    let transcripts = shared.iter().filter(|(name, _)| name.contains("transcript")).map(|(_, bytes)| bytes);
+    (peak_kb.parse::<u64>().unwrap() << 10) + transcripts.sum::<u64>()
+}
+
+fn is_closed(socket: &TcpStream) -> bool {
+    socket.set_nonblocking(true).unwrap();
+    socket.peek(&mut [0]).map_or_else(|error| error.kind() != std::io::ErrorKind::WouldBlock, |bytes| bytes == 0)
+}
+
+/// A request whose body never ends.
+fn stalled_upload(client: &Client) -> TcpStream {
+    let head = format!("POST {TEXT} HTTP/1.1\r\nAuthorization: Bearer {}\r\nExpect: 100-continue", client.key);
+    connect(client, &format!("{head}\r\nContent-Length: 9\r\n\r\n"))
+}
+
+#[test]
+fn an_unread_large_reply_takes_little_memory_and_counts_as_concurrent_until_it_is_out() {
+    let server = serve(TINY);
+    let client = add_tenant(&server, "a", json!({"max_concurrent": 1}));
+    post(&client, &scored(1, 1));
+    let before = gateway_bytes(&server);
+    // Its reply has 24 MB.
+    let mut unread = send_unread(&client, &scored(64, 300));
+    assert_eq!(status_line(&mut unread), "HTTP/1.1 200");
+    assert_error(&client.post(TEXT, &short()).unwrap(), 429, "rate_limit_exceeded");
+    let grown = gateway_bytes(&server) - before;
+    assert!(grown < 12 << 20, "{grown} bytes");
+
+    kill_gateway(&server);
+    assert_error(&client.post(TEXT, &short()).unwrap(), 429, "rate_limit_exceeded");
+    drop(unread);
+    wait_for("its place", || (client.post(TEXT, &short()).unwrap().status == 200).then_some(())).unwrap();
+    let usage = &operator(&server).get("/admin/usage").unwrap().json["tenants"]["a"];
+    assert_eq!([&usage["requests"], &usage["completion_tokens"]], [3, 1 + 64 * 300 + 3]);
+}
+
+#[test]
+fn long_unstreamed_replies_go_on_at_the_exact_byte_and_say_what_their_streams_say() {
+    let server = serve(TINY);
+    let prompts = json!({"prompt": ["ab", "c".repeat(90)], "n": 2, "echo": true, "logprobs": 20, "stop": "ab"});
+    let text = with(&prompts, json!({"max_tokens": 60, "ignore_eos": true, "seed": 1, "return_token_ids": true}));
+    for (body, lists) in
+        [(text, &["tokens", "token_logprobs", "top_logprobs", "text_offset"][..]), (scored(3, 50), &["content"])]
+    {
+        let reply = server.client.post(route(&body), &body).unwrap();
+        assert_eq!(reply.headers["transfer-encoding"], "chunked");
+        let events = drain(stream(&server.client, &body));
+        let events: Vec<Value> = events.iter().filter_map(|event| serde_json::from_str(event).ok()).collect();
+        for (index, choice) in reply.json["choices"].as_array().unwrap().iter().enumerate() {
+            let parts = events.iter().map(|event| &event["choices"][0]).filter(|part| part["index"] == index);
+            for list in lists {
+                let streamed = parts.clone().filter_map(|part| part["logprobs"][list].as_array()).flatten();
+                assert!(streamed.eq(choice["logprobs"][list].as_array().unwrap()), "{list} of choice {index}");
+            }
+        }
+        assert_eq!(reply.json["usage"]["total_tokens"], events.last().unwrap()["usage"]["total_tokens"]);
+    }
+
+    let conversation = request("1.1", "Connection: close\r\n", &scored(16, 450));
+    let expected = raw_replies(connect(&server.client, &conversation));
+    assert!(expected.len() > 8 << 20, "the socket's buffers could take it all");
+    let (mut socket, mut start) = (connect(&server.client, &conversation), vec![0; 600_000]);
+    for part in start.chunks_mut(200_000) {
+        socket.read_exact(part).unwrap();
+        kill_gateway(&server);
+    }
+    assert!(raw_replies(start.chain(socket)) == expected);
+}
+
+#[test]
+fn many_embeddings_go_on_at_the_exact_byte() {
+    let server = serve(fixture("tiny-bert"));
+    let body = json!({"input": Vec::from_iter((0..2048).map(|index| [index % 50 + 5]))});
+    let (reply, conversation) = (post(&server.client, &body), request("1.1", "Connection: close\r\n", &body));
+    assert!(reply["data"][2047]["index"] == 2047 && reply["data"][2047]["embedding"] == reply["data"][47]["embedding"]);
+    let expected = raw_replies(connect(&server.client, &conversation));
+    assert!(expected.contains("transfer-encoding: chunked"));
+    let socket = connect(&server.client, &conversation);
+    socket.peek(&mut [0]).unwrap();
+    kill_gateway(&server);
+    assert!(raw_replies(socket) == expected);
+}
+
+#[test]
+fn a_tenants_logprobs_are_bounded_and_anothers_are_not_touched() {
+    // For 5,957 tokens.
+    let server = serve_slowly("max_output_memory = '1MiB'");
+    let [a, b] = ["a", "b"].map(|name| add_tenant(&server, name, json!({})));
+    assert!(assert_refused(&a, &scored(128, 50), "logprobs").contains("the limit is 1.0 MiB"));
+    let holder = stream(&a, &scored(1, 5900));
+    assert_error(&a.post(CHAT, &scored(1, 100)).unwrap(), 503, "overloaded");
+    post(&a, &short());
+    post(&b, &scored(1, 100));
+    drop(holder);
+
+    // Nothing shows beforehand that this one will not end by itself.
+    let endless = json!({"prompt": "a", "n": 64, "logprobs": 0, "logit_bias": {"97": 100}});
+    assert_error(&b.post(TEXT, &endless).unwrap(), 503, "overloaded");
+    assert!(server.metric("standfast_step_tokens_total").unwrap() < 100_000.0);
+    post(&b, &scored(1, 100));
+}
+
+#[test]
+fn connections_without_a_request_give_way_to_new_ones() {
+    let server = serve_slowly("max_connections = 16");
+    let client = add_tenant(&server, "a", json!({}));
+    let models = format!("HEAD /v1/models HTTP/1.1\r\nAuthorization: Bearer {}\r\n\r\n", client.key);
+    let (mut running, mut kept_alive) = (stream(&client, &endless()), connect(&client, &models));
+    kept_alive.peek(&mut [0]).unwrap();
+    for (port, start) in [
+        (&server.client, ""),
+        (&server.client, "POST /v1/compl"),
+        (&server.client, "GET /health HTTP/1.1\r\n\r\n"),
+        (&server.admin, "GET /adm"),
+    ] {
+        let count = if port.url == server.admin.url { 300 } else { 40 };
+        let _idle: Vec<_> = (0..count).map(|_| connect(port, start)).collect();
+        post(&client, &short());
+        server.status().unwrap();
+    }
+    running.nth(100).unwrap().unwrap();
+    kept_alive.write_all(b"GET /health HTTP/1.1\r\nConnection: close\r\n\r\n").unwrap();
+    assert_eq!(raw_replies(kept_alive).matches(" 200 OK").count(), 2);
+}
+
+#[test]
+fn few_connections_may_hold_a_large_unfinished_head() {
+    let server = serve(TINY);
+    let head = format!("GET /health HTTP/1.1\r\nX: {}", "x".repeat(8000));
+    let sockets: Vec<_> = (0..300).map(|_| connect(&server.client, &head)).collect();
+    wait_for("all but 256 to close", || {
+        (sockets.iter().filter(|socket| is_closed(socket)).count() == 44).then_some(())
+    })
+    .unwrap();
+    assert!(status_line(&mut connect(&server.client, &format!("{head}\r\n\r\n"))).ends_with("200"));
+}
+
+#[test]
+fn a_tenant_leaves_a_quarter_of_the_connections_to_the_others() {
+    let server = serve_slowly("max_connections = 16");
+    let [greedy, other] = ["greedy", "other"].map(|name| add_tenant(&server, name, json!({})));
+    let upload = |_| {
+        let mut socket = stalled_upload(&greedy);
+        (status_line(&mut socket), socket)
+    };
+    let (statuses, _sockets): (Vec<_>, Vec<_>) = (0..20).map(upload).unzip();
+    assert_eq!(statuses, [&["HTTP/1.1 100"; 12][..], &["HTTP/1.1 503"; 8]].concat());
+    post(&other, &short());
+}
+
+#[test]
+fn tokenizing_counts_in_the_limits_on_requests() {
+    let server = serve(TINY);
+    let client = add_tenant(&server, "a", json!({"requests_per_minute": 2, "tokens_per_minute": 1}));
+    let reply = client.post("/tokenize", &json!({"prompt": "some text"})).unwrap();
+    assert_eq!((reply.status, reply.headers["x-ratelimit-remaining-requests"].to_str().unwrap()), (200, "1"));
+    assert_eq!(client.post("/detokenize", &json!({"tokens": [1, 2]})).unwrap().status, 200);
+    for path in ["/tokenize", "/detokenize"] {
+        assert_error(&client.post(path, &json!({"prompt": "a", "tokens": [1]})).unwrap(), 429, "rate_limit_exceeded");
+    }
+
+    let client = add_tenant(&server, "b", json!({"max_concurrent": 1}));
+    let _running = stream(&client, &with(&endless(), json!({"logprobs": 20})));
+    assert_error(&client.post("/tokenize", &json!({"prompt": "a"})).unwrap(), 429, "rate_limit_exceeded");
+}
