@@ -9,13 +9,15 @@ use standfast_device::{Batch, Capacity, Device, DeviceError, PAGE_TOKENS, Span};
 use standfast_journal::{Damaged, End, INPUTS_MAX, Journal, Place, Progress, Pulse, Ticket, Writer};
 
 use crate::review::review;
-use crate::scheduler::{PROMPT_TOKEN_COST, Shares};
+use crate::scheduler::{PROMPT_TOKEN_COST, QUIET_STEPS_KEPT, Shares};
 
 pub struct Encoder {
     pub device: Box<dyn Device>,
     pub capacity: Capacity,
     pub vocabulary: usize,
     pub pooling: Pooling,
+    /// What others may always add to a quiet tenant's step.
+    pub cheap_rows: usize,
 }
 
 pub struct Embedder<'a, F> {
@@ -25,7 +27,18 @@ pub struct Embedder<'a, F> {
     encoder: Encoder,
     jobs: BTreeMap<Ticket, Job>,
     shares: Shares,
+    /// The last tenant with little to do beside others, and for how many more steps that counts.
+    recent_quiet: Option<(Demand, u64)>,
     announce: F,
+}
+
+/// What a tenant asks of one step.
+#[derive(Clone, Copy)]
+struct Demand {
+    account: usize,
+    rows_per_weight: f64,
+    /// Its requests would not fill a step.
+    is_quiet: bool,
 }
 
 struct Job {
@@ -44,7 +57,16 @@ impl<'a, F: Fn()> Embedder<'a, F> {
     pub fn take_over(journal: &'a Journal, pulse: &'a Pulse, encoder: Encoder, announce: F) -> Self {
         let writer = Writer::take_over(journal);
         announce();
-        Self { journal, pulse, writer, encoder, jobs: BTreeMap::new(), shares: Shares::default(), announce }
+        Self {
+            journal,
+            pulse,
+            writer,
+            encoder,
+            jobs: BTreeMap::new(),
+            shares: Shares::default(),
+            recent_quiet: None,
+            announce,
+        }
     }
 
     pub fn takeover(&self) -> u64 {
@@ -131,8 +153,10 @@ impl<'a, F: Fn()> Embedder<'a, F> {
         self.shares.lift();
         let (mut plan, mut rows, mut pages) = (Plan::new(), 0, 0);
         let planned = |plan: &Plan, job: &Job| job.done + plan.get(&job.place.ticket).unwrap_or(&0);
+        let (quietest, mut headroom) = self.headroom().unzip();
         for _ in 0..self.encoder.capacity.sequences {
-            let open = self.jobs.values().filter(|job| planned(&plan, job) < job.inputs.len());
+            let has_room = |job: &&Job| quietest == Some(job.account) || headroom.is_none_or(|rows| rows > 0.0);
+            let open = self.jobs.values().filter(|job| planned(&plan, job) < job.inputs.len()).filter(has_room);
             let Some(job) = open.min_by_key(|job| self.shares[job.account].served.to_bits()) else { break };
             let len = job.inputs[planned(&plan, job)].len();
             (rows, pages) = (rows + len, pages + len.div_ceil(PAGE_TOKENS));
@@ -140,6 +164,7 @@ impl<'a, F: Fn()> Embedder<'a, F> {
                 break;
             }
             *plan.entry(job.place.ticket).or_default() += 1;
+            headroom = headroom.map(|rows| if quietest == Some(job.account) { rows } else { rows - len as f64 });
             let share = &mut self.shares[job.account];
             share.served += len as f64 * PROMPT_TOKEN_COST / share.weight;
             self.writer.note_served(job.place, share.served);
@@ -149,6 +174,32 @@ impl<'a, F: Fn()> Embedder<'a, F> {
             self.shares[job.account].is_backlogged |= planned(&plan, job) < job.inputs.len();
         }
         plan
+    }
+
+    /// The quietest tenant, and the rows that the others may add to its step, by the rule of a decoder's steps.
+    fn headroom(&mut self) -> Option<(usize, f64)> {
+        let (capacity, mut wanted) = (&self.encoder.capacity, BTreeMap::<_, (usize, usize)>::new());
+        for job in self.jobs.values() {
+            let (inputs, rows) = wanted.entry(job.account).or_default();
+            let next = job.inputs[job.done..].iter().take(capacity.sequences - *inputs);
+            (*inputs, *rows) = (*inputs + next.len(), *rows + next.map(Vec::len).sum::<usize>());
+        }
+        let demands = wanted.iter().map(|(&account, &(inputs, rows))| Demand {
+            account,
+            rows_per_weight: rows.min(capacity.rows) as f64 / self.shares[account].weight,
+            is_quiet: inputs < capacity.sequences && rows < capacity.rows,
+        });
+        let least = demands.min_by(|left, right| left.rows_per_weight.total_cmp(&right.rows_per_weight));
+        self.recent_quiet = match least {
+            None => None,
+            Some(least) if least.is_quiet && wanted.len() > 1 => Some((least, QUIET_STEPS_KEPT)),
+            Some(_) => self.recent_quiet.and_then(|(quiet, steps)| Some((quiet, steps.checked_sub(1)?))),
+        };
+        let absent = self.recent_quiet.map(|(quiet, _)| quiet).filter(|quiet| !wanted.contains_key(&quiet.account));
+        let quietest = least.filter(|least| least.is_quiet).or(absent).or(least)?;
+        let others = wanted.keys().filter(|&&account| account != quietest.account);
+        let weight: f64 = others.map(|&account| self.shares[account].weight).sum();
+        Some((quietest.account, (quietest.rows_per_weight * weight).max(self.encoder.cheap_rows as f64)))
     }
 
     fn run(&mut self, plan: &Plan) -> Result<Vec<f32>, DeviceError> {

@@ -12,7 +12,7 @@ use standfast_journal::{Damaged, End, Extent, Fenced, Journal, Place, Prefix, Pr
 use crate::chunks::AwaitMapping;
 use crate::guides::Compiler;
 use crate::review::review;
-use crate::scheduler::{Plan, Pool, Scheduler, Work};
+use crate::scheduler::{Plan, Pool, RowCosts, Scheduler, Work};
 use crate::sequence::{Guidance, Sequence};
 
 pub struct Rules {
@@ -21,6 +21,7 @@ pub struct Rules {
     pub limits: Limits,
     /// With this many in a step, each further row makes it slower.
     pub saturating_rows: usize,
+    pub row_costs: RowCosts,
     /// How many pages the prefix cache may keep for itself.
     pub idle_pages_max: usize,
     pub speculates: bool,
@@ -62,7 +63,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let geometry = journal.geometry();
         let writer = Writer::take_over(journal);
         let pool = Pool::new(geometry.pages, rules.idle_pages_max, &writer.published());
-        let scheduler = Scheduler::new(pool, &rules.limits, rules.saturating_rows);
+        let scheduler = Scheduler::new(pool, &rules.limits, rules.saturating_rows, rules.row_costs);
         // The last executor may have died between a commit and its announcement.
         announce();
         let scheduled = vec![false; geometry.slots];

@@ -39,6 +39,9 @@ use self::turns::Turns;
 /// Below these, a step's time is mostly that of reading the weights.
 const SATURATING_ROWS_CPU: usize = 8;
 const SATURATING_ROWS_GPU: usize = standfast_placement::SATURATING_ROWS;
+/// Beside a quiet tenant, a step has `prompt_chunk` rows divided by these: by default, 8 and 64.
+const CHEAP_ROWS_DIVISOR_CPU: usize = 32;
+const CHEAP_ROWS_DIVISOR_GPU: usize = 4;
 /// The CPU's pages take memory only once they are used, whereas a GPU's whole pool is there from the start.
 const PREFIX_CACHE_BYTES_CPU: u64 = 2 << 30;
 
@@ -140,8 +143,8 @@ fn serve(
     };
     let announce = || token_bell.ring();
     if let Some(pooling) = pooling {
-        let mut embedder =
-            Embedder::take_over(journal, pulse, Encoder { device, capacity, vocabulary, pooling }, announce);
+        let encoder = Encoder { device, capacity, vocabulary, pooling, cheap_rows: rules.row_costs.cheap_rows };
+        let mut embedder = Embedder::take_over(journal, pulse, encoder, announce);
         return work(embedder.takeover(), &mut || embedder.step(take_turn));
     }
     let mut engine = shift.work(|| Engine::take_over(journal, pulse, device, rules, announce))?;
@@ -154,6 +157,8 @@ fn rules(order: &ExecuteOrder, program: &Program, end_tokens: Vec<u32>, compiler
         Hardware::Gpu { kv_bytes_max, .. } => (Target::Cuda, SATURATING_ROWS_GPU, kv_bytes_max),
     };
     let ExecuteOrder { limits, speculates, .. } = *order;
+    let divisor = if matches!(target, Target::Cpu) { CHEAP_ROWS_DIVISOR_CPU } else { CHEAP_ROWS_DIVISOR_GPU };
+    let cheap_rows = saturating_rows.max(usize::from(limits.prompt_chunk.get()) / divisor);
     let cache_bytes = limits.prefix_cache.map_or(cache_bytes, |size| size.0);
     let idle_pages_max = (cache_bytes as usize).div_ceil(target.page_bytes(&program.attention));
     Rules {
@@ -161,6 +166,7 @@ fn rules(order: &ExecuteOrder, program: &Program, end_tokens: Vec<u32>, compiler
         end_tokens,
         limits,
         saturating_rows,
+        row_costs: scheduler::RowCosts::of(program, cheap_rows),
         idle_pages_max,
         speculates,
         compiler,

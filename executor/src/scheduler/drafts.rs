@@ -16,10 +16,12 @@ impl Scheduler {
         let mut offers: Vec<_> = (0..plan.work.len()).filter_map(|index| self.offer(plan, index, 1.0)).collect();
         // Each guess needs an output, and a device has room for so many.
         for _ in plan.outputs()..self.running_max {
+            offers.retain(|offer| plan.room_for(&self.sequences[plan.work[offer.work].sequence], REPLY_TOKEN_COST) > 0);
             let best = (0..offers.len()).max_by(|&left, &right| offers[left].chance.total_cmp(&offers[right].chance));
             let Some(best) = best.filter(|&best| offers[best].chance * cost > gain) else { return };
             let Offer { work, token, chance } = offers.swap_remove(best);
             (cost, gain) = (cost + 1.0, gain + chance);
+            plan.use_room(&self.sequences[plan.work[work].sequence], 1, REPLY_TOKEN_COST);
             plan.work[work].draft.push(token);
             let share = &mut self.shares[self.sequences[plan.work[work].sequence].account];
             share.served += f64::from(chance) * REPLY_TOKEN_COST / share.weight;

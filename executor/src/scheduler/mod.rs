@@ -1,6 +1,7 @@
 //! Decides what the next step computes, and who holds which KV pages. It does no I/O and reads no clock.
 
 mod drafts;
+mod headroom;
 mod planner;
 mod pool;
 mod shares;
@@ -11,7 +12,9 @@ use standfast_control::Limits;
 use standfast_device::PAGE_TOKENS;
 use standfast_journal::{Place, Prefix};
 
-use self::planner::Planner;
+use self::headroom::Headroom;
+pub use self::headroom::{QUIET_STEPS_KEPT, RowCosts};
+use self::planner::{Planner, RecentQuiet};
 pub use self::pool::Pool;
 pub use self::shares::{PROMPT_TOKEN_COST, Shares};
 use crate::sequence::Sequence;
@@ -26,6 +29,8 @@ pub struct Scheduler {
     prompt_chunk: usize,
     /// With this many in a step, each further row makes it slower.
     saturating_rows: usize,
+    row_costs: RowCosts,
+    recent_quiet: Option<RecentQuiet>,
 }
 
 /// One step. Sequences are named by their index in [`Scheduler::sequences`].
@@ -36,12 +41,22 @@ pub struct Plan {
     pub preempted: Vec<usize>,
     /// Beyond one for each piece of work: those that score a prompt.
     pub further_outputs: usize,
+    /// What is left of it, for guesses. `None` for a tenant alone.
+    headroom: Option<Headroom>,
 }
 
 impl Plan {
     /// At most. A device has room for `running_max`.
     fn outputs(&self) -> usize {
         self.work.len() + self.further_outputs
+    }
+
+    fn room_for(&self, sequence: &Sequence, token_cost: f64) -> usize {
+        self.headroom.as_ref().map_or(usize::MAX, |headroom| headroom.tokens_for(sequence, token_cost))
+    }
+
+    fn use_room(&mut self, sequence: &Sequence, tokens: usize, token_cost: f64) {
+        self.headroom.iter_mut().for_each(|headroom| headroom.spend(sequence, tokens, token_cost));
     }
 }
 
@@ -56,7 +71,7 @@ pub struct Work {
 }
 
 impl Scheduler {
-    pub fn new(pool: Pool, limits: &Limits, saturating_rows: usize) -> Self {
+    pub fn new(pool: Pool, limits: &Limits, saturating_rows: usize, row_costs: RowCosts) -> Self {
         let (running_max, prompt_chunk) = limits.batch_shape();
         Self {
             sequences: Vec::new(),
@@ -66,6 +81,8 @@ impl Scheduler {
             running_max,
             prompt_chunk,
             saturating_rows,
+            row_costs,
+            recent_quiet: None,
         }
     }
 
@@ -174,6 +191,7 @@ impl Scheduler {
     pub fn poll_plan(&mut self) -> Plan {
         self.steps += 1;
         self.shares.lift();
+        self.recent_quiet.take_if(|quiet| self.steps > quiet.until_step || self.sequences.is_empty());
         for suspect in 0..self.sequences.len() {
             if self.sequences[suspect].is_suspect && !self.sequences[suspect].awaits_guide() {
                 let plan = Planner::plan(self, |index, _| index == suspect);

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap, VecDeque};
 
+use super::headroom::{Headroom, QUIET_STEPS_KEPT};
 use super::shares::{PROMPT_TOKEN_COST, REPLY_TOKEN_COST};
 use super::{Plan, Scheduler, Work};
 use crate::sequence::Sequence;
@@ -21,6 +22,24 @@ pub struct Planner<'a> {
     /// While a request waits for pages, a tenant may pass it only with its first, or if it would hold no more than
     /// this for its weight.
     pages_bar: f64,
+    /// The headroom has kept some work out of this step.
+    has_held_back: bool,
+}
+
+/// A tenant with few and short requests, for whose sake others have been held back.
+#[derive(Clone, Copy)]
+pub struct RecentQuiet {
+    account: usize,
+    pub until_step: u64,
+}
+
+/// What a tenant asks of one step.
+#[derive(Clone, Copy)]
+struct Demand {
+    account: usize,
+    /// By how much it would raise its counter.
+    service: f64,
+    is_quiet: bool,
 }
 
 /// One tenant's sequences, as indices.
@@ -51,13 +70,15 @@ impl<'a> Planner<'a> {
             running: scheduler.running(),
             prompt_budget: scheduler.prompt_chunk.div_ceil(if is_shared { SHARED_CHUNK_DIVISOR } else { 1 }),
             pages_bar: f64::INFINITY,
+            has_held_back: false,
             scheduler,
         };
         planner.run()
     }
 
     fn run(mut self) -> Plan {
-        let pace = self.pace();
+        let (pace, least) = (self.pace(), self.least_demand());
+        self.plan.headroom = self.headroom(least);
         let takers = self.queues.iter().filter(|(_, queue)| queue.takes_part);
         let mut turns: BinaryHeap<_> = takers.map(|(&account, _)| self.turn(account)).collect();
         while let Some(Reverse((.., account))) = turns.pop()
@@ -75,6 +96,10 @@ impl<'a> Planner<'a> {
         for (&account, queue) in self.queues.iter().filter(|(_, queue)| queue.takes_part) {
             self.scheduler.shares[account].is_backlogged =
                 queue.is_blocked || !queue.decodes.is_empty() || !queue.prompts.is_empty();
+        }
+        if let Some(Demand { account, .. }) = least.filter(|least| least.is_quiet && self.has_held_back) {
+            let until_step = self.scheduler.steps + QUIET_STEPS_KEPT;
+            self.scheduler.recent_quiet = Some(RecentQuiet { account, until_step });
         }
         self.plan.work.sort_by_key(|work| (work.tokens > 1, work.sequence));
         self.plan
@@ -101,19 +126,74 @@ impl<'a> Planner<'a> {
         self.queues.iter().filter_map(reach).min_by(|left, right| left.1.total_cmp(&right.1))
     }
 
-    /// Says whether the tenant may have more to do. Its decodes go first, so that its prompts cannot stall them.
+    fn least_demand(&self) -> Option<Demand> {
+        let demand = |(&account, queue): (&usize, &Queue)| {
+            let share = &self.scheduler.shares[account];
+            let prompt_tokens: usize = queue.prompts.iter().map(|&at| self.scheduler.sequences[at].uncached()).sum();
+            let cost = queue.decodes.len() as f64 * REPLY_TOKEN_COST
+                + prompt_tokens.min(self.prompt_budget) as f64 * PROMPT_TOKEN_COST;
+            let is_quiet = share.sequences < self.scheduler.saturating_rows && prompt_tokens <= self.prompt_budget;
+            // Short steps are of no use to one that only waits for pages.
+            let can_run = queue.takes_part && !(queue.running.is_empty() && share.is_backlogged);
+            can_run.then_some(Demand { account, service: cost / share.weight, is_quiet })
+        };
+        self.queues.iter().filter_map(demand).min_by(|left, right| left.service.total_cmp(&right.service))
+    }
+
+    fn headroom(&self, least: Option<Demand>) -> Option<Headroom> {
+        let (shares, least) = (&self.scheduler.shares, least?);
+        let absent =
+            self.scheduler.recent_quiet.filter(|quiet| !least.is_quiet && shares[quiet.account].sequences == 0);
+        let (quietest, service) = absent.map_or((least.account, least.service), |RecentQuiet { account, .. }| {
+            (account, REPLY_TOKEN_COST / shares[account].weight)
+        });
+        let others = self.queues.iter().filter(|&(&account, queue)| account != quietest && queue.takes_part);
+        let weight: f64 = others.map(|(&account, _)| shares[account].weight).sum();
+        (weight > 0.0).then(|| Headroom::new(quietest, service * weight, self.scheduler.row_costs))
+    }
+
+    /// How many of a sequence's tokens the headroom allows. A tenant's first row always fits.
+    fn room_for(&mut self, index: usize, token_cost: f64) -> usize {
+        let sequence = &self.scheduler.sequences[index];
+        let room = self.plan.room_for(sequence, token_cost).max(usize::from(!self.queues[&sequence.account].has_work));
+        self.has_held_back |= room < sequence.uncached().min(self.prompt_budget.max(1));
+        room
+    }
+
+    /// A tenant's decodes go first, so that its prompts cannot stall them. But if they would take all of the
+    /// headroom, they do so only in every other step, or its new requests could not start.
+    fn next_decode(&self, account: usize) -> Option<usize> {
+        let (queue, &index) = (&self.queues[&account], self.queues[&account].decodes.front()?);
+        let yields = self.scheduler.steps % 2 == 1
+            && !queue.has_work
+            && !queue.prompts.is_empty()
+            && self.prompt_budget > 0
+            && self.plan.room_for(&self.scheduler.sequences[index], REPLY_TOKEN_COST) <= queue.decodes.len();
+        (!yields).then_some(index)
+    }
+
+    /// Says whether the tenant may have more to do.
     fn serve(&mut self, account: usize, rows_max: usize) -> bool {
-        if let Some(index) = self.queue(account).decodes.pop_front() {
+        if let Some(index) = self.next_decode(account) {
+            if self.room_for(index, REPLY_TOKEN_COST) == 0 {
+                return false;
+            }
+            self.queue(account).decodes.pop_front();
             self.decode(index);
             return true;
         }
         let Some(&index) = self.queues[&account].prompts.front().filter(|_| self.prompt_budget > 0) else {
             return false;
         };
+        if self.room_for(index, PROMPT_TOKEN_COST) == 0 {
+            return false;
+        }
         let pages_before = self.scheduler.sequences[index].pages.len();
         if pages_before > 0 || self.admit(account, index) {
+            // Again, since the prefix cache may have moved it on to where rows take longer.
+            let room = self.room_for(index, PROMPT_TOKEN_COST).max(1);
             let uncached = self.scheduler.sequences[index].uncached();
-            let mut tokens = uncached.min(self.prompt_budget).min(rows_max);
+            let mut tokens = uncached.min(self.prompt_budget).min(rows_max).min(room);
             if self.scheduler.sequences[index].is_scoring() {
                 // Each of its tokens takes an output, and must leave one for every stream.
                 let decodes: usize = self.queues.values().map(|queue| queue.decodes.len()).sum();
@@ -223,6 +303,7 @@ impl<'a> Planner<'a> {
     fn assign(&mut self, work: Work, token_cost: f64) {
         self.scheduler.take_missing_pages(work.sequence);
         let sequence = &mut self.scheduler.sequences[work.sequence];
+        self.plan.use_room(sequence, work.tokens, token_cost.max(PROMPT_TOKEN_COST));
         sequence.last_step = self.scheduler.steps;
         let (account, gained) = (sequence.account, sequence.pages.len() - work.pages_before);
         let share = &mut self.scheduler.shares[account];

@@ -38,16 +38,6 @@ fn saturating_tenants_get_tokens_by_weight_whatever_binds_and_however_often_exec
 }
 
 #[test]
-fn nothing_is_held_back_for_a_tenant_that_wants_little() {
-    let memory = memory_with(MANY_SLOTS, 200);
-    let mut sim = Sim::new(&memory, 48, 200);
-    memory.journal.submit(0, &Request { weight: 100.0, ..request("heavy but quiet", 50) }, &[1]);
-    (1..40).for_each(|slot| _ = memory.journal.submit(slot, &request("light", 50), &[1]));
-    sim.run_until_idle();
-    assert_eq!(sim.batches(), vec![vec![1; 40]; 50]);
-}
-
-#[test]
 fn a_newcomer_has_its_first_token_in_the_next_step_when_a_flood_holds_every_place_or_page() {
     for (max_running, pages, flood_prompt) in [(4, 200, 5), (48, 12, 5), (48, 30, 100), (48, 200, 100)] {
         for steps_before in 1..30 {

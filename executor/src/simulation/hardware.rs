@@ -127,8 +127,10 @@ impl Device for HashingDevice {
         Ok(batch.outputs.iter().map(choose).collect())
     }
 
-    fn encode(&mut self, _: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
-        unreachable!("it generates")
+    /// For vectors of one value.
+    fn encode(&mut self, batch: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
+        self.0.borrow_mut().batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
+        Ok(vec![1.0; batch.rows()])
     }
 
     fn lingering(&mut self) -> Option<&mut dyn Lingering> {

@@ -2,6 +2,7 @@
 
 mod fairness;
 mod hardware;
+mod headroom;
 mod shortcuts;
 mod stories;
 mod storm;
@@ -19,6 +20,7 @@ use standfast_journal::{End, Extent, Geometry, Journal, Pulse, Request};
 
 use self::hardware::{Death, Hardware, HashingDevice, POISON, VOCABULARY, after_write, as_process, cell_of, score};
 use crate::engine::{Engine, Rules};
+use crate::scheduler::RowCosts;
 
 const END_TOKEN: u32 = 0;
 const SLOTS: usize = 8;
@@ -38,6 +40,7 @@ struct Sim<'a> {
     /// The prefix cache and speculation are off unless a test asks for them.
     idle_pages_max: usize,
     speculates: bool,
+    row_costs: RowCosts,
     engine: Option<Engine<'a, fn()>>,
     deaths: Vec<Death>,
     /// A standby takes over before the keeper has heard of the crash, but no third executor does.
@@ -68,6 +71,7 @@ impl<'a> Sim<'a> {
             limits,
             idle_pages_max: 0,
             speculates: false,
+            row_costs: RowCosts { cheap_rows: 4, positions_per_row: f64::INFINITY },
             engine: None,
             deaths: Vec::new(),
             unblamed: Vec::new(),
@@ -87,6 +91,7 @@ impl<'a> Sim<'a> {
                     end_tokens: vec![END_TOKEN],
                     limits: self.limits,
                     saturating_rows: 4,
+                    row_costs: self.row_costs,
                     idle_pages_max: self.idle_pages_max,
                     speculates: self.speculates,
                     compiler: Box::new(compile),

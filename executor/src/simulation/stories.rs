@@ -13,7 +13,7 @@ fn a_prompt_runs_in_small_chunks_beside_another_tenants_stream() {
     sim.step();
     journal.submit(1, &request("b", 2), &[2; 25]);
     sim.run_until_idle();
-    assert_eq!(sim.batches(), [&[40][..], &[10], &[1, 10], &[1, 10], &[1, 5], &[1, 1]]);
+    assert_eq!(sim.batches(), [&[40][..], &[10], &[1, 3], &[1, 3], &[1, 3], &[1, 3], &[13], &[1]]);
 }
 
 #[test]
@@ -95,6 +95,7 @@ fn an_unsound_request_fails_alone() {
 fn a_request_that_crashes_executors_is_found_and_fails_alone() {
     let memory @ Memory { journal, .. } = &memory(10);
     let mut sim = Sim::new(memory, 4, 40);
+    sim.row_costs.cheap_rows = 8;
     journal.submit(0, &request("a", 3), &[1; 5]);
     sim.step();
     journal.submit(1, &request("b", 3), &[2, POISON]);

@@ -1,0 +1,79 @@
+//! What other tenants may add to a step of the quietest one.
+//!
+//! Every stream in a step waits for all of its rows. So the tenant that asks least for its weight gets all that it
+//! asks, and the others together get their weights' worth of that, or else the few rows that cost next to no time.
+//! Tenants that are equally busy leave each other everything.
+
+use standfast_device::{Op, Program};
+
+use crate::sequence::{Guidance, Sequence};
+
+/// Steps stay short for this many after a quiet tenant's last, since its next request must wait for the one under way.
+pub const QUIET_STEPS_KEPT: u64 = 128;
+/// In rows: ranking the whole vocabulary for log-probabilities, or masking it for a grammar.
+const VOCABULARY_PASS_ROWS: f64 = 0.25;
+/// Attention is in `f32`, and so does half as many multiply-adds in a given time as the weights' products.
+const ATTENTION_SLOWDOWN: usize = 2;
+
+/// The time of a step, in rows at the start of a sequence.
+#[derive(Clone, Copy)]
+pub struct RowCosts {
+    /// A step with this many takes about twice as long as one with a single row, at most.
+    pub cheap_rows: usize,
+    /// Attending to this many positions takes as long as one more row.
+    pub positions_per_row: f64,
+}
+
+pub struct Headroom {
+    /// Its account. Nothing of this applies to it.
+    pub quietest: usize,
+    costs: RowCosts,
+    rows_left: f64,
+    /// In the units of the tenants' counters, before weights.
+    service_left: f64,
+}
+
+impl RowCosts {
+    pub fn of(program: &Program, cheap_rows: usize) -> Self {
+        let multiply_adds = |op: &Op| match op {
+            Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => {
+                matrix.outputs * matrix.depth * (1 + usize::from(matrix.is_gated()))
+            }
+            _ => 0,
+        };
+        let (row, attention) = (program.ops.iter().map(multiply_adds).sum::<usize>(), program.attention);
+        // For keys, and for values.
+        let position = 2 * attention.layers * attention.heads * attention.head_dim * ATTENTION_SLOWDOWN;
+        Self { cheap_rows, positions_per_row: row as f64 / position as f64 }
+    }
+
+    fn row_of(self, sequence: &Sequence) -> f64 {
+        let has_outputs = sequence.uncached() == 1 || sequence.is_scoring();
+        let passes = [sequence.request.logprobs.is_some(), !matches!(sequence.guidance, Guidance::Free)];
+        let passes = passes.into_iter().filter(|&is_needed| is_needed && has_outputs).count();
+        // Whole rows only, since a short context's attention is part of every row.
+        1.0 + (sequence.cached as f64 / self.positions_per_row).floor() + passes as f64 * VOCABULARY_PASS_ROWS
+    }
+}
+
+impl Headroom {
+    /// `service` is what the others' weights entitle them to in this step.
+    pub fn new(quietest: usize, service: f64, costs: RowCosts) -> Self {
+        Self { quietest, costs, rows_left: (costs.cheap_rows - 1) as f64, service_left: service }
+    }
+
+    /// How many more of a sequence's tokens fit, if each counts as `token_cost`.
+    pub fn tokens_for(&self, sequence: &Sequence, token_cost: f64) -> usize {
+        if sequence.account == self.quietest {
+            return usize::MAX;
+        }
+        (self.rows_left / self.costs.row_of(sequence)).max((self.service_left / token_cost).ceil()) as usize
+    }
+
+    pub fn spend(&mut self, sequence: &Sequence, tokens: usize, token_cost: f64) {
+        if sequence.account != self.quietest {
+            self.rows_left -= tokens as f64 * self.costs.row_of(sequence);
+            self.service_left -= tokens as f64 * token_cost;
+        }
+    }
+}
