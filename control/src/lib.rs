@@ -35,7 +35,7 @@ pub const BEAT_INTERVAL: Duration = Duration::from_millis(200);
 
 /// The threads on which a gateway encodes large requests. Encoding takes about a hundred times a text's size in
 /// memory, and cores that the executors need.
-pub const ENCODER_THREADS: usize = 2;
+pub const ENCODER_THREADS: usize = 3;
 
 /// A fetcher's one order.
 #[derive(Debug, Serialize, Deserialize)]

@@ -36,6 +36,9 @@ pub struct Limits {
     pub max_connections: NonZeroU16,
     #[serde(serialize_with = "exact_size")]
     pub max_body_size: ByteSize,
+    /// The log-probabilities and vectors that one tenant's open requests may hold.
+    #[serde(serialize_with = "exact_size")]
+    pub max_output_memory: ByteSize,
     #[serde(with = "humantime_serde")]
     pub queue_timeout: Duration,
     #[serde(with = "humantime_serde")]
@@ -85,6 +88,7 @@ impl Default for Limits {
             weight_cache: ByteSize::gib(64),
             max_connections: count(4096),
             max_body_size: ByteSize::mib(8),
+            max_output_memory: ByteSize::mib(192),
             queue_timeout: Duration::from_mins(5),
             request_timeout: Duration::from_hours(1),
             client_timeout: Duration::from_mins(2),

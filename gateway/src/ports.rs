@@ -20,7 +20,7 @@ use crate::error::ApiError;
 use crate::state::Gateway;
 use crate::{admin, observe, origin, public};
 
-type Service = BoxCloneSyncService<Request, Response, Infallible>;
+pub type Service = BoxCloneSyncService<Request, Response, Infallible>;
 
 /// How long a browser may rely on the answer to its preflight request.
 const PREFLIGHT_LIFE: Duration = Duration::from_mins(10);
@@ -39,6 +39,7 @@ pub struct Ports {
 pub struct Seat {
     pub service: Service,
     pub patience: Duration,
+    pub is_refusal: bool,
     _place: Option<OwnedSemaphorePermit>,
 }
 
@@ -73,11 +74,13 @@ impl Ports {
             return Some(Seat {
                 service: service.clone(),
                 patience: self.gateway.limits().client_timeout,
+                is_refusal: false,
                 _place: place,
             });
         }
         let service = refuse(|| ApiError::Overloaded("there are too many connections"));
-        Some(Seat { service, patience: LINGER, _place: Some(Arc::clone(&self.refusals).try_acquire_owned().ok()?) })
+        let place = Arc::clone(&self.refusals).try_acquire_owned().ok()?;
+        Some(Seat { service, patience: LINGER, is_refusal: true, _place: Some(place) })
     }
 }
 

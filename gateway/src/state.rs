@@ -17,15 +17,18 @@ use tokio_util::sync::CancellationToken;
 
 use crate::body::BodyReader;
 use crate::books::Books;
-use crate::conversation::Certificate;
+use crate::conversation::{Certificate, ConnectionTable};
 use crate::desk::Desk;
 use crate::directory::Directory;
 use crate::encoders::Encoders;
 use crate::error::ApiError;
 use crate::lobby::NewKeeper;
 use crate::observe::{self, TenantLabels};
+use crate::output_memory::OutputMemory;
 use crate::petitions::Petitions;
+use crate::ports::Seat;
 use crate::preparations::Preparations;
+use crate::resources::Resources;
 
 /// The pulse's lane for the thread that serves. The encoders have those after it.
 pub const MAIN_LANE: usize = 0;
@@ -41,6 +44,9 @@ pub struct Gateway {
     pub bodies: BodyReader,
     pub assignments: BodyReader,
     pub encoders: Encoders,
+    pub connections: ConnectionTable<Seat>,
+    pub resources: Resources,
+    pub output_memory: OutputMemory,
     pub new_keeper: NewKeeper,
     pub models: ArcSwap<Vec<Arc<Model>>>,
     pub status: ArcSwap<Status>,
@@ -93,6 +99,9 @@ impl Gateway {
             bodies: BodyReader::new(settings.limits.max_body_size),
             assignments: BodyReader::new(crate::node::ASSIGNMENT_SIZE_MAX),
             encoders: Encoders::new(),
+            connections: ConnectionTable::new(),
+            resources: Resources::new(),
+            output_memory: OutputMemory::default(),
             new_keeper,
             settings: ArcSwap::from_pointee(settings),
             tenant_labels: TenantLabels::default(),

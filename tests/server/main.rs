@@ -20,6 +20,7 @@ mod deploy;
 mod durability;
 mod elasticity;
 mod embeddings;
+mod fair_use;
 mod faults;
 mod front;
 mod gguf;
