@@ -11,8 +11,7 @@ use crate::default_dir::{self, Addresses};
 use crate::state_dir::StateDir;
 
 pub fn state_dir(settings: &Settings) -> Result<PathBuf> {
-    let addresses = addresses(settings)?;
-    settings.state_dir.clone().map_or_else(|| default_dir::for_server(&addresses), Ok)
+    settings.state_dir.clone().map_or_else(|| default_dir::for_server(&addresses(settings)?), Ok)
 }
 
 /// Once the ports are bound. A full disk must not stop a keeper, and the next start notes what this one could not.
@@ -24,6 +23,12 @@ pub fn note_start(settings: &Settings, state_dir: &StateDir) {
     ];
     for error in notes.into_iter().filter_map(Result::err) {
         tracing::error!("cannot record the configuration in {state_dir}: {error:#}");
+    }
+    // They were stored before any model was known, or the model has gone. A shared store's may be for other servers.
+    if settings.store.is_none() {
+        for (tenant, model) in state_dir.store().and_then(|store| Ok(store.unknown_models()?)).unwrap_or_default() {
+            tracing::warn!("the tenant {tenant:?} lists the model {model:?}, which is not served");
+        }
     }
 }
 

@@ -27,6 +27,8 @@ struct Known {
     path: PathBuf,
     /// The latest last. It is empty if only commands have used it, or only a version that kept no list.
     history: Vec<Addresses>,
+    /// The admin port that it last had, also if that was chosen by the kernel.
+    announced_port: Option<u16>,
     is_in_use: bool,
     has_tenants: bool,
 }
@@ -41,11 +43,9 @@ pub fn locate(chosen: Option<&Path>, admin_port: u16) -> Result<PathBuf> {
     if let Some(path) = chosen {
         return Ok(path.into());
     }
-    let (home, end) = (home()?, format!(":{admin_port}"));
-    let has_port =
-        |known: &Known| fs::read_to_string(known.path.join(ADMIN_URL_FILE)).is_ok_and(|url| url.ends_with(&end));
-    let found =
-        survey(&home).into_iter().filter(has_port).max_by_key(|known| (known.is_in_use, !known.history.is_empty()));
+    let home = home()?;
+    let found = survey(&home).into_iter().filter(|known| known.announced_port == Some(admin_port));
+    let found = found.max_by_key(|known| (known.is_in_use, !known.history.is_empty()));
     Ok(found.map_or_else(|| home.join(admin_port.to_string()), |known| known.path))
 }
 
@@ -69,7 +69,7 @@ fn choose(home: &Path, all: &[Known], wanted: &Addresses) -> Result<PathBuf> {
     let named = home.join(&name);
     let shares_an_address = |known: &Known| match known.history.last() {
         Some(last) => has_listen && last.listen == wanted.listen || has_admin && last.admin_port == wanted.admin_port,
-        None => known.path == named,
+        None => known.path == named || known.announced_port == Some(wanted.admin_port),
     };
     let may_have_moved = |known: &Known| {
         let is_throwaway = known.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pid-"));
@@ -88,8 +88,8 @@ fn choose(home: &Path, all: &[Known], wanted: &Addresses) -> Result<PathBuf> {
         let began_here = |known: &Known| known.history.iter().any(|earlier| earlier.admin_port == wanted.admin_port);
         all.iter().any(|known| known.path == path && (path != named || began_here(known)))
     };
-    let names = [named.clone()].into_iter().chain((2..).map(|number| home.join(format!("{name}-{number}"))));
-    let fresh = names.into_iter().find(|path| !has_left(path)).expect("there are more names than directories");
+    let mut names = [named.clone()].into_iter().chain((2..).map(|number| home.join(format!("{name}-{number}"))));
+    let fresh = names.find(|path| !has_left(path)).expect("there are more names than directories");
     let doubtful = match rules.into_iter().find(|met| !met.is_empty()) {
         Some(met) if met.len() == 1 => return Ok(met[0].path.clone()),
         Some(met) if is_fixed => met,
@@ -112,7 +112,9 @@ fn survey(home: &Path) -> Vec<Known> {
     let describe = |path: PathBuf| {
         let (history, has_tenants) = (history(&path), path.join(TENANTS_MARKER).exists());
         let is_used = has_tenants || !history.is_empty() || path.join(DATABASE_FILE).exists();
-        is_used.then(|| Known { is_in_use: is_in_use(&path), path, history, has_tenants })
+        let url = fs::read_to_string(path.join(ADMIN_URL_FILE)).unwrap_or_default();
+        let announced_port = url.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
+        is_used.then(|| Known { is_in_use: is_in_use(&path), path, history, announced_port, has_tenants })
     };
     paths.filter_map(describe).collect()
 }
@@ -137,7 +139,8 @@ mod tests {
 
     fn known(name: &str, history: &[(u16, u16)], state: &str) -> Known {
         let (is_in_use, has_tenants) = (state.contains("running"), state.contains("tenants"));
-        Known { path: name.into(), history: history.iter().copied().map(at).collect(), is_in_use, has_tenants }
+        let history = history.iter().copied().map(at).collect();
+        Known { path: name.into(), history, announced_port: None, is_in_use, has_tenants }
     }
 
     /// `None` for a refusal.
@@ -179,6 +182,7 @@ mod tests {
         check(&[a(), b()], (80, 91), Some("91"));
         check(&[a()], (80, 71), Some("81"));
         check(&[a(), b()], (80, 71), None);
+        check(&[Known { announced_port: Some(71), ..a() }, b()], (80, 71), Some("81"));
         check(&[known("81", &[], "running tenants")], (90, 91), Some("91"));
         check(&[known("81", &[(90, 91)], "running tenants")], (80, 81), Some("81"));
     }

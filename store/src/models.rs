@@ -7,7 +7,7 @@ use standfast_control::{ModelSettings, Origin};
 
 use crate::{Error, Result, Store, tenants};
 
-/// Of the models that a refusal offers instead.
+/// Of the models that a refusal or a warning names.
 const SHOWN_MAX: usize = 5;
 
 impl Store {
@@ -44,6 +44,16 @@ impl Store {
             "models",
             format!("no model is called {unknown:?}; add it first, or choose from {shown:?}{more}"),
         ))
+    }
+
+    /// The first few models that stored tenants list and this server lacks, each after its tenant.
+    pub fn unknown_models(&self) -> Result<Vec<(String, String)>> {
+        let known = serde_json::to_string(&self.known_models()?.unwrap_or_default())?;
+        let mut statement = self.database.prepare(
+            "SELECT name, listed.value FROM tenants, json_each(terms, '$.models') AS listed
+             WHERE listed.type = 'text' AND listed.value NOT IN (SELECT value FROM json_each(?)) LIMIT ?",
+        )?;
+        Ok(statement.query_map((known, SHOWN_MAX as i64), |row| row.try_into())?.collect::<rusqlite::Result<_>>()?)
     }
 
     pub fn remove_model(&mut self, origin: &Origin, id: &str) -> Result<()> {

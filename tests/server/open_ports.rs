@@ -1,11 +1,13 @@
-//! What a server shows to those who have no key and no token.
+//! What a server shows to those who have no key and no token, and how the token travels.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::json;
 use standfast_control::Role;
 use standfast_loadtest::{Client, wait_for};
 
+use crate::cluster_support::{Namespace, ip};
 use crate::operator::*;
 use crate::support::*;
 
@@ -82,4 +84,20 @@ fn the_status_and_the_metrics_show_tenants_only_with_a_token() {
     for client in [monitor, operator(&server)] {
         assert!(client.get("/metrics").unwrap().text.contains(&tokens("secret-b", 3)));
     }
+}
+
+#[test]
+fn a_command_sends_the_token_off_loopback_in_the_clear_only_if_told_to() {
+    Namespace::new().run(|| {
+        ip("address add 10.0.0.1/32 dev lo");
+        let server = model(TINY).args(["--admin-listen", "10.0.0.1:8001"]).start().unwrap();
+        let home = tempfile::tempdir().unwrap();
+        let status = |address| {
+            let mut command = Command::new(BINARY);
+            command.env("XDG_STATE_HOME", home.path()).env("STANDFAST_ADMIN_TOKEN", admin_token(&server));
+            command.args(["status", "--admin-listen", address]).output().unwrap()
+        };
+        assert!(String::from_utf8(status("10.0.0.1:8001").stderr).unwrap().contains("put http:// before"));
+        assert!(status("http://10.0.0.1:8001").status.success());
+    });
 }

@@ -11,9 +11,10 @@ use crate::store_support::Postgres;
 use crate::support::*;
 
 /// Takes a store back to that version.
-const POSTGRES_SCHEMA_1: &str = "DROP TABLE standfast.servers, standfast.configured_tenants, standfast.leases;
-    DROP FUNCTION standfast.announce, standfast.lease, standfast.leased_elsewhere;
-    DELETE FROM standfast.versions WHERE version > 1";
+const POSTGRES_SCHEMA_1: &str =
+    "DROP TABLE IF EXISTS standfast.servers, standfast.configured_tenants, standfast.leases;
+     DROP FUNCTION IF EXISTS standfast.announce, standfast.lease, standfast.leased_elsewhere;
+     DELETE FROM standfast.versions WHERE version > 1";
 
 fn status_of(server: &Server, key: &str) -> u16 {
     server.client.with_key(key).get("/v1/models").unwrap().status
@@ -84,6 +85,7 @@ fn what_the_store_has_lost_comes_back_and_where_both_have_changed_a_withdrawal_w
     let of_reused = issue_key(&unaware, "reused", json!({}));
     let [of_removed, of_former_owner] = ["removed", "renewed"].map(|name| issue(&unaware, name));
     witness.run_again().unwrap();
+    assert_eq!(status_of(&witness, &suspended), 403);
     wait_for_key(&unaware, &suspended, 403);
     for server in [&witness, &unaware] {
         assert_eq!([&suspended, &both].map(|key| status_of(server, key)), [403; 2]);

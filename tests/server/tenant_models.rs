@@ -35,6 +35,8 @@ fn an_unknown_model_is_refused_whether_or_not_the_server_runs_and_a_removed_one_
     command(&server, &["tenant", "add", "b", "--model", TINY]);
     server.run_again().unwrap();
     assert_eq!(model_ids(&server.client.with_key(&client.key)), [TINY]);
+    let is_said = || server.log().unwrap().contains(r#"the tenant "a" lists the model "later""#);
+    wait_for("a warning", || is_said().then_some(())).unwrap();
 }
 
 #[test]

@@ -85,10 +85,9 @@ fn a_name_that_returns_to_servers_with_new_state_directories_gets_no_key_from_th
     assert_eq!(status_of(&successor, &key), 200);
     stop(&mut successor);
 
-    let without = start("b");
+    let _without = start("b");
     let with = start("a");
     assert_eq!(status_of(&with, &key), 401);
     let key = new_key(&with, "a");
     wait_for_key(&with, &key, 200);
-    drop(without);
 }

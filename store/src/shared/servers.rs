@@ -32,7 +32,9 @@ impl Shared {
         let row: Option<(i64, bool)> = statement.query_row([], |row| row.try_into()).optional()?;
         let Some((number, has_file)) = row else { return Ok(()) };
         let (node, current) = (self.membership()?.node, (number, self.store.known_models()?.unwrap_or_default()));
-        let touch = "UPDATE standfast.servers SET touched = now() WHERE node = $1 RETURNING node";
+        // It is not worth a wait for the disk or a replica.
+        let touch = "UPDATE standfast.servers SET touched = now() WHERE node = $1
+                     RETURNING set_config('synchronous_commit', 'off', true)";
         if self.announced.as_ref() == Some(&current) && !self.postgres.run(touch, &[Some(&node)])?.is_empty() {
             return Ok(());
         }
