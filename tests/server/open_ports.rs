@@ -87,6 +87,17 @@ fn the_status_and_the_metrics_show_tenants_only_with_a_token() {
 }
 
 #[test]
+fn an_error_in_the_configuration_names_its_tenant_only_with_the_token() {
+    let server = model(TINY).config("[[tenants]]\nname = 'secret'").unwrap().start().unwrap();
+    fs::write(server.config_path(), "[[tenants]]\nname = 'secret'\nmodels = ['typo']").unwrap();
+    server.kill(&[server.pid(Role::Keeper).unwrap()]).unwrap();
+    let error = wait_for("the notice", || server.status().ok()?.config_error).unwrap();
+    assert!(error.contains("secret") && error.contains("typo"), "{error}");
+    let status = server.admin.get("/admin/status").unwrap();
+    assert!(status.json["config_error"].is_string() && !status.text.contains("secret"), "{}", status.text);
+}
+
+#[test]
 fn a_command_sends_the_token_off_loopback_in_the_clear_only_if_told_to() {
     Namespace::new().run(|| {
         ip("address add 10.0.0.1/32 dev lo");

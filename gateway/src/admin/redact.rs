@@ -16,6 +16,9 @@ pub fn status(status: &Status) -> Status {
         .chain(status.backoffs.iter_mut().map(|backoff| &mut backoff.tenant))
         .chain(status.migration.iter_mut().map(|migration| &mut migration.tenant));
     names.flatten().for_each(|name| *name = OTHER_TENANTS.into());
+    if let Some(error) = &mut status.config_error {
+        *error = "its error may name a tenant, and is shown only with the admin token".into();
+    }
     status
 }
 
