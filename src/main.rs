@@ -84,7 +84,11 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Arguments::parse().command;
-    // A gateway logs each request, and no stream may wait for whoever reads that.
+    if matches!(command, Command::Serve(_) | Command::Child(_)) {
+        // With `stty tostop`, a line to the terminal would stop any process outside its foreground group.
+        standfast_ipc::hold_signals(&[signal_hook::consts::SIGTTOU], true);
+    }
+    // A gateway logs each request, and no stream may wait for a disk.
     logs::start(matches!(&command, Command::Child(flags) if flags.is_gateway()));
     let code = run(command);
     standfast_ipc::flush_log();

@@ -9,12 +9,16 @@ use tokio::sync::oneshot;
 
 use crate::error::ApiError;
 
+/// A reload may itself be what ends the keepers.
+const REPEATS_MAX: u32 = 2;
+
 type Waiting = HashMap<String, Petition>;
 
 struct Petition {
     answer: oneshot::Sender<Option<String>>,
     /// Of a reload, which does no harm if it is done twice.
     repeatable: Option<Origin>,
+    repeats: u32,
 }
 
 pub struct Petitions {
@@ -33,7 +37,7 @@ impl Petitions {
         let ((sender, answer), mut waiting) = (oneshot::channel(), self.waiting());
         let repeatable = matches!(change, Change::Reload).then(|| origin.clone());
         if self.tether.report(&Report::Ask(change.into(), origin.clone())) || repeatable.is_some() {
-            waiting.insert(origin.call.clone(), Petition { answer: sender, repeatable });
+            waiting.insert(origin.call.clone(), Petition { answer: sender, repeatable, repeats: 0 });
         }
         async { answer.await.map_err(|_| ApiError::NoKeeper)?.map(ApiError::Refused).map_or(Ok(()), Err) }
     }
@@ -44,13 +48,15 @@ impl Petitions {
 
     /// When the keeper has gone.
     pub fn give_up_all_but_reloads(&self) {
-        self.waiting().retain(|_, petition| petition.repeatable.is_some());
+        self.waiting().retain(|_, petition| petition.repeatable.is_some() && petition.repeats < REPEATS_MAX);
     }
 
     /// When the next has come.
     pub fn repeat_reloads(&self) {
-        for origin in self.waiting().values().filter_map(|petition| petition.repeatable.clone()) {
-            self.tether.report(&Report::Ask(Change::Reload.into(), origin));
+        for petition in self.waiting().values_mut() {
+            petition.repeats += 1;
+            let ask = |origin: &Origin| self.tether.report(&Report::Ask(Change::Reload.into(), origin.clone()));
+            petition.repeatable.as_ref().map(ask);
         }
     }
 

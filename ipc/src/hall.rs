@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{PoisonError, RwLock, RwLockReadGuard};
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::io::{DupFlags, Errno, dup3, retry_on_intr};
 use rustix::net::{
     AddressFamily, Shutdown, SocketAddrUnix, SocketFlags, SocketType, acceptfrom_with, bind, connect, listen, shutdown,
@@ -52,6 +53,19 @@ impl Hall {
 
     pub fn has_door(&self, name: &str) -> bool {
         fs::symlink_metadata(self.path(name)).is_ok_and(|door| door.file_type().is_socket())
+    }
+
+    /// A handle that leads to a door even after that has been deleted.
+    pub fn pin(&self, name: &str) -> Option<OwnedFd> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let door = File::from(rustix::fs::open(self.path(name), flags, Mode::empty()).ok()?);
+        door.metadata().ok()?.file_type().is_socket().then(|| door.into())
+    }
+
+    /// Lets callers reach a door through its [pin](Self::pin), for as long as this process holds that.
+    pub fn link(&self, name: &str, pin: &OwnedFd) -> io::Result<()> {
+        self.unlink(name);
+        symlink(format!("/proc/{}/fd/{}", std::process::id(), pin.as_raw_fd()), self.path(name))
     }
 
     /// Replaces whatever has that name.

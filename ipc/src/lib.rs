@@ -33,7 +33,7 @@ pub use heap::trim_heap;
 pub use last_words::{LastWords, exit_failing, thread_id};
 pub use lease::Lease;
 pub use link::{Handles, Link};
-pub use log::{flush_log, on_dropped_log_lines, queue_log, write_log};
+pub use log::{dropped_log_lines, flush_log, on_dropped_log_lines, queue_log, write_log};
 pub use mapping::{Draft, HUGE_PAGE_BYTES, Record, SealedBytes, SharedBytes};
 pub use memory::SharedMemory;
 use rustix::event::{PollFd, PollFlags, poll};

@@ -19,8 +19,14 @@ const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// A new keeper replaces standard error, so the writer looks at it afresh this often.
 const POLL_TIMEOUT: Duration = Duration::from_millis(500);
 
-static QUEUE: Mutex<Queue> =
-    Mutex::new(Queue { lines: VecDeque::new(), bytes: 0, has_writer: false, unreported: 0, report: |_| {} });
+static QUEUE: Mutex<Queue> = Mutex::new(Queue {
+    lines: VecDeque::new(),
+    bytes: 0,
+    has_writer: false,
+    dropped: 0,
+    unreported: 0,
+    report: |_| {},
+});
 static CHANGED: Condvar = Condvar::new();
 
 struct Queue {
@@ -28,7 +34,8 @@ struct Queue {
     /// With those that are being written.
     bytes: usize,
     has_writer: bool,
-    /// Lines that have been dropped.
+    /// Lines, in all and since the last report.
+    dropped: u64,
     unreported: u64,
     report: fn(u64),
 }
@@ -38,10 +45,16 @@ pub fn on_dropped_log_lines(report: fn(u64)) {
     queue().report = report;
 }
 
+/// By this process.
+pub fn dropped_log_lines() -> u64 {
+    queue().dropped
+}
+
 /// Leaves the line to the writer thread. That starts with the first line, since a sandbox needs a lone thread.
 pub fn queue_log(line: &[u8]) {
     let mut queue = queue();
     if queue.bytes + line.len() > QUEUE_BYTES_MAX {
+        queue.dropped += 1;
         queue.unreported += 1;
         return;
     }

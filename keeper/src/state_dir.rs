@@ -45,8 +45,8 @@ impl StateDir {
     /// A keeper that holds it and has stalled is ended. For `gives_way`, see [`challenge`].
     pub fn open(path: PathBuf, hang_timeout: Duration, gives_way: bool) -> Result<Self> {
         let open = || {
-            DirBuilder::new().recursive(true).mode(0o700).create(path.join(HALL))?;
-            std::io::Result::Ok((File::create(path.join(LOCK_FILE))?, Hall::open(&path.join(HALL))?))
+            let hall = Hall::open(&create_hall(&path)?)?;
+            io::Result::Ok((File::create(path.join(LOCK_FILE))?, hall))
         };
         let (lock, hall) = open().with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
         let in_use = || InUse(path.clone());
@@ -77,15 +77,9 @@ impl StateDir {
         Store::prepare(&self.path).map(drop).with_context(|| store_failure(&self.path))
     }
 
-    /// It changes with the folder of sockets, and with what is in that.
-    pub fn stamp(&self) -> Option<(u64, i64, i64)> {
-        fs::metadata(self.path.join(HALL)).map(|hall| (hall.ino(), hall.ctime(), hall.ctime_nsec())).ok()
-    }
-
     /// Makes again what has been deleted, but for the store and the doors. It fails if nothing can be written.
     pub fn repair(&self, admin_token: &str) -> Result<()> {
-        let (hall, lock_path) = (self.path.join(HALL), self.path.join(LOCK_FILE));
-        DirBuilder::new().recursive(true).mode(0o700).create(&hall)?;
+        let (hall, lock_path) = (create_hall(&self.path)?, self.path.join(LOCK_FILE));
         [&self.path, &hall].iter().try_for_each(|&folder| access(folder, Access::WRITE_OK)).map_err(io::Error::from)?;
         let identity = |file: fs::Metadata| (file.dev(), file.ino());
         if fs::metadata(&lock_path).ok().map(identity) != Some(identity(self.lock.borrow().metadata()?)) {
@@ -183,6 +177,19 @@ impl fmt::Display for StateDir {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "the state directory {}", self.path.display())
     }
+}
+
+/// And the state directory, if they are missing. Returns its path.
+pub fn create_hall(state_dir: &Path) -> io::Result<PathBuf> {
+    let hall = state_dir.join(HALL);
+    DirBuilder::new().recursive(true).mode(0o700).create(&hall).map(|()| hall)
+}
+
+/// It changes with the folder of sockets, and with what is in that.
+pub type Stamp = Option<(u64, i64, i64)>;
+
+pub fn stamp(state_dir: &Path) -> Stamp {
+    fs::metadata(state_dir.join(HALL)).map(|hall| (hall.ino(), hall.ctime(), hall.ctime_nsec())).ok()
 }
 
 fn store_failure(folder: &Path) -> String {

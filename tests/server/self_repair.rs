@@ -14,7 +14,7 @@ use standfast_control::{Role, Status};
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Launch, Server, wait_for};
 
-use crate::operator::{command, run};
+use crate::operator::{admin_token, command, run};
 use crate::support::*;
 
 /// Waits until all five processes are there, and none of them is one of `victims`.
@@ -281,6 +281,8 @@ fn no_process_waits_for_the_logs_reader_and_dropped_lines_are_counted() {
     let one_token = with(&short(), json!({"max_tokens": 1}));
     (0..600).for_each(|_| _ = post(&server.client, &one_token));
 
+    assert!(server.metric("standfast_log_lines_dropped_total").unwrap() > 0.0);
+
     let mut lines = BufReader::new(&reader).lines().map(Result::unwrap);
     let mut written = 0;
     let report = lines.find(|line| {
@@ -359,6 +361,44 @@ fn what_is_deleted_from_the_state_directory_is_made_again() {
     refuses_to_start(model(TINY).args(["--state-dir"]).args([&state]), &["another standfast"]);
     post(&server.client.with_key("key"), &short());
     assert_still_served(&mut idle);
+}
+
+#[test]
+fn a_keeper_can_die_before_it_has_repaired_a_deleted_state_directory() {
+    let server = serve_slowly(PATIENT);
+    let (witness, pids, token) = (Witness::new(&server), whole(&server, &[]), admin_token(&server));
+    witness.sees(&server, || {
+        process::signal(pids[0], Signal::STOP).unwrap();
+        wait_for("the keeper to stop", || process::is_stopped(pids[0]).then_some(())).unwrap();
+        fs::rename(server.state_dir(), server.state_dir().with_file_name("gone")).unwrap();
+        fs::remove_dir_all(server.state_dir().with_file_name("gone")).unwrap();
+        process::signal(pids[0], Signal::KILL).unwrap();
+    });
+    assert_eq!(whole(&server, &pids[..1])[1..], pids[1..]);
+    witness.sees(&server, || kill_together(&pids[1..3]));
+    whole(&server, &pids[1..3]);
+    assert_eq!(admin_token(&server), token);
+}
+
+#[test]
+fn a_keeper_that_hangs_in_a_reload_is_replaced_and_the_next_one_finishes_that() {
+    let server = serve_slowly("");
+    let (witness, keeper) = (Witness::new(&server), server.keeper_pid());
+    let (config, pipe) = (server.config_path(), server.config_path().with_extension("pipe"));
+    mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
+    fs::remove_file(&config).unwrap();
+    std::os::unix::fs::symlink(&pipe, &config).unwrap();
+    thread::scope(|scope| {
+        let reload = scope.spawn(|| command(&server, &["reload"]));
+        // The keeper has opened it, and now waits for what is in it.
+        let _writer = fs::File::create(&pipe).unwrap();
+        fs::remove_file(&config).unwrap();
+        fs::write(&config, "cors_origins = ['*']").unwrap();
+        witness.sees(&server, || reload.join().unwrap());
+    });
+    assert!(!process::is_alive(keeper) && recoveries(&server, 1) == ["keeper stalled"]);
+    let log = server.log().unwrap();
+    assert!(log.contains("the keeper ended: hung") && log.contains("the configuration is reloaded"), "{log}");
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //!
 //! The keeper dies with it. The same command then adopts the other processes, or a gateway [runs it](relaunch).
 
+mod doors;
 pub mod link;
 pub mod protocol;
 pub mod relaunch;
@@ -22,6 +23,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, WaitOptions, getpid, kill_process
 use standfast_ipc::{Handles, Link, monotonic_now};
 use standfast_journal::Pulse;
 
+use self::doors::Doors;
 use self::protocol::{Begin, EXIT_TRY_AGAIN, KEEPER_ROLE, SavedCommand, ToKeeper, ToLauncher};
 use crate::child::Death;
 use crate::crashes::Crashes;
@@ -57,6 +59,7 @@ struct Launcher {
     /// For a keeper that does not heed them yet.
     pending: Vec<Signal>,
     crashes: Crashes,
+    doors: Doors,
 }
 
 struct Keeper {
@@ -107,6 +110,7 @@ fn launch(command: SavedCommand, begin: Begin) -> Result<ExitCode> {
         stop_signals: (0, 0),
         pending: Vec::new(),
         crashes: Crashes::default(),
+        doors: Doors::default(),
     };
     launcher.start_keeper().context("cannot start the keeper")?;
     let mut next_tick = Duration::ZERO;
@@ -139,6 +143,7 @@ fn launch(command: SavedCommand, begin: Begin) -> Result<ExitCode> {
 
 impl Launcher {
     fn start_keeper(&mut self) -> io::Result<()> {
+        self.doors.restore(&self.command.state_dir());
         let (link, their_end) = Link::pair()?;
         let pid = Pid::from_child(&self.command.command(KEEPER_ROLE).stdin(their_end).spawn()?);
         let (link, events) = (Arc::new(link), self.events.clone());
@@ -172,6 +177,7 @@ impl Launcher {
             }
             Event::Message(pid, ToLauncher::Serving, mut handles) => {
                 self.command = SavedCommand::from_handles(&mut handles)?;
+                self.doors.follow(&self.command.state_dir());
                 if !std::mem::replace(&mut self.begin.has_served, true) {
                     self.service.announce_ready();
                 }
@@ -200,6 +206,7 @@ impl Launcher {
 
     fn watch(&mut self, now: Duration) {
         self.service.answer_watchdog(now);
+        self.doors.follow(&self.command.state_dir());
         let Some(keeper) = self.keeper.as_mut().filter(|keeper| keeper.stall.is_none()) else { return };
         let (pid, beats) = (keeper.pid.as_raw_pid() as u32, keeper.pulse.as_ref().and_then(heartbeat::due_beats));
         keeper.stall = keeper.watchdog.look(pid, now, beats, self.command.invocation.hang_timeout, LENIENCY);
@@ -242,6 +249,7 @@ impl Launcher {
 
     /// Nothing may be left that would start the server again.
     fn stop_without_keeper(&self) -> ExitCode {
+        self.doors.restore(&self.command.state_dir());
         let (invocation, is_urgent) = (&self.command.invocation, self.begin.stops > 1);
         let drain_timeout = if is_urgent { None } else { Some(invocation.drain_timeout) };
         let ended = StateDir::open(self.command.state_dir(), invocation.hang_timeout, true).and_then(|state_dir| {

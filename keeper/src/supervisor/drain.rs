@@ -12,13 +12,13 @@ impl Supervisor<'_> {
     /// A second signal cuts it short.
     pub(super) fn drain_connections(&mut self) {
         tracing::info!("finishing the replies in flight; interrupt again to stop at once");
-        self.reception.state().refusal = Some("the server is shutting down".into());
         let until = self.record_drain();
         self.drain_end = Some(until);
         self.porter.close();
         self.gateway.workers().for_each(|gateway| gateway.order(&GatewayOrder::Drain { until }, &[]));
         while self.signals == 1 && !self.is_drained_of_connections() && monotonic_now() < until.saturating_add(FAREWELL)
         {
+            self.reception.state().refusal = Some("the server is shutting down".into());
             // Whoever has asked holds a connection until there is an answer.
             if !self.petitions.is_empty() {
                 self.make_next_change();

@@ -38,7 +38,7 @@ use crate::porter::Porter;
 use crate::post::{Member, Post, Stage};
 use crate::reception::Reception;
 use crate::residence::Address;
-use crate::state_dir::StateDir;
+use crate::state_dir::{Stamp, StateDir};
 use crate::watchdog::TICK;
 use crate::worker::{Badge, Family, Worker};
 use crate::{Settings, devices, upgrade};
@@ -80,7 +80,7 @@ pub struct Supervisor<'a> {
     drain_end: Option<Duration>,
     has_drained: bool,
     /// When the next is due, and the directory's stamp at the last.
-    state_dir_check: (Duration, Option<(u64, i64, i64)>),
+    state_dir_check: (Duration, Stamp),
     state_dir_error: Option<String>,
     started: bool,
     /// See [`Status::has_served_all`].

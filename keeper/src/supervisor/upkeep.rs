@@ -7,7 +7,9 @@ use anyhow::Result;
 use super::Supervisor;
 use crate::estate::COMMAND;
 use crate::launcher::protocol::SavedCommand;
-use crate::post::{Post, Stage};
+use crate::post::Stage;
+use crate::state_dir;
+use crate::worker::Worker;
 
 /// The state directory is checked this often, and at every tick at which its folder of sockets has changed.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -30,7 +32,7 @@ impl Supervisor<'_> {
     /// Call it every tick.
     pub(super) fn tend_state_dir(&mut self, now: Duration) {
         let (next_check, stamp) = self.state_dir_check;
-        let new_stamp = self.state_dir.stamp();
+        let new_stamp = state_dir::stamp(&self.state_dir.path);
         if now < next_check && new_stamp == stamp {
             return;
         }
@@ -46,10 +48,11 @@ impl Supervisor<'_> {
 
     fn repair_state_dir(&self) -> Result<()> {
         self.state_dir.repair(&self.gateway_settings.admin_token)?;
+        self.state_dir.remember(&self.settings.tenants)?;
         self.reception.repair_door(&self.state_dir.hall)?;
         // One that is starting makes its own.
-        let members = self.posts().flat_map(|post: &Post| &post.members);
+        let members = self.posts().flat_map(|post| &post.members);
         let workers = members.filter(|member| member.stage != Stage::Starting).map(|member| &member.worker);
-        Ok(workers.chain(self.gpus.iter().flat_map(|gpu| gpu.running_wardens())).try_for_each(|w| w.repair_door())?)
+        Ok(workers.chain(self.gpus.iter().flat_map(|gpu| gpu.running_wardens())).try_for_each(Worker::repair_door)?)
     }
 }
