@@ -22,7 +22,7 @@ const TENANT_LABELS_MAX: usize = 100;
 const BUCKETS_SECONDS: [f64; 14] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 120.0];
 
-const DESCRIPTIONS: [(&str, &str); 33] = [
+const DESCRIPTIONS: [(&str, &str); 34] = [
     ("http_responses_total", "Responses on the public port."),
     ("refusals_total", "Requests of known tenants that were answered with an error."),
     ("requests_total", "Requests that have left the queue."),
@@ -33,6 +33,7 @@ const DESCRIPTIONS: [(&str, &str); 33] = [
     ("preemptions_total", "Times that a request has given up its KV pages."),
     ("model_loads_total", "Times that a checkpoint has been turned into weights."),
     ("recoveries_total", "Processes that have been replaced."),
+    ("log_lines_dropped_total", "Lines of the gateway's log that nobody has read in time."),
     ("queue_wait_seconds", "From admission until an executor starts on the request."),
     ("time_to_first_token_seconds", "From admission until the first token."),
     ("token_gap_seconds", "Between two tokens of a reply."),
@@ -187,6 +188,7 @@ impl Drop for Meter {
 pub fn render(gateway: &Gateway) -> String {
     let status = crate::live_status::current(gateway);
     counter!("standfast_recoveries_total").absolute(status.recoveries_total);
+    counter!("standfast_log_lines_dropped_total").absolute(standfast_ipc::dropped_log_lines());
     gauge!("standfast_ledger_backlog_bytes").set(gateway.books.backlog_bytes() as f64);
     let posts = status.models.iter().map(|model| (Role::Executor, Some(&model.id))).chain([(Role::Gateway, None)]);
     for (role, model) in posts {

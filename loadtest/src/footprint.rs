@@ -20,7 +20,8 @@ impl Footprint {
     /// Call it once the clients have left. It waits for the standbys, and for the last connections to be closed.
     pub fn at_rest(server: &Server) -> Result<Self> {
         [Role::Gateway, Role::Executor].into_iter().try_for_each(|role| server.with_standby(role).map(drop))?;
-        let (pids, kv_pages) = (server.pids()?, server.metric("standfast_kv_pages_used")? as u64);
+        let (pids, kv_pages) =
+            ([server.pids()?, vec![server.command_pid()]].concat(), server.metric("standfast_kv_pages_used")? as u64);
         let (mut last, mut repeats) = (0, 0);
         let descriptors = wait_for("the descriptors to settle", || {
             let count = pids.iter().flat_map(|&pid| process::handles(pid)).flatten().count();
