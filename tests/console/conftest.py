@@ -1,5 +1,6 @@
 """A real server, and a page in the Chromium on PATH. STANDFAST names the binary."""
 
+import contextlib
 import json
 import os
 import re
@@ -23,13 +24,12 @@ class Server:
         self.start("127.0.0.1:0")
 
     def start(self, admin_address):
-        self.admin_address = admin_address
         command = [os.environ["STANDFAST"], "serve", "--model", MODEL, "--device", "cpu", "--threads", "1"]
         command += ["--listen", "127.0.0.1:0", "--admin-listen", admin_address, "--state-dir", self.state_dir]
-        self.keeper = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+        self.command = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         banner = ""
         while "\ncurl " not in banner:
-            line = self.keeper.stdout.readline()
+            line = self.command.stdout.readline()
             assert line, "the server did not start"
             banner += line
         self.public_url = re.search(r"(http://\S+)/v1", banner)[1]
@@ -37,22 +37,18 @@ class Server:
         self.token = (self.state_dir / "admin.token").read_text()
 
     def stop(self):
-        self.keeper.terminate()
-        self.keeper.communicate()
-        assert self.keeper.returncode == 0
+        self.command.terminate()
+        self.command.communicate()
+        assert self.command.returncode == 0
 
-    def kill_keeper_for_good(self):
-        """Also ends the command, which would start another."""
-        keeper = self.pid("keeper")
-        self.keeper.send_signal(signal.SIGSTOP)
-        os.kill(keeper, signal.SIGKILL)
-        self.keeper.kill()
-        self.keeper.wait()
-        self.keeper.stdout.close()
-
-    def restart(self):
-        """The same command, which adopts what is left."""
-        self.start(self.admin_address)
+    @contextlib.contextmanager
+    def unwatched_keeper(self):
+        """Freezes the command, which would replace a keeper at once."""
+        self.command.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.command.send_signal(signal.SIGCONT)
 
     def link(self):
         command = [os.environ["STANDFAST"], "console", "--state-dir", self.state_dir]
@@ -91,9 +87,6 @@ def call(method, url, key, body):
 def server(tmp_path):
     server = Server(tmp_path)
     yield server
-    if server.keeper.returncode == -signal.SIGKILL:
-        # A failed test has left processes that only a keeper can stop.
-        server.restart()
     server.stop()
 
 

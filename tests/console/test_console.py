@@ -60,25 +60,25 @@ def test_without_a_keeper_the_page_follows_the_executors_that_are_left(server, p
     expect(roles).to_have_text(["keeper", "gateway", "executor", "standby", "standby"])
     _, gateway, executor, standby, spare_gateway = (one["pid"] for one in server.admin("GET", "status")["processes"])
 
-    server.kill_keeper_for_good()
-    expect(badge).to_have_text("No keeper")
-    expect(page.get_by_role("alert")).to_contain_text("No process is replaced")
-    for pid in [executor, gateway]:
-        os.kill(pid, signal.SIGKILL)
-    expect(page.locator("#processes tr")).to_contain_text([f"executor{standby}", f"gateway{spare_gateway}"])
-    expect(roles).to_have_count(2)
-    expect(page.locator("#models .state")).to_have_text("ready")
+    with server.unwatched_keeper():
+        server.kill("keeper")
+        expect(badge).to_have_text("No keeper")
+        expect(page.get_by_role("alert")).to_contain_text("No process is replaced")
+        for pid in [executor, gateway]:
+            os.kill(pid, signal.SIGKILL)
+        expect(page.locator("#processes tr")).to_contain_text([f"executor{standby}", f"gateway{spare_gateway}"])
+        expect(roles).to_have_count(2)
+        expect(page.locator("#models .state")).to_have_text("ready")
 
-    for sent, verdict in [(signal.SIGSTOP, "No model serves"), (signal.SIGCONT, "No keeper")]:
-        os.kill(standby, sent)
-        expect(badge).to_have_text(verdict)
-    os.kill(standby, signal.SIGKILL)
-    expect(roles).to_have_text(["gateway"])
-    expect(badge).to_have_text("No model serves")
-    expect(page.locator("#models .state")).to_contain_text("no executor runs")
-    assert 'standfast_model_ready{model="synthetic:tiny"} 0' in page.request.get(f"{server.url}metrics").text()
+        for sent, verdict in [(signal.SIGSTOP, "No model serves"), (signal.SIGCONT, "No keeper")]:
+            os.kill(standby, sent)
+            expect(badge).to_have_text(verdict)
+        os.kill(standby, signal.SIGKILL)
+        expect(roles).to_have_text(["gateway"])
+        expect(badge).to_have_text("No model serves")
+        expect(page.locator("#models .state")).to_contain_text("no executor runs")
+        assert 'standfast_model_ready{model="synthetic:tiny"} 0' in page.request.get(f"{server.url}metrics").text()
 
-    server.restart()
     expect(badge).to_have_text("Serving")
     expect(page.get_by_role("alert")).to_have_count(0)
 
@@ -86,24 +86,28 @@ def test_without_a_keeper_the_page_follows_the_executors_that_are_left(server, p
 def test_a_stalled_keeper_is_shown(server, page):
     page.goto(server.url)
     expect(page.get_by_role("status")).to_have_text("Serving")
-    # The command first, which would replace the keeper.
-    pids = [server.keeper.pid, server.pid("keeper")]
-    try:
-        for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
+    with server.unwatched_keeper():
+        os.kill(server.pid("keeper"), signal.SIGSTOP)
         expect(page.get_by_role("status")).to_have_text("Keeper stalled")
-    finally:
-        for pid in reversed(pids):
-            os.kill(pid, signal.SIGCONT)
     expect(page.get_by_role("status")).to_have_text("Serving")
 
 
 def test_the_time_without_a_keeper_is_no_pause(server, page):
-    server.kill_keeper_for_good()
-    server.restart()
+    server.kill("keeper")
     page.goto(server.url)
     cause = re.compile(r"no keeper for [\d.]+ m?s$")
     expect(page.locator("#recoveries td")).to_have_text(["earlier", "keeper", "\N{EN DASH}", cause])
+
+
+def test_a_fault_of_the_servers_files_is_shown_with_its_cause(server, page):
+    status = server.admin("GET", "status") | {"config_error": MARKUP}
+    page.route("**/admin/status", lambda route: route.fulfill(json=status))
+    page.goto(server.url)
+    expect(page.get_by_role("status")).to_have_text("Degraded")
+    expect(page.get_by_role("alert")).to_contain_text(MARKUP)
+    status["state_dir_error"] = "/state is read-only"
+    expect(page.get_by_role("status")).to_have_text("Refusing requests")
+    expect(page.get_by_role("alert")).to_have_text("/state is read-only")
 
 
 def test_crashes_and_their_causes_are_shown_until_they_end(server, page):

@@ -23,6 +23,8 @@ import { bytes, clock, duration, whole } from "./format.js";
  * @property {boolean} started
  * @property {boolean} upgrading
  * @property {boolean} keeper_stalled
+ * @property {string | null} config_error
+ * @property {string | null} state_dir_error
  * @property {(Post & {pid: number, device: string | null})[]} processes
  * @property {Lane[]} models
  * @property {Lane[]} dedicated
@@ -68,7 +70,9 @@ export function condition(status) {
   const trouble = !hasKeeper ? "has ended" : status.keeper_stalled ? "makes no progress" : "";
   const explanation = trouble && `The keeper ${trouble}. No process is replaced until there is a new one.`;
   if (!status.models.some(({ ready }) => ready)) return ["No model serves", "bad", explanation];
+  if (status.state_dir_error) return ["Refusing requests", "bad", status.state_dir_error];
   if (trouble) return [hasKeeper ? "Keeper stalled" : "No keeper", "warning", explanation];
+  if (status.config_error) return ["Degraded", "warning", `The last good configuration runs: ${status.config_error}`];
   const isWhole = !status.backoffs.length && [...status.models, ...status.dedicated].every(({ ready }) => ready);
   if (!isWhole) return ["Degraded", "warning"];
   return [status.upgrading ? "Upgrading" : "Serving", "good"];
