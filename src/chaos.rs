@@ -22,10 +22,10 @@ pub struct Flags {
     model: String,
     #[arg(long, value_name = "NAME", default_value = "cpu")]
     device: DeviceName,
-    /// Chooses the requests and the order of the faults [default: random]
+    /// Chooses the requests, and the order and spacing of the faults [default: random]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Clients at once
+    /// Clients that stream; for every four there is one more that does not
     #[arg(long, value_name = "N", default_value = "4", value_parser = clap::value_parser!(u16).range(1..=64))]
     streams: u16,
     /// The most tokens in a reply
@@ -34,15 +34,24 @@ pub struct Flags {
     /// How many faults in all
     #[arg(long, value_name = "N", default_value = "16")]
     faults: NonZeroU16,
-    /// The kinds of fault, with commas between them [default: all]
+    /// How many of them are drains, after each of which the server is started again
+    #[arg(long, value_name = "N", default_value = "0")]
+    drains: u16,
+    /// How many faults strike together, in one round
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=4))]
+    at_once: u8,
+    /// The kinds of the other faults, with commas between them [default: all]
     #[arg(long, value_name = "KINDS", value_delimiter = ',')]
     only: Vec<Fault>,
-    /// The time from one fault to the next
+    /// The time from one round of faults to the next
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
     every: Duration,
     /// Also draw the timeline into this file
     #[arg(long, value_name = "FILE")]
     svg: Option<PathBuf>,
+    /// Also keep the server's log in this file
+    #[arg(long, value_name = "FILE")]
+    log: Option<PathBuf>,
     /// Print JSON instead of the timeline and the tables
     #[arg(long)]
     json: bool,
@@ -53,60 +62,77 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<()> {
     ensure!(flags.every <= Duration::from_hours(1), "--every must be at most an hour");
+    ensure!(flags.drains <= flags.faults.get(), "--drains must be at most --faults, which counts them too");
     let plan = Plan {
+        model: flags.model.clone(),
         seed: flags.seed.unwrap_or_else(|| fastrand::u32(..).into()),
         streams: flags.streams.into(),
         tokens: flags.tokens.get(),
         faults: flags.faults.get().into(),
+        drains: flags.drains.into(),
+        at_once: flags.at_once.into(),
         kinds: if flags.only.is_empty() { Fault::value_variants() } else { &flags.only }.into(),
         interval: flags.every,
         breaks_recovery: flags.break_recovery,
     };
     tracing::info!("starting a server of its own with {}; the seed is {}", flags.model, plan.seed);
     let launch = Launch::new(env::current_exe()?)?.end_at_interrupt()?;
-    let mut server = launch.args(["--model", &flags.model, "--device", &flags.device.to_string()]).start()?;
-    let outcome =
-        chaos::run(&mut server, &plan).with_context(|| format!("the run broke off\n{}", server.last_words()))?;
+    let mut server = chaos::start(launch.args(["--device", &flags.device.to_string()]), &plan)?;
+    let outcome = chaos::run(&mut server, &plan);
+    let (log, last_words) = (server.log()?, server.last_words());
     drop(server);
+    let outcome = outcome.with_context(|| format!("the run could not begin\n{last_words}"))?;
 
     table::print(&if flags.json { serde_json::to_string_pretty(&outcome)? + "\n" } else { report(&outcome) })?;
+    let write =
+        |path: &PathBuf, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
     if let Some(path) = &flags.svg {
-        fs::write(path, outcome.picture.svg()?).with_context(|| format!("cannot write {}", path.display()))?;
+        write(path, outcome.picture.svg()?)?;
     }
-    ensure!(outcome.problems.is_empty(), "{} (--seed {})", table::printable(&outcome.problems.join("; ")), plan.seed);
+    if let Some(path) = &flags.log {
+        write(path, log)?;
+    }
+    let problems: String =
+        outcome.problems.iter().map(|problem| format!("\n- {}", table::printable(problem))).collect();
+    let last_words = if outcome.after.is_none() { format!("\n{last_words}") } else { String::new() };
+    ensure!(problems.is_empty(), "the run has failed (--seed {}){problems}{last_words}", plan.seed);
     Ok(())
 }
 
 fn report(outcome: &Outcome) -> String {
+    let controls = outcome.control_ms.iter().map(|&silence_ms| ((None, "   none (control)".into()), silence_ms));
     let silences = outcome.faults.iter().map(|strike| {
         let (name, letter) = strike.fault.names();
-        ((strike.fault, format!("{letter}  {name}")), strike.silence_ms)
+        ((Some(strike.fault), format!("{letter}  {name}")), strike.silence_ms)
     });
-    let pauses = outcome
+    let are_alone = outcome.faults.windows(2).all(|pair| pair[0].round != pair[1].round);
+    let fault_title = if are_alone { "FAULT" } else { "ROUNDS WITH THE FAULT" };
+    let recoveries = outcome
         .recoveries
         .iter()
         .map(|recovery| (((), format!("{} {}", recovery.role, recovery.cause)), recovery.pause_ms));
-    let footprint = |(name, Footprint { kv_pages, descriptors, other_bytes, .. }): (&str, Footprint)| {
-        [name.into(), ByteSize(other_bytes).to_string(), descriptors.to_string(), kv_pages.to_string()]
+    let footprint = |(name, footprint): (&str, Option<Footprint>)| {
+        let Footprint { kv_pages, descriptors, other_bytes, .. } = footprint?;
+        Some([name.into(), ByteSize(other_bytes).to_string(), descriptors.to_string(), kv_pages.to_string()])
     };
-    let footprints = [("before", outcome.before), ("after", outcome.after)].map(footprint);
-    let Outcome { completed, failed, wrong, .. } = outcome;
+    let footprints = [("before", Some(outcome.before)), ("after", outcome.after)].into_iter().filter_map(footprint);
     [
         outcome.picture.text(PICTURE_COLUMNS),
-        table(["FAULT", "TIMES", "MEDIAN SILENCE", "LONGEST"], summaries(silences)),
-        table(["RECOVERY", "TIMES", "MEDIAN PAUSE", "LONGEST"], summaries(pauses)),
-        table(["AT REST", "MEMORY", "DESCRIPTORS", "KV PAGES"], footprints.into_iter()),
-        format!("{} faults. {completed} replies completed, {failed} failed, {wrong} wrong.\n", outcome.faults.len()),
+        table([fault_title, "TIMES", "MEDIAN SILENCE", "SHORTEST", "LONGEST"], summaries(controls.chain(silences))),
+        table(["RECOVERY", "TIMES", "MEDIAN TAKEOVER", "SHORTEST", "LONGEST"], summaries(recoveries)),
+        table(["AT REST", "MEMORY", "DESCRIPTORS", "KV PAGES"], footprints),
+        outcome.picture.verdict() + "\n",
     ]
     .join("\n")
 }
 
 /// One row for each name, in the order of its key.
-fn summaries<K: Ord>(samples: impl Iterator<Item = ((K, String), f64)>) -> impl Iterator<Item = [String; 4]> {
+fn summaries<K: Ord>(samples: impl Iterator<Item = ((K, String), f64)>) -> impl Iterator<Item = [String; 5]> {
     let mut groups: BTreeMap<_, Vec<f64>> = BTreeMap::new();
     samples.for_each(|(key, time_ms)| groups.entry(key).or_default().push(time_ms));
-    groups.into_iter().map(|((_, name), times)| {
-        let longest = times.iter().copied().fold(0.0, f64::max);
-        [name, times.len().to_string(), format!("{:.1} ms", median(&times)), format!("{longest:.1} ms")]
+    groups.into_iter().map(|((_, name), mut times)| {
+        times.sort_by(f64::total_cmp);
+        let [median, least, most] = [median(&times), times[0], times[times.len() - 1]].map(|ms| format!("{ms:.1} ms"));
+        [name, times.len().to_string(), median, least, most]
     })
 }

@@ -1,10 +1,14 @@
+//! What a fault costs a stream that is under way, and a client that connects just then. Each trial has a control:
+//! the same requests with no fault, on a server that is just as settled.
+
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use standfast_control::Role;
-use standfast_loadtest::chaos::Fault;
+use standfast_loadtest::chaos::{Fault, Round, Step};
 use standfast_loadtest::driver::Timeline;
 use standfast_loadtest::{Server, median};
 
@@ -13,55 +17,107 @@ use crate::Chats;
 const PROMPT: &str = "Write a very long story about a lighthouse.";
 const TOKENS: u32 = 40;
 const TOKENS_BEFORE_FAULT: usize = 10;
+/// For a new standby to warm up. That would otherwise count in the next control, and so flatter the fault.
+const SETTLING: Duration = Duration::from_millis(500);
 
-/// The added pause is the longest gap from the fault to the end of the stream, less the usual gap. So it includes
-/// the dead process's teardown, the next standby's warm-up, and the machine's own noise.
-pub fn run(server: &mut Server, fault: Fault, times: usize) -> Result<()> {
-    let (mut usual, mut added, mut noise) = (Vec::new(), Vec::new(), Vec::new());
+pub fn run(server: &Server, fault: Fault, times: usize) -> Result<()> {
+    ensure!(times > 0, "--times must be at least 1");
+    ensure!(fault != Fault::ReplaceModel, "`standfast chaos --only replace-model` measures that");
+    let (mut usual, mut gaps, mut first_tokens) = (Vec::new(), Vec::new(), Vec::new());
     let chats = Chats::new(&server.client.url)?;
-    for round in 0..times {
+    chats.one(PROMPT, TOKENS, |_| ())?;
+    for trial in 0..times {
+        settle(server)?;
         let calm = chats.one(PROMPT, TOKENS, |_| ())?;
-        let gap_ms = median(&gaps_ms(&calm, calm.sent));
-        noise.push(longest(&gaps_ms(&calm, calm.arrivals[TOKENS_BEFORE_FAULT - 1])) - gap_ms);
+        let gap = Duration::from_secs_f64(median(&gaps_ms(&calm, calm.sent)) / 1000.0);
+        usual.push(milliseconds(gap));
 
         // The faults are spread evenly over a step, because all of the interrupted step is done again.
-        let delay = Duration::from_secs_f64(gap_ms / 1000.0 * (round as f64 + 0.5) / times as f64);
-        let (timeline, struck) = record_with_fault(server, &chats, fault, delay)?;
-        added.push(longest(&gaps_ms(&timeline, struck)) - gap_ms);
-        usual.push(gap_ms);
+        let step = Step { fault, delay: gap.mul_f64((trial as f64 + 0.5) / times as f64), choice: trial };
+        let struck = stream_with_fault(server, &chats, step)?;
+        gaps.push([struck, calm].map(|stream| longest(&gaps_ms(&stream, stream.arrivals[TOKENS_BEFORE_FAULT - 1]))));
+        first_tokens.push(connect_with_fault(server, step, gap * TOKENS)?);
+    }
+    println!("{:32}{:>8}{:>18}{:>8}", format!("ms, {times} times"), "median", "middle half", "most");
+    print_row("usual gap between tokens", usual);
+    for (what, pairs) in [("longest gap in a stream", gaps), ("first token on a new connection", first_tokens)] {
+        println!("{what}");
+        print_row("  with the fault", pairs.iter().map(|[struck, _]| *struck).collect());
+        print_row("  with none (control)", pairs.iter().map(|[_, calm]| *calm).collect());
+        print_row("  difference", pairs.iter().map(|[struck, calm]| struck - calm).collect());
     }
     let takeovers: Vec<_> = server.status()?.recoveries.iter().map(|recovery| recovery.pause_ms).collect();
-    println!("one token          {:6.1} ms", median(&usual));
-    println!("added by the fault {:6.1} ms (median of {times}; at most {:.1})", median(&added), longest(&added));
-    println!("added with none    {:6.1} ms", median(&noise));
     if !takeovers.is_empty() {
-        println!("takeover alone     {:6.2} ms", median(&takeovers));
+        print_row("takeover, by the server's clock", takeovers);
     }
     Ok(())
 }
 
-fn record_with_fault(server: &mut Server, chats: &Chats, fault: Fault, delay: Duration) -> Result<(Timeline, Instant)> {
+fn settle(server: &Server) -> Result<()> {
+    server.pid(Role::Keeper)?;
     [Role::Executor, Role::Gateway].into_iter().try_for_each(|role| server.with_standby(role).map(drop))?;
-    let (victim, (trigger, triggered)) = (fault.victim(server, 0)?, mpsc::channel());
+    thread::sleep(SETTLING);
+    Ok(())
+}
+
+fn stream_with_fault(server: &Server, chats: &Chats, step: Step) -> Result<Timeline> {
+    let (round, (trigger, triggered)) = (Round::prepare(server, &[step])?, mpsc::channel());
     thread::scope(|scope| {
         let striker = scope.spawn(move || {
             triggered.recv().context("the stream was too short")?;
-            thread::sleep(delay);
-            fault.strike(server, victim)
+            round.strike(|_| Ok(()))
         });
         let timeline = chats.one(PROMPT, TOKENS, move |event| {
             if event.pieces == TOKENS_BEFORE_FAULT {
                 let _ = trigger.send(());
             }
         })?;
-        Ok((timeline, striker.join().expect("the striker does not panic")?))
+        let struck = striker.join().expect("the striker does not panic")?[0].1;
+        ensure!(timeline.arrivals.last() > Some(&struck), "the stream was over before the fault; use a slower model");
+        Ok(timeline)
     })
+}
+
+/// The longest wait of clients that connect one after another, until `tail` after the victim's end. The control has
+/// as many of them.
+fn connect_with_fault(server: &Server, step: Step, tail: Duration) -> Result<[f64; 2]> {
+    let first_token_ms = || {
+        let timeline = Chats::new(&server.client.url)?.one(PROMPT, 1, |_| ())?;
+        Ok(milliseconds(timeline.first_token() - timeline.sent))
+    };
+    settle(server)?;
+    let (round, is_over) = (Round::prepare(server, &[step])?, AtomicBool::new(false));
+    let waits = thread::scope(|scope| {
+        let striker = scope.spawn(|| {
+            let struck = round.strike(|_| Ok(()));
+            thread::sleep(tail);
+            is_over.store(true, Ordering::Relaxed);
+            struck
+        });
+        let waits = (0..).map_while(|_| (!is_over.load(Ordering::Relaxed)).then(first_token_ms));
+        let waits = waits.collect::<Result<Vec<_>>>();
+        striker.join().expect("the striker does not panic").and(waits)
+    })?;
+    settle(server)?;
+    let control = waits.iter().map(|_| first_token_ms()).collect::<Result<Vec<_>>>()?;
+    Ok([longest(&waits), longest(&control)])
+}
+
+fn print_row(name: &str, mut values: Vec<f64>) {
+    values.sort_by(f64::total_cmp);
+    let (last, quarter) = (values.len() - 1, values.len() / 4);
+    let middle_half = format!("{:.1} to {:.1}", values[quarter], values[last - quarter]);
+    println!("{name:32}{:8.1}{middle_half:>18}{:8.1}", median(&values), values[last]);
 }
 
 /// The gaps that end after `since`.
 fn gaps_ms(timeline: &Timeline, since: Instant) -> Vec<f64> {
     let gaps = timeline.arrivals.windows(2).filter(|pair| pair[1] > since);
-    gaps.map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1000.0).collect()
+    gaps.map(|pair| milliseconds(pair[1] - pair[0])).collect()
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1000.0
 }
 
 fn longest(values: &[f64]) -> f64 {

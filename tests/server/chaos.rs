@@ -12,34 +12,93 @@ fn chaos(arguments: &str) -> Output {
     Command::new(BINARY).arg("chaos").args(arguments.split(' ')).output().unwrap()
 }
 
-#[test]
-fn every_kind_of_fault_is_survived_and_drawn() {
+#[track_caller]
+fn outcome(arguments: &str) -> Value {
+    let output = chaos(&format!("{arguments} --json"));
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+/// What it prints, its errors, and its picture.
+fn drawn(arguments: &str, exit_code: i32) -> [String; 3] {
     let folder = tempfile::tempdir().unwrap();
     let picture = folder.path().join("chaos.svg");
-    let output = chaos(&format!("--seed 1 --faults 8 --every 200ms --svg {}", picture.display()));
-    let (text, picture) = (String::from_utf8(output.stdout).unwrap(), std::fs::read_to_string(picture).unwrap());
-    assert!(output.status.success(), "{text}{}", String::from_utf8_lossy(&output.stderr));
-    assert!("EGSKegkU".chars().all(|letter| text.lines().next().unwrap().contains(letter)), "{text}");
-    assert!(text.contains("stream 4  ") && text.contains(" 0 failed, 0 wrong") && picture.contains("stop keeper"));
+    let output = chaos(&format!("{arguments} --svg {}", picture.display()));
+    let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert_eq!(output.status.code(), Some(exit_code), "{text}{errors}");
+    [text, errors, std::fs::read_to_string(picture).unwrap()]
+}
+
+#[test]
+fn every_kind_of_fault_is_survived_and_drawn() {
+    let [text, _, picture] = drawn("--seed 1 --faults 10 --every 200ms", 0);
+    for row in ["none (control)", "E  kill executor", "k  stop keeper", "U  upgrade", "M  replace model", "stream 4"] {
+        assert!(text.contains(row), "{row} in {text}");
+    }
+    assert!(text.lines().last().unwrap().starts_with("Passed: 10 faults.") && text.contains("└0 s"), "{text}");
+    for label in ["Passed: 10 faults.", "keeper", "\n0 s\n", "the same with no fault"] {
+        assert!(picture.contains(label), "{label}");
+    }
 }
 
 #[test]
 fn a_hail_of_kills_leaves_no_trace() {
-    let output =
-        chaos("--seed 2 --faults 120 --every 50ms --streams 8 --only kill-gateway,kill-executor,kill-standby --json");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    let outcome: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let outcome =
+        outcome("--seed 2 --faults 120 --every 50ms --streams 8 --only kill-gateway,kill-executor,kill-standby");
     assert!(outcome["completed"].as_u64().unwrap() > 16 && outcome["recoveries"].as_array().unwrap().len() >= 80);
+    assert_eq!(outcome["control_ms"].as_array().unwrap().len(), 20);
 }
 
 #[test]
-fn a_broken_recovery_is_caught() {
-    let output = chaos("--seed 3 --faults 3 --every 200ms --only kill-executor --break-recovery");
-    let error = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        output.status.code() == Some(1) && error.contains("replies are wrong") && error.contains("--seed 3"),
-        "{error}"
-    );
+fn two_faults_at_once_with_drains_change_no_byte_and_no_bill() {
+    let outcome = outcome("--seed 4 --faults 12 --at-once 2 --drains 2 --every 100ms");
+    let count = |name: &str| outcome[name].as_u64().unwrap();
+    assert_eq!(outcome["faults"].as_array().unwrap().last().unwrap()["round"], 6);
+    assert!(count("completed") > 0 && count("refused") + count("cut") > 0, "{outcome}");
+    assert!(count("bills") >= count("completed") && count("wrong_bills") == 0);
+}
+
+#[test]
+#[ignore = "soak"]
+fn soak_a_thousand_faults_two_at_once() {
+    let outcome = outcome("--seed 1 --faults 1000 --at-once 2 --drains 40 --every 250ms --streams 8");
+    assert!(["completed", "hung_up", "cut"].iter().all(|name| outcome[name].as_u64().unwrap() > 0));
+}
+
+#[test]
+fn a_broken_recovery_is_caught_and_looks_failed() {
+    let [text, errors, picture] = drawn("--seed 3 --faults 3 --every 200ms --only kill-executor --break-recovery", 1);
+    assert!(errors.contains("wrong replies: ") && errors.contains("--seed 3"), "{errors}");
+    assert!(text.lines().any(|line| line.starts_with("stream ") && line.contains('X')), "{text}");
+    assert!(text.lines().last().unwrap().starts_with("FAILED: "), "{text}");
+    assert!(["FAILED: ", "wrong replies: ", "wrong reply"].iter().all(|label| picture.contains(label)));
+}
+
+#[test]
+fn a_wrong_bill_is_caught() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = Command::new(BINARY);
+    command.args("chaos --faults 1 --only reload --every 500ms".split(' ')).env("TMPDIR", folder.path());
+    let run = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let overcharge = r#"
+import glob, sqlite3, sys, time
+sql = """UPDATE requests SET completion_tokens = completion_tokens + 1000
+    WHERE number = (SELECT min(number) FROM requests WHERE tenant = 'plain')"""
+while True:
+    try:
+        [path] = glob.glob(sys.argv[1] + "/*/state/standfast.db")
+        if sqlite3.connect(path, isolation_level=None).execute(sql).rowcount:
+            break
+    except (ValueError, sqlite3.OperationalError):
+        pass
+    time.sleep(0.05)
+"#;
+    let mut editor = Command::new("python3").args(["-c", overcharge]).arg(folder.path()).spawn().unwrap();
+    let output = run.wait_with_output().unwrap();
+    editor.kill().unwrap();
+    editor.wait().unwrap();
+    let errors = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && errors.contains("- wrong bills: 1, "), "{errors}");
 }
 
 #[test]

@@ -1,96 +1,226 @@
-//! The requests, and the clients that send them over and over and compare every byte.
+//! The clients, which send the cases over and over and judge each reply.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use fastrand::Rng;
-use futures_util::future::{join_all, try_join_all};
-use serde_json::{Value, json};
+use futures_util::future::try_join_all;
+use tokio::time::sleep;
 
-use crate::bench;
-use crate::driver::{Endpoint, Timeline};
+use super::cases::Case;
+use super::ledger::Due;
+use super::request::{Connection, End, HangUp, Received};
+use super::{Fault, Plan, milliseconds};
 
-const TIMEOUT: Duration = Duration::from_secs(120);
+/// One request in this many is left early.
+const HANG_UP_ODDS: usize = 8;
+const STREAMS_PER_UNSTREAMED: usize = 4;
 
-pub struct Case {
-    body: Value,
-    expected: String,
+/// The server, as the clients know it.
+pub struct Target {
+    run: Mutex<Arc<Run>>,
+    /// Whether each stream has yet to get something.
+    waiting: Vec<AtomicBool>,
+    /// How many new connections may still be reset.
+    resets: AtomicUsize,
+    is_over: AtomicBool,
 }
 
-/// One reply under faults.
+/// One run of its command.
+struct Run {
+    url: String,
+    drain: OnceLock<Fault>,
+}
+
+/// One client's replies.
+pub struct Lane {
+    pub is_streamed: bool,
+    pub replies: Vec<Reply>,
+}
+
+/// Its times count from the start of the load.
 pub struct Reply {
-    pub arrivals: Vec<Instant>,
-    /// Why it failed.
-    pub failure: Option<String>,
+    pub sent_ms: f64,
+    /// When tokens came.
+    pub arrivals_ms: Vec<f64>,
+    pub ended_ms: f64,
+    pub ending: Ending,
     /// Where it first differs from the undisturbed one.
     pub difference: Option<String>,
+    pub due: Due,
 }
 
-/// Asks all at once, so that the server has used all the memory that this load needs.
-pub async fn cases(url: &str, seed: u64, count: usize, tokens: u32) -> Result<Vec<Case>> {
-    let (endpoint, mut rng) = (Endpoint::new(url)?, Rng::with_seed(seed));
-    let case = async |body: Value| {
-        let (timeline, expected) = ask(&endpoint, &body).await;
-        timeline.completed().context("a request fails even undisturbed").map(|_| Case { body, expected })
-    };
-    try_join_all((0..count).map(|index| case(body(index, tokens, &mut rng)))).await
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ending {
+    Complete,
+    HungUp,
+    /// Its connection was lost with the process that had just accepted it.
+    Reset,
+    /// It came too late for a draining server.
+    Refused,
+    /// A drain's timeout has ended it, with an error that says so.
+    Cut,
+    Failed(String),
 }
 
-/// Between them they hold back stop strings, count penalties, and carry log-probabilities and token ids.
-fn body(index: usize, tokens: u32, rng: &mut Rng) -> Value {
-    let mut body = json!({
-        "prompt": bench::words(rng.u64(..), rng.usize(2..12)), "max_tokens": rng.u32(tokens.div_ceil(2)..=tokens),
-        "seed": rng.u64(..), "ignore_eos": true,
-    });
-    match index % 4 {
-        0 => body["stop"] = json!(["e never ends", " and so on for ever", "a, b, c"]),
-        1 => body["logprobs"] = 2.into(),
-        2 => body["frequency_penalty"] = 0.1.into(),
-        _ => body["return_token_ids"] = true.into(),
+impl Target {
+    pub fn new(url: &str, streams: usize) -> Self {
+        let waiting = (0..streams).map(|_| AtomicBool::new(true)).collect();
+        Self { run: Mutex::new(Run::new(url)), waiting, resets: AtomicUsize::new(0), is_over: AtomicBool::new(false) }
     }
-    body
+
+    /// From now on, each stream counts as waiting until it gets something.
+    pub fn watch_streams(&self) {
+        self.waiting.iter().for_each(|waits| waits.store(true, Ordering::Relaxed));
+    }
+
+    pub fn waiting_streams(&self) -> usize {
+        self.waiting.iter().filter(|waits| waits.load(Ordering::Relaxed)).count()
+    }
+
+    /// A process that dies just after accepting a connection takes that one with it, unread.
+    pub fn allow_a_reset(&self) {
+        self.resets.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn allow_no_resets(&self) {
+        self.resets.store(0, Ordering::Relaxed);
+    }
+
+    fn take_reset(&self) -> bool {
+        self.resets.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok()
+    }
+
+    pub fn draining(&self, drain: Fault) {
+        self.run().drain.get_or_init(|| drain);
+    }
+
+    pub fn restarted(&self, url: &str) {
+        *self.run.lock().unwrap_or_else(PoisonError::into_inner) = Run::new(url);
+    }
+
+    /// The clients finish their replies, and leave.
+    pub fn finish(&self) {
+        self.is_over.store(true, Ordering::Relaxed);
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_over.load(Ordering::Relaxed)
+    }
+
+    fn run(&self) -> Arc<Run> {
+        Arc::clone(&self.run.lock().unwrap_or_else(PoisonError::into_inner))
+    }
 }
 
-/// Each client's replies. Every other one keeps its connection, and the rest connect anew for each request.
-pub async fn run(url: &str, cases: &[Case], clients: usize, is_over: &AtomicBool) -> Result<Vec<Vec<Reply>>> {
+impl Run {
+    fn new(url: &str) -> Arc<Self> {
+        Arc::new(Self { url: url.into(), drain: OnceLock::new() })
+    }
+}
+
+/// Every other client keeps its connection. They take the tenants, each a name and a key, in turn.
+pub async fn run(
+    target: &Target,
+    plan: &Plan,
+    cases: &[Case],
+    tenants: &[(&'static str, String)],
+    start: Instant,
+) -> Result<Vec<Lane>> {
     let client = async |index: usize| {
-        let (mut endpoint, mut replies) = (None, Vec::new());
-        for case in cases.iter().cycle().skip(index).take_while(|_| !is_over.load(Ordering::Relaxed)) {
-            let kept = endpoint.take().filter(|_| index.is_multiple_of(2));
-            let endpoint = endpoint.insert(kept.map_or_else(|| Endpoint::new(url), Ok)?.with_timeout(TIMEOUT));
-            let (Timeline { arrivals, failure, .. }, events) = ask(endpoint, &case.body).await;
-            let difference = difference(&case.expected, &events, failure.is_some());
-            if failure.is_some() {
-                // A server that has gone would otherwise be asked thousands of times a second.
-                tokio::time::sleep(Duration::from_millis(100)).await;
+        let ((tenant, key), is_streamed) = (&tenants[index % tenants.len()], index < plan.streams);
+        let (mut rng, mut replies) = (Rng::with_seed(plan.seed.wrapping_add(index as u64)), Vec::new());
+        let (mut cases, mut usual, is_kept) =
+            (cases.iter().cycle().skip(index), Duration::ZERO, index.is_multiple_of(2));
+        while !target.is_over() {
+            let run = target.run();
+            let connection = Connection::new(&run.url, key, is_kept)?;
+            let is_current = || !target.is_over() && Arc::ptr_eq(&run, &target.run());
+            while is_current()
+                && let Some(case) = cases.next()
+            {
+                let hang_up = match (rng.usize(..HANG_UP_ODDS), is_streamed) {
+                    (0, true) => HangUp::AfterEvents(rng.usize(1..=case.streamed.events.len())),
+                    (0, false) => HangUp::After(usual.mul_f64(rng.f64())),
+                    _ => HangUp::Never,
+                };
+                let (expected, sent) = (if is_streamed { &case.streamed } else { &case.whole }, Instant::now());
+                let on_chunk =
+                    || target.waiting.get(index).into_iter().for_each(|waits| waits.store(false, Ordering::Relaxed));
+                let received = connection.send(&expected.body, hang_up, on_chunk).await;
+                let is_new = !is_kept || replies.last().is_none_or(|last: &Reply| last.ending != Ending::Complete);
+                let ending = ending(&received, run.drain.get().copied(), || is_new && target.take_reset());
+                let events = received.events.iter().map(|(_, event)| event.as_str());
+                let has_tokens = |count: &usize| case.tokens_sent.get(*count).is_none_or(|sent| *sent.start() > 0);
+                let counted = received.events.iter().zip(1..).filter(|(_, count)| !is_streamed || has_tokens(count));
+                let mut arrivals_ms: Vec<_> = counted.map(|((time, _), _)| milliseconds(start, *time)).collect();
+                arrivals_ms.dedup();
+                arrivals_ms.shrink_to_fit();
+                replies.push(Reply {
+                    sent_ms: milliseconds(start, sent),
+                    arrivals_ms,
+                    ended_ms: milliseconds(start, Instant::now()),
+                    difference: expected.difference(events, ending == Ending::Complete),
+                    due: due(tenant, case, is_streamed, &received, &ending),
+                    ending: ending.clone(),
+                });
+                match ending {
+                    Ending::Complete => usual = sent.elapsed(),
+                    Ending::HungUp | Ending::Reset => {}
+                    // A server that has gone would otherwise be asked thousands of times a second.
+                    Ending::Failed(_) => sleep(Duration::from_millis(100)).await,
+                    // Its port is free now, and may soon be another program's.
+                    Ending::Refused | Ending::Cut => {
+                        while is_current() {
+                            sleep(Duration::from_millis(2)).await;
+                        }
+                    }
+                }
             }
-            replies.push(Reply { arrivals, failure: failure.map(|failure| failure.to_string()), difference });
         }
-        Ok(replies)
+        Ok(Lane { is_streamed, replies })
     };
-    join_all((0..clients).map(client)).await.into_iter().collect()
+    try_join_all((0..plan.streams + plan.streams.div_ceil(STREAMS_PER_UNSTREAMED)).map(client)).await
 }
 
-/// The events come without their id and time, which differ from run to run, as long as those stay the first event's.
-/// The usage comes without its last number, the cached tokens, which depends on the requests before.
-async fn ask(endpoint: &Endpoint, body: &Value) -> (Timeline, String) {
-    let (mut events, mut identity) = (String::new(), None);
-    let timeline = endpoint.stream(body, Instant::now(), |event| {
-        let identity: &String = identity.get_or_insert_with(|| event.data.split("\"model\"").take(1).collect());
-        let data = event.data.strip_prefix(identity).unwrap_or(event.data);
-        events.extend([data.split_once("\"cached_tokens\":").map_or(data, |(before, _)| before), "\n"]);
-    });
-    (timeline.await, events)
+/// A drain may turn a request away. Once it has admitted one, only its timeout may end that, and with an error.
+fn ending(received: &Received, drain: Option<Fault>, may_be_reset: impl FnOnce() -> bool) -> Ending {
+    let is_admitted = received.id.as_ref().is_some_and(|id| id.starts_with("cmpl-"));
+    let is_shutdown = |error: &str| error.contains("\"shutting_down\"");
+    match &received.end {
+        End::Whole => Ending::Complete,
+        End::HungUp => Ending::HungUp,
+        End::Broken(_) if drain.is_some() && received.id.is_none() => Ending::Refused,
+        End::Broken(_) if received.id.is_none() && may_be_reset() => Ending::Reset,
+        End::Error(error) if drain.is_some() && !is_admitted && is_shutdown(error) => Ending::Refused,
+        End::Error(error) if drain == Some(Fault::DrainTimeout) && is_shutdown(error) => Ending::Cut,
+        End::Error(cause) | End::Broken(cause) => {
+            Ending::Failed(format!("{cause} (after {} events)", received.events.len()))
+        }
+    }
 }
 
-/// A reply that has failed is wrong only if its events before that are.
-fn difference(expected: &str, actual: &str, has_failed: bool) -> Option<String> {
-    let actual = actual.lines().filter(|event| !event.starts_with("{\"error\""));
-    let actual = actual.map(Some).chain((!has_failed).then_some(None));
-    let mut pairs = expected.lines().map(Some).chain([None]).zip(actual).enumerate();
-    let (index, (expected, actual)) = pairs.find(|(_, (expected, actual))| expected != actual)?;
-    Some(format!("event {index} is {}, but should be {}", actual.unwrap_or("missing"), expected.unwrap_or("absent")))
+fn due(tenant: &'static str, case: &Case, is_streamed: bool, received: &Received, ending: &Ending) -> Due {
+    let all = case.usage.completion_tokens;
+    let sent = case.tokens_sent.get(received.events.len()).filter(|_| is_streamed).cloned().unwrap_or(0..=0);
+    let completion_tokens = match &received.end {
+        End::Whole => Some(all..=all),
+        _ if matches!(ending, Ending::Refused | Ending::Reset) => None,
+        End::Error(_) if received.events.is_empty() && !is_streamed => None,
+        End::Error(_) => Some(sent),
+        // More may have been on its way.
+        End::HungUp | End::Broken(_) => Some(*sent.start()..=all),
+    };
+    Due {
+        id: received.id.clone(),
+        tenant,
+        prompt_tokens: case.usage.prompt_tokens,
+        cached_tokens: received.cached_tokens,
+        completion_tokens,
+        is_complete: *ending == Ending::Complete,
+    }
 }
 
 #[cfg(test)]
@@ -98,11 +228,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_changed_missing_or_repeated_event_is_a_difference() {
-        assert_eq!(difference("a\nb\n", "a\nb\n", false), None);
-        assert_eq!(difference("a\nb\n", "a\n{\"error\":1}\n", true), None);
-        for (actual, has_failed) in [("a\nc\n", false), ("a\n", false), ("a\nb\nb\n", false), ("a\na\n", true)] {
-            assert!(difference("a\nb\n", actual, has_failed).is_some(), "{actual}");
+    fn only_a_drain_excuses_an_error_and_only_its_timeout_a_reply_that_has_begun() {
+        let ending = |id: Option<&str>, end, drain| {
+            let mut received = Received::default();
+            (received.id, received.end) = (id.map(String::from), end);
+            ending(&received, drain, || false)
+        };
+        let (reset, shutdown) = (|| End::Broken("reset".into()), || End::Error(r#""code":"shutting_down""#.into()));
+        assert_eq!(ending(None, reset(), Some(Fault::Drain)), Ending::Refused);
+        assert_eq!(ending(Some("cmpl-1"), shutdown(), Some(Fault::DrainTimeout)), Ending::Cut);
+        for failed in [
+            ending(None, reset(), None),
+            ending(Some("cmpl-1"), shutdown(), Some(Fault::Drain)),
+            ending(Some("cmpl-1"), reset(), Some(Fault::DrainTimeout)),
+            ending(Some("req-1"), End::Error("HTTP 500".into()), Some(Fault::DrainTimeout)),
+        ] {
+            assert!(matches!(failed, Ending::Failed(_)), "{failed:?}");
         }
     }
 }

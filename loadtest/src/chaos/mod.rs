@@ -1,35 +1,50 @@
-//! Strikes a server with seeded faults under load, and compares every reply with an undisturbed one.
+//! Strikes a server with seeded faults under load, and compares every reply with an undisturbed one and with its bill.
 
+mod campaign;
+mod cases;
 mod clients;
 mod fault;
+mod inject;
+mod ledger;
 mod picture;
+mod request;
+mod silence;
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use fastrand::Rng;
-pub use fault::Fault;
-use indicatif::ProgressBar;
+pub use fault::{Fault, Step};
+pub use inject::Round;
 pub use picture::Picture;
 use serde::Serialize;
+use serde_json::json;
 use standfast_control::Recovery;
 
-use self::clients::Reply;
-use crate::{Footprint, Server, driver};
+use self::campaign::{Config, Record};
+use self::clients::{Ending, Lane, Reply, Target};
+use self::picture::Window;
+use self::request::Connection;
+use crate::{Footprint, Launch, Server, driver};
 
 const CASES_PER_STREAM: usize = 2;
 /// An allocator's ups and downs, and the record of recoveries.
 const MEMORY_SLACK: ByteSize = ByteSize::mib(8);
+/// The tenant that records the undisturbed replies.
+const REFERENCE: &str = "reference";
 
+#[derive(Default)]
 pub struct Plan {
+    pub model: String,
     pub seed: u64,
     pub streams: usize,
     /// The most in a reply.
     pub tokens: u32,
+    /// With the drains.
     pub faults: usize,
+    pub drains: usize,
+    pub at_once: usize,
     pub kinds: Vec<Fault>,
     pub interval: Duration,
     pub breaks_recovery: bool,
@@ -38,106 +53,243 @@ pub struct Plan {
 #[derive(Serialize)]
 pub struct Outcome {
     pub seed: u64,
-    pub completed: usize,
-    pub failed: usize,
-    pub wrong: usize,
+    #[serde(flatten)]
+    pub counts: Counts,
     /// What makes the run a failure.
     pub problems: Vec<String>,
+    /// The longest silence of any one stream, in each interval with no fault.
+    pub control_ms: Vec<f64>,
     pub faults: Vec<Strike>,
     pub recoveries: Vec<Recovery>,
     pub before: Footprint,
-    pub after: Footprint,
+    /// Absent if the run broke off.
+    pub after: Option<Footprint>,
     #[serde(skip)]
     pub picture: Picture,
+}
+
+/// Of requests.
+#[derive(Default, Serialize)]
+pub struct Counts {
+    pub completed: usize,
+    pub hung_up: usize,
+    /// Unread, by the death of the process that had just accepted it.
+    pub reset: usize,
+    /// By a drain.
+    pub refused: usize,
+    pub cut: usize,
+    pub failed: usize,
+    pub wrong: usize,
+    pub bills: usize,
+    pub wrong_bills: usize,
 }
 
 #[derive(Clone, Copy, Serialize)]
 pub struct Strike {
     pub fault: Fault,
+    /// From 1. Faults that strike together have the same.
+    pub round: usize,
     pub at_ms: f64,
-    /// The longest time in which no stream got any text, from this fault to the next.
+    /// The longest time that any one stream waited for a token, from this round to the next.
     pub silence_ms: f64,
-    #[serde(skip)]
-    silence_from_ms: f64,
 }
 
-pub fn run(server: &mut Server, plan: &Plan) -> Result<Outcome> {
-    let url = server.client.url.clone();
-    let cases = clients::cases(&url, plan.seed, CASES_PER_STREAM * plan.streams, plan.tokens);
-    let cases = driver::runtime()?.block_on(cases)?;
-    let (before, is_over, start) = (Footprint::at_rest(server)?, AtomicBool::new(false), Instant::now());
-    let (struck, end, streams) = thread::scope(|scope| {
-        let load = scope.spawn(|| driver::runtime()?.block_on(clients::run(&url, &cases, plan.streams, &is_over)));
-        let (struck, end) = (strike_all(server, plan), Instant::now());
-        is_over.store(true, Ordering::Relaxed);
-        (struck, end, load.join().expect("the clients do not panic"))
-    });
-    let (struck, streams, after) = (struck?, streams?, Footprint::at_rest(server)?);
+/// What the server has to show once the clients have left.
+struct Inspection {
+    footprint: Footprint,
+    recoveries: Vec<Recovery>,
+    has_loaded_again: bool,
+    bills: Vec<ledger::Bill>,
+}
 
-    let since_start = |time: Instant| time.saturating_duration_since(start).as_secs_f64() * 1000.0;
-    let times = |reply: &Reply| reply.arrivals.iter().copied().map(since_start).collect();
-    let lanes: Vec<Vec<Vec<f64>>> = streams.iter().map(|replies| replies.iter().map(times).collect()).collect();
-    let struck: Vec<_> = struck.into_iter().map(|(fault, time)| (fault, since_start(time))).collect();
-    let faults = silences(&struck, lanes.iter().flatten().flatten().copied().collect(), since_start(end));
-    let replies = || streams.iter().flatten();
-    let failures: Vec<_> = replies().filter_map(|reply| reply.failure.as_ref()).collect();
-    let differences: Vec<_> = replies().filter_map(|reply| reply.difference.as_ref()).collect();
-    let status = server.status()?;
-    let problems = [
-        differences.first().map(|first| format!("{} replies are wrong; in the first, {first}", differences.len())),
-        failures.first().map(|first| format!("{} requests failed; the first with {first}", failures.len())),
-        status.models.iter().any(|model| model.loads != 1).then(|| "the model was loaded again".into()),
-        (after.kv_pages > before.kv_pages).then(|| "KV pages have leaked".into()),
-        (after.descriptors > before.descriptors).then(|| "descriptors have leaked".into()),
-        (after.other_bytes > before.other_bytes + MEMORY_SLACK.0).then(|| "memory has grown".into()),
-    ];
-    Ok(Outcome {
-        seed: plan.seed,
-        completed: replies().count() - failures.len(),
+/// The command gets its model from a file that the faults can change.
+pub fn start(launch: Launch, plan: &Plan) -> Result<Server> {
+    launch.config(Config::new(&plan.model).toml())?.start()
+}
+
+/// Once the faults have begun, whatever goes wrong is among the outcome's problems.
+pub fn run(server: &mut Server, plan: &Plan) -> Result<Outcome> {
+    let key = server.add_tenant(REFERENCE, &json!({}))?;
+    let mut tenants = Vec::new();
+    for (name, terms) in [
+        ("plain", json!({})),
+        ("weighted", json!({"weight": 2})),
+        ("budgeted", json!({"tokens_per_month": 1_000_000_000_000_u64})),
+    ] {
+        tenants.push((name, server.add_tenant(name, &terms)?));
+    }
+    // The first one leaves a few descriptors open for good, which is no leak.
+    inject::reload(server)?;
+    let connection = Connection::new(&server.client.url, &key, false)?;
+    let cases = cases::record(&connection, plan.seed, CASES_PER_STREAM * plan.streams, plan.tokens);
+    let cases = driver::runtime()?.block_on(cases)?;
+
+    let (before, target, mut record) =
+        (Footprint::at_rest(server)?, Target::new(&server.client.url, plan.streams), Record::default());
+    let start = Instant::now();
+    let (campaign, end, lanes) = thread::scope(|scope| {
+        let load = scope.spawn(|| driver::runtime()?.block_on(clients::run(&target, plan, &cases, &tenants, start)));
+        let (campaign, end) = (campaign::run(server, plan, &target, &mut record), Instant::now());
+        target.finish();
+        (campaign, end, load.join().expect("the clients do not panic"))
+    });
+    let (lanes, inspection) = (lanes?, campaign.and_then(|()| inspect(server).context("after the last round")));
+    let windows = windows(&record, &lanes, start, end);
+    Ok(judge(plan.seed, lanes, windows, before, inspection))
+}
+
+fn inspect(server: &Server) -> Result<Inspection> {
+    let status = inject::wait(server, "the server to come to rest", || {
+        let status = server.status()?;
+        ensure!(!status.upgrading && status.leaving.is_empty(), "an upgrade or a reload is not over");
+        ensure!(status.processes.len() == 5, "the status lists {:?}", status.processes);
+        let open = ["open", "running", "waiting"].map(|kind| server.metric(&format!("standfast_requests_{kind}")));
+        ensure!(open.into_iter().sum::<Result<f64>>()? == 0.0, "requests are still open");
+        Ok(status)
+    })?;
+    let (footprint, mut bills) = (Footprint::at_rest(server)?, ledger::read(&inject::operator(server)?)?);
+    bills.retain(|bill| bill.tenant != REFERENCE);
+    let has_loaded_again = status.models.iter().any(|model| model.loads != 1);
+    Ok(Inspection { footprint, recoveries: status.recoveries, has_loaded_again, bills })
+}
+
+fn windows(record: &Record, lanes: &[Lane], start: Instant, end: Instant) -> Vec<Window> {
+    let since_start = |time| milliseconds(start, time);
+    let controls = record.controls.iter().map(|&time| (since_start(time), Vec::new()));
+    let rounds = record.rounds.iter().map(|round| {
+        (since_start(round[0].1), round.iter().map(|&(fault, time)| (fault, since_start(time))).collect())
+    });
+    let (starts_ms, faults): (Vec<_>, Vec<_>) = controls.chain(rounds).unzip();
+    let streams = lanes.iter().filter(|lane| lane.is_streamed);
+    let silences: Vec<_> = streams.map(|lane| silence::longest(lane, &starts_ms, since_start(end))).collect();
+    let window = |(index, faults)| Window {
+        from_ms: starts_ms[index],
+        to_ms: starts_ms.get(index + 1).copied().unwrap_or(since_start(end)),
+        faults,
+        silences: silences.iter().map(|lane| lane[index]).collect(),
+    };
+    faults.into_iter().enumerate().map(window).collect()
+}
+
+fn judge(
+    seed: u64,
+    lanes: Vec<Lane>,
+    windows: Vec<Window>,
+    before: Footprint,
+    inspection: Result<Inspection>,
+) -> Outcome {
+    let mut replies: Vec<_> = lanes.iter().flat_map(|lane| &lane.replies).collect();
+    replies.sort_by(|a, b| a.ended_ms.total_cmp(&b.ended_ms));
+    let rounds: Vec<_> = windows.iter().filter(|window| !window.faults.is_empty()).collect();
+    let when = |reply: &Reply| match rounds.partition_point(|round| round.from_ms <= reply.ended_ms) {
+        0 => "before any fault".into(),
+        number => format!("in round {number} ({})", rounds[number - 1].name()),
+    };
+    let failures = Vec::from_iter(replies.iter().filter_map(|reply| match &reply.ending {
+        Ending::Failed(cause) => Some(format!("{}: {cause}", when(reply))),
+        _ => None,
+    }));
+    let differences = Vec::from_iter(
+        replies.iter().filter_map(|reply| Some(format!("{}: {}", when(reply), reply.difference.as_ref()?))),
+    );
+    let dues: Vec<_> = replies.iter().map(|reply| &reply.due).collect();
+    let mismatches = inspection.iter().flat_map(|inspection| ledger::audit(&dues, &inspection.bills));
+    let mismatches = Vec::from_iter(mismatches.map(|(index, mismatch)| {
+        format!("{}: {mismatch}", index.map_or("in the ledger".into(), |index| when(replies[index])))
+    }));
+
+    let count = |ending| replies.iter().filter(|reply| reply.ending == ending).count();
+    let counts = Counts {
+        completed: count(Ending::Complete),
+        hung_up: count(Ending::HungUp),
+        reset: count(Ending::Reset),
+        refused: count(Ending::Refused),
+        cut: count(Ending::Cut),
         failed: failures.len(),
         wrong: differences.len(),
-        problems: problems.into_iter().flatten().collect(),
-        picture: Picture { lanes, faults: faults.clone(), length_ms: since_start(end) },
-        faults,
-        recoveries: status.recoveries,
-        before,
-        after,
-    })
-}
-
-/// Faults keep their pace, unless the server has no process to strike yet.
-fn strike_all(server: &mut Server, plan: &Plan) -> Result<Vec<(Fault, Instant)>> {
-    let (mut rng, progress) = (Rng::with_seed(plan.seed), ProgressBar::new(plan.faults as u64));
-    // Each kind comes up as often as the others, so that a short run has them all.
-    let mut faults: Vec<_> = plan.kinds.iter().copied().cycle().take(plan.faults).collect();
-    rng.shuffle(&mut faults);
-    let (mut struck, mut due) = (Vec::new(), Instant::now() + plan.interval);
-    for fault in progress.wrap_iter(faults.into_iter()) {
-        thread::sleep(due.saturating_duration_since(Instant::now()));
-        let victim = fault.victim(server, rng.usize(..))?;
-        if plan.breaks_recovery && matches!(fault, Fault::KillExecutor | Fault::StopExecutor) {
-            fault::lose_kv_pages(server)?;
-        }
-        let time = fault.strike(server, victim)?;
-        struck.push((fault, time));
-        due = (time + plan.interval).max(Instant::now() + plan.interval / 2);
-    }
-    thread::sleep(plan.interval);
-    progress.finish_and_clear();
-    Ok(struck)
-}
-
-fn silences(struck: &[(Fault, f64)], mut arrivals_ms: Vec<f64>, end_ms: f64) -> Vec<Strike> {
-    arrivals_ms.sort_by(f64::total_cmp);
-    let strike = |(index, &(fault, at_ms)): (usize, &(Fault, f64))| {
-        let until_ms = struck.get(index + 1).map_or(end_ms, |&(_, next_ms)| next_ms);
-        let inside = &arrivals_ms[arrivals_ms.partition_point(|&time| time < at_ms)..];
-        let inside = &inside[..inside.partition_point(|&time| time < until_ms)];
-        let (starts, ends) =
-            ([at_ms].into_iter().chain(inside.iter().copied()), inside.iter().copied().chain([until_ms]));
-        let gaps = starts.zip(ends).map(|(from, to)| (from, to - from));
-        let (silence_from_ms, silence_ms) = gaps.max_by(|a, b| a.1.total_cmp(&b.1)).expect("there is always one");
-        Strike { fault, at_ms, silence_ms, silence_from_ms }
+        bills: inspection.as_ref().map_or(0, |inspection| inspection.bills.len()),
+        wrong_bills: mismatches.len(),
     };
-    struck.iter().enumerate().map(strike).collect()
+    let lists = [("wrong replies", differences), ("failed requests", failures), ("wrong bills", mismatches)];
+    let mut problems = Vec::from_iter(lists.iter().flat_map(|(what, list)| summarize(what, list)));
+    match &inspection {
+        Ok(inspection) => problems.extend(inspection.problems(before).map(String::from)),
+        Err(error) => problems.insert(0, format!("the run broke off: {error:#}")),
+    }
+    let strikes = rounds.iter().zip(1..).flat_map(|(window, round)| {
+        window.faults.iter().map(move |&(fault, at_ms)| Strike { fault, round, at_ms, silence_ms: window.longest_ms() })
+    });
+    let faults: Vec<_> = strikes.collect();
+    let control_ms = windows.iter().filter(|window| window.faults.is_empty()).map(Window::longest_ms).collect();
+    let (after, recoveries) = inspection.map(|seen| (Some(seen.footprint), seen.recoveries)).unwrap_or_default();
+    let picture = Picture { lanes, windows, summary: counts.summary(faults.len()), problems: problems.clone() };
+    Outcome { seed, counts, problems, control_ms, faults, recoveries, before, after, picture }
+}
+
+/// The count, and the first in each of the first few rounds. Each entry begins with its round.
+fn summarize(what: &str, list: &[String]) -> Vec<String> {
+    let by_round = list.chunk_by(|a, b| a.split(':').next() == b.split(':').next());
+    let line = |(index, chunk): (usize, &[String])| match index {
+        0 => format!("{what}: {}, the first {}", list.len(), chunk[0]),
+        _ => format!("also {}", chunk[0]),
+    };
+    by_round.take(8).enumerate().map(line).collect()
+}
+
+impl Inspection {
+    fn problems(&self, before: Footprint) -> impl Iterator<Item = &'static str> {
+        let checks = [
+            (self.has_loaded_again, "the model was loaded again"),
+            (self.footprint.kv_pages > before.kv_pages, "KV pages have leaked"),
+            (self.footprint.descriptors > before.descriptors, "descriptors have leaked"),
+            (self.footprint.other_bytes > before.other_bytes + MEMORY_SLACK.0, "memory has grown"),
+        ];
+        checks.into_iter().filter_map(|(is_so, problem)| is_so.then_some(problem))
+    }
+}
+
+impl Counts {
+    fn summary(&self, faults: usize) -> String {
+        let Self { completed, hung_up, reset, refused, cut, failed, wrong, bills, wrong_bills } = self;
+        let drained =
+            if refused + cut > 0 { format!(" Drains refused {refused} and cut {cut}.") } else { String::new() };
+        let reset = if *reset > 0 { format!(", {reset} reset unread") } else { String::new() };
+        format!(
+            "{faults} faults. {completed} replies completed, {failed} failed, {wrong} wrong, {hung_up} left early{reset}.\
+             {drained} {bills} bills, {wrong_bills} wrong."
+        )
+    }
+}
+
+fn milliseconds(start: Instant, time: Instant) -> f64 {
+    time.saturating_duration_since(start).as_secs_f64() * 1000.0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::ledger::Due;
+    use super::*;
+
+    /// Each reply has a token every millisecond.
+    fn lane(replies_ms: &[(u32, u32)]) -> Lane {
+        let reply = |&(first, last): &(u32, u32)| Reply {
+            sent_ms: 0.0,
+            arrivals_ms: (first..=last).map(f64::from).collect(),
+            ended_ms: last.into(),
+            ending: Ending::Complete,
+            difference: None,
+            due: Due::default(),
+        };
+        Lane { is_streamed: true, replies: replies_ms.iter().map(reply).collect() }
+    }
+
+    #[test]
+    fn one_stream_that_waits_for_its_first_token_shows_among_others_that_flow() {
+        let start = Instant::now();
+        let at = |ms| start + Duration::from_millis(ms);
+        let record = Record { controls: vec![start], rounds: vec![vec![(Fault::StopKeeper, at(1000))]] };
+        let lanes = [lane(&[(1, 2000)]), lane(&[(5, 1010), (1410, 2000)])];
+        let windows = windows(&record, &lanes, start, at(2000));
+        assert_eq!(Vec::from_iter(windows.iter().map(Window::longest_ms)), [5.0, 400.0]);
+    }
 }

@@ -1,0 +1,148 @@
+//! Goes through the rounds of faults, with the changes to the configuration file and the restarts that they need.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Instant;
+use std::{fs, thread};
+
+use anyhow::{Context, Result, ensure};
+use indicatif::ProgressBar;
+use serde_json::Value;
+
+use super::clients::Target;
+use super::inject::{self, Round};
+use super::{Fault, Plan, Step, fault};
+use crate::Server;
+
+/// Beyond the longest reply: room for any prompt.
+const CONTEXT_MARGIN: usize = 256;
+
+/// When things happened.
+#[derive(Default)]
+pub struct Record {
+    /// The starts of the intervals with no fault, which come first.
+    pub controls: Vec<Instant>,
+    pub rounds: Vec<Vec<(Fault, Instant)>>,
+}
+
+/// The server's configuration file.
+#[derive(Default)]
+pub struct Config {
+    model: String,
+    max_model_len: Option<usize>,
+    reloads: usize,
+    cuts_drains: bool,
+}
+
+impl Config {
+    pub fn new(model: &str) -> Self {
+        Self { model: model.into(), ..Self::default() }
+    }
+
+    pub fn toml(&self) -> String {
+        let context = self.max_model_len.map(|len| format!("max_model_len = {len}\n")).unwrap_or_default();
+        let (drain, queue_s) = (if self.cuts_drains { "1ms" } else { "2m" }, 300 + self.reloads);
+        // A JSON string is a TOML string too.
+        let source = Value::from(self.model.as_str());
+        format!(
+            "[limits]\ndrain_timeout = '{drain}'\nqueue_timeout = '{queue_s}s'\n[[models]]\nsource = {source}\n{context}"
+        )
+    }
+}
+
+struct Campaign<'a> {
+    plan: &'a Plan,
+    target: &'a Target,
+    config: Mutex<Config>,
+    context: usize,
+}
+
+/// Rounds keep their pace, unless the server has not recovered yet. `record` also has those before an error.
+pub fn run(server: &mut Server, plan: &Plan, target: &Target, record: &mut Record) -> Result<()> {
+    let context = server.status()?.models[0].max_model_len.min(plan.tokens as usize + CONTEXT_MARGIN);
+    let campaign = Campaign { plan, target, config: Mutex::new(Config::new(&plan.model)), context };
+    let (rounds, progress) = (fault::schedule(plan), ProgressBar::new(plan.faults as u64));
+    for _ in 0..(rounds.len() / 4).clamp(3, 20) {
+        record.controls.push(Instant::now());
+        thread::sleep(plan.interval);
+    }
+    for (steps, number) in rounds.iter().zip(1..) {
+        let name = || Vec::from_iter(steps.iter().map(|step| step.fault.names().0)).join(" + ");
+        campaign.round(server, steps, record).with_context(|| format!("round {number} ({})", name()))?;
+        progress.inc(steps.len() as u64);
+    }
+    progress.finish_and_clear();
+    Ok(())
+}
+
+impl Campaign<'_> {
+    /// Returns when the next one is due.
+    fn round(&self, server: &mut Server, steps: &[Step], record: &mut Record) -> Result<()> {
+        let has = |fault| steps.iter().any(|step| step.fault == fault);
+        if has(Fault::DrainTimeout) {
+            self.edit(server, |config| config.cuts_drains = true)?;
+            inject::wait(server, "a reload", || inject::reload(server))?;
+        }
+        let round = Round::prepare(server, steps)?;
+        // As planned, until it is known better.
+        let start = Instant::now();
+        record.rounds.push(steps.iter().map(|step| (step.fault, start + step.delay)).collect());
+        let struck = round.strike(|fault| self.lead_up_to(fault, server, steps.len() == 1))?;
+        record.rounds.pop();
+        record.rounds.push(struck);
+
+        if has(Fault::Drain) || has(Fault::DrainTimeout) {
+            inject::wait_for_end("the draining server", server.command_pid())?;
+            let exit = server.wait_for_exit()?;
+            ensure!(exit.success() || steps.len() > 1, "the drain ended with {exit}");
+            self.edit(server, |config| config.cuts_drains = false)?;
+            server.run_again()?;
+            self.target.restarted(&server.client.url);
+        }
+        if has(Fault::ReplaceModel) {
+            let wanted = self.config.lock().unwrap_or_else(PoisonError::into_inner).max_model_len;
+            let served = server.status()?.models.first().map(|model| model.max_model_len);
+            ensure!(served == wanted, "the reload has succeeded, but the old model is served");
+        }
+        // So that the next round strikes streams that flow, and is not blamed for this one's silence.
+        self.target.watch_streams();
+        thread::sleep(self.plan.interval.saturating_sub(start.elapsed()).max(self.plan.interval / 2));
+        inject::wait(server, "the streams to go on", || {
+            let waiting = self.target.waiting_streams();
+            ensure!(waiting == 0, "{waiting} get nothing");
+            Ok(())
+        })?;
+        self.target.allow_no_resets();
+        Ok(())
+    }
+
+    fn lead_up_to(&self, fault: Fault, server: &Server, is_alone: bool) -> Result<()> {
+        // The gateway accepts connections only in a keeper's stead.
+        let is_gateways = matches!(fault, Fault::KillGateway | Fault::StopGateway) && !is_alone;
+        if is_gateways || matches!(fault, Fault::KillKeeper | Fault::StopKeeper) {
+            self.target.allow_a_reset();
+        }
+        match fault {
+            Fault::KillExecutor | Fault::StopExecutor if self.plan.breaks_recovery => inject::lose_kv_pages(server),
+            Fault::Reload => self.edit(server, |config| config.reloads += 1),
+            Fault::ReplaceModel => self.edit(server, |config| {
+                // It goes round in more steps than a round has faults.
+                let last = config.max_model_len.filter(|&len| len + 8 > self.context);
+                config.max_model_len = Some(last.unwrap_or(self.context) - 1);
+            }),
+            Fault::Drain | Fault::DrainTimeout => {
+                self.target.draining(fault);
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// A keeper may read the file at any moment, so it changes at once.
+    fn edit(&self, server: &Server, change: impl FnOnce(&mut Config)) -> Result<()> {
+        let mut config = self.config.lock().unwrap_or_else(PoisonError::into_inner);
+        change(&mut config);
+        let draft = server.config_path().with_extension("new");
+        fs::write(&draft, config.toml())?;
+        Ok(fs::rename(draft, server.config_path())?)
+    }
+}

@@ -1,0 +1,54 @@
+//! How long single streams wait. Merged with the others, a stream that stalls would not show.
+
+use super::clients::Lane;
+
+/// A time in which one stream got no token.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Silence {
+    pub from_ms: f64,
+    pub length_ms: f64,
+}
+
+/// The lane's longest in each window, which lasts until the next one starts. A client asks again as soon as a reply
+/// has ended, so the wait for a first token is a silence like any other, and so is the time lost on failed requests.
+pub fn longest(lane: &Lane, starts_ms: &[f64], end_ms: f64) -> Vec<Silence> {
+    let arrivals = lane.replies.iter().flat_map(|reply| reply.arrivals_ms.iter().copied());
+    let last = lane.replies.last().map_or(end_ms, |reply| reply.ended_ms.max(end_ms));
+    longest_between(arrivals.chain([last]), starts_ms, end_ms)
+}
+
+/// A silence is never cut at a window's edge. It counts whole wherever half of it lies, or it fills half a window.
+fn longest_between(times_ms: impl Iterator<Item = f64>, starts_ms: &[f64], end_ms: f64) -> Vec<Silence> {
+    let (mut longest, mut from_ms) = (vec![Silence::default(); starts_ms.len()], 0.0);
+    for to_ms in times_ms {
+        let silence = Silence { from_ms, length_ms: to_ms - from_ms };
+        let first = starts_ms.partition_point(|&start| start <= from_ms).saturating_sub(1);
+        for (window, &start) in starts_ms.iter().enumerate().skip(first).take_while(|&(_, &start)| start < to_ms) {
+            // The last window has all that begins before the end.
+            let end = starts_ms.get(window + 1).copied().unwrap_or(if from_ms < end_ms { f64::MAX } else { end_ms });
+            let overlap = to_ms.min(end) - from_ms.max(start);
+            if overlap >= silence.length_ms.min(end - start) / 2.0 && silence.length_ms > longest[window].length_ms {
+                longest[window] = silence;
+            }
+        }
+        from_ms = to_ms;
+    }
+    longest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn lengths(times_ms: &[f64]) -> Vec<f64> {
+        let silences = longest_between(times_ms.iter().copied(), &[0.0, 100.0, 200.0], 300.0);
+        silences.iter().map(|silence| silence.length_ms).collect()
+    }
+
+    #[test]
+    fn a_silence_counts_whole_and_for_the_window_that_has_most_of_it() {
+        assert_eq!(lengths(&[50.0, 99.0, 210.0, 240.0, 300.0]), [50.0, 111.0, 60.0]);
+        assert_eq!(lengths(&[10.0, 290.0, 300.0]), [280.0; 3]);
+        assert_eq!(lengths(&[90.0, 190.0, 290.0, 900.0, 2000.0]), [90.0, 100.0, 610.0]);
+    }
+}
