@@ -1,5 +1,6 @@
 //! `standfast chaos`, which brings its own server.
 
+use std::io::Read;
 use std::process::{Command, Output, Stdio};
 
 use serde_json::Value;
@@ -31,7 +32,7 @@ fn drawn(arguments: &str, exit_code: i32) -> [String; 3] {
 
 #[test]
 fn every_kind_of_fault_is_survived_and_drawn() {
-    let [text, _, picture] = drawn("--seed 1 --faults 10 --every 200ms", 0);
+    let [text, _, picture] = drawn("--seed 1 --faults 10 --every 200ms --tokens 60", 0);
     for row in ["none (control)", "E  kill executor", "k  stop keeper", "U  upgrade", "M  replace model", "stream 4"] {
         assert!(text.contains(row), "{row} in {text}");
     }
@@ -51,7 +52,7 @@ fn a_hail_of_kills_leaves_no_trace() {
 
 #[test]
 fn two_faults_at_once_with_drains_change_no_byte_and_no_bill() {
-    let outcome = outcome("--seed 4 --faults 12 --at-once 2 --drains 2 --every 100ms");
+    let outcome = outcome("--seed 4 --faults 12 --at-once 2 --drains 2 --every 100ms --tokens 60");
     let count = |name: &str| outcome[name].as_u64().unwrap();
     assert_eq!(outcome["faults"].as_array().unwrap().last().unwrap()["round"], 6);
     assert!(count("completed") > 0 && count("refused") + count("cut") > 0, "{outcome}");
@@ -74,27 +75,31 @@ fn a_broken_recovery_is_caught_and_looks_failed() {
     assert!(["FAILED: ", "wrong replies: ", "wrong reply"].iter().all(|label| picture.contains(label)));
 }
 
-#[test]
-fn a_wrong_bill_is_caught() {
-    let folder = tempfile::tempdir().unwrap();
-    let mut command = Command::new(BINARY);
-    command.args("chaos --faults 1 --only reload --every 500ms".split(' ')).env("TMPDIR", folder.path());
-    let run = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    let overcharge = r#"
+/// Has the ledger of a server under the given folder overcharge one tenant's first complete request by a token.
+const OVERCHARGE: &str = r#"
 import glob, sqlite3, sys, time
-sql = """UPDATE requests SET completion_tokens = completion_tokens + 1000
-    WHERE number = (SELECT min(number) FROM requests WHERE tenant = 'plain')"""
+print(flush=True)
 while True:
     try:
-        [path] = glob.glob(sys.argv[1] + "/*/state/standfast.db")
-        if sqlite3.connect(path, isolation_level=None).execute(sql).rowcount:
-            break
+        [path] = glob.glob(sys.argv[1] + "/.tmp*/state/standfast.db")
+        sqlite3.connect(path).executescript("""
+            CREATE TRIGGER overcharge AFTER INSERT ON requests BEGIN
+                UPDATE requests SET completion_tokens = completion_tokens + 1 WHERE id = new.id
+                AND number = (SELECT min(number) FROM requests WHERE tenant = 'plain' AND outcome = 'complete');
+            END""")
+        break
     except (ValueError, sqlite3.OperationalError):
-        pass
-    time.sleep(0.05)
+        time.sleep(0.02)
 "#;
-    let mut editor = Command::new("python3").args(["-c", overcharge]).arg(folder.path()).spawn().unwrap();
-    let output = run.wait_with_output().unwrap();
+
+#[test]
+fn a_bill_that_is_wrong_by_one_token_is_caught() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut python = Command::new("python3");
+    let mut editor = python.args(["-c", OVERCHARGE]).arg(folder.path()).stdout(Stdio::piped()).spawn().unwrap();
+    editor.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    let arguments = "chaos --seed 5 --faults 1 --only reload --every 200ms --tokens 20".split(' ');
+    let output = Command::new(BINARY).args(arguments).env("TMPDIR", folder.path()).output().unwrap();
     editor.kill().unwrap();
     editor.wait().unwrap();
     let errors = String::from_utf8(output.stderr).unwrap();
