@@ -1,6 +1,5 @@
-//! The status as it is now. Only a keeper publishes it, so without one the last status has to be checked.
+//! The status as it is now. The keeper's lacks what only the gateway knows, and stands still without a keeper.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, process};
 
@@ -17,24 +16,26 @@ enum Life {
     Ended,
 }
 
-pub fn current(gateway: &Gateway) -> Arc<Status> {
-    let published = gateway.status.load_full();
-    if has_keeper(&published) && gateway.is_watched.load(Relaxed) {
-        return published;
+pub fn current(gateway: &Gateway) -> Status {
+    let mut status = Status::clone(&gateway.status.load());
+    let health = || gateway.directory.check_ready().and_then(|()| gateway.books.check_health());
+    status.refusal = status.state_dir_error.clone().or_else(|| health().err().map(|error| error.to_string()));
+    if has_keeper(&status) && gateway.is_watched.load(Relaxed) {
+        return status;
     }
     let is_leased = |lane| gateway.model(lane).is_some_and(|model| model.desk.journal().leases()[0].is_held());
-    Arc::new(corrected(Status::clone(&published), process::id(), life, is_leased))
+    corrected(status, is_leased)
 }
 
 fn has_keeper(status: &Status) -> bool {
     status.processes.iter().any(|process| process.role == Role::Keeper)
 }
 
-fn corrected(mut status: Status, own_pid: u32, life: impl Fn(u32) -> Life, is_leased: impl Fn(u64) -> bool) -> Status {
+fn corrected(mut status: Status, is_leased: impl Fn(u64) -> bool) -> Status {
     status.processes.retain(|process| life(process.pid) != Life::Ended);
     status.keeper_stalled = has_keeper(&status);
     // Only the active gateway answers.
-    status.processes.iter_mut().filter(|process| process.pid == own_pid).for_each(|own| own.role = Role::Gateway);
+    status.processes.iter_mut().filter(|listed| listed.pid == process::id()).for_each(|own| own.role = Role::Gateway);
     for lane in status.models.iter_mut().chain(&mut status.dedicated).filter(|lane| lane.ready && !lane.parked) {
         let find = |role| status.processes.iter().position(|process| process.role == role && works_for(process, lane));
         // A standby takes the lease within moments of its executor's death.

@@ -105,7 +105,7 @@ def test_a_fault_of_the_servers_files_is_shown_with_its_cause(server, page):
     page.goto(server.url)
     expect(page.get_by_role("status")).to_have_text("Degraded")
     expect(page.get_by_role("alert")).to_contain_text(MARKUP)
-    status["state_dir_error"] = "/state is read-only"
+    status["refusal"] = "/state is read-only"
     expect(page.get_by_role("status")).to_have_text("Refusing requests")
     expect(page.get_by_role("alert")).to_have_text("/state is read-only")
 

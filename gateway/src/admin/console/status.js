@@ -24,7 +24,7 @@ import { bytes, clock, duration, whole } from "./format.js";
  * @property {boolean} upgrading
  * @property {boolean} keeper_stalled
  * @property {string | null} config_error
- * @property {string | null} state_dir_error
+ * @property {string | null} refusal
  * @property {(Post & {pid: number, device: string | null})[]} processes
  * @property {Lane[]} models
  * @property {Lane[]} dedicated
@@ -70,7 +70,7 @@ export function condition(status) {
   const trouble = !hasKeeper ? "has ended" : status.keeper_stalled ? "makes no progress" : "";
   const explanation = trouble && `The keeper ${trouble}. No process is replaced until there is a new one.`;
   if (!status.models.some(({ ready }) => ready)) return ["No model serves", "bad", explanation];
-  if (status.state_dir_error) return ["Refusing requests", "bad", status.state_dir_error];
+  if (status.refusal) return ["Refusing requests", "bad", status.refusal];
   if (trouble) return [hasKeeper ? "Keeper stalled" : "No keeper", "warning", explanation];
   if (status.config_error) return ["Degraded", "warning", `The last good configuration runs: ${status.config_error}`];
   const isWhole = !status.backoffs.length && [...status.models, ...status.dedicated].every(({ ready }) => ready);
