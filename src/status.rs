@@ -120,7 +120,7 @@ fn tables(status: &Status) -> String {
     }
     let errors = [
         ("The last good configuration is in use", &status.config_error),
-        ("New requests are refused", &status.state_dir_error),
+        ("New requests are refused", &status.refusal),
     ];
     for (effect, error) in errors {
         tables.extend(error.as_ref().map(|error| format!("{effect}: {}\n", crate::table::printable(error))));

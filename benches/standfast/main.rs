@@ -117,7 +117,7 @@ fn main() -> Result<()> {
     };
     // How well guesses do depends on the text, so all other figures are without them.
     let plain = ["--no-speculation"];
-    let mut server = start(&plain)?;
+    let server = start(&plain)?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
         Benchmark::Speed { peer } => speed::run(&server, threads, &peer),
@@ -128,7 +128,7 @@ fn main() -> Result<()> {
         Benchmark::Embeddings { python } => embeddings::run(&server, &model, threads, &python),
         Benchmark::Scaling => scaling::run(&server),
         Benchmark::Gateway => gateway::run(&server),
-        Benchmark::Pause { fault, times } => pause::run(&mut server, fault, times),
+        Benchmark::Pause { fault, times } => pause::run(&server, fault, times),
         Benchmark::Overhead => overhead::run(&server),
         Benchmark::Monitoring => monitoring::run(&server),
         Benchmark::Footprint => footprint::run(&server),

@@ -34,6 +34,8 @@ pub struct Status {
     pub config_error: Option<String>,
     /// Why the state directory cannot be used. New requests are refused meanwhile.
     pub state_dir_error: Option<String>,
+    /// Why new requests are refused for every model: that, or trouble with the store. The gateway sets this.
+    pub refusal: Option<String>,
 }
 
 impl Status {

@@ -37,7 +37,7 @@ pub async fn route(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -
     let has_token = is_admin || guard::is_monitor(&gateway, &request);
     let page = match request.uri().path() {
         _ if !is_loopback && !has_token => return Err(ApiError::Unauthorized),
-        "/admin/status" if has_token => body::json(&*live_status::current(&gateway)),
+        "/admin/status" if has_token => body::json(&live_status::current(&gateway)),
         "/admin/status" => body::json(&redact::status(&live_status::current(&gateway))),
         "/metrics" if has_token => body::text(observe::CONTENT_TYPE, observe::render(&gateway)),
         "/metrics" => body::text(observe::CONTENT_TYPE, redacted_metrics(&gateway)),

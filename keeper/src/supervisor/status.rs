@@ -55,6 +55,7 @@ impl Supervisor<'_> {
             has_served_all: false,
             upgrading: self.posts().any(Post::is_outdated),
             keeper_stalled: false,
+            refusal: None,
             processes: self.processes(),
             models: lanes(Tenure::Serving, Option::is_none),
             dedicated: lanes(Tenure::Serving, Option::is_some),
