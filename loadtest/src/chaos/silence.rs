@@ -24,9 +24,10 @@ fn longest_between(times_ms: impl Iterator<Item = f64>, starts_ms: &[f64], end_m
         let silence = Silence { from_ms, length_ms: to_ms - from_ms };
         let first = starts_ms.partition_point(|&start| start <= from_ms).saturating_sub(1);
         for (window, &start) in starts_ms.iter().enumerate().skip(first).take_while(|&(_, &start)| start < to_ms) {
+            let end = starts_ms.get(window + 1).copied().unwrap_or(end_ms);
             // The last window has all that begins before the end.
-            let end = starts_ms.get(window + 1).copied().unwrap_or(if from_ms < end_ms { f64::MAX } else { end_ms });
-            let overlap = to_ms.min(end) - from_ms.max(start);
+            let is_last = window + 1 == starts_ms.len() && from_ms < end_ms;
+            let overlap = if is_last { to_ms } else { to_ms.min(end) } - from_ms.max(start);
             if overlap >= silence.length_ms.min(end - start) / 2.0 && silence.length_ms > longest[window].length_ms {
                 longest[window] = silence;
             }
