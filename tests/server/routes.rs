@@ -81,6 +81,8 @@ fn a_template_gets_its_variables_and_fails_only_its_own_request() {
     let folder = Folder::tiny_llama();
     let cases = [
         ("loops", "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "too many steps"),
+        ("sorts", "{% for i in range(9999) %}{{ range(99999) | sort | length }}{% endfor %}", "too long"),
+        ("searches", "{% set s = 'xy' * 400000 %}{% for i in range(9999) if 'xyy' in s[1:] %}{% endfor %}", "too long"),
         ("floods", "{% for i in range(999) %}{{ 'x' * 999999 }}{% endfor %}", "writes too much"),
         (
             "doubles",

@@ -1,10 +1,11 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use minijinja::{Error, Value, context};
 use serde_json::json;
 
-use super::jinja::Program;
+use super::jinja::{Limits, Program};
 use super::tools::{self, CallFormat};
 use super::{Chat, Reasoning};
 
@@ -16,6 +17,11 @@ const STEPS_MAX: u64 = 20_000_000;
 const OUTPUT_BYTES: usize = 1 << 20;
 const OUTPUT_GROWTH: usize = 4;
 const OUTPUT_BYTES_PER_VALUE: usize = 256;
+/// Its processor time. For a chat small enough to be rendered on the serving thread, that is less than a hang.
+const TIME: Duration = Duration::from_millis(250);
+const TIME_NS_PER_VALUE: u64 = 50_000;
+const TIME_NS_PER_BYTE: u64 = 100;
+const TIME_MAX: Duration = Duration::from_secs(5);
 /// The variables by which templates turn thinking on and off.
 const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
@@ -49,7 +55,7 @@ impl Template {
         }
         let (calls, reasons) =
             (CallFormat::of_template(&source), source.contains("</think>") || source.contains("<think>"));
-        let program = Program::compile(source, named_tokens)?;
+        let program = Program::compile(&source, named_tokens)?;
         let switches = THINKING_SWITCHES.into_iter().filter(|name| program.reads(name)).collect();
         Ok(Self { program, calls, reasons, switches, systems: OnceLock::new() })
     }
@@ -117,11 +123,13 @@ impl Template {
     fn run(&self, Chat { messages, tools, variables, add_generation_prompt }: &Chat) -> Result<String, Error> {
         let (values, bytes) = measure(messages.iter().chain(tools).chain(variables.values()));
         let (tools, variables) = (Some(tools).filter(|tools| !tools.is_empty()), Value::from_serialize(variables));
-        self.program.run(
-            context! { messages, add_generation_prompt, tools, ..variables },
-            STEPS_MAX.min(STEPS + STEPS_PER_VALUE * values as u64),
-            OUTPUT_BYTES + OUTPUT_GROWTH * bytes + OUTPUT_BYTES_PER_VALUE * values,
-        )
+        let time_for_size = Duration::from_nanos(TIME_NS_PER_VALUE * values as u64 + TIME_NS_PER_BYTE * bytes as u64);
+        let limits = Limits {
+            steps: STEPS_MAX.min(STEPS + STEPS_PER_VALUE * values as u64),
+            bytes: OUTPUT_BYTES + OUTPUT_GROWTH * bytes + OUTPUT_BYTES_PER_VALUE * values,
+            processor_time: TIME_MAX.min(TIME + time_for_size),
+        };
+        self.program.run(context! { messages, add_generation_prompt, tools, ..variables }, limits)
     }
 }
 

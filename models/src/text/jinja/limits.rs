@@ -1,13 +1,16 @@
-//! The sizes that the template on this thread may reach.
+//! The sizes and the time that the template on this thread may reach.
 
 use std::cell::Cell;
+use std::time::Duration;
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, Value};
+use standfast_ipc::{monotonic_now, thread_time};
 
 use super::operators::List;
 use super::refusal;
 
+pub const WORKS_TOO_MUCH: &str = "it takes too many steps, or too long";
 pub const WRITES_TOO_MUCH: &str = "it writes too much";
 /// What a value counts besides its text.
 pub const VALUE_BYTES: usize = 8;
@@ -15,16 +18,38 @@ pub const VALUE_BYTES: usize = 8;
 const DEPTH_MAX: usize = 160;
 /// Text counts again each time that a macro or a `set` block passes it on.
 const WRITES_PER_BYTE: usize = 4;
-const SMALL_BYTES: usize = 4096;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub steps: u64,
+    /// For its text, and for any value on the way.
+    pub bytes: usize,
+    /// One step can search or copy the whole chat, so their count alone does not bound this.
+    pub processor_time: Duration,
+}
 
 thread_local! {
     static BYTES_MAX: Cell<usize> = const { Cell::new(0) };
     static WRITABLE_BYTES: Cell<usize> = const { Cell::new(0) };
+    /// On the thread's clock.
+    static DEADLINE: Cell<Duration> = const { Cell::new(Duration::ZERO) };
+    /// On the monotonic clock, which is cheaper to read and never slower.
+    static NEXT_LOOK: Cell<Duration> = const { Cell::new(Duration::ZERO) };
 }
 
-pub fn begin(bytes_max: usize) {
-    BYTES_MAX.set(bytes_max);
-    WRITABLE_BYTES.set(bytes_max * WRITES_PER_BYTE);
+pub fn begin(Limits { bytes, processor_time, .. }: Limits) {
+    BYTES_MAX.set(bytes);
+    WRITABLE_BYTES.set(bytes * WRITES_PER_BYTE);
+    DEADLINE.set(thread_time() + processor_time);
+    NEXT_LOOK.set(monotonic_now() + processor_time);
+}
+
+pub fn check_time() -> Result<(), Error> {
+    let now = monotonic_now();
+    if now >= NEXT_LOOK.get() {
+        NEXT_LOOK.set(now + DEADLINE.get().checked_sub(thread_time()).ok_or_else(|| refusal(WORKS_TOO_MUCH))?);
+    }
+    Ok(())
 }
 
 pub fn count_written(bytes: usize) -> Result<(), Error> {
@@ -48,11 +73,8 @@ pub fn size(value: &Value) -> Result<usize, Error> {
 }
 
 pub fn checked(value: Value) -> Result<Value, Error> {
+    check_time()?;
     size(&value).map(|_| value)
-}
-
-pub fn is_small(value: &Value) -> bool {
-    subtract(value, &mut { SMALL_BYTES }, 0).is_some()
 }
 
 fn subtract(value: &Value, left: &mut usize, depth: usize) -> Option<()> {

@@ -13,10 +13,14 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Mutex, PoisonError};
 
-use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Vm, WhitespaceConfig};
+use minijinja::machinery::{self, CodeGenerator, Instruction, Instructions, Token, Vm, WhitespaceConfig};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
+pub use self::limits::Limits;
+
 const NAME: &str = "chat_template";
+const WHITESPACE: WhitespaceConfig =
+    WhitespaceConfig { trim_blocks: true, lstrip_blocks: true, keep_trailing_newline: false };
 /// The most instructions that stand for one of the template's own, other than a filter with `*args`.
 const FUEL_PER_STEP: u64 = 3;
 
@@ -27,11 +31,10 @@ pub struct Program {
 }
 
 impl Program {
-    pub fn compile(source: String, globals: &BTreeMap<String, String>) -> Result<Self, Error> {
-        let source = intern(source);
-        let whitespace = WhitespaceConfig { trim_blocks: true, lstrip_blocks: true, keep_trailing_newline: false };
+    pub fn compile(source: &str, globals: &BTreeMap<String, String>) -> Result<Self, Error> {
+        let source = intern(defer_products(source));
         let mut generator = CodeGenerator::new(NAME, source);
-        generator.compile_stmt(&machinery::parse(source, NAME, Default::default(), whitespace)?);
+        generator.compile_stmt(&machinery::parse(source, NAME, Default::default(), WHITESPACE)?);
         let (main, blocks) = generator.finish();
 
         let mut environment = Environment::new();
@@ -61,22 +64,36 @@ impl Program {
         first_use == Some(true)
     }
 
-    /// Neither its text nor any value on the way may be larger than `bytes_max`.
-    pub fn run(&self, context: Value, steps_max: u64, bytes_max: usize) -> Result<String, Error> {
+    pub fn run(&self, context: Value, limits: Limits) -> Result<String, Error> {
         let (mut environment, mut text) = (self.environment.clone(), String::new());
-        environment.set_fuel(Some(steps_max * FUEL_PER_STEP));
-        limits::begin(bytes_max);
+        environment.set_fuel(Some(limits.steps * FUEL_PER_STEP));
+        limits::begin(limits);
         let mut output = machinery::make_string_output(&mut text);
         let outcome = Vm::new(&environment).eval(&self.main, context, &self.blocks, &mut output, AutoEscape::None);
         let outcome = outcome.map(drop);
         drop(output);
         match outcome {
-            Ok(()) if text.len() > bytes_max => Err(refusal(limits::WRITES_TOO_MUCH)),
+            Ok(()) if text.len() > limits.bytes => Err(refusal(limits::WRITES_TOO_MUCH)),
             Ok(()) => Ok(text),
-            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(refusal("it takes too many steps")),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(refusal(limits::WORKS_TOO_MUCH)),
             Err(error) => Err(error),
         }
     }
+}
+
+/// The compiler works out constant expressions, such as `'x' * 1000000000`, outside all limits. It calls no filter, so
+/// each product gets a further factor of 1 that comes from one.
+fn defer_products(source: &str) -> String {
+    let (mut deferred, mut copied, mut begins_argument) = (String::new(), 0, false);
+    // The parser reports any error.
+    for (token, span) in machinery::tokenize(source, false, Default::default(), WHITESPACE).map_while(Result::ok) {
+        if matches!(token, Token::Mul) && !begins_argument {
+            deferred.extend([&source[copied..span.end_offset as usize], " 1|int *"]);
+            copied = span.end_offset as usize;
+        }
+        begins_argument = matches!(token, Token::ParenOpen | Token::Comma);
+    }
+    deferred + &source[copied..]
 }
 
 fn instrument(original: &Instructions<'static>) -> Instructions<'static> {
@@ -120,11 +137,8 @@ fn replace(instruction: &Instruction<'static>) -> Vec<Instruction<'static>> {
         ApplyFilter(name, None, _) => {
             vec![LoadConst(Value::from(1)), Add, LoadConst(Value::from(*name)), Swap, ApplyFilter("|", None, !0)]
         }
-        // The compiler has already worked out expressions such as `[0] * 1000000000`.
-        LoadConst(value) if limits::is_small(value) => vec![instruction.clone()],
-        LoadConst(_) | BuildList(_) | BuildMap(_) | CallFunction(..) | CallObject(_) => {
-            vec![instruction.clone(), call("?", 1)]
-        }
+        BuildList(_) | BuildMap(_) | CallFunction(..) | CallObject(_) => vec![instruction.clone(), call("?", 1)],
+        Iterate(_) => vec![instruction.clone(), call("{%", 1)],
         _ => vec![instruction.clone()],
     }
 }

@@ -38,6 +38,7 @@ pub fn add_to(environment: &mut Environment<'_>) {
     environment.add_filter("%", remainder);
     environment.add_filter("~", |left: &Value, right: &Value| add(&python::text(left)?, &python::text(right)?));
     environment.add_filter("?", limits::checked);
+    environment.add_filter("{%", |item: &Value| limits::check_time().map(|()| item.clone()));
     environment.add_filter("{{", |value: &Value| {
         let text = python::text(value)?;
         limits::count_written(text.as_str().map_or(0, str::len)).map(|()| text)

@@ -1,10 +1,13 @@
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::*;
 
 fn render(source: &str) -> Result<String, Error> {
     let context = json!({"tools": null, "m": {"b": ["é'", 1e-7, null, true], "a": {}}, "s": "é a b", "n": 3});
-    Program::compile(source.into(), &BTreeMap::new())?.run(Value::from_serialize(context), 100_000, 1 << 16)
+    let limits = Limits { steps: 100_000, bytes: 1 << 16, processor_time: Duration::from_secs(60) };
+    Program::compile(source, &BTreeMap::new())?.run(Value::from_serialize(context), limits)
 }
 
 /// The expected texts are those of Jinja2 3.1.6, set up as transformers does.
@@ -26,6 +29,7 @@ fn values_behave_as_in_python() {
         (r"{{ s.split()|map('upper')|join('-') }} {{ '-'.join(s.split()) }} {{ s|replace(*['a', 'c']) }} {{ m.items()|map('first')|list }} {{ '{}!'.format(n) }}", "É-A-B é-a-b é c b ['b', 'a'] 3!"),
         (r"{% macro f(k, end='.') %}{% if k %}{{ k }}{{ f(k - 1) }}{% else %}{{ end }}{% endif %}{% endmacro %}{{ f(n) }}{% set t %}{{ n }}!{% endset %}{{ t }}{% filter upper %}a{% endfilter %}", "321.3!A"),
         (r"{% set ns = namespace(l=[]) %}{% for i in range(9) if i % 2 %}{% if i > 5 %}{% break %}{% endif %}{% set ns.l = ns.l + [i] %}{% endfor %}{{ ns.l }}{{ ns.l[-1] }}{{ ns.l == [1, 3, 5] }}{{ 3 in ns.l }}", "[1, 3, 5]5TrueTrue"),
+        (r"é * {{ 2 * 'é*' }} {{ 7 // 2 * -2 }} {{ 7 % 4 * 2 ** 2 }} {{ s|length * 1.5 }} {{ range(*[2])|list*2 }} {{ s.replace('a', *['c']) }}{# * #}{% raw %} {{ 1 * 2 }}{% endraw %}", "é * é*é* -6 12 7.5 [0, 1, 0, 1] é c b {{ 1 * 2 }}"),
         (r"{% for i in [[n, [4]], 5] recursive %}{{ '(' + loop(i) + ')' if i is iterable else i }}{% endfor %}", "(3(4))5"),
     ];
     for (source, expected) in cases {
@@ -62,6 +66,8 @@ fn no_value_can_grow_without_bound() {
         "{% set v %}{% for i in range(5000) %}A line of text that is long enough to fill the room for it.{% endfor %}{% endset %}",
         "{% set ns = namespace() %}{% set ns.v = ns %}{{ ns|upper }}{% set ns.v = 0 %}",
         "{{ ([0] * 1000000000000)|list }}",
+        "{{ ([0] * 1000000000000) ~ '' }}",
+        "{{ 'y' in 'x' * 99999999 }}",
         "{{ s|indent(width=1000000000000) }}",
         "{{ s|batch(1000000000000) }}",
         "{{ s|slice(1000000000000) }}",
