@@ -137,7 +137,7 @@ fn convert(
     let mut facts = ModelFacts {
         weight_bytes: 0,
         vocabulary: vocab_size,
-        vector_len: pooling.map_or(0, |_| program.result_width()),
+        vector_len: config.sentences.as_ref().map_or(0, |sentences| sentences.dimensions),
         context_max: config.context_max(),
         page_tokens: PAGE_TOKENS,
         page_bytes: target(order).page_bytes(&program.attention) as u64,

@@ -23,6 +23,8 @@ pub struct Sentences {
     pub pooling: Pooling,
     /// The longest text that the model was tuned for.
     pub tokens_max: Option<usize>,
+    /// The rest of a vector is cut off, after it has been given its length.
+    pub dimensions: usize,
     /// It goes before every text.
     prompt: String,
     lowers_case: bool,
@@ -66,15 +68,16 @@ impl Sentences {
         let tokenizer: TokenizerSettings = files.find_json("tokenizer_config.json")?.unwrap_or_default();
         let tokens_max = tokenizer.model_max_length.or(tokenizer.max_len).map(|tokens| tokens as usize);
         let pooling = Pooling { first_row_only: false, normalizes: true };
-        let mut sentences = Self { pooling, tokens_max, prompt: String::new(), lowers_case: false, tokenizer };
+        let mut sentences =
+            Self { pooling, tokens_max, dimensions: width, prompt: String::new(), lowers_case: false, tokenizer };
         if let Some(modules) = modules {
-            sentences.read_modules(files, &modules, width)?;
+            sentences.read_modules(files, &modules)?;
         }
         ensure!(sentences.tokens_max != Some(0), "model_max_length in tokenizer_config.json must be at least 1");
         Ok(sentences)
     }
 
-    fn read_modules(&mut self, files: &Files, modules: &[Module], width: usize) -> Result<()> {
+    fn read_modules(&mut self, files: &Files, modules: &[Module]) -> Result<()> {
         let kinds: Vec<_> = modules.iter().filter_map(|module| module.r#type.rsplit('.').next()).collect();
         self.pooling.normalizes = match kinds[..] {
             ["Transformer", "Pooling"] => false,
@@ -98,7 +101,8 @@ impl Sentences {
         }
 
         let model: ModelSettings = files.find_json(MODEL_FILE)?.unwrap_or_default();
-        ensure!(model.truncate_dim.is_none_or(|kept| kept >= width), "truncate_dim in {MODEL_FILE} is not supported");
+        ensure!(model.truncate_dim != Some(0), "truncate_dim in {MODEL_FILE} is 0");
+        self.dimensions = self.dimensions.min(model.truncate_dim.unwrap_or(usize::MAX));
         self.prompt = model.default_prompt()?;
         ensure!(
             self.prompt.is_empty() || pooling.get("include_prompt") != Some(&Value::Bool(false)),

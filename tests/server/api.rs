@@ -231,8 +231,12 @@ fn a_models_own_sampling_settings_are_its_defaults() {
     let response = post(&server.client, &json!({"instructions": "a", "input": "b", "max_output_tokens": 1}));
     assert_eq!([&response["temperature"], &response["top_p"]], [0.6, 0.8]);
 
-    folder.edit("generation_config.json", json!({"top_p": 80}));
-    refuses_to_start(model(&folder), &["generation_config.json", "top_p must be from 0 to 1"]);
+    let odd = json!({"temperature": null, "top_k": 3.0, "top_p": 80, "min_p": "0.1", "repetition_penalty": 0});
+    folder.write("generation_config.json", odd.to_string());
+    let server = serve(&folder);
+    assert_eq!(text(&server.client, &json!({})), text(&plain.client, &json!({"top_k": 3})));
+    let warning = "the top_p in generation_config.json is ignored, because it cannot be 80";
+    standfast_loadtest::wait_for("the warning", || server.log().unwrap().contains(warning).then_some(())).unwrap();
 }
 
 #[test]

@@ -185,8 +185,17 @@ fn the_default_prompt_goes_before_every_text() {
     refuses_to_start(model(&folder), &["include_prompt"]);
     folder.edit(SETTINGS, json!({"default_prompt_name": "passage"}));
     refuses_to_start(model(&folder), &[SETTINGS, "passage"]);
-    folder.edit(SETTINGS, json!({"truncate_dim": 16}));
-    refuses_to_start(model(&folder), &[SETTINGS, "truncate_dim"]);
+}
+
+#[test]
+fn truncate_dim_cuts_each_vector_and_does_not_scale_it_again() {
+    let (folder, body) = (Folder::copy_of("tiny-bert"), json!({"input": ["How do I keep a stream alive?", "a"]}));
+    let mut expected = embed(&serve(&folder).client, body.clone());
+    expected.iter_mut().for_each(|vector| vector.truncate(15));
+    folder.write("config_sentence_transformers.json", json!({"truncate_dim": 15}).to_string());
+    let server = serve(&folder);
+    assert_eq!(embed(&server.client, body), expected);
+    assert_eq!(server.client.get("/v1/models").unwrap().json["data"][0]["dimensions"], 15);
 }
 
 #[test]

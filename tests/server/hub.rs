@@ -4,7 +4,7 @@ mod mock;
 
 use std::fs::{self, File};
 use std::net::TcpListener;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
@@ -192,6 +192,39 @@ fn offline_a_file_that_was_never_fetched_is_not_taken_for_absent() {
     hub.launch(ID).start().unwrap();
     fs::remove_file(hub.cached(&format!("snapshots/{MAIN}/generation_config.json"))).unwrap();
     refuses_to_start(hub.launch(ID).env("HF_HUB_OFFLINE", "1"), &["generation_config.json", "does not say whether"]);
+}
+
+#[test]
+fn offline_a_cache_that_another_client_has_filled_is_enough() {
+    // With the files that such a client asks for and finds absent.
+    let filled = |files: &Path, absent: &[&str]| {
+        let hub = Hub::start();
+        let (snapshot, marks) = (hub.cached(&format!("snapshots/{MAIN}")), hub.cached(&format!(".no_exist/{MAIN}")));
+        for folder in [&hub.cached("snapshots"), &hub.cached("refs"), &marks] {
+            fs::create_dir_all(folder).unwrap();
+        }
+        std::os::unix::fs::symlink(files, snapshot).unwrap();
+        fs::write(hub.cached("refs/main"), MAIN).unwrap();
+        absent.iter().for_each(|name| fs::write(marks.join(name), "").unwrap());
+        hub
+    };
+    let offline = |hub: &Hub| hub.launch(ID).env("HF_HUB_OFFLINE", "1");
+    assert_eq!(answer_of(offline(&filled(&fixture("tiny-llama"), &[]))), expected("tiny-llama"));
+
+    let hub = filled(&fixture("tiny-roberta"), &["tokenizer_config.json", "sentence_bert_config.json"]);
+    let server = offline(&hub).start().unwrap();
+    check_vectors(&server.client, "tiny-roberta");
+    let warning = "going on without config_sentence_transformers.json";
+    wait_for("the warning", || server.log().unwrap().contains(warning).then_some(())).unwrap();
+    fs::create_dir(hub.cached("trees")).unwrap();
+    let list = json!({"format_version": 1, "files": {"config_sentence_transformers.json": {}}});
+    fs::write(hub.cached(&format!("trees/{MAIN}.json")), list.to_string()).unwrap();
+    refuses_to_start(offline(&hub), &["config_sentence_transformers.json"]);
+
+    let whole = Folder::tiny_llama();
+    fs::remove_file(whole.as_ref().join("generation_config.json")).unwrap();
+    whole.write(".gitattributes", "");
+    assert_eq!(answer_of(offline(&filled(whole.as_ref(), &[]))), expected("tiny-llama"));
 }
 
 #[test]

@@ -55,32 +55,32 @@ pub fn text(header: &Header) -> Result<TextSources> {
         chat_template,
         tool_template,
         named_tokens,
-        sampling: sampling(header)?,
+        sampling: sampling(header),
         default_prompt: String::new(),
     })
 }
 
 /// llama.cpp's converter copies these from `generation_config.json`.
-fn sampling(header: &Header) -> Result<SamplingDefaults> {
-    let number = |name: &str| {
-        let key = format!("general.sampling.{name}");
-        // By way of its shortest digits, so that 0.6 stays 0.6.
-        let digits = match header.0.metadata.get(&key) {
-            None => return Ok(None),
-            Some(gguf_file::Value::F32(number)) => number.to_string(),
-            Some(gguf_file::Value::I32(number)) => number.to_string(),
-            Some(_) => header.get::<usize>(&key)?.to_string(),
+fn sampling(header: &Header) -> SamplingDefaults {
+    let setting = |(name, key): (&str, &str)| {
+        let key = format!("general.sampling.{key}");
+        let value = match header.0.metadata.get(&key)? {
+            // By way of its shortest digits, so that 0.6 stays 0.6.
+            gguf_file::Value::F32(number) => json!(number.to_string().parse::<f64>().ok()),
+            gguf_file::Value::F64(number) => json!(number),
+            gguf_file::Value::I32(number) => json!(number),
+            _ => header.get::<usize>(&key).map_or(json!("of this type"), Value::from),
         };
-        anyhow::Ok(Some(digits.parse::<f64>()?))
+        Some((name.to_owned(), value))
     };
-    let defaults = SamplingDefaults {
-        temperature: number("temp")?,
-        top_k: number("top_k")?.map(|count| count as i64),
-        top_p: number("top_p")?,
-        min_p: number("min_p")?,
-        repetition_penalty: number("penalty_repeat")?,
-    };
-    defaults.checked().context("general.sampling is not valid")
+    let keys = [
+        ("temperature", "temp"),
+        ("top_k", "top_k"),
+        ("top_p", "top_p"),
+        ("min_p", "min_p"),
+        ("repetition_penalty", "penalty_repeat"),
+    ];
+    SamplingDefaults::read(&keys.into_iter().filter_map(setting).collect(), "general.sampling")
 }
 
 pub fn end_tokens(header: &Header) -> Result<Vec<usize>> {

@@ -67,12 +67,19 @@ impl Cache {
     }
 
     pub fn is_marked_absent(&self, commit: &str, name: &str) -> bool {
-        let is_unlisted = || {
-            let tree = fs::read(self.folder.join("trees").join(commit).with_extension("json")).ok()?;
-            let tree: Value = serde_json::from_slice(&tree).ok()?;
-            Some(tree["format_version"] == 1 && !tree["files"].as_object()?.contains_key(name))
-        };
-        self.absence(commit, name).exists() || is_unlisted() == Some(true)
+        self.absence(commit, name).exists() || self.is_listed(commit, name) == Some(false)
+    }
+
+    /// `None` if there is no list of the commit's files.
+    pub fn is_listed(&self, commit: &str, name: &str) -> Option<bool> {
+        let tree = fs::read(self.folder.join("trees").join(commit).with_extension("json")).ok()?;
+        let tree: Value = serde_json::from_slice(&tree).ok()?;
+        tree["files"].as_object().filter(|_| tree["format_version"] == 1).map(|files| files.contains_key(name))
+    }
+
+    /// Older clients keep no list. Each repository has this file, and only a download of all its files fetches it.
+    pub fn seems_whole(&self, commit: &str) -> bool {
+        self.file(commit, ".gitattributes").is_some()
     }
 
     /// A cache that cannot be written still serves.

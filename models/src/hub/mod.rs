@@ -15,10 +15,13 @@ use self::cache::{Cache, is_commit};
 use self::client::{Client, Failure, Remote};
 use self::retry::Retries;
 use crate::checkpoint::{INDEX_FILE, SINGLE_FILE};
+use crate::sentences::{MODEL_FILE, MODULES_FILE, SETTINGS_FILES};
 
 /// If a cache has merely never fetched one of these, the result is an error or the same answers. Without any other
 /// file, a model could answer differently and nobody would know.
 const SAFE_TO_MISS: [&str; 4] = [SINGLE_FILE, INDEX_FILE, "chat_template.jinja", "special_tokens_map.json"];
+/// Few clients fetch these, and few encoders are changed by them. To refuse would stop nearly every encoder offline.
+const SELDOM_NEEDED: [&str; 3] = [MODEL_FILE, SETTINGS_FILES[1], SETTINGS_FILES[2]];
 
 pub struct Repository {
     /// `None` with `HF_HUB_OFFLINE`.
@@ -153,10 +156,21 @@ impl Repository {
         let commit = self.commit().map(String::from).or_else(|| self.cache.read_ref(&self.revision))?;
         // Without weights the hub is needed anyway, and can be asked for the rest too.
         let has_weights = || [SINGLE_FILE, INDEX_FILE].iter().any(|name| self.cache.file(&commit, name).is_some());
-        let may_miss = SAFE_TO_MISS.contains(&name) && (self.client.is_none() || has_weights());
+        let is_used_alone = self.client.is_none() || has_weights();
+        let is_whole = || self.cache.seems_whole(&commit) && has_weights();
         let entry = match self.cache.file(&commit, name) {
             Some(path) => Entry::Cached(path),
-            None if may_miss || self.cache.is_marked_absent(&commit, name) => Entry::Absent,
+            None if self.cache.is_marked_absent(&commit, name) => Entry::Absent,
+            None if is_used_alone && SAFE_TO_MISS.contains(&name) => Entry::Absent,
+            None if self.cache.is_listed(&commit, name) == Some(true) => return None,
+            // The wrong pooling spoils every vector, so that file needs a mark.
+            None if is_optional(name) && name != MODULES_FILE && is_whole() => Entry::Absent,
+            None if is_used_alone && SELDOM_NEEDED.contains(&name) => {
+                tracing::warn!(
+                    "going on without {name}, which was never fetched; a start with access to the hub fetches it"
+                );
+                Entry::Absent
+            }
             None => return None,
         };
         self.commit.get_or_init(|| commit);
@@ -165,8 +179,7 @@ impl Repository {
 
     /// Why a file that a model need not have is missed, and what to do about it.
     fn doubt(&self, name: &str) -> String {
-        let is_optional = name.ends_with(".json") && !name.ends_with("/config.json");
-        match self.commit().filter(|_| is_optional && !["config.json", "tokenizer.json"].contains(&name)) {
+        match self.commit().filter(|_| is_optional(name)) {
             Some(commit) => format!(
                 ". The cache does not say whether the model has that file, and its answers depend on it. Start once \
                  with access to Hugging Face or, if no file is missing from {}, serve that folder",
@@ -175,6 +188,10 @@ impl Repository {
             None => String::new(),
         }
     }
+}
+
+fn is_optional(name: &str) -> bool {
+    name.ends_with(".json") && !name.ends_with("/config.json") && !["config.json", "tokenizer.json"].contains(&name)
 }
 
 /// Whether it is fit to be one step of a path or a URL.

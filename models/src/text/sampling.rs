@@ -1,7 +1,9 @@
-use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use std::ops::RangeInclusive;
 
-/// What a model's makers recommend, for the requests that do not say. The names are those of `generation_config.json`.
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// What a model's makers recommend, for the requests that do not say.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct SamplingDefaults {
     pub temperature: Option<f64>,
@@ -13,16 +15,22 @@ pub struct SamplingDefaults {
 }
 
 impl SamplingDefaults {
-    pub(crate) fn checked(self) -> Result<Self> {
-        for (name, value, least, most) in [
-            ("temperature", self.temperature, 0.0, 100.0),
-            ("top_p", self.top_p, 0.0, 1.0),
-            ("min_p", self.min_p, 0.0, 1.0),
-            ("repetition_penalty", self.repetition_penalty, 0.01, 100.0),
-        ] {
-            let value = value.unwrap_or(least);
-            ensure!((least..=most).contains(&value), "its {name} must be from {least} to {most}, but is {value}");
+    /// The names are those of `generation_config.json`. Advice that cannot be followed is no reason to serve nothing.
+    pub(crate) fn read(settings: &Map<String, Value>, origin: &str) -> Self {
+        let number = |name: &str, range: RangeInclusive<f64>| {
+            let value = settings.get(name).filter(|value| !value.is_null())?;
+            let number = value.as_f64().filter(|number| range.contains(number));
+            if number.is_none() {
+                tracing::warn!("the {name} in {origin} is ignored, because it cannot be {value}");
+            }
+            number
+        };
+        Self {
+            temperature: number("temperature", 0.0..=100.0),
+            top_k: number("top_k", f64::MIN..=f64::MAX).map(|count| count as i64),
+            top_p: number("top_p", 0.0..=1.0),
+            min_p: number("min_p", 0.0..=1.0),
+            repetition_penalty: number("repetition_penalty", 0.01..=100.0),
         }
-        Ok(self)
     }
 }

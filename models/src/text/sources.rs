@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -44,8 +44,7 @@ impl TextSources {
             Some((name.clone(), content.to_owned()))
         });
         let sampling = if is_encoder { None } else { files.find_json("generation_config.json")? };
-        let sampling: SamplingDefaults = sampling.unwrap_or_default();
-        let sampling = sampling.checked().context("generation_config.json is not valid")?;
+        let sampling = SamplingDefaults::read(&sampling.unwrap_or_default(), "generation_config.json");
         Ok(Self {
             tokenizer,
             chat_template,
