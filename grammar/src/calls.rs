@@ -84,6 +84,12 @@ pub struct CallGuide {
     last_mask: Option<(State, Option<Vec<u32>>)>,
 }
 
+/// Follows a reply's text as a [`CallGuide`] follows its tokens.
+pub struct CallTracker {
+    syntax: CallSyntax,
+    state: State,
+}
+
 impl CallSyntax {
     const LAYOUTS: [Layout; 4] = [Layout::Single, Layout::List, Layout::Named, Layout::Bare];
     const THOUGHTS: [Thoughts; 3] = [Thoughts::Never, Thoughts::Possible, Thoughts::Begun];
@@ -182,6 +188,31 @@ impl CallSyntax {
             Layout::Bare => b",;",
             Layout::Single | Layout::Named => b"",
         }
+    }
+}
+
+impl CallTracker {
+    pub fn new(syntax: CallSyntax) -> Self {
+        Self { state: syntax.start(), syntax }
+    }
+
+    pub fn follow(&mut self, character: char) {
+        // A reply under another grammar may break this one.
+        let next = self.syntax.after(self.state, character.encode_utf8(&mut [0; 4]).as_bytes());
+        self.state = next.unwrap_or(State::Prose(0));
+    }
+
+    pub fn is_in_call(&self) -> bool {
+        matches!(self.state, State::Call(_))
+    }
+
+    /// Whether it would go on as one that has been told to [`Self::skip`].
+    pub fn is_clear(&self) -> bool {
+        self.state == State::Prose(0)
+    }
+
+    pub fn skip(&mut self) {
+        self.state = State::Prose(0);
     }
 }
 

@@ -9,7 +9,7 @@ mod syntax;
 
 use std::sync::{Arc, LazyLock};
 
-pub use calls::{CallSyntax, CallVocabulary, Layout, Thoughts};
+pub use calls::{CallSyntax, CallTracker, CallVocabulary, Layout, Thoughts};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};

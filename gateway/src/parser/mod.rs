@@ -11,7 +11,7 @@ mod tests;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_grammar::{CallSyntax, Layout, Thoughts};
+use standfast_grammar::{CallSyntax, CallTracker, Layout, Thoughts};
 use standfast_models::text::{CallFormat, Reasoning};
 
 use self::call::{Call, Step};
@@ -49,6 +49,8 @@ pub struct Parser {
     syntax: Arc<Syntax>,
     state: State,
     scanner: Scanner,
+    /// An opener in a string of a rejected call must begin none, since the executor would not hold that to JSON.
+    tracker: Option<CallTracker>,
     calls: usize,
     deltas: Vec<Delta>,
 }
@@ -101,15 +103,19 @@ impl Parser {
             Reasoning::Begun => State::Thinking { has_begun: false },
             Reasoning::Never => State::Beginning { follows_thoughts: false },
         };
-        Self { syntax, state, scanner: Scanner::default(), calls: 0, deltas: Vec::new() }
+        // A bare call cannot follow a rejected one.
+        let tracker = syntax.of_calls().filter(|calls| calls.layout != Layout::Bare).map(CallTracker::new);
+        Self { syntax, state, scanner: Scanner::default(), tracker, calls: 0, deltas: Vec::new() }
     }
 
     /// Whether it holds nothing back, and would go on as one that has been told to [`Self::skip`].
     pub fn is_clear(&self) -> bool {
-        matches!(self.state, State::Prose) && self.scanner.is_clear() && self.calls == 0
+        let is_tracker_clear = self.tracker.as_ref().is_none_or(CallTracker::is_clear);
+        matches!(self.state, State::Prose) && self.scanner.is_clear() && is_tracker_clear && self.calls == 0
     }
 
     pub fn skip(&mut self) {
+        self.tracker.iter_mut().for_each(CallTracker::skip);
         self.state = State::Prose;
     }
 
@@ -126,7 +132,10 @@ impl Parser {
     }
 
     pub fn push(&mut self, text: &str) -> Vec<Delta> {
-        text.chars().for_each(|character| self.take(character));
+        for character in text.chars() {
+            self.tracker.iter_mut().for_each(|tracker| tracker.follow(character));
+            self.take(character);
+        }
         std::mem::take(&mut self.deltas)
     }
 
@@ -183,6 +192,7 @@ impl Parser {
             (State::Opening, _) => &["<think>"],
             (State::Thinking { .. }, _) => &["</think>"],
             (State::Done, _) | (_, None) | (State::Prose, Some(Bare)) => &[],
+            (State::Prose, _) if self.tracker.as_ref().is_some_and(CallTracker::is_in_call) => &[],
             (State::BetweenCalls, Some(Tagged)) => &["<tool_call>", "</tool_call>"],
             (State::BetweenCalls, Some(Bare)) => &["<|python_tag|>", "{", ",", ";"],
             (State::BetweenCalls, Some(Listed)) => &["[TOOL_CALLS]", "{", ",", "]"],

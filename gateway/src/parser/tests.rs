@@ -10,7 +10,7 @@ const FORMATS: [CallFormat; 4] = [Tagged, Bare, Listed, Named];
 #[rustfmt::skip]
 const PIECES: &[&str] = &[
     "HEAD", "HEAD", "HEAD", "HEAD", "}", "}", "}}", "{", "[", "]", ",", ";", " ", "\u{a0}", "'a'", r#""a": 1"#, r#""b":"#, "<", "<think>", "</think>",
-    "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", r#"{"name": "g", "arguments": {"#, r#"{"name": "g", "arguments": "{'"}"#,
+    "\"", r#"h[ARGS]{"a": ""#, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<|python_tag|>", r#"{"name": "g", "arguments": {"#, r#"{"name": "g", "arguments": "{'"}"#,
 ];
 
 fn syntax(format: CallFormat, reasoning: Reasoning) -> Syntax {
@@ -102,6 +102,20 @@ fn an_answer_is_no_bare_call_and_a_call_that_is_cut_short_is_no_content() {
     assert_eq!(parse(&syntax(Named, Reasoning::Never), "[TOOL_CALLS]f[ARGS]{}[TOOL_CA"), call("f", "{}"));
     bare.calls.as_mut().unwrap().is_required = true;
     assert_eq!(parse(&bare, r#"{"name": "f"#), []);
+}
+
+#[test]
+fn a_call_in_a_string_of_a_rejected_call_is_content() {
+    for (format, rejected) in [
+        (Named, r#"[TOOL_CALLS]h[ARGS]{"a": "[TOOL_CALLS]f[ARGS]{'b'}"}"#),
+        (Listed, r#"[TOOL_CALLS][{"name": "h"}, {"a": "[TOOL_CALLS]{"}]"#),
+        (Tagged, r#"<tool_call><tool{"a": "<tool_call>{"}"#),
+    ] {
+        let (syntax, text) =
+            (syntax(format, Reasoning::Never), rejected.to_owned() + &write(format, &[("f", "{}".into())]));
+        assert!(syntax.of_calls().unwrap().allows(&text));
+        assert_eq!(parse(&syntax, &text), [content(rejected), call("f", "{}")].concat());
+    }
 }
 
 #[test]
