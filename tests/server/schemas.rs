@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 use standfast_control::Role;
+use standfast_loadtest::process::{self, Signal};
+use standfast_loadtest::wait_for;
 
 use crate::operator::{operator, replace};
 use crate::support::*;
@@ -130,10 +132,25 @@ fn a_schema_that_takes_too_long_to_compile_is_refused_and_leaves_nothing_running
     // Each pair of them is checked for an overlap.
     let patterns = Map::from_iter((0..1000).map(|index| (format!("^a{index}$"), json!({}))));
     let body = asking(json!({"type": "object", "patternProperties": patterns}));
-    assert!(assert_refused(&server.client, &body, "response_format").contains("1 s of processor time"));
-    for thread in std::fs::read_dir(format!("/proc/{}/task", server.pid(Role::Gateway).unwrap())).unwrap() {
-        assert_eq!(std::fs::read_to_string(thread.unwrap().path().join("children")).unwrap_or_default(), "");
-    }
-    assert_eq!(ask(&server.client, &asking(json!({"const": 7}))).text.trim(), "7");
+    let tasks = format!("/proc/{}/task", server.pid(Role::Gateway).unwrap());
+    let checker = || {
+        let threads = std::fs::read_dir(&tasks).unwrap().flatten();
+        let children = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
+        children.collect::<String>().split_whitespace().next().map(|pid| pid.parse::<u32>().unwrap())
+    };
+    let ask_known = || assert_eq!(ask(&server.client, &asking(json!({"const": 7}))).text.trim(), "7");
+    ask_known();
+    std::thread::scope(|scope| {
+        let refusal = scope.spawn(|| assert_refused(&server.client, &body, "response_format"));
+        let pid = wait_for("a checker", checker).unwrap();
+        process::signal(pid, Signal::STOP).unwrap();
+        // A schema that has passed does not wait for it, and its death decides nothing.
+        ask_known();
+        assert_eq!(checker(), Some(pid));
+        process::signal(pid, Signal::KILL).unwrap();
+        assert!(refusal.join().unwrap().contains("1 s of processor time"));
+    });
+    assert_eq!(checker(), None);
+    assert_eq!(ask(&server.client, &asking(json!({"const": 8}))).text.trim(), "8");
     assert!(server.status().unwrap().recoveries.is_empty());
 }

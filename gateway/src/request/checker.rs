@@ -10,7 +10,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
@@ -27,13 +27,18 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// It may be killed like any other process.
 const ATTEMPTS: usize = 3;
 const REMEMBERED_MAX: usize = 4096;
+const QUICK_BYTES_MAX: usize = 32 << 10;
 
 /// Digests of the grammars that have passed. Each includes its tenant, who could otherwise time another's.
 static PASSED: Mutex<BTreeSet<[u8; 32]>> = Mutex::new(BTreeSet::new());
 
+/// Quick, and so it may say no to a large one that has.
+pub fn has_passed(tenant: &str, grammar: &str) -> bool {
+    grammar.len() <= QUICK_BYTES_MAX && passed().contains(&digest(tenant, grammar))
+}
+
 pub fn check(tenant: &str, grammar: &str, param: &str) -> Result<(), ApiError> {
-    let passed = || PASSED.lock().unwrap_or_else(PoisonError::into_inner);
-    let digest = Sha256::new_with_prefix(tenant).chain_update([0]).chain_update(grammar).finalize().into();
+    let digest = digest(tenant, grammar);
     if passed().contains(&digest) {
         return Ok(());
     }
@@ -46,6 +51,14 @@ pub fn check(tenant: &str, grammar: &str, param: &str) -> Result<(), ApiError> {
     }
     passed.insert(digest);
     Ok(())
+}
+
+fn passed() -> MutexGuard<'static, BTreeSet<[u8; 32]>> {
+    PASSED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn digest(tenant: &str, grammar: &str) -> [u8; 32] {
+    Sha256::new_with_prefix(tenant).chain_update([0]).chain_update(grammar).finalize().into()
 }
 
 fn ask(grammar: &str) -> io::Result<Result<(), String>> {
@@ -72,6 +85,8 @@ fn ask(grammar: &str) -> io::Result<Result<(), String>> {
 
 /// The process itself: reads a grammar, and writes its verdict.
 pub fn run_schema_checker() -> io::Result<()> {
+    // If memory runs out, the kernel is to end this process rather than one that serves.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     // Reaching a limit is no reason for a core dump.
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     for (resource, soft) in

@@ -102,13 +102,21 @@ impl Job {
         wish.into_job(&fields, model, base, gateway.limits().requests_max())
     }
 
+    /// A schema that has passed before need not wait behind those that are being checked.
+    pub fn has_unchecked_grammar(&self) -> bool {
+        self.grammar().is_some_and(|(tenant, grammar, _)| !checker::has_passed(tenant, grammar))
+    }
+
     /// Even a short schema can take long.
     pub fn check_grammar(self) -> Result<Self, ApiError> {
-        let Request { tenant, grammar, .. } = &self.choices[0].0;
-        if let Some((param, grammar)) = self.form.syntax.grammar_param.as_ref().zip(grammar.as_ref()) {
-            checker::check(tenant, grammar, param)?;
-        }
+        self.grammar().map_or(Ok(()), |(tenant, grammar, param)| checker::check(tenant, grammar, param))?;
         Ok(self)
+    }
+
+    /// Between its tenant and the field that it comes from.
+    fn grammar(&self) -> Option<(&str, &str, &str)> {
+        let Request { tenant, grammar, .. } = &self.choices[0].0;
+        Some((tenant, grammar.as_ref()?, self.form.syntax.grammar_param.as_ref()?))
     }
 }
 
