@@ -1,7 +1,9 @@
 """LangChain, over both of the APIs that it can use."""
 
+import openai
 import pydantic
 import pytest
+import tiktoken
 from examples import ENCODER, FUNCTION, MODEL, SENTENCES, WEATHER
 from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
@@ -36,3 +38,15 @@ def test_embeddings(server):
     # Otherwise it sends the token ids of OpenAI's own tokenizer, which are refused.
     embeddings = OpenAIEmbeddings(base_url=server.url, api_key="key", model=ENCODER, check_embedding_ctx_length=False)
     assert embeddings.embed_documents(SENTENCES)[1] == embeddings.embed_query(SENTENCES[1])
+
+
+def test_embeddings_at_their_defaults_are_refused_with_the_remedy(server, monkeypatch: pytest.MonkeyPatch) -> None:
+    # OpenAI's vocabulary would be downloaded. These ids are as foreign to the model, and all lie within its range.
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    encoding = tiktoken.Encoding("cl100k_base", pat_str=r"\s*\S+", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setattr(tiktoken, "get_encoding", lambda _: encoding)
+    embeddings = OpenAIEmbeddings(base_url=server.url, api_key="key", model=ENCODER)
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embeddings.embed_documents(SENTENCES)
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embeddings.embed_query(SENTENCES[0])
