@@ -15,6 +15,7 @@ pub struct Encoder {
     pub device: Box<dyn Device>,
     pub capacity: Capacity,
     pub vocabulary: usize,
+    pub row_width: usize,
     pub pooling: Pooling,
     /// What others may always add to a quiet tenant's step.
     pub cheap_rows: usize,
@@ -219,14 +220,14 @@ impl<'a, F: Fn()> Embedder<'a, F> {
     }
 
     fn apply(&mut self, plan: &Plan, mut rows: &[f32]) {
-        let width = self.journal.geometry().vector_len;
+        let (width, vector_len) = (self.encoder.row_width, self.journal.geometry().vector_len);
         for (&ticket, &count) in plan {
             let (job, mut is_finite) = (self.jobs.get_mut(&ticket).expect("it is in the plan"), true);
             for _ in 0..count {
                 let own = rows.split_off(..job.inputs[job.done].len() * width).expect("a device answers each row");
                 let vector = pool(own, width, self.encoder.pooling);
                 is_finite &= vector.iter().all(|value| value.is_finite());
-                self.writer.append_vector(job.place.slot, job.done, &vector);
+                self.writer.append_vector(job.place.slot, job.done, &vector[..vector_len]);
                 job.done += 1;
             }
             match (is_finite, job.done == job.inputs.len()) {

@@ -100,7 +100,7 @@ fn serve(
     let capacity = Capacity::new(&program, order.limits.batch_shape(), journal.geometry().context, BIASES_MAX);
     let bell = Arc::clone(&request_bell);
     let compiler = guides::start(spellings, end_tokens.clone(), journal.counters(), move || bell.ring())?;
-    let mut rules = rules(order, &program, end_tokens, compiler);
+    let (mut rules, row_width) = (rules(order, &program, end_tokens, compiler), program.result_width());
     let mut device = shift.work(|| match order.hardware {
         Hardware::Cpu { ref kernels, threads } => {
             open_cpu(kernels, threads, program, [weights, handles.take()?], &turns, pulse)
@@ -143,7 +143,8 @@ fn serve(
     };
     let announce = || token_bell.ring();
     if let Some(pooling) = pooling {
-        let encoder = Encoder { device, capacity, vocabulary, pooling, cheap_rows: rules.row_costs.cheap_rows };
+        let cheap_rows = rules.row_costs.cheap_rows;
+        let encoder = Encoder { device, capacity, vocabulary, row_width, pooling, cheap_rows };
         let mut embedder = Embedder::take_over(journal, pulse, encoder, announce);
         return work(embedder.takeover(), &mut || embedder.step(take_turn));
     }

@@ -173,7 +173,7 @@ async fn post(
     gateway.books.check(&tenant, Demand::LEAST)?;
     let prepare = move |gateway: &Gateway, body: &[u8]| Job::prepare(gateway, &caller, api, body);
     let mut job = digest(&gateway, &tenant.name, &exchange, body, prepare).await?;
-    if job.form.syntax.grammar_param.is_some() {
+    if job.has_unchecked_grammar() {
         job = encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), || job.check_grammar()).await?;
     }
     let admitted = submit(&gateway, &tenant, &resources, job).await?;

@@ -39,8 +39,8 @@ pub fn raw_replies(socket: impl Read) -> String {
 fn spinning_server() -> Server {
     let folder = Folder::tiny_llama();
     folder.edit("config.json", json!({"max_position_embeddings": 4096}));
-    // Few steps, so that their limit does not end it, but each takes long.
-    let spin = "{% for i in range(9999) %}{{ range(99999) | sort | length }}{% endfor %}";
+    // All in one step, which the limits cannot interrupt.
+    let spin = "{{ range(99999) | select('in', range(99999) | list) | length }}";
     folder.write("chat_template.jinja", format!("{{% if messages[0].content == 'spin' %}}{spin}{{% endif %}}hello"));
     serve(&folder)
 }

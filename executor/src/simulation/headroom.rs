@@ -114,6 +114,7 @@ fn an_encoders_steps_are_short_beside_a_quiet_tenant_and_full_otherwise() {
         device: Box::new(HashingDevice(Rc::clone(&hardware))),
         capacity: Capacity { rows: 200, sequences: 32, context: CONTEXT, adjustments: 0 },
         vocabulary: VOCABULARY,
+        row_width: 1,
         pooling: Pooling { first_row_only: true, normalizes: false },
         cheap_rows: 8,
     };
