@@ -1,5 +1,6 @@
 //! The commands that read the store: usage, the audit log, and a backup.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -51,7 +52,10 @@ pub struct BackupFlags {
 
 pub fn print(Flags { by, tenant, key, model, since, until, csv, admin }: Flags) -> Result<()> {
     let (query, list) = (UsageQuery { by, tenant, key, model, since, until, after: None }, format!("{by}s"));
-    let answer = all_pages(&admin, &list, |after| Call::Usage(UsageQuery { after, ..query.clone() }))?;
+    let mut answer = all_pages(&admin, &list, |after| Call::Usage(UsageQuery { after, ..query.clone() }))?;
+    if let Some(requests) = answer[&list].as_array_mut() {
+        keep_latest(requests);
+    }
     if answer["pending"] != 0 {
         eprintln!("warning: {} requests are missing, until the server can write to its store again", answer["pending"]);
     }
@@ -93,6 +97,14 @@ fn all_pages(admin: &Admin, list: &str, call: impl Fn(Option<i64>) -> Call) -> R
             .context("a page is no list")?;
     }
     Ok(all)
+}
+
+/// A request that has gone on between two pages is on both.
+fn keep_latest(requests: &mut Vec<Value>) {
+    let mut seen = HashSet::new();
+    requests.reverse();
+    requests.retain(|request| seen.insert(request["id"].to_string()));
+    requests.reverse();
 }
 
 /// The titles, then a row for each object.

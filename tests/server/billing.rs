@@ -67,11 +67,6 @@ pub fn ledger(server: &Server) -> Vec<Value> {
     serde_json::from_value(operator(server).get("/admin/usage?by=request").unwrap().json["requests"].take()).unwrap()
 }
 
-/// As a power cut would, but for the page cache.
-pub fn kill_all(server: &mut Server) {
-    server.kill_all();
-}
-
 #[test]
 fn with_a_kill_in_every_request_and_a_full_restart_the_ledger_is_what_clients_were_told() {
     let mut server = serve_slowly("");
@@ -89,7 +84,7 @@ fn with_a_kill_in_every_request_and_a_full_restart_the_ledger_is_what_clients_we
         }
     }
     all.extend([told(&post(&server.client.with_key(&key), &short()))]);
-    kill_all(&mut server);
+    server.kill_all();
     server.run_again().unwrap();
     assert_eq!(server.status().unwrap().recoveries_total, 0);
     assert_ledger(&operator(&server), &all);

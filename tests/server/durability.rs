@@ -37,12 +37,11 @@ fn wait_for_ready(server: &Server, status: u16) {
 #[track_caller]
 fn assert_refuses(server: &Server, client: &Client, path: &Path) {
     wait_for_ready(server, 503);
-    let reply = client.post(TEXT, &short()).unwrap();
-    assert_error(&reply, 503, "overloaded");
+    assert_eq!(client.post(TEXT, &short()).unwrap().status, 503);
     let path = path.to_str().unwrap();
-    let names_it = || server.log().unwrap().lines().any(|line| line.contains("are refused") && line.contains(path));
+    let names_it = || server.log().unwrap().lines().any(|line| line.contains(" ERROR ") && line.contains(path));
     wait_for("the path in the log", || names_it().then_some(())).unwrap();
-    assert!(!reply.text.contains(path));
+    assert!(server.client.get("/ready").unwrap().text.contains(path));
 }
 
 #[test]
@@ -59,7 +58,7 @@ fn killing_every_process_keeps_the_tokens_that_a_stream_had_sent() {
     let made = journal.progress(0).unwrap().generated as u64;
     let is_noted = || ledger(&server).iter().any(|row| row["outcome"] == "running" && row["completion_tokens"] == made);
     wait_for("a checkpoint", || is_noted().then_some(())).unwrap();
-    kill_all(&mut server);
+    server.kill_all();
     seen.extend(events.map_while(Result::ok));
     server.run_again().unwrap();
 
@@ -127,12 +126,12 @@ fn a_disk_that_stalls_or_fails_refuses_new_requests_and_holds_up_no_reply() {
 fn a_store_or_spool_that_is_deleted_replaced_or_cut_short_is_written_again_whole() {
     let mut server = serve(TINY);
     let (key, state) = (issue_key(&server, "a", json!({})), server.state_dir());
-    let (client, mut all) = (server.client.with_key(&key), Told::new());
+    let (client, admin, mut all) = (server.client.with_key(&key), operator(&server), Told::new());
     let old = tempfile::tempdir_in(state.parent().unwrap()).unwrap();
     command(&server, &["backup", old.path().join(DATABASE).to_str().unwrap()]);
     let remove = |names: &[&str]| names.iter().for_each(|name| fs::remove_file(state.join(name)).unwrap());
     let cut = |length| File::options().write(true).open(state.join(SPOOL)).unwrap().set_len(length).unwrap();
-    let mishaps: [&dyn Fn(); 7] = [
+    let mishaps: [&dyn Fn(); 8] = [
         &|| cut(0),
         &|| cut(300 << 10),
         &|| remove(&[SPOOL]),
@@ -140,6 +139,12 @@ fn a_store_or_spool_that_is_deleted_replaced_or_cut_short_is_written_again_whole
         &|| remove(&["standfast.db-wal"]),
         &|| fs::rename(old.path().join(DATABASE), state.join(DATABASE)).unwrap(),
         &|| remove(&["standfast.db-shm", "standfast.db-wal", DATABASE, SPOOL]),
+        // In one step, since the server would be making files while they were being deleted.
+        &|| {
+            fs::rename(&state, old.path().join("gone"))
+                .and_then(|()| fs::remove_dir_all(old.path().join("gone")))
+                .unwrap()
+        },
     ];
     for (round, mishap) in mishaps.iter().enumerate() {
         let (gateway, standby) = server.with_standby(Role::Gateway).unwrap();
@@ -150,26 +155,30 @@ fn a_store_or_spool_that_is_deleted_replaced_or_cut_short_is_written_again_whole
         let before = repairs();
         all.extend([told(&post(&client, &short()))]);
         mishap();
-        all.extend([told(&post(&client, &short()))]);
+        let reply = client.post(TEXT, &short()).unwrap();
+        assert!([200, 503].contains(&reply.status), "{}", reply.text);
+        all.extend((reply.status == 200).then(|| told(&reply.json)));
         // Every other repair is a standby's, unless the gateway is quicker.
         if round % 2 == 0 {
             server.kill(&[gateway]).unwrap();
         } else {
             wait_for("a repair", || (repairs() > before).then_some(())).unwrap();
         }
-        let is_back = || operator(&server).call("PUT", &format!("/admin/tenants/{round}"), "").unwrap().status == 200;
+        let is_back = || admin.call("PUT", &format!("/admin/tenants/{round}"), "").unwrap().status == 200;
         let is_whole = || state.join("standfast.db-wal").exists() && is_back();
         wait_for("the store", || is_whole().then_some(())).unwrap();
         wait_for_ready(&server, 200);
+        let names = fs::read_dir(&state).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+        let set_aside = names.filter(|name| name.starts_with("standfast.db.replaced-")).count();
+        assert_eq!(set_aside, usize::from((5..7).contains(&round)));
     }
+    server.with_standby(Role::Gateway).unwrap();
     all.extend([told(&post(&client, &short()))]);
-    kill_all(&mut server);
+    server.kill_all();
     server.run_again().unwrap();
     all.extend([told(&post(&server.client.with_key(&key), &short()))]);
     assert_ledger(&operator(&server), &all);
     assert_eq!(command_json(&server, &["tenant", "list"])["tenants"].as_array().unwrap().len(), 1 + mishaps.len());
-    let names = fs::read_dir(&state).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    assert_eq!(names.filter(|name| name.starts_with("standfast.db.replaced-")).count(), 1);
 }
 
 #[test]

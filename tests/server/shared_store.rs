@@ -140,9 +140,9 @@ fn each_limit_counts_what_both_servers_admit() {
 fn two_servers_spend_a_budget_once_and_only_their_leases_while_they_are_cut_off() {
     let mut postgres = Postgres::start();
     let servers = two_servers(&postgres, "");
-    let keys = [("grows", 2000), ("fixed", 100), ("cut-off", 400)]
+    let keys = [("grows", 2000), ("fixed", 100), ("cut-off", 400), ("stream", 400)]
         .map(|(name, budget)| issue_key(&servers[0], name, json!({"tokens_per_month": budget})));
-    wait_for_key(&servers[1], &keys[2], 200);
+    wait_for_key(&servers[1], &keys[3], 200);
     // On both at once, until each refuses.
     let spend = |key: &str, body: &Value, status: u16| -> u64 {
         let on = |server: &Server| {
@@ -169,8 +169,13 @@ fn two_servers_spend_a_budget_once_and_only_their_leases_while_they_are_cut_off(
     assert_eq!(spend(&keys[1], &all, 429), 90);
 
     servers.iter().for_each(|server| _ = post(&server.client.with_key(&keys[2]), &short()));
+    post(&servers[0].client.with_key(&keys[3]), &short());
     postgres.stop();
     servers.iter().for_each(|server| wait_for_metric(server, "standfast_store_up", 0.0));
+    let events = drain(stream(&servers[0].client.with_key(&keys[3]), &counted()));
+    assert_ends_in_error(&events, "generation_failed");
+    // Its lease is about half of the budget.
+    assert!((150..250).contains(&sent(&events).1.1), "{:?}", sent(&events));
     let cut_off = spend(&keys[2], &short(), 503);
     assert!((50..390).contains(&cut_off), "{cut_off}");
     postgres.start_again();

@@ -98,6 +98,7 @@ impl Books {
     }
 
     pub fn close(&self) {
+        self.clerk.spooler().inspect(|spooler| spooler.finish());
         self.clerk.finish();
     }
 
@@ -117,7 +118,7 @@ impl Books {
         self.clerk.spooler().map(Spooler::backlog).map_or(0, |backlog| backlog.end.saturating_sub(backlog.start))
     }
 
-    /// Whether a new request's bill would be kept. The log gets the cause and the path, which are not for clients.
+    /// Whether a new request's bill would be kept. The error and the log have the cause and the path.
     pub fn check_health(&self) -> Result<(), ApiError> {
         let spooler = self.clerk.spooler();
         // The other half is for the requests in flight.
@@ -131,12 +132,11 @@ impl Books {
             None => tracing::info!("usage can be recorded again"),
         }
         *logged = fault;
-        let refusal = "the server cannot record usage at present, and its operator finds the cause in its log";
-        if logged.is_some() { Err(ApiError::Overloaded(refusal)) } else { Ok(()) }
+        logged.clone().map_or(Ok(()), |cause| Err(ApiError::Store(cause)))
     }
 
     pub fn check(&self, tenant: &Tenant, demand: Demand) -> Result<(), ApiError> {
-        self.check_health()?;
+        self.check_health().map_err(|_| ApiError::Overloaded("the server cannot record usage at present"))?;
         self.quota(&self.state(), tenant).check(demand)
     }
 

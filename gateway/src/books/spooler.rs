@@ -18,6 +18,8 @@ use super::lock;
 
 /// A disk that takes longer has stalled. With a timer's lateness, a reply is held for less than a second.
 const SYNC_TIMEOUT: Duration = Duration::from_millis(900);
+/// While bills come faster than syncs end, syncs begin this far apart. A quick disk would otherwise take a core.
+const SYNC_INTERVAL: Duration = Duration::from_micros(500);
 /// How often to look at the file while no bill comes.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -84,6 +86,14 @@ impl Spooler {
         }
     }
 
+    /// The same, for a process that is about to exit.
+    pub fn finish(&self) {
+        let start = Instant::now();
+        while !self.is_synced() && start.elapsed() < SYNC_TIMEOUT {
+            thread::sleep(SYNC_INTERVAL);
+        }
+    }
+
     /// The bills that are not in the ledger.
     pub fn backlog(&self) -> Range<u64> {
         let header = self.meters.spool_header();
@@ -100,15 +110,22 @@ impl Spooler {
         }
     }
 
+    fn is_synced(&self) -> bool {
+        *self.synced.borrow() >= self.backlog().end
+    }
+
     fn work(&self, rings: &Receiver<()>) {
         let mut copy = None;
         loop {
-            lock(&self.health).writing_since = Some(Instant::now());
+            let start = Instant::now();
+            lock(&self.health).writing_since = Some(start);
             let outcome = self.write(&mut copy);
             let has_failed = outcome.is_err();
             *lock(&self.health) = Health { error: outcome.err(), ..Health::default() };
             if has_failed {
                 thread::sleep(CHECK_INTERVAL);
+            } else if !self.is_synced() {
+                thread::sleep(SYNC_INTERVAL.saturating_sub(start.elapsed()));
             } else {
                 let _ = rings.recv_timeout(CHECK_INTERVAL);
             }
