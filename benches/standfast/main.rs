@@ -1,5 +1,6 @@
 //! The benchmarks behind `docs/performance.md`. Each starts its own server and measures it over HTTP.
 
+mod abuse;
 mod embeddings;
 mod footprint;
 mod gateway;
@@ -43,6 +44,9 @@ struct Arguments {
     quantize: Option<String>,
     #[arg(long, global = true, default_value = "auto")]
     cpu_kernels: String,
+    /// Another build of the server, to compare with
+    #[arg(long, global = true, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_standfast"))]
+    binary: PathBuf,
     /// Passed by cargo
     #[arg(long, global = true, hide = true)]
     bench: bool,
@@ -94,6 +98,15 @@ enum Benchmark {
     Footprint,
     /// A quiet tenant's first token, beside another's 150 long requests
     Flood,
+    /// A quiet tenant's first token and token gap, and the gateway's memory, beside each kind of abuse
+    Abuse {
+        /// For each kind. Only with synthetic:tiny do the largest replies come to their end, in about 60
+        #[arg(long, default_value_t = 12)]
+        seconds: u64,
+        /// The kinds with this in their name
+        #[arg(long, value_name = "TEXT", default_value = "")]
+        only: String,
+    },
     /// The tokens of two saturating tenants with the weights 3 and 1
     Shares {
         /// Give each an executor of its own
@@ -105,9 +118,9 @@ enum Benchmark {
 }
 
 fn main() -> Result<()> {
-    let Arguments { benchmark, model, threads, device, quantize, cpu_kernels, .. } = Arguments::parse();
+    let Arguments { benchmark, model, threads, device, quantize, cpu_kernels, binary, .. } = Arguments::parse();
     let start = |flags: &[&str]| {
-        Launch::new(env!("CARGO_BIN_EXE_standfast"))?
+        Launch::new(&binary)?
             .end_at_interrupt()?
             .args(["--model", &model, "--device", &device, "--cpu-kernels", &cpu_kernels])
             .args(["--threads", &threads.to_string()])
@@ -133,6 +146,7 @@ fn main() -> Result<()> {
         Benchmark::Monitoring => monitoring::run(&server),
         Benchmark::Footprint => footprint::run(&server),
         Benchmark::Flood => tenants::flood(&server),
+        Benchmark::Abuse { seconds, only } => abuse::run(&mut server, Duration::from_secs(seconds), &only),
         Benchmark::Shares { dedicated } => tenants::shares(&server, dedicated),
         Benchmark::Admission => tenants::admission([server, start(&plain)?]),
     }
