@@ -28,6 +28,8 @@ use crate::{encoders, load, node, output_memory, reply};
 const LARGE_BODY_BYTES: usize = 2 << 10;
 /// A larger one leaves tens of megabytes of freed memory behind.
 const HUGE_BODY_BYTES: usize = 64 << 10;
+/// What a body of unknown length counts for, until it is read.
+const CHUNKED_BODY_BYTES: u64 = 1 << 20;
 
 type Identify = fn(&Directory, &HeaderMap) -> Result<Caller, ApiError>;
 
@@ -156,8 +158,11 @@ async fn post(
     resources.check_connections(gateway.connection_limits.public.saturating_sub(busy))?;
     resources.check_unsent()?;
     let (head, body) = request.into_parts();
-    let uncounted = body.size_hint().upper().unwrap_or(u64::MAX).min(body::UNCOUNTED_BYTES as u64);
-    let arriving = resources.hold_arriving(exchange.head_bytes() + uncounted as usize)?;
+    let expected_bytes = body.size_hint().upper().unwrap_or(CHUNKED_BODY_BYTES).min(gateway.limits().max_body_size.0);
+    let arriving =
+        resources.hold_arriving(exchange.head_bytes() + body::UNCOUNTED_BYTES.min(expected_bytes as usize))?;
+    let tokenizing = matches!(route, Route::Tokens(_)).then(|| resources.hold_tokenizing(expected_bytes as usize));
+    let _tokenizing = tokenizing.transpose()?;
     exchange.set_tenant(Arc::clone(&resources));
     let body = gateway.bodies.read(body, &exchange, tenant, gateway.limits()).await?;
     let preparation = gateway.preparations.begin();
@@ -172,8 +177,12 @@ async fn post(
     // A tenant that is at a limit costs no encoding.
     gateway.books.check(&tenant, Demand::LEAST)?;
     let prepare = move |gateway: &Gateway, body: &[u8]| Job::prepare(gateway, &caller, api, body);
+    let body_bytes = body.bytes.len();
     let mut job = digest(&gateway, &tenant.name, &exchange, body, prepare).await?;
     if job.has_unchecked_grammar() {
+        let Job { choices, .. } = &job;
+        let each = choices[0].0.grammar.as_ref().map_or(0, String::len) + size_of_val(&*choices[0].0.logit_bias);
+        let _unchecked = resources.hold_unchecked(body_bytes + choices.len() * each)?;
         job = encoders::run(Arc::clone(&gateway), &tenant.name, exchange.task(), || job.check_grammar()).await?;
     }
     let admitted = submit(&gateway, &tenant, &resources, job).await?;

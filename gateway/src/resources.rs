@@ -13,9 +13,11 @@ use tokio::sync::Semaphore;
 use crate::error::ApiError;
 use crate::pacing::{Activity, Pacer};
 
-/// Both are held twice: in this process, and in the connections' transcripts.
+/// These three are held twice: in this process, and in the connections' transcripts.
 const ARRIVING_BYTES_MAX: usize = 16 << 20;
+const TOKENIZING_BYTES_MAX: usize = 16 << 20;
 const UNSENT_BYTES_MAX: usize = 16 << 20;
+const UNCHECKED_BYTES_MAX: usize = 64 << 20;
 /// A tenant may use this many connections for each one that it leaves to the others.
 const CONNECTIONS_PER_SPARE: usize = 3;
 const CORES_PER_ENCODER: usize = 4;
@@ -38,6 +40,10 @@ pub struct TenantResources {
     pub unsent_bytes: Gauge,
     /// Heads, and the start of bodies, of requests that are not in a journal.
     arriving_bytes: Gauge,
+    /// Whole bodies to `/tokenize` and `/detokenize`, whose work takes more memory than a prompt's.
+    tokenizing_bytes: Gauge,
+    /// Jobs that wait for their schemas to be checked.
+    unchecked_bytes: Gauge,
 }
 
 #[derive(Default)]
@@ -74,6 +80,8 @@ impl Resources {
             tokenizing: Gauge::default(),
             unsent_bytes: Gauge::default(),
             arriving_bytes: Gauge::default(),
+            tokenizing_bytes: Gauge::default(),
+            unchecked_bytes: Gauge::default(),
         };
         Arc::clone(tenants.entry(tenant.into()).or_insert(Arc::new(fresh)))
     }
@@ -96,16 +104,29 @@ impl TenantResources {
     }
 
     pub fn hold_arriving(&self, bytes: usize) -> Result<Held, ApiError> {
-        match self.arriving_bytes.get() + bytes {
-            ..=ARRIVING_BYTES_MAX => Ok(self.arriving_bytes.hold(bytes)),
-            _ => Err(ApiError::Overloaded("too many of this tenant's requests are arriving")),
-        }
+        self.arriving_bytes.hold_within(bytes, ARRIVING_BYTES_MAX, "too many of this tenant's requests are arriving")
+    }
+
+    pub fn hold_tokenizing(&self, bytes: usize) -> Result<Held, ApiError> {
+        self.tokenizing_bytes.hold_within(bytes, TOKENIZING_BYTES_MAX, "this tenant has too much text to tokenize")
+    }
+
+    pub fn hold_unchecked(&self, bytes: usize) -> Result<Held, ApiError> {
+        self.unchecked_bytes.hold_within(bytes, UNCHECKED_BYTES_MAX, "too many of this tenant's schemas are waiting")
     }
 }
 
 impl Gauge {
     pub fn get(&self) -> usize {
         self.0.load(Relaxed)
+    }
+
+    /// One amount alone always fits.
+    fn hold_within(&self, amount: usize, limit: usize, refusal: &'static str) -> Result<Held, ApiError> {
+        match self.get() {
+            held if held == 0 || held.saturating_add(amount) <= limit => Ok(self.hold(amount)),
+            _ => Err(ApiError::Overloaded(refusal)),
+        }
     }
 
     pub fn hold(&self, amount: usize) -> Held {

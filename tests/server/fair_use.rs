@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use standfast_control::Role;
 use standfast_loadtest::{Client, Server, process, wait_for};
 
@@ -31,10 +31,12 @@ fn is_closed(socket: &TcpStream) -> bool {
     socket.peek(&mut [0]).map_or_else(|error| error.kind() != std::io::ErrorKind::WouldBlock, |bytes| bytes == 0)
 }
 
-/// A request whose body never ends.
-fn stalled_upload(client: &Client) -> TcpStream {
-    let head = format!("POST {TEXT} HTTP/1.1\r\nAuthorization: Bearer {}\r\nExpect: 100-continue", client.key);
-    connect(client, &format!("{head}\r\nContent-Length: 9\r\n\r\n"))
+/// A request whose body never comes, and its first status.
+fn stalled_upload(client: &Client, path: &str, padding: usize, length: usize) -> (String, TcpStream) {
+    let head = format!("POST {path} HTTP/1.1\r\nAuthorization: Bearer {}\r\nExpect: 100-continue", client.key);
+    let mut socket =
+        connect(client, &format!("{head}\r\nX: {}\r\nContent-Length: {length}\r\n\r\n", "x".repeat(padding)));
+    (status_line(&mut socket), socket)
 }
 
 #[test]
@@ -94,7 +96,7 @@ fn long_unstreamed_replies_go_on_at_the_exact_byte_and_say_what_their_streams_sa
 #[test]
 fn many_embeddings_go_on_at_the_exact_byte() {
     let server = serve(fixture("tiny-bert"));
-    let body = json!({"input": Vec::from_iter((0..2048).map(|index| [index % 50 + 5]))});
+    let body = json!({"input": Vec::from_iter((0..2048).map(|index| [index % 50 + 5])), "add_special_tokens": false});
     let (reply, conversation) = (post(&server.client, &body), request("1.1", "Connection: close\r\n", &body));
     assert!(reply["data"][2047]["index"] == 2047 && reply["data"][2047]["embedding"] == reply["data"][47]["embedding"]);
     let expected = raw_replies(connect(&server.client, &conversation));
@@ -163,11 +165,7 @@ fn few_connections_may_hold_a_large_unfinished_head() {
 fn a_tenant_leaves_a_quarter_of_the_connections_to_the_others() {
     let server = serve_slowly("max_connections = 16");
     let [greedy, other] = ["greedy", "other"].map(|name| add_tenant(&server, name, json!({})));
-    let upload = |_| {
-        let mut socket = stalled_upload(&greedy);
-        (status_line(&mut socket), socket)
-    };
-    let (statuses, _sockets): (Vec<_>, Vec<_>) = (0..20).map(upload).unzip();
+    let (statuses, _sockets): (Vec<_>, Vec<_>) = (0..20).map(|_| stalled_upload(&greedy, TEXT, 1, 9)).unzip();
     assert_eq!(statuses, [&["HTTP/1.1 100"; 12][..], &["HTTP/1.1 503"; 8]].concat());
     post(&other, &short());
 }
@@ -186,4 +184,48 @@ fn tokenizing_counts_in_the_limits_on_requests() {
     let client = add_tenant(&server, "b", json!({"max_concurrent": 1}));
     let _running = stream(&client, &with(&endless(), json!({"logprobs": 20})));
     assert_error(&client.post("/tokenize", &json!({"prompt": "a"})).unwrap(), 429, "rate_limit_exceeded");
+}
+
+#[test]
+fn a_tenants_unfinished_requests_are_bounded_in_bytes() {
+    let server = serve(TINY);
+    let [greedy, other] = ["greedy", "other"].map(|name| add_tenant(&server, name, json!({})));
+    for (path, padding, length, fitting) in [("/tokenize", 1, 8 << 20, 2), (TEXT, 60_000, 1 << 20, 180)] {
+        let uploads = Vec::from_iter((0..=fitting).map(|_| stalled_upload(&greedy, path, padding, length)));
+        assert_eq!([&uploads[fitting - 1].0, &uploads[fitting].0], ["HTTP/1.1 100", "HTTP/1.1 503"]);
+        assert_eq!(other.post(path, &json!({"prompt": "a", "max_tokens": 1})).unwrap().status, 200);
+    }
+}
+
+#[test]
+fn a_huge_text_of_few_tokens_is_not_encoded() {
+    let server = serve(fixture("tiny-bert"));
+    let spaces = " ".repeat(1_600_000);
+    for (path, param) in [("/tokenize", "prompt"), (EMBEDDINGS, "input")] {
+        let reply = server.client.post(path, &json!({param: spaces})).unwrap();
+        assert_error(&reply, 400, "invalid_value");
+        assert!(reply.text.contains("more than 1572864 bytes"), "{}", reply.text);
+    }
+}
+
+#[test]
+fn a_tenants_slow_work_leaves_an_encoder_to_the_others() {
+    let server = serve(TINY);
+    let [greedy, other] = ["greedy", "other"].map(|name| add_tenant(&server, name, json!({})));
+    // Each pair of these is checked for an overlap.
+    let patterns = Map::from_iter((0..1000).map(|index| (format!("^a{index}$"), json!({}))));
+    let schema = json!({"name": "slow", "schema": {"type": "object", "patternProperties": patterns}});
+    let slow = with(&chat("a"), json!({"response_format": {"type": "json_schema", "json_schema": schema}}));
+    let waiting = Vec::from_iter((0..4).map(|_| send_unread(&greedy, &slow)));
+    let gateway = server.pid(Role::Gateway).unwrap();
+    let is_checking = || {
+        let threads = std::fs::read_dir(format!("/proc/{gateway}/task")).ok()?.flatten();
+        threads.filter_map(|thread| std::fs::read(thread.path().join("children")).ok()).find(|pids| !pids.is_empty())
+    };
+    wait_for("a schema's check", is_checking).unwrap();
+    post(&other, &with(&short(), json!({"user": "x".repeat(9000)})));
+    for socket in waiting {
+        socket.set_nonblocking(true).unwrap();
+        assert!(socket.peek(&mut [0]).is_err(), "the other tenant has waited for a schema");
+    }
 }

@@ -10,9 +10,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use standfast_control::Port;
 use tokio::sync::oneshot;
 
-/// With fewer idle connections than this part of the port's places, the port is really full. Those few are likely
-/// to be new ones, whose requests are on their way.
-const IDLE_DIVISOR: usize = 8;
+/// The youngest idle connections stay, up to this part of the port's places, since their requests may be on their way.
+const SPARED_DIVISOR: usize = 8;
 /// Only so many idle connections may hold more input than an ordinary head has.
 const LARGE_INPUT_BYTES: usize = 4 << 10;
 const LARGE_INPUTS_MAX: usize = 256;
@@ -41,7 +40,7 @@ struct PortTable<P> {
     entries: HashMap<u64, Entry<P>>,
     /// The ids of each owner's idle connections, by their `order`.
     idle: HashMap<Owner, BTreeMap<u64, u64>>,
-    idle_count: usize,
+    orders: BTreeSet<u64>,
     /// The `order` and id of idle connections with large input.
     large: BTreeSet<(u64, u64)>,
     last_order: u64,
@@ -77,13 +76,13 @@ impl<P> ConnectionTable<P> {
 
     pub fn busy(&self, port: Port) -> usize {
         let table = &self.ports()[port as usize];
-        table.entries.len() - table.idle_count
+        table.entries.len() - table.orders.len()
     }
 
     /// For a port with so many `places`, all taken. Says whether it has found a connection.
     pub fn evict(&self, port: Port, places: usize) -> bool {
         let table = &mut self.ports()[port as usize];
-        table.victim().filter(|_| table.idle_count >= places / IDLE_DIVISOR).inspect(|&id| table.remove(id)).is_some()
+        table.victim(places / SPARED_DIVISOR).inspect(|&id| table.remove(id)).is_some()
     }
 
     fn ports(&self) -> MutexGuard<'_, [PortTable<P>; 2]> {
@@ -115,11 +114,19 @@ impl<P> Drop for Registration<P> {
 
 impl<P> PortTable<P> {
     fn new() -> Self {
-        Self { entries: HashMap::new(), idle: HashMap::new(), idle_count: 0, large: BTreeSet::new(), last_order: 0 }
+        Self {
+            entries: HashMap::new(),
+            idle: HashMap::new(),
+            orders: BTreeSet::new(),
+            large: BTreeSet::new(),
+            last_order: 0,
+        }
     }
 
-    fn victim(&self) -> Option<u64> {
+    fn victim(&self, spared: usize) -> Option<u64> {
+        let youngest = self.orders.iter().nth_back(spared)?;
         let oldest = self.idle.values().filter_map(|ids| Some((ids.len(), ids.first_key_value()?)));
+        let oldest = oldest.filter(|(_, (order, _))| *order <= youngest);
         oldest.max_by_key(|&(count, (order, _))| (count, u64::MAX - order)).map(|(_, (_, &id))| id)
     }
 
@@ -128,7 +135,7 @@ impl<P> PortTable<P> {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         (entry.idle, self.last_order) = (Some((owner, order)), self.last_order.max(order));
         self.idle.entry(owner).or_default().insert(order, id);
-        self.idle_count += 1;
+        self.orders.insert(order);
         self.large.extend(is_large.then_some((order, id)));
         if let Some(&(_, oldest)) = self.large.first().filter(|_| self.large.len() > LARGE_INPUTS_MAX) {
             self.remove(oldest);
@@ -143,7 +150,7 @@ impl<P> PortTable<P> {
         if ids.is_empty() {
             self.idle.remove(&owner);
         }
-        self.idle_count -= 1;
+        self.orders.remove(&order);
         self.large.remove(&(order, id));
         Some(order)
     }
@@ -191,6 +198,14 @@ mod tests {
         assert_eq!((table.evict(Port::Public, 6), table.busy(Port::Public)), (false, 1));
         drop(all);
         assert_eq!(table.busy(Port::Public), 0);
+    }
+
+    #[test]
+    fn the_youngest_are_spared_even_if_they_come_from_one_address() {
+        let (table, owners) = (ConnectionTable::new(), [1, 2, 3, 3].map(|id| Some(Owner::Tenant(id))));
+        let mut all = open(&table, &owners, 0);
+        assert_eq!([0, 1, 2].map(|_| table.evict(Port::Public, 16)), [true, true, false]);
+        assert_eq!(evicted(&mut all), [0, 1]);
     }
 
     #[test]
