@@ -106,12 +106,13 @@ fn abuses() -> Vec<Abuse> {
     let schema = json!({"name": "slow", "schema": {"type": "object", "patternProperties": patterns}});
     let format = json!({"type": "json_schema", "json_schema": schema});
     let text = |words| json!({"prompt": bench::words(1, words)});
+    let echo = json!({"prompt": vec![5; 4000], "max_tokens": 1, "echo": true, "logprobs": 20});
     vec![
         chat("128 choices of 3,500 tokens with logprobs", 1, Client::Reads, scored(3500)),
         chat("128 choices of 300, never read", 8, Client::NeverReads, scored(300)),
         chat("64 long stop strings", 8, Client::Reads, json!({"max_tokens": 2000, "stream": true, "stop": stops})),
         chat("32 choices, 4 clients", 4, Client::Reads, json!({"n": 32, "max_tokens": 200, "stream": true})),
-        other("Long prompts", 4, "/v1/completions", json!({"prompt": vec![5; 4000], "echo": true, "logprobs": 20})),
+        other("Long prompts", 4, "/v1/completions", echo),
         other("Short texts to /tokenize", 64, "/tokenize", text(250)),
         other("Long texts to /tokenize", 64, "/tokenize", text(200_000)),
         chat("Slow schemas", 8, Client::Reads, json!({"max_tokens": 8, "response_format": format})),

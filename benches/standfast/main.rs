@@ -100,7 +100,7 @@ enum Benchmark {
     Flood,
     /// A quiet tenant's first token and token gap, and the gateway's memory, beside each kind of abuse
     Abuse {
-        /// For each kind. Only with synthetic:tiny do the largest replies come to their end, in about 60
+        /// For each kind. The largest replies come to their end only with synthetic:tiny, and more time
         #[arg(long, default_value_t = 12)]
         seconds: u64,
         /// The kinds with this in their name
