@@ -12,6 +12,10 @@ const FOREIGN_TOKENS: &str = "these token ids are not from this model's tokenize
     lack. Send text: in LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False. To embed the ids as they \
     are, set `add_special_tokens` to false";
 
+/// A text may have this many bytes for each token of the context, which is over twice what prose has, or the floor.
+const TEXT_BYTES_PER_TOKEN: usize = 12;
+const TEXT_BYTES_FLOOR: usize = 3 << 19;
+
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
@@ -88,7 +92,13 @@ pub fn check_text_size(text: &str, param: &'static str, model: &Model) -> Result
     let context = model.context();
     let refusal =
         |tokens| ApiError::ContextExceeded { param, context, demand: format!("the prompt has at least {tokens}") };
-    model.text.exceeds(text, context).map(refusal).map_or(Ok(()), Err)
+    model.text.exceeds(text, context).map(refusal).map_or_else(|| check_text_bytes(text, param, context), Err)
+}
+
+/// Encoding takes about a hundred times a text's size in memory, even if it is all spaces and gives few tokens.
+pub fn check_text_bytes(text: &str, param: &'static str, context: usize) -> Result<(), ApiError> {
+    let limit = TEXT_BYTES_FLOOR.max(context * TEXT_BYTES_PER_TOKEN);
+    if text.len() <= limit { Ok(()) } else { Err(ApiError::invalid(param, format!("has more than {limit} bytes"))) }
 }
 
 pub fn check_tokens<T: Copy + Display + TryInto<u32>>(

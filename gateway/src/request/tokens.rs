@@ -18,7 +18,7 @@ pub fn tokenize(gateway: &Gateway, caller: &Caller, body: &[u8]) -> Result<Value
     let limit = TOKENS_MAX.max(model.context());
     let check = |text: &str, param| match model.text.exceeds(text, limit) {
         Some(_) => Err(fields.invalid(param, format!("has more than {limit} tokens"))),
-        None => Ok(()),
+        None => prompts::check_text_bytes(text, param, model.context()),
     };
     let tokens = if fields.raw("messages").is_some() {
         let chat = chat::conversation(&fields)?.render(&fields, &model)?;
