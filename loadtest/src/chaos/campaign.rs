@@ -49,32 +49,43 @@ impl Config {
     }
 }
 
-struct Campaign<'a> {
+pub struct Campaign<'a> {
     plan: &'a Plan,
     target: &'a Target,
+    rounds: Vec<Vec<Step>>,
     config: Mutex<Config>,
     context: usize,
 }
 
-/// Rounds keep their pace, unless the server has not recovered yet. `record` also has those before an error.
-pub fn run(server: &mut Server, plan: &Plan, target: &Target, record: &mut Record) -> Result<()> {
-    let context = server.status()?.models[0].max_model_len.min(plan.tokens as usize + CONTEXT_MARGIN);
-    let campaign = Campaign { plan, target, config: Mutex::new(Config::new(&plan.model)), context };
-    let (rounds, progress) = (fault::schedule(plan), ProgressBar::new(plan.faults as u64));
-    for _ in 0..(rounds.len() / 4).clamp(3, 20) {
-        record.controls.push(Instant::now());
-        thread::sleep(plan.interval);
+impl<'a> Campaign<'a> {
+    /// Makes the changes that last, so that they neither look like a leak nor hide one: the first reload leaves a few
+    /// descriptors open, and a shorter context frees memory.
+    pub fn prepare(server: &Server, plan: &'a Plan, target: &'a Target) -> Result<Self> {
+        let context = server.status()?.models[0].max_model_len.min(plan.tokens as usize + CONTEXT_MARGIN);
+        let (rounds, config) = (fault::schedule(plan), Mutex::new(Config::new(&plan.model)));
+        let campaign = Self { plan, target, rounds, config, context };
+        if campaign.rounds.iter().flatten().any(|step| step.fault == Fault::ReplaceModel) {
+            campaign.edit(server, |config| config.max_model_len = Some(context))?;
+        }
+        inject::reload(server).map(|()| campaign)
     }
-    for (steps, number) in rounds.iter().zip(1..) {
-        let name = || Vec::from_iter(steps.iter().map(|step| step.fault.names().0)).join(" + ");
-        campaign.round(server, steps, record).with_context(|| format!("round {number} ({})", name()))?;
-        progress.inc(steps.len() as u64);
-    }
-    progress.finish_and_clear();
-    Ok(())
-}
 
-impl Campaign<'_> {
+    /// Rounds keep their pace, unless the server has not recovered yet. `record` also has those before an error.
+    pub fn run(&self, server: &mut Server, record: &mut Record) -> Result<()> {
+        let progress = ProgressBar::new(self.plan.faults as u64);
+        for _ in 0..(self.rounds.len() / 4).clamp(3, 20) {
+            record.controls.push(Instant::now());
+            thread::sleep(self.plan.interval);
+        }
+        for (steps, number) in self.rounds.iter().zip(1..) {
+            let name = || Vec::from_iter(steps.iter().map(|step| step.fault.names().0)).join(" + ");
+            self.round(server, steps, record).with_context(|| format!("round {number} ({})", name()))?;
+            progress.inc(steps.len() as u64);
+        }
+        progress.finish_and_clear();
+        Ok(())
+    }
+
     /// Returns when the next one is due.
     fn round(&self, server: &mut Server, steps: &[Step], record: &mut Record) -> Result<()> {
         let has = |fault| steps.iter().any(|step| step.fault == fault);

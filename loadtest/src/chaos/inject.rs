@@ -36,9 +36,9 @@ impl<'a> Round<'a> {
     pub fn prepare(server: &'a Server, steps: &[Step]) -> Result<Self> {
         let processes = wait(server, "processes to strike", || {
             let processes = living(server)?;
-            let roles = steps.iter().filter_map(|step| target(step.fault)).chain([Role::Gateway]);
+            let mut roles = steps.iter().filter_map(|step| target(step.fault)).chain([Role::Gateway]);
             let is_there = |role| processes.iter().any(|process| process.role == role);
-            ensure!({ roles }.all(is_there), "the status lists {processes:?}");
+            ensure!(roles.all(is_there), "the status lists {processes:?}");
             Ok(processes)
         })?;
         let mut round = Self { server, steps: Vec::new(), chosen: Mutex::default() };

@@ -22,15 +22,17 @@ use serde::Serialize;
 use serde_json::json;
 use standfast_control::Recovery;
 
-use self::campaign::{Config, Record};
+use self::campaign::{Campaign, Config, Record};
 use self::clients::{Ending, Lane, Reply, Target};
 use self::picture::Window;
 use self::request::Connection;
-use crate::{Footprint, Launch, Server, driver};
+use crate::{Footprint, Launch, Server, driver, process};
 
 const CASES_PER_STREAM: usize = 2;
 /// An allocator's ups and downs, and the record of recoveries.
 const MEMORY_SLACK: ByteSize = ByteSize::mib(8);
+/// The keeper, and a gateway and an executor with their standbys.
+const PROCESSES: usize = 5;
 /// The tenant that records the undisturbed replies.
 const REFERENCE: &str = "reference";
 
@@ -118,18 +120,17 @@ pub fn run(server: &mut Server, plan: &Plan) -> Result<Outcome> {
     ] {
         tenants.push((name, server.add_tenant(name, &terms)?));
     }
-    // The first one leaves a few descriptors open for good, which is no leak.
-    inject::reload(server)?;
+    let target = Target::new(&server.client.url, plan.streams);
+    let campaign = Campaign::prepare(server, plan, &target)?;
     let connection = Connection::new(&server.client.url, &key, false)?;
     let cases = cases::record(&connection, plan.seed, CASES_PER_STREAM * plan.streams, plan.tokens);
     let cases = driver::runtime()?.block_on(cases)?;
 
-    let (before, target, mut record) =
-        (Footprint::at_rest(server)?, Target::new(&server.client.url, plan.streams), Record::default());
+    let (before, mut record) = (footprint_at_rest(server)?, Record::default());
     let start = Instant::now();
     let (campaign, end, lanes) = thread::scope(|scope| {
         let load = scope.spawn(|| driver::runtime()?.block_on(clients::run(&target, plan, &cases, &tenants, start)));
-        let (campaign, end) = (campaign::run(server, plan, &target, &mut record), Instant::now());
+        let (campaign, end) = (campaign.run(server, &mut record), Instant::now());
         target.finish();
         (campaign, end, load.join().expect("the clients do not panic"))
     });
@@ -138,16 +139,25 @@ pub fn run(server: &mut Server, plan: &Plan) -> Result<Outcome> {
     Ok(judge(plan.seed, lanes, windows, before, inspection))
 }
 
-fn inspect(server: &Server) -> Result<Inspection> {
-    let status = inject::wait(server, "the server to come to rest", || {
+fn footprint_at_rest(server: &Server) -> Result<Footprint> {
+    inject::wait(server, "the server to come to rest", || {
         let status = server.status()?;
         ensure!(!status.upgrading && status.leaving.is_empty(), "an upgrade or a reload is not over");
-        ensure!(status.processes.len() == 5, "the status lists {:?}", status.processes);
+        ensure!(status.processes.len() == PROCESSES, "the status lists {:?}", status.processes);
         let open = ["open", "running", "waiting"].map(|kind| server.metric(&format!("standfast_requests_{kind}")));
         ensure!(open.into_iter().sum::<Result<f64>>()? == 0.0, "requests are still open");
-        Ok(status)
+        Ok(())
     })?;
-    let (footprint, mut bills) = (Footprint::at_rest(server)?, ledger::read(&inject::operator(server)?)?);
+    let (mut footprint, shared) = (Footprint::at_rest(server)?, process::shared_memory(server.keeper_pid())?);
+    // The ring of bills has a fixed size, but gets its pages only as it first goes round.
+    let rings = shared.iter().filter(|(name, _)| name.contains("standfast-meters"));
+    footprint.other_bytes -= rings.map(|(_, bytes)| bytes).sum::<u64>();
+    Ok(footprint)
+}
+
+fn inspect(server: &Server) -> Result<Inspection> {
+    let (footprint, status) = (footprint_at_rest(server)?, server.status()?);
+    let mut bills = ledger::read(&inject::operator(server)?)?;
     bills.retain(|bill| bill.tenant != REFERENCE);
     let has_loaded_again = status.models.iter().any(|model| model.loads != 1);
     Ok(Inspection { footprint, recoveries: status.recoveries, has_loaded_again, bills })
