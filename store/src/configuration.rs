@@ -112,13 +112,15 @@ impl Difference {
 impl Revision<'_> {
     /// Tenants that have left the file lose their keys, unless they are stored too. Gives the audit log's detail.
     pub(crate) fn disown(&self, left: &[String]) -> Result<Option<String>> {
+        let mut disowned = Vec::new();
         for name in left {
             if tenants::find(self.transaction, name)?.is_none() {
                 self.revoke_keys_of(name)?;
+                disowned.push(name.clone());
             }
         }
         let detail = (!left.is_empty()).then(|| json!({"removed_tenants": left}).to_string());
-        let entry = Entry { detail, ..Entry::since(self.transaction, self.number - 1)? };
+        let entry = Entry { detail, disowned, ..Entry::since(self.transaction, self.number - 1)? };
         entry.post(self.transaction).map(|()| entry.detail)
     }
 

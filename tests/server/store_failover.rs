@@ -125,3 +125,27 @@ fn a_running_server_gives_a_suspension_back_and_one_that_joins_brings_its_own() 
     assert_eq!([&a, &b].map(|key| status_of(&joined, key)), [403; 2]);
     wait_for_key(&server, &b, 403);
 }
+
+#[test]
+fn a_lost_key_does_not_come_back_to_a_name_that_has_left_a_file_meanwhile() {
+    let postgres = Postgres::start();
+    let (staying, leaving) = ("[[tenants]]\nname = 'stays'\n", "[[tenants]]\nname = 'leaves'\n");
+    let start = || postgres.launch().config(format!("{staying}{leaving}")).unwrap().start().unwrap();
+    let mut witness = start();
+    let keys = ["stays", "leaves"].map(|name| command(&witness, &["key", "issue", name]).trim().to_owned());
+    stop(&mut witness);
+    lose_changes_after(&postgres, "0");
+
+    let unaware = start();
+    for config in [staying.to_owned(), format!("{staying}{leaving}")] {
+        std::fs::write(unaware.config_path(), config).unwrap();
+        command(&unaware, &["reload"]);
+    }
+    // Its answer shows that the store has all of this server's earlier changes.
+    command(&unaware, &["tenant", "add", "later"]);
+    witness.run_again().unwrap();
+    wait_for_key(&unaware, &keys[0], 200);
+    for server in [&witness, &unaware] {
+        assert_eq!(keys.each_ref().map(|key| status_of(server, key)), [200, 401]);
+    }
+}

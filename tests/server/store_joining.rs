@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use standfast_control::Role;
 use standfast_loadtest::{Launch, Server, wait_for};
 
@@ -61,12 +61,15 @@ fn a_state_directory_brings_its_tenants_keys_and_usage_and_again_if_the_store_lo
     let newer = issue_key(&first, "both", json!({"weight": 7}));
     post(&first.client.with_key(&newer), &short());
     postgres.sql("CREATE TABLE public.kept AS SELECT max(number) FROM standfast.changes");
+    refuses(in_dir(postgres.launch(), folder.path()), r#"other tenants with the names {"both"}"#);
+    let own: Value = serde_json::from_str(&run(folder.path(), &["key", "list", "both", "--json"]).unwrap()).unwrap();
+    run(folder.path(), &["key", "revoke", own["keys"][0]["id"].as_str().unwrap()]).unwrap();
     let mut joined = in_dir(postgres.launch(), folder.path()).start().unwrap();
     post(&joined.client.with_key(&newer), &short());
     let assert_whole = |revoked: &str| {
         for server in [&first, &joined] {
-            [&keys[0], &keys[1]].into_iter().for_each(|key| wait_for_key(server, key, 200));
-            [&keys[2], revoked].into_iter().for_each(|key| wait_for_key(server, key, 401));
+            wait_for_key(server, &keys[1], 200);
+            [&keys[0], &keys[2], revoked].into_iter().for_each(|key| wait_for_key(server, key, 401));
             assert_eq!(command_json(server, &["tenant", "show", "both"])["weight"], 7.0);
             flush(server);
         }
@@ -99,6 +102,30 @@ fn a_state_directory_brings_its_tenants_keys_and_usage_and_again_if_the_store_lo
     refuses(in_dir(with_store(&postgres.url().replace("books", "other")), folder.path()), "has joined another");
     sqlite(folder.path(), "DELETE FROM membership");
     post(&in_dir(model(TINY), folder.path()).start().unwrap().client.with_key(&keys[1]), &short());
+}
+
+#[test]
+fn of_two_that_join_at_once_with_one_name_the_later_loses_its_keys_and_a_copy_keeps_them() {
+    let (postgres, [folder, copy]) = (Postgres::start(), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    let issue = |folder: &Path, name| run(folder, &["key", "issue", name]).unwrap().trim().to_owned();
+    let [of_namesake, of_own] = ["both", "own"].map(|name| {
+        run(folder.path(), &["tenant", "add", name]).unwrap();
+        issue(folder.path(), name)
+    });
+    run(folder.path(), &["backup", copy.path().join("standfast.db").to_str().unwrap()]).unwrap();
+    let of_copy = issue(copy.path(), "own");
+
+    // The joining finds the name free, and is held up until it is taken.
+    let first = postgres.launch().start().unwrap();
+    postgres.sql("ALTER TABLE standfast.changes ADD CONSTRAINT held_up CHECK (false)");
+    refuses(in_dir(postgres.launch(), folder.path()), "held_up");
+    postgres.sql("ALTER TABLE standfast.changes DROP CONSTRAINT held_up");
+    let of_first = issue_key(&first, "both", json!({}));
+    let joined = [&folder, &copy].map(|folder| in_dir(postgres.launch(), folder.path()).start().unwrap());
+    for server in [&first, &joined[0], &joined[1]] {
+        [&of_copy, &of_own, &of_first].into_iter().for_each(|key| wait_for_key(server, key, 200));
+        assert_eq!(server.client.with_key(&of_namesake).get("/v1/models").unwrap().status, 401);
+    }
 }
 
 #[test]

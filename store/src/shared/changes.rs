@@ -6,13 +6,13 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
+use rusqlite::{OptionalExtension, TransactionBehavior};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use standfast_control::Tenant;
 
-use super::Shared;
 use super::entry::Entry;
+use super::{Shared, join};
 use crate::{Call, Caller, Error, Result};
 
 pub(super) const PAGE_CHANGES: usize = 1000;
@@ -126,6 +126,9 @@ impl Shared {
         let next: Option<(i64, i64, String)> = snapshot.query_row(sql, [], |row| row.try_into()).optional()?;
         let Some((number, revision, entry)) = next else { return Ok(None) };
         let mut entry: Entry = serde_json::from_str(&entry)?;
+        if entry.action == join::ACTION {
+            join::revoke_contested(&mut entry, &snapshot, revision)?;
+        }
         let mut replaced = Vec::new();
         let mut find =
             snapshot.prepare("SELECT terms FROM tenants WHERE name = ? AND revision > ? AND terms NOT NULL")?;
@@ -163,16 +166,6 @@ impl Shared {
             _ => Err(Error::Down("it is a replica, and not the primary".into())),
         }
     }
-}
-
-/// Puts every tenant and key into the outbox, where replaying the store's changes cannot overwrite them.
-pub(super) fn post_all(database: &Connection) -> Result<()> {
-    let sql = "INSERT INTO audit (time, actor, action, subject, call)
-               SELECT ?, 'server', 'join', node, lower(hex(randomblob(16))) FROM membership";
-    database.execute(sql, [crate::spell(Timestamp::now())])?;
-    let mut entry = Entry::since(database, 0)?;
-    entry.tenants.retain(|(_, terms)| terms.is_some());
-    entry.post(database)
 }
 
 pub(super) fn outrun() -> Error {

@@ -20,6 +20,9 @@ pub struct Entry {
     /// The calls that the store had lost, and whose outcome this gives back.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub restores: Vec<String>,
+    /// The names that have left a configuration file, and lose even keys that the store lacks at the time.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub disowned: Vec<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,7 +51,18 @@ impl Entry {
         let keys = Self::keys_since(database, revision)?;
         let line = "SELECT time, actor, action, subject, detail, call FROM audit ORDER BY number DESC LIMIT 1";
         let (time, actor, action, subject, detail, call) = database.query_row(line, [], |row| row.try_into())?;
-        Ok(Self { time, actor, action, subject, detail, call, tenants, keys, restores: Vec::new() })
+        Ok(Self {
+            time,
+            actor,
+            action,
+            subject,
+            detail,
+            call,
+            tenants,
+            keys,
+            restores: Vec::new(),
+            disowned: Vec::new(),
+        })
     }
 
     pub fn keys_since(database: &Connection, revision: i64) -> Result<Vec<KeyRow>> {
@@ -64,7 +78,7 @@ impl Entry {
 
     /// For a change that is in force here already. It goes to the store when that can be reached.
     pub fn post(&self, database: &Connection) -> Result<()> {
-        if !self.tenants.is_empty() || !self.keys.is_empty() {
+        if !self.tenants.is_empty() || !self.keys.is_empty() || !self.disowned.is_empty() {
             let sql = "INSERT OR REPLACE INTO outbox SELECT ?, (SELECT max(number) FROM audit), ? FROM membership";
             database.execute(sql, (&self.call, serde_json::to_string(self)?))?;
         }

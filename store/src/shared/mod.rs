@@ -8,6 +8,7 @@ mod bills;
 mod changes;
 mod confirmation;
 mod entry;
+mod join;
 mod leases;
 mod limits;
 mod postgres;
@@ -23,7 +24,6 @@ pub(crate) use entry::Entry;
 pub use leases::{Lease, LeaseRequest, LeasedElsewhere};
 pub use limits::{InFlight, Level, Unit};
 pub use postgres::PATIENCE;
-use rusqlite::TransactionBehavior;
 use serde_json::Value;
 
 use self::postgres::Postgres;
@@ -103,16 +103,6 @@ impl Shared {
         let pending = self.store.import_or_count()? + self.deliver_all()? as usize;
         self.postgres.patience = USAGE_PATIENCE;
         query.answer("standfast.", pending, |sql, parameters| self.postgres.rows(&sql.replace('?', "$"), parameters))
-    }
-
-    fn join(&mut self, id: &str) -> Result<()> {
-        let older_days = bills::to_json(self.store.objects(bills::OLDER_DAYS, [])?);
-        let transaction = self.store.database.transaction_with_behavior(TransactionBehavior::Immediate)?;
-        transaction.execute_batch("DELETE FROM membership; DELETE FROM outbox; DELETE FROM elsewhere")?;
-        let sql = "INSERT INTO membership VALUES ('node-' || lower(hex(randomblob(8))), ?, 0, NULL, 0, ?, false)";
-        transaction.execute(sql, (id, older_days))?;
-        changes::post_all(&transaction)?;
-        Ok(transaction.commit()?)
     }
 
     fn membership(&self) -> Result<Membership> {

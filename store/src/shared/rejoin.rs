@@ -24,6 +24,8 @@ struct History {
     tenants: HashMap<String, Theirs>,
     /// Whether each is revoked.
     keys: HashMap<String, bool>,
+    /// The names that have left other servers' files unseen.
+    disowned: HashSet<String>,
     /// From the first change that this server has not seen.
     unseen: Vec<Entry>,
 }
@@ -88,6 +90,9 @@ impl History {
         for key in &entry.keys {
             *self.keys.entry(key.id.clone()).or_default() |= key.revoked_at.is_some();
         }
+        if seen_as.is_none() {
+            self.disowned.extend(entry.disowned.iter().cloned());
+        }
         self.calls.extend(entry.restores.iter().chain([&entry.call]).cloned());
         (self.length, self.last_call) = (change.number, Some(entry.call.clone()));
         if seen_as.is_none() || !self.unseen.is_empty() {
@@ -138,7 +143,9 @@ impl History {
         let ours: HashSet<_> = keys.iter().map(|key| key.id.clone()).collect();
         keys.retain(|key| self.keys.get(&key.id).is_none_or(|&is_revoked| !is_revoked && key.revoked_at.is_some()));
         for key in &mut keys {
-            if self.tenants.get(&key.tenant).is_some_and(|theirs| theirs.was_deleted || theirs.is_namesake) {
+            if self.tenants.get(&key.tenant).is_some_and(|theirs| theirs.was_deleted || theirs.is_namesake)
+                || self.disowned.contains(&key.tenant) && crate::tenants::find(database, &key.tenant)?.is_none()
+            {
                 key.revoked_at.get_or_insert_with(|| time.clone());
             }
         }
@@ -150,7 +157,18 @@ impl History {
 
         let call = database.query_row("SELECT lower(hex(randomblob(16)))", [], |row| row.get(0))?;
         let (actor, action, restores) = ("server".into(), "rejoin".into(), lost.into_values().collect());
-        Ok(Entry { time, actor, action, subject: node.into(), detail: None, call, tenants, keys, restores })
+        Ok(Entry {
+            time,
+            actor,
+            action,
+            subject: node.into(),
+            detail: None,
+            call,
+            tenants,
+            keys,
+            restores,
+            disowned: Vec::new(),
+        })
     }
 }
 

@@ -62,11 +62,9 @@ impl Shared {
         if names.is_empty() {
             return Ok(false);
         }
-        let with_keys = self.store.names(&format!(
-            "{NEW} AND EXISTS (SELECT * FROM keys WHERE tenant = name AND revoked_at IS NULL)
-             AND name NOT IN (SELECT name FROM tenants WHERE terms NOT NULL)"
-        ))?;
-        let dropped = self.postgres.run(DROPPED, &[Some(&json!(with_keys).to_string())])?;
+        let unstored =
+            self.store.names(&format!("{NEW} AND name NOT IN (SELECT name FROM tenants WHERE terms NOT NULL)"))?;
+        let dropped = self.postgres.run(DROPPED, &[Some(&json!(unstored).to_string())])?;
         let mut dropped: Vec<String> = dropped.iter().map(|row| row.get(0)).collect();
         let settle = |database: &rusqlite::Connection| {
             database.execute("UPDATE configuration SET number = number + 1", [])?;
