@@ -20,7 +20,7 @@ secrets:
   store: ""
   # With the key `ca.crt`: what vouches for PostgreSQL's certificate, unless the image's roots do.
   storeCa: ""
-  # With the keys `tls.crt` and `tls.key`: the certificate of the public and the admin port.
+  # With the keys `tls.crt` and `tls.key`: the certificate of the public and the admin port. Required, or plainHttp.
   tls: ""
   # With the key `token`: what the links between fronts and workers are encrypted with.
   nodeToken: ""
@@ -29,6 +29,9 @@ secrets:
   # With the key `token`: Hugging Face's, for gated models.
   huggingFace: ""
 
+# Lets keys and the metrics token reach the pods without secrets.tls, as where a mesh encrypts their traffic.
+plainHttp: false
+
 # "[::]" in a cluster with IPv6.
 listenHost: 0.0.0.0
 
@@ -36,8 +39,6 @@ service:
   type: ClusterIP
   port: 8000
   annotations: {}
-  # Lets a NodePort or a LoadBalancer do without secrets.tls, where something in front of it ends TLS.
-  plainHttp: false
 
 drain:
   # A pod that is ending takes requests for this long, until routers have heard of its end.

@@ -35,7 +35,7 @@ class Reply(NamedTuple):
 
 
 def helm(values: Json, release: str = "llm") -> subprocess.CompletedProcess[str]:
-    values = {"image": "standfast:test", "models": [{"source": MODEL}]} | values
+    values = {"image": "standfast:test", "models": [{"source": MODEL}], "plainHttp": True} | values
     command = ["helm", "template", release, str(DEPLOY / "chart"), "--values", "-"]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True, check=False)
 

@@ -26,11 +26,12 @@ CASES: dict[str, Json] = {
     "servers": SCALED | POOL | {"server": {"gpus": 2, "pod": EXTRAS, "storage": {"className": "fast"}}},
     "fronts": SCALED | {"mode": "fronts", "worker": {"pod": EXTRAS}, "imagePullSecrets": [{"name": "pull"}]},
     "tls": {
+        "plainHttp": False,
         "secrets": SECRETS | {"tls": "tls", "storeCa": "ca"},
         "service": {"type": "LoadBalancer"},
         "podMonitor": {"enabled": True, "serverName": "llm.example"},
     },
-    "open": {"noAuth": True, "listenHost": "[::]", "server": {"replicas": 3, "gpus": 0, "resources": None}},
+    "open": {"noAuth": True, "plainHttp": False, "listenHost": "[::]", "server": {"replicas": 3, "gpus": 0, "resources": None}},
 }
 # Other projects define these. CRD_FILES may name their definitions, with colons between them.
 CUSTOM_KINDS = ["InferencePool", "PodMonitor"]
@@ -133,7 +134,8 @@ def test_only_those_that_compute_get_gpus_and_only_those_that_bill_get_the_store
         ({"autoscaling": {"minReplicas": 9}}, "maxReplicas"),
         ({"limits": {"drain_timeout": "1h"}}, "drain.timeoutSeconds"),
         ({"inferencePool": {"enabled": True}}, "picker.name"),
-        ({"service": {"type": "LoadBalancer"}}, "secrets.tls"),
+        ({"plainHttp": None}, "secrets.tls"),
+        ({"plainHttp": None, "noAuth": True, "secrets": SECRETS}, "secrets.tls"),
         (SCALED | {"secrets": SECRETS | {"tls": "tls"}}, "podMonitor.serverName"),
         (CASES["fronts"] | POOL, "mode `servers`"),
     ],

@@ -34,7 +34,7 @@ def test_with_a_certificate_keys_and_the_metrics_token_travel_only_over_tls(tmp_
     names = ["-subj", "/CN=llm", "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", "tls.key", "-out", "tls.crt"]
     subprocess.run(["openssl", "req", "-x509", "-noenc", *names], cwd=tmp_path, check=True, capture_output=True)
     secrets = pods.SECRETS | {"tls": {name: (tmp_path / name).read_text() for name in ["tls.crt", "tls.key"]}}
-    manifests = render({"server": CPU, "secrets": {"tls": "tls", "metricsToken": "metrics"}})
+    manifests = render({"server": CPU, "plainHttp": False, "secrets": {"tls": "tls", "metricsToken": "metrics"}})
     with pods.start(manifests, "llm-server", tmp_path, pods.Surroundings({}, secrets)) as pod:
         assert pod.ask("/v1/completions", pod.issue_key("main"), SHORT).status == 200
         assert "main" in pod.ask("/metrics", pods.SECRETS["metrics"]["token"], port="admin").text

@@ -30,8 +30,9 @@
 {{- if and $values.inferencePool.enabled (not $values.inferencePool.picker.name) }}
 {{- fail "set inferencePool.picker.name to the Service of your endpoint picker" }}
 {{- end }}
-{{- if and (ne $values.service.type "ClusterIP") (not $values.secrets.tls) (not $values.service.plainHttp) }}
-{{- fail "keys would reach this Service in the clear; set secrets.tls, or service.plainHttp if TLS ends in front of it" }}
+{{- $takesSecrets := or (not $values.noAuth) $values.secrets.metricsToken }}
+{{- if and $takesSecrets (not $values.secrets.tls) (not $values.plainHttp) }}
+{{- fail "keys or the metrics token would reach the pods in the clear; set secrets.tls, or plainHttp if a mesh or the network encrypts them" }}
 {{- end }}
 {{- if and $values.podMonitor.enabled $values.secrets.tls (not $values.podMonitor.serverName) }}
 {{- fail "set podMonitor.serverName to a name in the certificate of secrets.tls" }}
