@@ -1,6 +1,6 @@
 //! Keeps foreign web pages from using a server that asks for no key, through its user's browser.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use hyper::HeaderMap;
 use hyper::header::{HOST, ORIGIN};
@@ -9,19 +9,18 @@ use hyper::http::uri::Authority;
 use crate::error::ApiError;
 
 /// For a request to the public port that has no valid key. `listed` are the CORS origins.
-pub fn check(headers: &HeaderMap, is_loopback: bool, listed: &[String]) -> Result<(), ApiError> {
+pub fn check(headers: &HeaderMap, address: SocketAddr, listed: &[String]) -> Result<(), ApiError> {
     let header = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or_default());
     if listed.iter().any(|origin| origin == "*") {
         return Ok(());
     }
-    let host = header(HOST.as_str());
-    // Nobody can register a name without a dot, and proxies send those of their upstreams.
+    let (host, is_loopback) = (header(HOST.as_str()), address.ip().to_canonical().is_loopback());
+    // A proxy sends its upstream's bare name. A browser would have added the port, unless that is its scheme's own.
+    let is_from_proxy = |host: &str| !host.contains(['.', ':']) && ![80, 443].contains(&address.port());
     let is_known = |name: String| {
-        is_this_machine(&name)
-            || !name.contains('.')
-            || listed.iter().any(|origin| site(origin).and_then(host_name).as_ref() == Some(&name))
+        is_this_machine(&name) || listed.iter().any(|origin| site(origin).and_then(host_name).as_ref() == Some(&name))
     };
-    if is_loopback && !host.is_none_or(|host| host_name(host).is_some_and(is_known)) {
+    if is_loopback && !host.is_none_or(|host| is_from_proxy(host) || host_name(host).is_some_and(is_known)) {
         return Err(ApiError::Forbidden(
             "without a key, this server answers only to `localhost`, loopback addresses and the hosts of --cors-origin",
         ));

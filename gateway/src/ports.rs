@@ -1,6 +1,7 @@
 //! The stack of services on each port, and the limits on connections.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
@@ -44,9 +45,10 @@ pub struct Seat {
 }
 
 impl Ports {
-    pub fn new(gateway: Arc<Gateway>, [public_is_loopback, admin_is_loopback]: [bool; 2]) -> Self {
+    pub fn new(gateway: Arc<Gateway>, [public_address, admin_address]: [SocketAddr; 2]) -> Self {
+        let admin_is_loopback = admin_address.ip().to_canonical().is_loopback();
         let shared = Arc::clone(&gateway);
-        let routes = move |request| guard_public(Arc::clone(&shared), public_is_loopback, request);
+        let routes = move |request| guard_public(Arc::clone(&shared), public_address, request);
         // Outside the conversion of errors, so that refusals are counted too.
         let public = ServiceBuilder::new().map_response(observe::note_response).layer(cors(&gateway));
         let public = public.service(answer_errors(routes));
@@ -97,8 +99,8 @@ pub fn require_method(request: &Request, method: &'static str) -> Result<(), Api
 }
 
 /// A page that has a key is no stranger, and a request that an earlier gateway has admitted has been checked.
-async fn guard_public(gateway: Arc<Gateway>, is_loopback: bool, request: Request) -> Result<Response, ApiError> {
-    if let Err(refusal) = origin::check(request.headers(), is_loopback, &gateway.settings.load().cors_origins)
+async fn guard_public(gateway: Arc<Gateway>, address: SocketAddr, request: Request) -> Result<Response, ApiError> {
+    if let Err(refusal) = origin::check(request.headers(), address, &gateway.settings.load().cors_origins)
         && gateway.directory.is_anonymous(request.headers())
         && !public::exchange_of(&request).is_with_front()
         && public::exchange_of(&request).admitted().is_none()

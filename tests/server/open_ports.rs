@@ -36,6 +36,7 @@ fn an_open_server_refuses_foreign_pages_and_serves_local_and_listed_ones() {
         ("Host: localhost:9\r\nOrigin: null", 403),
         ("Host: localhost:9\r\nSec-Fetch-Site: cross-site\r\nSec-Fetch-Dest: image", 403),
         ("Host: rebound.example:9", 403),
+        ("Host: rebound:9", 403),
         ("Host: rebound.example:9\r\nOrigin: http://rebound.example:9", 403),
         ("Host: rebound:9\r\nOrigin: http://rebound:9", 403),
     ];
@@ -48,6 +49,17 @@ fn an_open_server_refuses_foreign_pages_and_serves_local_and_listed_ones() {
     assert_eq!(post_with(&plain.client, "Host: localhost\r\nOrigin: https://app.example"), "HTTP/1.1 403");
     let mut socket = connect(&plain.client, "GET /v1/models HTTP/1.1\r\nHost: rebound.example\r\n\r\n");
     assert_eq!(status_line(&mut socket), "HTTP/1.1 403");
+}
+
+#[test]
+fn on_a_port_that_browsers_leave_out_a_bare_name_is_foreign() {
+    Namespace::new().run(|| {
+        let server = model(TINY).args(["--listen", "127.0.0.1:80"]).start().unwrap();
+        for (host, status) in [("localhost", 200), ("rebound", 403)] {
+            let mut socket = connect(&server.client, &format!("GET /v1/models HTTP/1.1\r\nHost: {host}\r\n\r\n"));
+            assert_eq!(status_line(&mut socket), format!("HTTP/1.1 {status}"));
+        }
+    });
 }
 
 #[test]
