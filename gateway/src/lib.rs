@@ -75,7 +75,7 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
     let collector = Collector::start(handles.take()?, handles.take()?)?;
     let gateway = Arc::new(Gateway::new(settings, meters, new_keeper, tether, pulse)?);
     let addresses = [listeners[0].local_addr()?, listeners[1].local_addr()?];
-    let lobby = Lobby::new(Arc::clone(&gateway), addresses.map(|address| address.ip().to_canonical().is_loopback()));
+    let lobby = Lobby::new(Arc::clone(&gateway), addresses);
     let runtime = runtime::Builder::new_current_thread()
         .thread_stack_size(standfast_grammar::STACK_BYTES)
         .enable_all()

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::future::pending;
 use std::io;
-use std::net::{Shutdown, TcpListener};
+use std::net::{Shutdown, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
@@ -86,9 +86,9 @@ struct Keeper {
 }
 
 impl Lobby {
-    pub fn new(gateway: Arc<Gateway>, is_loopback: [bool; 2]) -> Self {
+    pub fn new(gateway: Arc<Gateway>, addresses: [SocketAddr; 2]) -> Self {
         Self {
-            ports: Ports::new(Arc::clone(&gateway), is_loopback),
+            ports: Ports::new(Arc::clone(&gateway), addresses),
             gateway,
             held: HashMap::new(),
             conversations: JoinSet::new(),
