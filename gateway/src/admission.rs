@@ -65,12 +65,6 @@ impl Admitted {
             return Err(ApiError::Overloaded("the model is being replaced"));
         }
         let prompt_lens: Vec<_> = choices.iter().step_by(form.n).map(|(_, prompt)| prompt.len()).collect();
-        // This shortens only replies without `max_tokens`. Any others have just been found to fit.
-        let left = gateway.books.budget_left(tenant).saturating_sub(prompt_lens.iter().sum::<usize>() as u64);
-        let affordable = (left / choices.len() as u64).max(1);
-        choices
-            .iter_mut()
-            .for_each(|(request, _)| request.max_tokens = affordable.min(request.max_tokens as u64) as usize);
         let claim = model.desk.submit(&choices, gateway.limits().requests_max());
         let claim = claim.ok_or(ApiError::Overloaded("this model's queue is full"))?;
         if demand.certain_tokens < demand.tokens {
@@ -99,7 +93,8 @@ impl Admitted {
     pub fn note_status(&self, status: StatusCode) {
         let Some(claim) = &self.claim else { return };
         if status.is_server_error() {
-            claim.reset_sent(None);
+            // What an earlier gateway has sent is still paid for.
+            claim.reset_sent(self.cursor.and_then(|cursor| cursor.sent_tokens));
             claim.conclude(Outcome::Failed);
         } else if status.is_success() && !self.admission.form.stream {
             claim.note_all_sent();

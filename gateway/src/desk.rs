@@ -301,6 +301,11 @@ impl Claim {
         self.desk.journal.set_tab(self.places[0], Tab::Sent, tokens);
     }
 
+    /// What the executor has made. A reply that waits for its budget shows less in `progress`.
+    pub fn made(&self) -> Progresses {
+        self.places.iter().map(|&place| self.desk.progress(place)).collect()
+    }
+
     pub fn halt(&self, choice: usize) {
         self.desk.journal.halt(self.places[choice].slot);
     }
@@ -312,14 +317,7 @@ impl Claim {
 
     /// Returns once the bill is on the disk, or the disk has stalled.
     pub async fn bill(&self) {
-        let settle = |open: &mut Open| {
-            // A stop string may have ended it, and the executor is not to go on meanwhile.
-            if open.outcome == Some(Outcome::Complete) {
-                (0..self.places.len()).for_each(|choice| self.halt(choice));
-            }
-            self.desk.settle(open)
-        };
-        if self.with_open(settle) == Some(true) {
+        if self.with_open(|open| self.desk.settle(open)) == Some(true) {
             self.desk.books.sync().await;
         }
     }

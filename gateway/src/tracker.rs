@@ -130,6 +130,10 @@ impl Tracker {
         // Again, since it may have failed through damage to its slot.
         self.sent_tokens.inspect(|&tokens| claim.note_sent(tokens));
         claim.conclude(outcome);
+        // A stop string may have ended it, and the executor is not to go on while the reply goes out.
+        if outcome == Outcome::Complete {
+            (0..claim.places.len()).for_each(|choice| claim.halt(choice));
+        }
     }
 
     /// For an error within a stream, whose response has been counted as a success.

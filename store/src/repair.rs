@@ -30,9 +30,15 @@ impl Store {
         if inodes(&self.folder) == self.inodes { Ok(()) } else { Err(Error::moved(&self.folder)) }
     }
 
+    /// How many changes it has had, other than bills. It only rises.
+    pub fn changes(&self) -> Result<i64> {
+        let sql = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'audit'";
+        Ok(self.database.prepare_cached(sql)?.query_row([], |row| row.get(0))?)
+    }
+
     /// Reads every page, so it may take long.
     pub fn is_whole(&self) -> Result<bool> {
-        Ok(self.database.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? == "ok")
+        Ok(self.database.query_row("PRAGMA integrity_check(1)", [], |row| row.get::<_, String>(0))? == "ok")
     }
 
     /// Writes the files again, and tells `announce` the database's inode before it has its name. If another database

@@ -9,6 +9,7 @@ use std::{fs, thread};
 
 use serde_json::{Value, json};
 use standfast_control::Role;
+use standfast_journal::Journal;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Client, Launch, Server};
 
@@ -161,6 +162,22 @@ fn a_drain_bills_the_tokens_that_went_out_against_the_budget_and_nothing_for_an_
 }
 
 #[test]
+fn a_long_unstreamed_reply_is_made_no_further_than_its_stop_string_and_is_paid_for_if_a_drain_cuts_it() {
+    let mut server = model(TINY).config("limits.drain_timeout = '100ms'").unwrap().start().unwrap();
+    let client = add_tenant(&server, "a", json!({}));
+    // The echoes make it too long for the socket's buffers.
+    let body = json!({"prompt": vec![1; 300], "n": 64, "echo": true, "logprobs": 20});
+    let mut unread = send_unread(&client, &with(&body, json!({"logit_bias": {"97": 100}, "stop": "a"})));
+    assert_eq!(status_line(&mut unread), "HTTP/1.1 200");
+    let journal = Journal::open(server.shared_memory("journal").unwrap()).unwrap();
+    assert!((0..64).all(|slot| journal.is_halted(slot) && !journal.is_closed(slot)));
+    replace(&server, Role::Gateway);
+    stop(&mut server);
+    server.run_again().unwrap();
+    assert_eq!(Vec::from_iter(ledger(&server).iter().map(|row| tokens(&row["id"], row).1)), [(300, 64)]);
+}
+
+#[test]
 fn a_stream_whose_node_is_lost_is_billed_as_far_as_it_came() {
     let token = Token::new(SECRET);
     let worker = token.worker(TINY).start().unwrap();
@@ -217,6 +234,7 @@ fn usage_is_given_in_each_form_with_names_as_text_and_a_backup_holds_all() {
 }
 
 #[test]
+#[ignore = "needs user namespaces"]
 fn a_full_disk_stops_no_stream_and_loses_no_usage_even_through_a_restart() {
     let folder = tempfile::tempdir().unwrap();
     let disk = folder.path().join("disk");
@@ -224,10 +242,8 @@ fn a_full_disk_stops_no_stream_and_loses_no_usage_even_through_a_restart() {
     let mut holder = Command::new("unshare");
     holder.args(["-Urm", "sh", "-c", "mount -t tmpfs -o size=2m none \"$0\" && echo && cat"]).arg(&disk);
     let mut holder = holder.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    if BufReader::new(holder.stdout.take().unwrap()).lines().next().is_none() {
-        assert!(!holder.wait().unwrap().success() && std::env::var_os("CI").is_none());
-        return eprintln!("skipped: this system allows no user namespace in which to mount a small disk");
-    }
+    let is_mounted = BufReader::new(holder.stdout.take().unwrap()).lines().next().is_some();
+    assert!(is_mounted, "this system allows no user namespace in which to mount a small disk");
     let seen_from_here = std::path::PathBuf::from(format!("/proc/{}/root{}", holder.id(), disk.display()));
     fs::write(seen_from_here.join("admin.token"), "token").unwrap();
     let enter = format!("exec nsenter -t {} -U -m --preserve-credentials {BINARY} serve \"$@\"", holder.id());

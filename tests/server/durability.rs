@@ -1,6 +1,7 @@
 //! Bills through the loss of every process, a power cut, a disk that stalls, and files that are deleted or damaged.
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
@@ -202,4 +203,19 @@ fn a_state_directory_that_is_read_only_or_a_store_that_is_overwritten_stops_new_
     restart(&mut server);
     fs::write(state.join(DATABASE), "not a database".repeat(10_000)).unwrap();
     assert_refuses(&server, &server.client.with_key(&key), &state.join(DATABASE));
+}
+
+#[test]
+fn an_older_copy_that_is_written_over_the_store_stops_new_work() {
+    let mut server = serve(TINY);
+    let (key, database) = (issue_key(&server, "a", json!({})), server.state_dir().join(DATABASE));
+    let folder = tempfile::tempdir().unwrap();
+    let old = folder.path().join(DATABASE);
+    command(&server, &["backup", old.to_str().unwrap()]);
+    // It is sound and lacks no bill, but only this.
+    command(&server, &["tenant", "set", "a", "--max-concurrent", "5"]);
+    restart(&mut server);
+    server.with_standby(Role::Gateway).unwrap();
+    File::options().write(true).open(&database).unwrap().write_all(&fs::read(old).unwrap()).unwrap();
+    assert_refuses(&server, &server.client.with_key(&key), &database);
 }

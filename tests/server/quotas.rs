@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::thread;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Reply, wait_for};
@@ -160,4 +160,43 @@ fn replies_without_max_tokens_share_a_budget_to_its_last_token_through_kills() {
     assert_eq!(spent, 3000);
     assert_eq!(command_json(&server, &["usage"])["tenants"]["greedy"]["completion_tokens"], 3000 - 4 * 2);
     assert_error(&greedy.post(TEXT, &endless()).unwrap(), 429, "insufficient_quota");
+}
+
+#[test]
+fn a_reply_without_max_tokens_waits_for_what_a_neighbour_has_only_reserved() {
+    let server = serve_slowly(PATIENT);
+    let client = add_tenant(&server, "a", json!({"tokens_per_month": 300}));
+    let executor = freeze(&server);
+    let mut neighbour = send_unread(&client, &reserves_290_and_uses_102());
+    let reply = thread::scope(|scope| {
+        let reply = scope.spawn(|| post(&client, &counted()));
+        wait_for_metric(&server, "standfast_requests_open", 2.0);
+        replace(&server, Role::Gateway);
+        process::signal(executor, Signal::CONT).unwrap();
+        reply.join().unwrap()
+    });
+    assert_eq!(status_line(&mut neighbour), "HTTP/1.1 200");
+    assert_eq!(
+        (&reply["usage"]["total_tokens"], &reply["choices"][0]["finish_reason"]),
+        (&json!(198), &json!("length"))
+    );
+}
+
+pub fn reserves_290_and_uses_102() -> Value {
+    json!({"prompt": [1, 2], "max_tokens": 288, "logit_bias": {"97": 100}, "stop": "a".repeat(100)})
+}
+
+#[test]
+fn a_running_reply_gets_the_room_of_a_budget_that_is_raised() {
+    let server = serve_slowly(PATIENT);
+    let client = add_tenant(&server, "a", json!({"tokens_per_month": 100}));
+    let executor = freeze(&server);
+    let reply = thread::scope(|scope| {
+        let reply = scope.spawn(|| post(&client, &with(&counted(), json!({"n": 2}))));
+        wait_for_metric(&server, "standfast_requests_open", 1.0);
+        command(&server, &["tenant", "set", "a", "--tokens-per-month", "201"]);
+        process::signal(executor, Signal::CONT).unwrap();
+        reply.join().unwrap()
+    });
+    assert_eq!(reply["usage"]["total_tokens"], 201);
 }

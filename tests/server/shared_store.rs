@@ -12,7 +12,9 @@ use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Server, wait_for};
 
 use crate::billing::{Told, assert_ledger, counted, ledger, sent, told, told_by_stream};
+use crate::cluster_support::freeze;
 use crate::operator::*;
+use crate::quotas::reserves_290_and_uses_102;
 use crate::store_support::Postgres;
 use crate::support::*;
 
@@ -134,6 +136,24 @@ fn each_limit_counts_what_both_servers_admit() {
     // The other server may be spending the last ten tokens.
     assert_error(&ask(&b, 2, &with(&twenty, json!({"max_tokens": 5}))), 503, "store_unavailable");
     assert_eq!(ask(&b, 4, &twenty).status, 200);
+}
+
+#[test]
+fn a_reply_without_max_tokens_waits_for_what_another_server_has_only_reserved() {
+    let postgres = Postgres::start();
+    let [a, b] = two_servers(&postgres, &format!("[limits]\n{PATIENT}"));
+    let key = issue_key(&a, "a", json!({"tokens_per_month": 300}));
+    let executor = freeze(&a);
+    let mut neighbour = send_unread(&a.client.with_key(&key), &reserves_290_and_uses_102());
+    wait_for_metric(&a, "standfast_requests_open", 1.0);
+    pass_on(&a, &b);
+    let events = stream(&b.client.with_key(&key), &counted());
+    // Meanwhile it comes to the end of its lease, and asks for more.
+    pass_on(&a, &b);
+    process::signal(executor, Signal::CONT).unwrap();
+    assert_eq!(status_line(&mut neighbour), "HTTP/1.1 200");
+    let events = drain(events);
+    assert_eq!((sent(&events).1, &*Answer::of(&events).finish), ((2, 196), "length"));
 }
 
 #[test]

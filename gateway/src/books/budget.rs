@@ -2,17 +2,25 @@
 //!
 //! Each choice holds one token more than its reader has been shown. So when the budget has no further one, that can
 //! still go out as the last. The counts lie in the slots, and a successor ends the reply at the same place.
+//!
+//! It ends with `length` only if the budget is really spent. While another request's `max_tokens` holds the rest, the
+//! executor goes on and the reader waits.
+
+use std::time::Duration;
 
 use jiff::Timestamp;
+use standfast_control::Tenant;
 use standfast_ipc::monotonic_now;
 use standfast_journal::{End, Journal, Place, Progress, Tab};
 use standfast_store::Month;
 
 use super::leases::Shortage;
-use super::{Books, Charge};
+use super::{Books, Charge, State};
 
 /// Without a budget it reserves this far ahead, which spares most steps the lookup.
 const UNLIMITED_STEP_TOKENS: u32 = 256;
+/// Long enough for two servers' rounds, in which this one hears of the requests that the other has admitted.
+const RECHECK_PAUSE: Duration = Duration::from_secs(1);
 
 impl Books {
     /// For a new request, which has been charged for its whole context.
@@ -32,8 +40,8 @@ impl Books {
             journal.set_tab(place, Tab::Reserved, Some(reserved));
             match shortage {
                 Some(Shortage::Spent) => journal.set_tab(place, Tab::Cut, Some(reserved)),
-                Some(Shortage::NoAnswer) => charge.has_timed_out = true,
-                Some(Shortage::Asked) | None => {}
+                Some(Shortage::Withheld | Shortage::NoAnswer) => charge.has_timed_out = true,
+                Some(Shortage::Pending) | None => {}
             }
         }
         match journal.tab(place, Tab::Cut).map(|cut| cut as usize) {
@@ -64,16 +72,30 @@ impl Books {
         let granted = u64::from(tokens).min(left).min(leased);
         state.reserve(charge, charge.reserved_tokens + granted);
         if granted > 0 {
-            charge.waiting_since = None;
+            (charge.waiting_since, charge.was_refused) = (None, false);
         }
         let shortage = match granted {
             _ if granted == u64::from(tokens) => None,
-            _ if granted == left => Some(Shortage::Spent),
+            _ if granted < left => Some(self.await_lease(&mut state, charge, &tenant, month)),
             _ => {
-                let since = *charge.waiting_since.get_or_insert_with(monotonic_now);
-                Some(self.ask_for_lease(&mut state, &tenant, month, 1, since))
+                charge.waiting_since = None;
+                Some(if state.has_tentative_tokens(&tenant.name) { Shortage::Pending } else { Shortage::Spent })
             }
         };
         (granted as u32, shortage)
+    }
+
+    /// The store counts what other servers have reserved as spent. So its word is final only if it is given twice,
+    /// with no request in sight that could give some back.
+    fn await_lease(&self, state: &mut State, charge: &mut Charge, tenant: &Tenant, month: Month) -> Shortage {
+        let now = monotonic_now();
+        let since = *charge.waiting_since.get_or_insert(now);
+        let shortage = if now < since { Shortage::Pending } else { self.ask_for_lease(state, tenant, month, 1, since) };
+        let is_firm = !state.has_tentative_tokens(&tenant.name);
+        if !matches!(shortage, Shortage::Spent) || is_firm && charge.was_refused {
+            return shortage;
+        }
+        (charge.waiting_since, charge.was_refused) = (Some(now + RECHECK_PAUSE), is_firm);
+        Shortage::Pending
     }
 }

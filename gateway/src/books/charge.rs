@@ -21,6 +21,8 @@ pub struct Charge {
     /// By the limit for a minute, and by the budget.
     pub(super) counted_tokens: u64,
     pub(super) reserved_tokens: u64,
+    /// Without `max_tokens`, it reserves only the tokens that are made.
+    pub(super) grows: bool,
     /// By an earlier gateway, which has died before the reply's end was recorded, or just after.
     pub(super) billed_tokens: Option<u64>,
     /// The tokens that had been sent at the last checkpoint.
@@ -28,6 +30,8 @@ pub struct Charge {
     /// Since when it has waited for a lease from the shared store, and whether that was in vain.
     pub(super) waiting_since: Option<Duration>,
     pub(super) has_timed_out: bool,
+    /// The shared store has said once that the budget is spent.
+    pub(super) was_refused: bool,
 }
 
 impl Charge {
@@ -55,10 +59,12 @@ impl Charge {
             prompt_tokens: prompt_tokens as u32,
             counted_tokens,
             reserved_tokens: prompt_tokens + choices.iter().map(reserved).sum::<u64>(),
+            grows: journal.tab(first, Tab::Reserved).is_some(),
             billed_tokens,
             checkpoint: None,
             waiting_since: None,
             has_timed_out: false,
+            was_refused: false,
         }
     }
 
@@ -69,6 +75,11 @@ impl Charge {
     /// What it keeps of the budget, beyond what is billed.
     pub(super) fn held_tokens(&self) -> u64 {
         self.reserved_tokens.saturating_sub(self.billed_tokens.unwrap_or(0))
+    }
+
+    /// Those of them that are held for `max_tokens`, and so may come back.
+    pub(super) fn tentative_tokens(&self) -> u64 {
+        if self.grows { 0 } else { self.held_tokens() }
     }
 
     /// With the tokens that have been made for it. `None` if it has never left the queue.

@@ -13,6 +13,10 @@ use rustix::fs::{Access, access};
 use standfast_journal::Meters;
 use standfast_store::{DATABASE_FILE, Error, Result, SPOOL_FILE, Store};
 
+/// A file up to this size is read whole whenever it has been written. A larger one only if it has shrunk, as it does
+/// when an older copy is written over it.
+const SMALL_BYTES: u64 = 2 << 20;
+
 pub struct Database {
     store: Store,
     /// The server's own was lost before this process could open it.
@@ -21,6 +25,8 @@ pub struct Database {
     meters: Arc<Meters>,
     /// The file's length and the time of its last write, when it was last found sound.
     checked: Option<(u64, i64, i64)>,
+    /// The most that the store has been seen to have.
+    changes: i64,
 }
 
 impl Database {
@@ -29,7 +35,7 @@ impl Database {
         let inode = store.inode().ok_or_else(|| Error::moved(folder))?;
         let own = meters.spool_header().database_inode.compare_exchange(0, inode, AcqRel, Acquire);
         let is_foreign = own.is_err_and(|own| own != inode);
-        Ok(Self { store, is_foreign, folder: folder.into(), meters, checked: None })
+        Ok(Self { store, is_foreign, folder: folder.into(), meters, checked: None, changes: 0 })
     }
 
     /// A further connection. It never opens a stranger's file, which would be read with this one's log.
@@ -47,7 +53,10 @@ impl Database {
         let own = Some(self.meters.spool_header().database_inode.load(Acquire));
         if self.store.inode() != own && Store::inode_in(&self.folder) == own {
             (self.store, self.is_foreign, self.checked) = (Store::open(&self.folder)?, false, None);
+            self.changes = 0;
         }
+        let changes = self.store().and_then(|store| store.changes());
+        self.changes = self.changes.max(changes.unwrap_or(0));
         Ok(())
     }
 
@@ -89,12 +98,13 @@ impl Database {
         }
         let check = || {
             let store = Store::open(&self.folder)?;
-            let has_shrunk = self.checked.is_some_and(|(length, ..)| found.0 < length);
-            Ok::<_, Error>(self.check_up_to_date(&store).map(|()| !has_shrunk || store.is_whole().unwrap_or(false)))
+            let is_suspect = found.0 <= SMALL_BYTES || self.checked.is_some_and(|(length, ..)| found.0 < length);
+            let is_whole = !is_suspect || store.is_whole()?;
+            Ok::<_, Error>(self.check_up_to_date(&store).map(|()| is_whole))
         };
         match check() {
             Ok(Ok(true)) => self.checked = Some(found),
-            Ok(Ok(false)) => return Err(io::Error::other("it has been cut short").into()),
+            Ok(Ok(false)) => return Err(io::Error::other("it has been cut short or overwritten").into()),
             Ok(Err(error)) => return Err(error),
             Err(error) if error.is_damage() => return Err(error),
             // Such as a lack of descriptors.
@@ -104,8 +114,9 @@ impl Database {
     }
 
     fn check_up_to_date(&self, store: &Store) -> Result<()> {
-        match store.imported()? < self.meters.spool_header().imported.load(Acquire) {
-            true => Err(io::Error::other("it lacks bills that were written to it").into()),
+        let imported = self.meters.spool_header().imported.load(Acquire);
+        match store.imported()? < imported || store.changes()? < self.changes {
+            true => Err(io::Error::other("it lacks bills or changes that were written to it").into()),
             false => Ok(()),
         }
     }

@@ -48,9 +48,11 @@ struct Held {
 }
 
 pub enum Shortage {
-    /// The liaison is asking for more.
-    Asked,
+    /// There may be room soon.
+    Pending,
     Spent,
+    /// The rest is leased to a server that does not give it back.
+    Withheld,
     NoAnswer,
 }
 
@@ -86,8 +88,8 @@ impl Books {
         }
         let is_store_down = state.leases.as_ref().is_some_and(|leases| leases.is_store_down);
         match self.ask_for_lease(&mut state, tenant, month, demand.certain_tokens, since) {
-            Shortage::Asked if !is_store_down => Ok(None),
-            Shortage::Spent => {
+            Shortage::Pending if !is_store_down => Ok(None),
+            Shortage::Spent | Shortage::Withheld => {
                 let headers = self.quota(&state, tenant).headers();
                 Err(ApiError::Limited { limit: Limit::Budget(budget.get()), wait: SHORTLY, headers })
             }
@@ -116,15 +118,14 @@ impl Books {
         let has_timed_out = monotonic_now().saturating_sub(since) > LEASE_TIMEOUT;
         match answer {
             Some(held) if needed + held.used_elsewhere > budget => return Shortage::Spent,
-            // The rest is with a server that does not answer.
-            Some(_) if has_timed_out && !leases.is_store_down => return Shortage::Spent,
+            Some(_) if has_timed_out && !leases.is_store_down => return Shortage::Withheld,
             _ if has_timed_out => return Shortage::NoAnswer,
             _ => {}
         }
         leases.wanted.entry(tenant.name.clone()).and_modify(|least| *least = tokens.min(*least)).or_insert(tokens);
         leases.note_change(&tenant.name);
         self.lease_bell.notify_one();
-        Shortage::Asked
+        Shortage::Pending
     }
 
     fn used(&self, state: &State, tenant: &str, month: Month) -> u64 {

@@ -56,12 +56,20 @@ pub struct Books {
 #[derive(Default)]
 struct State {
     /// By tenant. It is derived from the journals.
-    in_flight: HashMap<String, InFlight>,
-    /// On the other servers of a shared store.
+    in_flight: HashMap<String, OpenRequests>,
+    /// On the other servers of a shared store, with only their tentative tokens.
     in_flight_elsewhere: HashMap<String, InFlight>,
     /// Both only with a shared store.
     takings: Option<Takings>,
     leases: Option<Leases>,
+}
+
+/// The sums over one tenant's charges.
+#[derive(Clone, Copy, Default)]
+struct OpenRequests {
+    requests: u32,
+    tokens: u64,
+    tentative_tokens: u64,
 }
 
 impl Books {
@@ -140,10 +148,6 @@ impl Books {
         self.quota(&self.state(), tenant).check(demand)
     }
 
-    pub fn budget_left(&self, tenant: &Tenant) -> u64 {
-        self.quota(&self.state(), tenant).budget_left()
-    }
-
     /// For a request that has been admitted. Returns the headers that say what is left.
     pub fn take(&self, tenant: &Tenant, demand: Demand) -> Vec<(String, String)> {
         let mut state = self.state();
@@ -161,8 +165,7 @@ impl Books {
     /// For a new request, or one that an earlier gateway has left open.
     pub fn charge(&self, choices: &[(&Request, Place)], journal: &Journal, model: &str) -> Charge {
         let (charge, mut state) = (Charge::new(choices, journal, model), self.state());
-        let in_flight = state.in_flight.entry(charge.tenant.clone()).or_default();
-        *in_flight = *in_flight + InFlight { requests: 1, tokens: charge.held_tokens() };
+        state.in_flight.entry(charge.tenant.clone()).or_default().add(&charge);
         state.note_use(&charge.tenant);
         charge
     }
@@ -222,10 +225,10 @@ impl Books {
     }
 
     fn quota<'a>(&'a self, state: &State, tenant: &'a Tenant) -> Quota<'a> {
-        let [here, elsewhere] = [&state.in_flight, &state.in_flight_elsewhere]
-            .map(|all| all.get(&tenant.name).copied().unwrap_or_default());
+        let here = state.in_flight.get(&tenant.name).copied().unwrap_or_default();
+        let elsewhere = state.in_flight_elsewhere.get(&tenant.name).map_or(0, |in_flight| in_flight.requests);
         // What other servers have reserved is within their leases.
-        let in_flight = here + InFlight { tokens: 0, ..elsewhere };
+        let in_flight = InFlight { requests: here.requests.saturating_add(elsewhere), tokens: here.tokens };
         Quota { tenant, meter: self.meters.of(&tenant.name), in_flight, now: monotonic_now(), date: Timestamp::now() }
     }
 
@@ -235,27 +238,46 @@ impl Books {
 }
 
 impl State {
+    /// For a reply without `max_tokens`.
     fn reserve(&mut self, charge: &mut Charge, tokens: u64) {
-        let before = charge.held_tokens();
-        charge.reserved_tokens = tokens;
-        if let Some(in_flight) = self.in_flight.get_mut(&charge.tenant) {
-            in_flight.tokens = in_flight.tokens - before + charge.held_tokens();
+        if let Some(open) = self.in_flight.get_mut(&charge.tenant) {
+            open.remove(charge);
+            (charge.reserved_tokens, charge.grows) = (tokens, true);
+            open.add(charge);
         }
         self.note_use(&charge.tenant);
     }
 
     fn release(&mut self, charge: &Charge) {
         match self.in_flight.get_mut(&charge.tenant) {
-            Some(InFlight { requests: requests @ 2.., tokens }) => {
-                (*requests, *tokens) = (*requests - 1, *tokens - charge.held_tokens())
-            }
+            Some(open) if open.requests > 1 => open.remove(charge),
             _ => _ = self.in_flight.remove(&charge.tenant),
         }
         self.note_use(&charge.tenant);
     }
 
+    /// Whether a request with `max_tokens`, on any server, may still give some of the budget back.
+    fn has_tentative_tokens(&self, tenant: &str) -> bool {
+        self.in_flight.get(tenant).is_some_and(|open| open.tentative_tokens > 0)
+            || self.in_flight_elsewhere.get(tenant).is_some_and(|in_flight| in_flight.tokens > 0)
+    }
+
     fn note_use(&mut self, tenant: &str) {
         self.leases.iter_mut().for_each(|leases| leases.note_change(tenant));
+    }
+}
+
+impl OpenRequests {
+    fn add(&mut self, charge: &Charge) {
+        self.requests += 1;
+        self.tokens += charge.held_tokens();
+        self.tentative_tokens += charge.tentative_tokens();
+    }
+
+    fn remove(&mut self, charge: &Charge) {
+        self.requests -= 1;
+        self.tokens -= charge.held_tokens();
+        self.tentative_tokens -= charge.tentative_tokens();
     }
 }
 

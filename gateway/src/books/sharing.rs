@@ -8,14 +8,16 @@ use standfast_ipc::monotonic_now;
 use standfast_journal::Bucket;
 use standfast_store::{InFlight, Level, Month, Result, Unit};
 
-use super::{Books, State};
+use super::{Books, OpenRequests, State};
 
 /// By tenant, what the shared store's buckets have not heard of. What is put back counts as negative.
 pub type Takings = HashMap<(String, Unit), i64>;
 
 impl Books {
+    /// For the other servers, which learn the rest of what is reserved from the leases.
     pub(super) fn in_flight_here(&self) -> HashMap<String, InFlight> {
-        self.state().in_flight.clone()
+        let report = |open: &OpenRequests| InFlight { requests: open.requests, tokens: open.tentative_tokens };
+        self.state().in_flight.iter().map(|(tenant, open)| (tenant.clone(), report(open))).collect()
     }
 
     /// If `send` fails they are kept, and so may count twice.

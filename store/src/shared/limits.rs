@@ -15,7 +15,7 @@ const SILENCE_MAX: Duration = Duration::from_secs(5);
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct InFlight {
     pub requests: u32,
-    /// What they have reserved of the budget.
+    /// What they have reserved of the budget. Servers report only what is held for `max_tokens`.
     pub tokens: u64,
 }
 
