@@ -104,6 +104,8 @@ pub fn run(tether: &Arc<Tether>, pulse: &'static Pulse) -> Result<()> {
                 .ask(Change::Dedication, &Origin { actor: "gateway".into(), call: format!("takeover-{since:?}") }),
         );
     }
+    // Before the liaison, which would otherwise give back the leases that cover the earlier gateway's requests.
+    runtime.block_on(async { gateway.models.load().iter().for_each(|model| model.desk.open()) });
     books::Liaison::start(&gateway)?;
     let served = runtime.block_on(lobby.run(listeners, collector.finish()?, declare));
     runtime.shutdown_background();

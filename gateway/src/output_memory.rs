@@ -114,7 +114,7 @@ impl Holder {
     /// The bytes that it counts for, and whether they are rising.
     fn measure(&self) -> (usize, bool) {
         let Some(claim) = self.claim.upgrade() else { return (0, false) };
-        let (slots, echoes) = (claim.progress.borrow(), !self.admission.form.echoes.is_empty());
+        let (slots, echoes) = (claim.made(), !self.admission.form.echoes.is_empty());
         let rows = |(choice, progress): (usize, &Option<Progress>)| {
             progress.map_or(0, |progress| progress.generated + usize::from(echoes) * self.admission.prompt_len(choice))
         };
