@@ -1,7 +1,7 @@
 //! A standby's duplicates of the connections, which so outlive the keeper and the active gateway together.
 //!
-//! The keeper and the active gateway put each connection in one queue, which the standby of the moment reads. Nobody has to say when a
-//! connection has ended: it is shut down then, which every holder sees.
+//! The keeper and the active gateway put each connection in one queue, which the standby of the moment reads. Nobody
+//! has to say when a connection has ended: it is shut down then, which every holder sees.
 
 use std::collections::HashMap;
 use std::io;
@@ -50,6 +50,11 @@ impl Collector {
 }
 
 impl Duplicates {
+    /// The next standby reads it.
+    pub fn queue(&self) -> &Link {
+        &self.sender
+    }
+
     /// For the next standby. If the queue is full, that gets it from the next keeper.
     pub fn send(&self, port: Port, connection: &Connection) {
         let passing = Passing::Connection { id: connection.id, port, blame: Blame::default() };

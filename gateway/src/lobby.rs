@@ -124,6 +124,7 @@ impl Lobby {
             }
             let accept_deadline = self.keeper.as_ref().and_then(|keeper| keeper.accept_deadline);
             let is_accepting = self.keeper.as_ref().is_none_or(|keeper| keeper.is_late);
+            let to_keeper = self.keeper.as_ref().filter(|_| is_accepting).map(|keeper| keeper.passage.link());
             tokio::select! {
                 keeper = gateway.new_keeper.next() => self.meet(keeper)?,
                 passed = or_never(self.keeper.as_mut().map(|keeper| keeper.passage.next(&self.held))) => match passed? {
@@ -133,9 +134,9 @@ impl Lobby {
                         self.finish_inheriting();
                     }
                 },
-                (port, connection) = accept(watched.as_ref()), if is_accepting => {
-                    self.duplicates.iter().for_each(|duplicates| duplicates.send(port, &connection));
-                    if let Some(keeper) = &mut self.keeper {
+                accepted = accept(watched.as_ref(), self.duplicates.as_ref(), to_keeper), if is_accepting => {
+                    let (port, connection, has_keeper_got_it) = accepted;
+                    if let Some(keeper) = self.keeper.as_mut().filter(|_| !has_keeper_got_it) {
                         keeper.passage.offer(connection.id);
                     }
                     self.converse(connection, port, Blame::default());
@@ -249,8 +250,9 @@ impl Lobby {
         self.gateway.metrics.run_upkeep();
         if let Some(Keeper { pulse, seen_beats, silence, is_late, .. }) = &mut self.keeper {
             let beats = pulse.beats();
-            // It begins to beat once its start-up is over.
-            *silence = if std::mem::replace(seen_beats, beats) == beats && beats > 0 { *silence + 1 } else { 0 };
+            // It beats steadily only once its start-up is over.
+            *silence =
+                if std::mem::replace(seen_beats, beats) == beats && pulse.has_achieved() { *silence + 1 } else { 0 };
             *is_late &= *silence > 0;
         }
         self.gateway.is_watched.store(self.is_kept(), Relaxed);
@@ -268,13 +270,22 @@ async fn end_of_drain(gateway: &Gateway) {
     sleep(FAREWELL).await;
 }
 
-async fn accept(listeners: Option<&[AsyncFd<Arc<TcpListener>>; 2]>) -> (Port, Connection) {
+/// The standby and the keeper are sent their duplicates at once. Also says whether both have them.
+async fn accept(
+    listeners: Option<&[AsyncFd<Arc<TcpListener>>; 2]>,
+    duplicates: Option<&Duplicates>,
+    to_keeper: Option<Arc<Link>>,
+) -> (Port, Connection, bool) {
     let Some([public, admin]) = listeners else { return pending().await };
-    let accept = |listener: &Arc<TcpListener>| Connection::accept(listener);
+    let links: Vec<_> = duplicates.map(Duplicates::queue).into_iter().chain(to_keeper.as_deref()).collect();
+    let accept = |listener: &TcpListener, port| {
+        let passing = |id| Passing::Connection { id, port, blame: Blame::default() };
+        Connection::accept_and_send(listener, &links, passing).map(|(new, sent)| (port, new, sent == 2))
+    };
     loop {
         let accepted = tokio::select! {
-            accepted = public.async_io(Interest::READABLE, accept) => accepted.map(|new| (Port::Public, new)),
-            accepted = admin.async_io(Interest::READABLE, accept) => accepted.map(|new| (Port::Admin, new)),
+            accepted = public.async_io(Interest::READABLE, |listener| accept(listener, Port::Public)) => accepted,
+            accepted = admin.async_io(Interest::READABLE, |listener| accept(listener, Port::Admin)) => accepted,
         };
         match accepted {
             Ok(accepted) => return accepted,

@@ -33,6 +33,11 @@ impl Passage {
         Ok(Self { link: watch(Arc::new(link), BOTH_WAYS)?, outbox })
     }
 
+    /// A connection that has been sent over it need not be offered.
+    pub fn link(&self) -> Arc<Link> {
+        Arc::clone(self.link.get_ref())
+    }
+
     pub fn offer(&mut self, id: u64) {
         self.outbox.to_offer.insert(id);
     }

@@ -2,14 +2,16 @@ use std::cmp::Reverse;
 use std::io;
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::os::unix::net::UnixDatagram;
 use std::time::SystemTime;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::net::{SocketFlags, accept_with, sockopt};
 use rustix::process::{Resource, getrlimit};
+use serde::Serialize;
 
-use crate::{Handles, SharedMemory};
+use crate::{Handles, Link, SharedMemory};
 
 /// Only the bytes in use take memory.
 pub const TRANSCRIPT_BYTES: usize = 64 << 30;
@@ -25,10 +27,26 @@ pub struct Connection {
 
 impl Connection {
     pub fn accept(listener: &TcpListener) -> io::Result<Self> {
-        // First, so that a lack of descriptors leaves the client waiting rather than dropped.
+        Self::accept_and_send(listener, &[], |_| ()).map(|(connection, _)| connection)
+    }
+
+    /// Sends it over each link in turn until one fails, with the `message` for its id. Also returns how many took it.
+    ///
+    /// Until the first has it, this process's death would reset the client. So all else is done beforehand, and the
+    /// send is the next system call after the accept. A lack of descriptors then leaves the client waiting, too.
+    pub fn accept_and_send<M: Serialize>(
+        listener: &TcpListener,
+        links: &[&Link],
+        message: impl FnOnce(u64) -> M,
+    ) -> io::Result<(Self, usize)> {
         let transcript = SharedMemory::create("transcript", TRANSCRIPT_BYTES)?;
+        // The kernel never gives two sockets the same cookie, so any new one will do.
+        let id = sockopt::socket_cookie(UnixDatagram::unbound()?)?;
+        let json = serde_json::to_vec(&message(id))?;
         let socket = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
-        Ok(Self { id: sockopt::socket_cookie(&socket)?, socket: socket.into(), transcript })
+        let connection = Self { id, socket: socket.into(), transcript };
+        let sent = links.iter().take_while(|link| link.send_json(&json, &connection.handles()).is_ok()).count();
+        Ok((connection, sent))
     }
 
     pub fn handles(&self) -> [BorrowedFd<'_>; 2] {
@@ -62,4 +80,30 @@ impl AsRawFd for Connection {
 pub fn make_room_for_connections() {
     let highest = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(DESCRIPTORS_USUAL) - 1;
     let _ = fcntl_dupfd_cloexec(io::stderr(), highest as RawFd);
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+
+    use super::*;
+
+    #[test]
+    fn a_connection_outlives_its_acceptor_and_goes_no_further_than_a_link_that_fails() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let [(first, heir), (broken, _), (last, unreached)] = [(); 3].map(|()| Link::pair().unwrap());
+        rustix::net::shutdown(&broken, rustix::net::Shutdown::Both).unwrap();
+        let heir = Link::from(heir);
+        let ids = [(); 2].map(|()| {
+            let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+            let (accepted, sent) = Connection::accept_and_send(&listener, &[&first, &broken, &last], |id| id).unwrap();
+            let (id, handles) = heir.try_receive().unwrap().unwrap();
+            assert_eq!((id, sent), (accepted.id, 1));
+            drop(accepted);
+            Connection::from_handles(id, handles).unwrap().socket.write_all(b"!").unwrap();
+            assert_eq!(client.read(&mut [0]).unwrap(), 1);
+            id
+        });
+        assert!(ids[0] != ids[1] && !Link::from(unreached).wait(Default::default()).unwrap());
+    }
 }

@@ -16,6 +16,7 @@ use crate::{Link, monotonic_now, thread_id};
 
 const CALLERS_WAITING_MAX: i32 = 128;
 const LABEL_SUFFIX: &str = ".label";
+const SPARE_FOLDERS: [&str; 2] = ["/dev/shm", "/tmp"];
 
 /// A folder of sockets, in which a process can be found by those that come after its parent.
 pub struct Hall(RwLock<OwnedFd>);
@@ -75,10 +76,10 @@ impl Hall {
 
     /// `None` if its process has ended. One that is stopped can be reached, but does not answer.
     pub fn connect(&self, name: &str) -> io::Result<Option<Link>> {
-        let own_name = format!("caller-{}-{}", thread_id(), monotonic_now().as_nanos());
-        let (socket, address) = (self.socket_at(&own_name)?, SocketAddrUnix::new(self.path(name))?);
-        // The socket keeps its address.
-        self.unlink(&own_name);
+        // A door asks only for some path, so a folder that cannot be written keeps nobody out.
+        let elsewhere = || SPARE_FOLDERS.iter().find_map(|path| Self::open(path.as_ref()).ok()?.caller_socket().ok());
+        let socket = self.caller_socket().or_else(|error| elsewhere().ok_or(error))?;
+        let address = SocketAddrUnix::new(self.path(name))?;
         match retry_on_intr(|| connect(&socket, &address)) {
             Err(Errno::NOENT | Errno::CONNREFUSED) => Ok(None),
             connected => Ok(connected.map(|()| Some(socket.into()))?),
@@ -113,6 +114,12 @@ impl Hall {
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         bind(&socket, &SocketAddrUnix::new(self.path(name))?)?;
         Ok(socket)
+    }
+
+    /// It keeps its address, though its file is gone at once.
+    fn caller_socket(&self) -> io::Result<OwnedFd> {
+        let name = format!("caller-{}-{}", thread_id(), monotonic_now().as_nanos());
+        self.socket_at(&name).inspect(|_| self.unlink(&name))
     }
 
     fn unlink(&self, name: &str) {

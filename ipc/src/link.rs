@@ -38,13 +38,16 @@ impl Link {
 
     /// Never waits: it fails with `WouldBlock` if the peer has left hundreds of messages unread.
     pub fn send(&self, message: &impl Serialize, handles: &[BorrowedFd<'_>]) -> io::Result<()> {
-        let json = serde_json::to_vec(message)?;
-        let memory = (json.len() > INLINE_BYTES_MAX).then(|| SharedMemory::sealed("message", &json)).transpose()?;
+        self.send_json(&serde_json::to_vec(message)?, handles)
+    }
+
+    pub(crate) fn send_json(&self, json: &[u8], handles: &[BorrowedFd<'_>]) -> io::Result<()> {
+        let memory = (json.len() > INLINE_BYTES_MAX).then(|| SharedMemory::sealed("message", json)).transpose()?;
         let handles: Vec<_> = memory.iter().map(AsFd::as_fd).chain(handles.iter().copied()).collect();
         let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
         assert!(ancillary.push(SendAncillaryMessage::ScmRights(&handles)), "too many handles for one message");
-        let body = IoSlice::new(if memory.is_some() { IN_MEMORY } else { &json });
+        let body = IoSlice::new(if memory.is_some() { IN_MEMORY } else { json });
         sendmsg(&self.0, &[body], &mut ancillary, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
         Ok(())
     }

@@ -1,27 +1,44 @@
 //! The keeper's own pulse, by which its launcher and its gateway see that it is awake.
+//!
+//! It beats from the keeper's first moment, and has an achievement once start-up is over.
 
 use std::io;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use standfast_control::Task;
 use standfast_journal::Pulse;
 
 static OWN: OnceLock<&Pulse> = OnceLock::new();
+/// The excused waits that are under way, on any thread.
+static WAITS: Mutex<i32> = Mutex::new(0);
 
-/// It beats once start-up is over.
 pub fn create() -> io::Result<&'static Pulse> {
     Pulse::create(1)?.into_own().map(|pulse| *OWN.get_or_init(|| pulse))
 }
 
+pub fn beat() {
+    OWN.get().inspect(|pulse| pulse.beat());
+}
+
 /// For a wait that may rightly be long, such as one for the GPU's driver. It does not count as a hang.
 pub fn excused<T>(wait: impl FnOnce() -> T) -> T {
-    OWN.get().inspect(|pulse| pulse.begin(0, Task { until: 1, ..Task::default() }));
+    count_waits(1);
     let outcome = wait();
-    OWN.get().inspect(|pulse| pulse.finish(0));
+    count_waits(-1);
     outcome
 }
 
 /// `None` while a keeper need not beat.
 pub fn due_beats(pulse: &Pulse) -> Option<u64> {
-    Some(pulse.beats()).filter(|&beats| beats > 0 && pulse.tasks().is_empty())
+    pulse.tasks().is_empty().then(|| pulse.beats())
+}
+
+fn count_waits(change: i32) {
+    let mut waits = WAITS.lock().unwrap_or_else(PoisonError::into_inner);
+    *waits += change;
+    match OWN.get() {
+        Some(pulse) if *waits > 0 => pulse.begin(0, Task { until: 1, ..Task::default() }),
+        Some(pulse) => pulse.finish(0),
+        None => {}
+    }
 }

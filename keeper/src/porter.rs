@@ -124,7 +124,7 @@ impl Porter {
         state.hear_gateways();
         for ((listener, port), watched) in listeners.iter().zip(Port::BOTH).zip(&watched) {
             if !watched.revents().is_empty() && state.is_accepting() {
-                state.accept(listener, port)?;
+                state.accept(listener, port, &self.duplicates)?;
             }
         }
         state.send()?;
@@ -154,18 +154,23 @@ impl State {
         self.active.as_ref().is_some_and(|active| !active.outbox.is_empty())
     }
 
-    fn accept(&mut self, listener: &TcpListener, port: Port) -> io::Result<()> {
-        match Connection::accept(listener) {
+    fn accept(&mut self, listener: &TcpListener, port: Port, duplicates: &Link) -> io::Result<()> {
+        let Some(active) = &mut self.active else { return Ok(()) };
+        let links = &[&*active.link, duplicates][..if self.standbys.is_empty() { 1 } else { 2 }];
+        match Connection::accept_and_send(listener, links, |id| Passing::Connection {
+            id,
+            port,
+            blame: Blame::default(),
+        }) {
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::ConnectionAborted) => {
                 Ok(())
             }
             accepted => {
-                let connection = accepted?;
-                self.active.iter_mut().for_each(|active| active.outbox.push_back(Some(connection.id)));
-                self.to_duplicate.push_back(connection.id);
+                let (connection, sent) = accepted?;
+                active.outbox.extend((sent < 1).then_some(Some(connection.id)));
+                self.to_duplicate.extend((sent < 2).then_some(connection.id));
                 self.held.insert(connection.id, Held::new(connection, port));
-                // At once, since until then this process alone has it.
-                self.send()
+                Ok(())
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -16,8 +16,8 @@ use standfast_journal::Pulse;
 
 use crate::child::Peer;
 use crate::launcher::link::LauncherLink;
-use crate::upgrade;
 use crate::watchdog::{self, TICK, Watchdog};
+use crate::{heartbeat, upgrade};
 
 pub const DOOR: &str = "keeper";
 
@@ -39,10 +39,10 @@ pub enum Standing {
 }
 
 pub struct Reception {
-    /// It beats once start-up is over.
     pub pulse: &'static Pulse,
     launcher: Arc<LauncherLink>,
-    door: Mutex<Arc<Door>>,
+    door: Mutex<Option<Arc<Door>>>,
+    has_door: Condvar,
     state: Mutex<State>,
 }
 
@@ -60,21 +60,18 @@ pub struct State {
 }
 
 impl Reception {
-    pub fn open(
-        hall: &Hall,
-        pulse: &'static Pulse,
-        launcher: Arc<LauncherLink>,
-        check_passed: String,
-    ) -> Result<Arc<Self>> {
-        let (door, state) = (Arc::new(hall.listen(DOOR)?), State { check_passed, ..State::default() });
-        let reception = Arc::new(Self { pulse, launcher, door: Mutex::new(door), state: Mutex::new(state) });
+    /// It has no door until [`Self::repair_door`].
+    pub fn open(pulse: &'static Pulse, launcher: Arc<LauncherLink>, check_passed: String) -> Result<Arc<Self>> {
+        let state = Mutex::new(State { check_passed, ..State::default() });
+        let reception = Arc::new(Self { pulse, launcher, door: Mutex::default(), has_door: Condvar::new(), state });
         let shared = Arc::clone(&reception);
         thread::Builder::new().name("reception".into()).spawn(move || {
             loop {
                 let reception = Arc::clone(&shared);
-                let door = Arc::clone(&reception.door());
-                match door.accept(Duration::MAX) {
-                    Ok(Some(caller)) => _ = thread::Builder::new().spawn(move || reception.answer(&caller)),
+                let door = shared.has_door.wait_while(shared.door(), |door| door.is_none());
+                let door = Option::clone(&door.unwrap_or_else(PoisonError::into_inner));
+                match door.map(|door| door.accept(Duration::MAX)) {
+                    Some(Ok(Some(caller))) => _ = thread::Builder::new().spawn(move || reception.answer(&caller)),
                     _ => thread::sleep(TICK),
                 }
             }
@@ -82,16 +79,17 @@ impl Reception {
         Ok(reception)
     }
 
-    /// If it has been deleted.
+    /// If it has been deleted, or has not been made yet.
     pub fn repair_door(&self, hall: &Hall) -> io::Result<()> {
-        if !hall.has_door(DOOR) {
+        if self.door().is_none() || !hall.has_door(DOOR) {
             let door = Arc::new(hall.listen(DOOR)?);
-            std::mem::replace(&mut *self.door(), door).close();
+            self.door().replace(door).inspect(|earlier| earlier.close());
+            self.has_door.notify_one();
         }
         Ok(())
     }
 
-    fn door(&self) -> MutexGuard<'_, Arc<Door>> {
+    fn door(&self) -> MutexGuard<'_, Option<Arc<Door>>> {
         self.door.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -154,6 +152,7 @@ pub fn challenge(hall: &Hall, hang_timeout: Duration, gives_way: bool) -> io::Re
     };
     let (mut watchdog, mut pulse) = (Watchdog::new(monotonic_now()), None::<(Pulse, u64)>);
     loop {
+        heartbeat::beat();
         if keeper.link.wait(TICK)? {
             let Some(((), mut handles)) = keeper.link.receive()? else { return Ok(Incumbent::Absent) };
             let shown = Pulse::open(handles.take()?)?;
@@ -165,11 +164,16 @@ pub fn challenge(hall: &Hall, hang_timeout: Duration, gives_way: bool) -> io::Re
             let beats = shown.beats();
             pulse = Some((shown, beats));
         }
-        let beats = pulse.as_ref().map(|(pulse, first)| (pulse.beats(), *first));
-        if beats.is_some_and(|(beats, first)| beats == 0 || beats != first) {
+        // One that is starting, or whose wait is excused, is left to its launcher.
+        let is_healthy =
+            |(pulse, first): &(Pulse, u64)| !pulse.has_achieved() || heartbeat::due_beats(pulse) != Some(*first);
+        if pulse.as_ref().is_some_and(is_healthy) {
             return Ok(Incumbent::Healthy);
         }
-        if watchdog.look(keeper.pid, monotonic_now(), beats.map(|(beats, _)| beats), hang_timeout, 1).is_some() {
+        if watchdog
+            .look(keeper.pid, monotonic_now(), pulse.as_ref().map(|&(_, first)| first), hang_timeout, 1)
+            .is_some()
+        {
             tracing::warn!(keeper.pid, "the keeper that is running has stalled, and is ended");
             keeper.end();
             return Ok(Incumbent::Fenced);

@@ -74,8 +74,13 @@ impl Keeper {
             if upgrade::has_just_upgraded() { ((self.read_settings)()?, None) } else { command.settings()? };
         let state_dir = StateDir::open(command.state_dir(), settings.limits.hang_timeout, begin.is_detached)?;
         drop(command);
-        let reception =
-            Reception::open(&state_dir.hall, self.pulse, Arc::clone(&self.launcher), settings.lineage.check_passed())?;
+        let reception = Reception::open(self.pulse, Arc::clone(&self.launcher), settings.lineage.check_passed())?;
+        // A server that has served goes on without the door, until the directory can be written again.
+        if let Err(error) = reception.repair_door(&state_dir.hall)
+            && saved_gateway.is_none()
+        {
+            return Err(error).with_context(|| format!("cannot use {} (--state-dir)", state_dir.path.display()));
+        }
         signals::forward(signals, sender.clone(), Arc::clone(&reception), Arc::clone(&self.launcher));
         // A recovery depends neither on the configuration's files nor on the store.
         let is_saved = saved_gateway.is_some();
@@ -87,7 +92,7 @@ impl Keeper {
         let is_over = stops > 0 && !survivors.iter().any(Survivor::is_gateway);
         if is_over || begin.is_detached && !begin.has_served && survivors.is_empty() {
             survivors::end(&state_dir.hall, survivors, None);
-            sharing::leave(settings.store.as_ref(), &state_dir);
+            heartbeat::excused(|| sharing::leave(settings.store.as_ref(), &state_dir));
             return Ok(());
         } else if stops > 0 {
             self.launcher.note_stops(stops);
@@ -117,13 +122,15 @@ impl Keeper {
         state_dir.announce(&banner::admin_url(admin_address, &settings));
 
         if !(is_saved && has_served) {
-            continuity::note_start(&settings, &state_dir);
+            heartbeat::excused(|| continuity::note_start(&settings, &state_dir));
         }
         gateway.instance = estate.value("gateway/instance", || Ok(fastrand::u64(..)))?;
         estate.0.insert(LAUNCHER.into(), Handles::duplicate(&[self.launcher.pidfd.as_fd()])?);
         // A keeper that adopts a running server has the meters, and so does not depend on the store.
         estate.handle(METERS, || {
-            sharing::arrive(settings.store.as_ref(), &state_dir).and_then(|()| crate::new_meters(&state_dir))
+            heartbeat::excused(|| {
+                sharing::arrive(settings.store.as_ref(), &state_dir).and_then(|()| crate::new_meters(&state_dir))
+            })
         })?;
         let (confinement, hall) = (Confinement::new(&settings, &state_dir.path), Arc::clone(&state_dir.hall));
         let family = Family { estate, events: sender, hall, limits: settings.limits, confinement };
@@ -158,7 +165,8 @@ impl Keeper {
 }
 
 fn gateway_settings(settings: &Settings, state_dir: &StateDir) -> Result<GatewaySettings> {
-    state_dir.prepare_store()?;
+    // A large store takes long to migrate.
+    heartbeat::excused(|| state_dir.prepare_store())?;
     let descriptors = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX);
     let gateway = GatewaySettings {
         limits: settings.limits,
@@ -200,6 +208,7 @@ fn bind(address: &str, may_be_ours: bool) -> io::Result<TcpListener> {
     loop {
         match TcpListener::bind(address) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && may_be_ours && start.elapsed() < PORT_TIMEOUT => {
+                heartbeat::beat();
                 thread::sleep(Duration::from_millis(5));
             }
             bound => return bound,

@@ -15,6 +15,7 @@ use standfast_ipc::Hall;
 use standfast_store::{DATABASE_FILE, Store, TENANTS_MARKER};
 
 use crate::default_dir::ADDRESSES_FILE;
+use crate::heartbeat;
 use crate::reception::{DOOR, Incumbent, challenge};
 
 pub const HALL: &str = "sockets";
@@ -46,12 +47,15 @@ impl StateDir {
     pub fn open(path: PathBuf, hang_timeout: Duration, gives_way: bool) -> Result<Self> {
         let open = || {
             let hall = Hall::open(&create_hall(&path)?)?;
-            io::Result::Ok((File::create(path.join(LOCK_FILE))?, hall))
+            // A lock needs no writing, and a running server needs a keeper even while nothing can be written.
+            let lock = File::create(path.join(LOCK_FILE));
+            io::Result::Ok((lock.or_else(|error| File::open(path.join(LOCK_FILE)).map_err(|_| error))?, hall))
         };
         let (lock, hall) = open().with_context(|| format!("cannot use {} (--state-dir)", path.display()))?;
         let in_use = || InUse(path.clone());
         let (start, mut has_fenced_a_keeper) = (Instant::now(), false);
         loop {
+            heartbeat::beat();
             match lock.try_lock() {
                 Err(fs::TryLockError::WouldBlock) => {}
                 other => break other.with_context(|| format!("cannot lock {} (--state-dir)", path.display()))?,

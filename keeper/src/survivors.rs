@@ -13,7 +13,7 @@ use crate::estate::{DRAIN_END, DRAIN_LINEAGE, Estate, LINEAGE, LISTENER};
 use crate::supervisor::{FAREWELL, MPS_SHUTDOWN};
 use crate::watchdog::{TICK, Watchdog};
 use crate::worker::hold_to_label;
-use crate::{Lineage, Settings};
+use crate::{Lineage, Settings, heartbeat};
 
 /// A child answers at once, unless it is still starting.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -106,6 +106,7 @@ fn hear(peer: Peer, hang_timeout: Duration) -> io::Result<Option<Survivor>> {
     let (start, mut own) = (monotonic_now(), Estate::default());
     let mut watchdog = Watchdog::new(start);
     loop {
+        heartbeat::beat();
         if !peer.link.wait(TICK)? {
             let now = monotonic_now();
             if watchdog.look(peer.pid, now, None, hang_timeout, 1).is_some() || now - start > PATIENCE {
@@ -140,7 +141,7 @@ fn dismiss(survivors: &[&Survivor], patience: Duration) {
             .try_for_each(|tug| peer.link.send(tug, &[]));
     }
     for Survivor { peer, .. } in survivors {
-        peer.has_ended_within(deadline.saturating_sub(monotonic_now()));
+        heartbeat::excused(|| peer.has_ended_within(deadline.saturating_sub(monotonic_now())));
         peer.end();
     }
 }

@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -401,13 +402,17 @@ fn a_keeper_that_hangs_in_a_reload_is_replaced_and_the_next_one_finishes_that() 
     assert!(log.contains("the keeper ended: hung") && log.contains("the configuration is reloaded"), "{log}");
 }
 
+/// Root would ignore permissions.
+fn serve_without_privileges(folder: &Path) -> Server {
+    let prefix = if rustix::process::geteuid().is_root() { "setpriv --bounding-set -dac_override" } else { "" };
+    fs::write(folder.join("serve"), format!("exec {prefix} {BINARY} serve \"$@\"")).unwrap();
+    Launch::new("sh").unwrap().in_folder(folder).args(["--model", TINY]).start().unwrap()
+}
+
 #[test]
 fn a_read_only_state_directory_refuses_new_work_by_name_until_it_is_writable() {
     let folder = tempfile::tempdir().unwrap();
-    // Root would ignore the permissions.
-    let prefix = if rustix::process::geteuid().is_root() { "setpriv --bounding-set -dac_override" } else { "" };
-    fs::write(folder.path().join("serve"), format!("exec {prefix} {BINARY} serve \"$@\"")).unwrap();
-    let server = Launch::new("sh").unwrap().in_folder(folder.path()).args(["--model", TINY]).start().unwrap();
+    let server = serve_without_privileges(folder.path());
     let state = server.state_dir();
     let set_mode = |mode, status| {
         fs::set_permissions(state.join("sockets"), fs::Permissions::from_mode(mode)).unwrap();
@@ -421,4 +426,62 @@ fn a_read_only_state_directory_refuses_new_work_by_name_until_it_is_writable() {
     assert!(server.log().unwrap().contains(path) && server.status().unwrap().state_dir_error.unwrap().contains(path));
     set_mode(0o700, 200);
     post(&server.client, &short());
+}
+
+#[test]
+fn a_keeper_is_replaced_and_the_server_can_be_stopped_while_the_state_directory_is_read_only() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut server = serve_without_privileges(folder.path());
+    let (state, mut idle) = (server.state_dir(), idle_connection(&server));
+    let set_writable = |is_writable| {
+        for (name, mode) in [("", 0o500), ("sockets", 0o500), ("lock", 0o400)] {
+            let mode = if is_writable { mode | 0o200 } else { mode };
+            fs::set_permissions(state.join(name), fs::Permissions::from_mode(mode)).unwrap();
+        }
+    };
+    let pids = whole(&server, &[]);
+    set_writable(false);
+    process::signal(pids[0], Signal::KILL).unwrap();
+    assert_eq!(whole(&server, &pids[..1])[1..], pids[1..]);
+    assert_error(&server.client.get("/ready").unwrap(), 503, "store_unavailable");
+    assert_still_served(&mut idle);
+
+    set_writable(true);
+    wait_for("the repair", || server.client.get("/ready").ok().filter(|reply| reply.status == 200)).unwrap();
+    // This needs the new keeper's door.
+    command(&server, &["upgrade"]);
+    let pids = whole(&server, &pids[1..]);
+
+    set_writable(false);
+    process::signal(pids[0], Signal::KILL).unwrap();
+    process::signal(server.command_pid(), Signal::TERM).unwrap();
+    let status = server.wait_for_exit();
+    set_writable(true);
+    assert!(status.unwrap().success() && !pids.into_iter().any(process::is_alive));
+}
+
+#[test]
+fn a_keeper_that_hangs_in_its_start_up_is_replaced() {
+    let server = serve_slowly("hang_timeout = '500ms'");
+    let (pids, mut idle) = (whole(&server, &[]), idle_connection(&server));
+    let (lock, pipe) = (server.state_dir().join("lock"), server.state_dir().join("pipe"));
+    let command = server.command_pid();
+    // So that no keeper starts before the trap is set.
+    process::signal(command, Signal::STOP).unwrap();
+    wait_for("the launcher to stop", || process::is_stopped(command).then_some(())).unwrap();
+    process::signal(pids[0], Signal::KILL).unwrap();
+    mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
+    fs::rename(&pipe, &lock).unwrap();
+    process::signal(command, Signal::CONT).unwrap();
+    // Opening a pipe waits for its other end, even after the pipe has been deleted.
+    let is_trapped = || {
+        let children = fs::read_to_string(format!("/proc/{command}/task/{command}/children")).unwrap_or_default();
+        let waits = |pid| fs::read_to_string(format!("/proc/{pid}/wchan")).is_ok_and(|at| at == "wait_for_partner");
+        (children.split_whitespace().any(waits) || server.log().ok()?.contains("ended: hung")).then_some(())
+    };
+    wait_for("the next keeper to hang", is_trapped).unwrap();
+    fs::remove_file(&lock).unwrap();
+    assert_eq!(whole(&server, &pids[..1])[1..], pids[1..]);
+    assert!(server.log().unwrap().contains("the keeper ended: hung"));
+    assert_still_served(&mut idle);
 }

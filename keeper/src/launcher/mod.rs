@@ -35,6 +35,8 @@ use crate::{ReadSettings, continuity, heartbeat, survivors};
 
 /// A keeper that is not stopped gets this many times `hang_timeout`, since it waits for the store at times.
 const LENIENCY: u32 = 10;
+/// One that is starting gets this many. By default, that leaves half of `keeper_grace` for the next.
+const STARTING_LENIENCY: u32 = 25;
 /// A keeper that has served for this long is not in a crash loop.
 const PROBATION: Duration = Duration::from_secs(2);
 
@@ -141,6 +143,12 @@ fn launch(command: SavedCommand, begin: Begin) -> Result<ExitCode> {
     }
 }
 
+impl Keeper {
+    fn has_started(&self) -> bool {
+        self.pulse.as_ref().is_some_and(Pulse::has_achieved)
+    }
+}
+
 impl Launcher {
     fn start_keeper(&mut self) -> io::Result<()> {
         self.doors.restore(&self.command.state_dir());
@@ -199,7 +207,7 @@ impl Launcher {
         let Some(keeper) = &self.keeper else { return };
         let _ = keeper.link.send(&ToKeeper::Stop(self.begin.stops), &[]);
         // Start-up may be waiting for the driver, or for an earlier server's drain.
-        if self.begin.stops > 1 && keeper.pulse.as_ref().is_none_or(|pulse| pulse.beats() == 0) {
+        if self.begin.stops > 1 && !keeper.has_started() {
             let _ = kill_process(keeper.pid, Signal::KILL);
         }
     }
@@ -208,8 +216,12 @@ impl Launcher {
         self.service.answer_watchdog(now);
         self.doors.follow(&self.command.state_dir());
         let Some(keeper) = self.keeper.as_mut().filter(|keeper| keeper.stall.is_none()) else { return };
-        let (pid, beats) = (keeper.pid.as_raw_pid() as u32, keeper.pulse.as_ref().and_then(heartbeat::due_beats));
-        keeper.stall = keeper.watchdog.look(pid, now, beats, self.command.invocation.hang_timeout, LENIENCY);
+        let (pid, beats) =
+            (keeper.pid.as_raw_pid() as u32, keeper.pulse.as_ref().map_or(Some(0), heartbeat::due_beats));
+        let leniency = if keeper.has_started() { LENIENCY } else { STARTING_LENIENCY };
+        // One that goes on with a drain saves no command.
+        keeper.serving_since = keeper.serving_since.or(keeper.has_started().then_some(now));
+        keeper.stall = keeper.watchdog.look(pid, now, beats, self.command.invocation.hang_timeout, leniency);
         if keeper.stall.is_some() {
             let _ = kill_process(keeper.pid, Signal::KILL);
         }
@@ -224,10 +236,12 @@ impl Launcher {
 
     /// Returns a code to exit with, unless another keeper is to follow.
     fn handle_exit(&mut self, status: ExitStatus, now: Duration) -> Option<ExitCode> {
-        let Keeper { pid, stall, serving_since, .. } = self.keeper.take()?;
+        let Keeper { pid, pulse, stall, serving_since, .. } = self.keeper.take()?;
         let code = status.code().or(status.signal().map(|signal| 128 + signal)).map_or(1, |code| code as u8);
-        // These are the keeper's own decision. A gateway tries again for a launcher that it has started.
-        if code <= 1 || self.begin.is_detached && !self.begin.has_served && self.begin.stops == 0 {
+        // One that fails before its first message has lacked memory or descriptors, and the server is still there.
+        let is_own_decision = code <= 1 && (pulse.is_some() || !self.begin.has_served);
+        // A gateway tries again for a launcher that it has started.
+        if is_own_decision || self.begin.is_detached && !self.begin.has_served && self.begin.stops == 0 {
             return Some(code.into());
         } else if self.begin.stops > 1 {
             return None;

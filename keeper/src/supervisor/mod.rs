@@ -186,9 +186,9 @@ impl<'a> Supervisor<'a> {
             [self.fill_posts(), pause.map(|pause| now + pause)].into_iter().flatten().fold(self.next_tick, Ord::min);
         self.started |= self.models.iter().all(|model| self.has_started(model))
             && (self.gateway.is_complete() || self.gateway.crash_loop().is_some());
-        // Start-up waits for the driver at times, which is no stall.
+        self.reception.pulse.beat();
         if self.started {
-            self.reception.pulse.beat();
+            self.reception.pulse.achieve();
         }
         self.publish();
         let event = self.events.recv_timeout(wake_at.saturating_sub(monotonic_now())).ok()?;
