@@ -22,10 +22,12 @@ fn stopped_processes_are_replaced_and_nobody_is_blamed() {
     let expected = anonymous(drain(stream(&server.client, &story)));
     let events = stream(&server.client, &story);
     // Twice in a row at the same token would convict a request, had they been hangs.
-    for role in [Role::Executor, Role::Gateway] {
+    for (count, role) in [(1, Role::Executor), (2, Role::Gateway)] {
         let victims = <[u32; 2]>::from(server.with_standby(role).unwrap());
         victims.iter().for_each(|&pid| process::signal(pid, Signal::STOP).unwrap());
         wait_for("their end", || (!victims.into_iter().any(process::is_alive)).then_some(())).unwrap();
+        // A fresh executor may take longer to start than the gateways take to be replaced.
+        recoveries(&server, count);
     }
     assert!(anonymous(drain(events)) == expected);
     assert_eq!(recoveries(&server, 2), ["executor stopped from outside", "gateway stopped from outside"]);
