@@ -31,7 +31,12 @@ CASES: dict[str, Json] = {
         "service": {"type": "LoadBalancer"},
         "podMonitor": {"enabled": True, "serverName": "llm.example"},
     },
-    "open": {"noAuth": True, "plainHttp": False, "listenHost": "[::]", "server": {"replicas": 3, "gpus": 0, "resources": None}},
+    "open": {
+        "noAuth": True,
+        "plainHttp": False,
+        "listenHost": "[::]",
+        "server": {"replicas": 3, "gpus": 0, "resources": None},
+    },
 }
 # Other projects define these. CRD_FILES may name their definitions, with colons between them.
 CUSTOM_KINDS = ["InferencePool", "PodMonitor"]
