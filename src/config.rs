@@ -1,27 +1,25 @@
 //! Flags and the configuration file, merged into the keeper's settings.
 
-use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 use std::{env, thread};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::Result;
 use bytesize::ByteSize;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use standfast_control::{DeviceName, FORMAT, Limits, ModelSettings, Quantization, StoreUrl, TENANTS_MAX, Tenant};
+use standfast_control::{DeviceName, FORMAT, Limits, ModelSettings, Quantization, StoreUrl, Tenant};
 use standfast_device::NUMERICS_VERSION;
 use standfast_device::cpu::Kernels;
 use standfast_journal::WRITER_THREADS_MAX;
 use standfast_keeper::{Lineage, Settings};
-use standfast_store::{Address, KeyDigest};
+use standfast_store::Address;
+
+use crate::config_checks::{check_limits, check_origin, check_tenants, check_threads, model_ids};
+use crate::config_file::ConfigFile;
 
 pub const ADMIN_LISTEN: &str = "127.0.0.1:8001";
-
-/// It leaves some lanes for dedicated tenants, and for models that are being replaced.
-const MODELS_MAX: usize = 100;
 
 #[derive(Clone, clap::Args)]
 pub struct Flags {
@@ -139,8 +137,18 @@ struct File {
 
 pub fn settings(flags: Flags) -> Result<Settings> {
     let text = flags.config.as_deref().map(standfast_models::read_text).transpose()?.unwrap_or_default();
-    let file = flags.config.as_deref().map(|path| parse(&text, path)).transpose()?.unwrap_or_default();
-    let kernels = flags.cpu_kernels.or(file.cpu_kernels).as_deref().unwrap_or("auto").parse::<Kernels>()?.to_string();
+    let config = flags.config.as_deref().map(|path| ConfigFile::new(path, &text)).unwrap_or_default();
+    let file: File = config.parse()?;
+    let store_url = flags.store.filter(|url| !url.is_empty());
+    // A mistake in a flag is not the file's.
+    let key = |key, is_overridden| if is_overridden { "" } else { key };
+    let kernels_key = key("cpu_kernels", flags.cpu_kernels.is_some());
+    let store_key = key("store", store_url.is_some());
+    let nodes_key = key("nodes", !flags.node.is_empty());
+    let threads_key = key("threads", flags.threads.is_some());
+    let origins_key = key("cors_origins", !flags.cors_origin.is_empty());
+    let kernels = flags.cpu_kernels.or(file.cpu_kernels).as_deref().unwrap_or("auto").parse::<Kernels>();
+    let kernels = config.check(kernels_key, kernels.map_err(Into::into))?.to_string();
     let mut models = file.models;
     models.extend(flags.model.into_iter().map(|source| ModelSettings { source, ..ModelSettings::default() }));
     for model in &mut models {
@@ -160,10 +168,10 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         public_metrics: flags.public_metrics || file.public_metrics,
         tls: crate::tls::read(tls_cert.clone(), tls_key.clone())?,
         state_dir: flags.state_dir.or(file.state_dir),
-        store: store(flags.store.filter(|url| !url.is_empty()).or(file.store))?,
+        store: config.check(store_key, store(store_url.or(file.store)))?,
         weight_cache: flags.weight_cache.or(file.weight_cache).or_else(default_weight_cache),
         devices: if flags.device.is_empty() { file.devices } else { flags.device },
-        nodes: crate::nodes::urls(&nodes, node_token_file.is_some())?,
+        nodes: config.check(nodes_key, crate::nodes::urls(&nodes, node_token_file.is_some()))?,
         node_token: node_token_file.as_deref().map(crate::nodes::read_token).transpose()?,
         no_mps: flags.no_mps || file.no_mps,
         no_sandbox: flags.no_sandbox || file.no_sandbox,
@@ -180,10 +188,12 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         tenants: file.tenants,
     };
     settings.secret_files.extend(metrics_token_file);
-    ensure!(settings.threads <= WRITER_THREADS_MAX, "threads must be at most {WRITER_THREADS_MAX}");
-    check_limits(&settings.limits)?;
-    settings.cors_origins.iter().try_for_each(|origin| check_origin(origin))?;
-    check_tenants(&mut settings.tenants, &model_ids(&settings.models)?)?;
+    config.check(threads_key, check_threads(settings.threads))?;
+    check_limits(&settings.limits, &config)?;
+    for (index, origin) in settings.cors_origins.iter().enumerate() {
+        config.check(&format!("{origins_key}.{index}"), check_origin(origin))?;
+    }
+    check_tenants(&mut settings.tenants, &model_ids(&settings.models, &config)?, &config)?;
     Ok(Settings { lineage: lineage(&settings, &text), ..settings })
 }
 
@@ -214,88 +224,4 @@ fn lineage(settings: &Settings, config: &str) -> Lineage {
         parts.fold(Sha256::new(), |digest, part| digest.chain_update(part.as_encoded_bytes()).chain_update([0]));
     let [command, config] = [command.finalize(), Sha256::digest(config)].map(hex::encode);
     Lineage { format: FORMAT.into(), numerics: format!("{} {NUMERICS_VERSION}", settings.kernels), command, config }
-}
-
-fn parse(text: &str, path: &Path) -> Result<File> {
-    // Old Macs end lines with a lone CR, which TOML does not allow anywhere.
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    // The parser's own report quotes the line, which may hold a key.
-    let describe = |key: String, error: &toml::de::Error| {
-        let line = error.span().map_or(0, |span| text[..span.start].matches('\n').count()) + 1;
-        anyhow!("line {line}: {key}{}", error.message())
-    };
-    let file = toml::Deserializer::parse(&text).map_err(|error| describe(String::new(), &error)).and_then(|parsed| {
-        serde_path_to_error::deserialize(parsed).map_err(|error| describe(format!("{}: ", error.path()), error.inner()))
-    });
-    file.with_context(|| path.display().to_string())
-}
-
-fn model_ids(models: &[ModelSettings]) -> Result<HashSet<&str>> {
-    ensure!(!models.is_empty(), "there is no model to serve; pass --model, or add [[models]] to a --config file");
-    ensure!(models.len() <= MODELS_MAX, "at most {MODELS_MAX} models can be served");
-    let mut ids = HashSet::new();
-    for model in models {
-        model.flaw().map_or(Ok(()), |flaw| Err(anyhow!(flaw)))?;
-        ensure!(ids.insert(model.id()), "two models are called `{}`; give one a `name` in the config file", model.id());
-    }
-    Ok(ids)
-}
-
-fn check_limits(limits: &Limits) -> Result<()> {
-    let timeouts = [
-        ("queue_timeout", limits.queue_timeout),
-        ("request_timeout", limits.request_timeout),
-        ("client_timeout", limits.client_timeout),
-        ("node_timeout", limits.node_timeout),
-        ("reissue_timeout", limits.reissue_timeout),
-    ];
-    for (name, timeout) in timeouts {
-        let range = Duration::from_millis(1)..=Duration::from_hours(7 * 24);
-        ensure!(range.contains(&timeout), "limits.{name} must be from 1 ms to 7 days");
-    }
-    ensure!(limits.hang_timeout >= Duration::from_millis(500), "limits.hang_timeout must be at least 500 ms");
-    ensure!(limits.node_timeout >= Duration::from_millis(300), "limits.node_timeout must be at least 300 ms");
-    ensure!(limits.store_grace >= Duration::from_secs(2), "limits.store_grace must be at least 2 s");
-    ensure!(limits.keeper_grace <= Duration::from_hours(7 * 24), "limits.keeper_grace must be at most 7 days");
-    let range = ByteSize::kib(1)..=ByteSize::mib(256);
-    ensure!(range.contains(&limits.max_body_size), "limits.max_body_size must be from 1 KiB to 256 MiB");
-    Ok(())
-}
-
-/// A browser's spelling is compared with it byte for byte.
-fn check_origin(origin: &str) -> Result<()> {
-    let spelled = |url: reqwest::Url| url.origin().is_tuple().then(|| url.origin().ascii_serialization());
-    match origin.parse().map(spelled) {
-        _ if origin == "*" => Ok(()),
-        Ok(Some(spelled)) if spelled != origin => bail!("the CORS origin {origin:?} must be written as {spelled}"),
-        Ok(None) if !origin.contains("://") => bail!("the CORS origin {origin:?} needs a scheme, such as http://"),
-        Ok(_) => Ok(()),
-        Err(_) => bail!("the CORS origin {origin:?} must be * or look like https://app.example"),
-    }
-}
-
-/// It also replaces the keys with their digests.
-fn check_tenants(tenants: &mut [Tenant], model_ids: &HashSet<&str>) -> Result<()> {
-    ensure!(tenants.len() <= TENANTS_MAX, "there can be at most {TENANTS_MAX} tenants");
-    let (mut names, mut digests) = (HashSet::new(), HashSet::new());
-    for tenant in tenants {
-        if let Some((field, rule)) = tenant.flaw() {
-            bail!("a tenant's {field} {rule}, in the tenant {:?}", tenant.name);
-        }
-        let Tenant { name, keys, models, .. } = tenant;
-        ensure!(names.insert(name.clone()), "two tenants are called `{name}`");
-        for key in keys {
-            let fits_a_header = !key.is_empty() && key.bytes().all(|byte| byte.is_ascii_graphic());
-            ensure!(fits_a_header, "a key of tenant `{name}` is empty, or has a space or a character outside ASCII");
-            let digest = KeyDigest::of_entry(key);
-            let digest =
-                digest.with_context(|| format!("a digest of tenant `{name}` lacks its 64 hexadecimal digits"))?;
-            ensure!(digests.insert(digest), "a key of tenant `{name}` is listed twice");
-            *key = digest.to_string();
-        }
-        if let Some(model) = models.iter().flatten().find(|model| !model_ids.contains(model.as_str())) {
-            bail!("tenant `{name}` lists the model `{model}`, which is not served");
-        }
-    }
-    Ok(())
 }

@@ -5,6 +5,8 @@ mod bench;
 mod chaos;
 mod child;
 mod config;
+mod config_checks;
+mod config_file;
 mod console;
 mod copies;
 mod device;

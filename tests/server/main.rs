@@ -12,6 +12,7 @@ mod checkpoints;
 mod choices;
 mod cluster;
 mod cluster_support;
+mod config_file;
 mod connections;
 mod copies;
 mod culprits;
