@@ -17,6 +17,8 @@ pub struct Pool {
     idle_max: usize,
     /// An earlier executor may still write them.
     withheld: Vec<u32>,
+    /// The same from `extent` on, in case the pool grows.
+    withheld_beyond: BTreeSet<u32>,
     cache: HashMap<Prefix, u32>,
     releases: u64,
 }
@@ -37,6 +39,7 @@ impl Pool {
             idle: BTreeMap::new(),
             idle_max,
             withheld: Vec::new(),
+            withheld_beyond: BTreeSet::new(),
             cache: HashMap::with_capacity(published.len()),
             releases: 0,
         };
@@ -126,7 +129,9 @@ impl Pool {
 
     /// Does nothing to a page that is held.
     pub fn withhold(&mut self, page: u32) {
-        if self.unlist(page) {
+        if page >= self.extent {
+            self.withheld_beyond.insert(page);
+        } else if self.unlist(page) {
             self.forget(page);
             self.withheld.push(page);
         }
@@ -134,13 +139,23 @@ impl Pool {
 
     pub fn end_quarantine(&mut self) {
         self.free.extend(self.withheld.drain(..));
+        self.withheld_beyond.clear();
     }
 
     /// Call it while no page from `extent` on is held.
     pub fn resize(&mut self, extent: u32) {
-        (extent..self.extent).for_each(|page| self.withhold(page));
-        self.withheld.retain(|&page| page < extent);
-        self.free.extend(self.extent..extent);
+        self.withheld_beyond.extend(self.withheld.extract_if(.., |&mut page| page >= extent));
+        for page in extent..self.extent {
+            self.unlist(page);
+            self.forget(page);
+        }
+        for page in self.extent..extent {
+            if self.withheld_beyond.remove(&page) {
+                self.withheld.push(page);
+            } else {
+                self.free.insert(page);
+            }
+        }
         self.extent = extent;
     }
 

@@ -75,6 +75,8 @@ fn play(seed: u64, cases: &[Case], weather: Weather) -> Tally {
     let memory = memory(rng.usize(5..12));
     let (journal, mut sim) = (&memory.journal, Sim::new(&memory, rng.u16(1..=8), rng.u16(1..100)));
     (sim.idle_pages_max, sim.speculates) = ([0, 1, 3, 99, 99][rng.usize(..5)], rng.u8(..4) > 0);
+    // With long steps, more requests end in time to leave pages in the cache.
+    sim.row_costs.cheap_rows = [4, 100, 100][seed as usize / 2 % 3];
     sim.hardware.borrow_mut().lingers = seed % 2 == 1;
     sim.hardware.borrow_mut().hides_lingering = weather.sabotage == Some(Sabotage::IgnoresLingeringWork);
     // Each open request, and the tokens that its client has seen.
