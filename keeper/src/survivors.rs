@@ -35,7 +35,8 @@ pub fn find(hall: &Hall, hang_timeout: Duration) -> Result<Vec<Survivor>> {
         let Some(pid) = name.parse().ok().filter(|&pid| pid > 0).and_then(Pid::from_raw) else { continue };
         let peer = Peer::at_door(hall, &name)
             .with_context(|| format!("process {name} of an earlier server is still running"))?;
-        if let Some(peer) = peer
+        // A link that stands in for a deleted door may have come to lead to another, which answers only once.
+        if let Some(peer) = peer.filter(|peer| peer.pid.to_string() == name)
             && let Some(mut survivor) = hear(peer, hang_timeout)?
         {
             hold_to_label(hall, &name, &mut survivor.own)?;

@@ -174,6 +174,17 @@ fn a_keeper_that_dies_in_a_drain_is_followed_by_a_fresh_server() {
 }
 
 #[test]
+fn a_stale_link_to_a_living_processs_socket_does_not_get_it_ended() {
+    let mut server = serve(TINY);
+    let (gateway, _) = server.with_standby(Role::Gateway).unwrap();
+    let (pids, sockets) = (server.pids().unwrap(), server.state_dir().join("sockets"));
+    server.kill_command().unwrap();
+    std::os::unix::fs::symlink(sockets.join(gateway.to_string()), sockets.join("99999999")).unwrap();
+    server.run_again().unwrap();
+    assert_eq!(server.pids().unwrap()[1..], pids[1..]);
+}
+
+#[test]
 fn an_upgrade_replaces_every_process_in_turn_with_no_load_and_no_dropped_stream() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let mut server = serve_from(&install(BINARY.as_ref(), folder.path()), "");
