@@ -38,7 +38,9 @@ impl<'a> Round<'a> {
             let processes = living(server)?;
             let mut roles = steps.iter().filter_map(|step| target(step.fault)).chain([Role::Gateway]);
             let is_there = |role| processes.iter().any(|process| process.role == role);
-            ensure!(roles.all(is_there), "the status lists {processes:?}");
+            // A gateway's standby that is still missing from the last round would be one more fault.
+            let has_standby = processes.iter().any(|process| process.role == Role::Standby && process.model.is_none());
+            ensure!(roles.all(is_there) && (has_standby || steps.len() == 1), "the status lists {processes:?}");
             Ok(processes)
         })?;
         let mut round = Self { server, steps: Vec::new(), chosen: Mutex::default() };
