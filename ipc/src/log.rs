@@ -18,11 +18,14 @@ const READER_TIMEOUT: Duration = Duration::from_millis(50);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 /// A new keeper replaces standard error, so the writer looks at it afresh this often.
 const POLL_TIMEOUT: Duration = Duration::from_millis(500);
+/// Lines that follow a write gather this long, since waking the writer for each would slow the thread that logs.
+const GATHERING: Duration = Duration::from_millis(4);
 
 static QUEUE: Mutex<Queue> = Mutex::new(Queue {
     lines: VecDeque::new(),
     bytes: 0,
     has_writer: false,
+    is_writer_idle: false,
     dropped: 0,
     unreported: 0,
     report: |_| {},
@@ -34,6 +37,7 @@ struct Queue {
     /// With those that are being written.
     bytes: usize,
     has_writer: bool,
+    is_writer_idle: bool,
     /// Lines, in all and since the last report.
     dropped: u64,
     unreported: u64,
@@ -60,10 +64,14 @@ pub fn queue_log(line: &[u8]) {
     }
     queue.bytes += line.len();
     queue.lines.push_back(line.into());
+    let is_writer_idle = queue.is_writer_idle;
     if !queue.has_writer {
         queue.has_writer = thread::Builder::new().name("log".into()).spawn(write_queue).is_ok();
     }
-    CHANGED.notify_all();
+    drop(queue);
+    if is_writer_idle {
+        CHANGED.notify_all();
+    }
 }
 
 /// The same, but a file has no reader to wait for, and so gets the line at once.
@@ -82,8 +90,14 @@ pub fn flush_log() {
 
 fn write_queue() {
     loop {
-        let mut waiting =
-            CHANGED.wait_while(queue(), |queue| queue.lines.is_empty()).unwrap_or_else(PoisonError::into_inner);
+        if queue().lines.is_empty() {
+            thread::sleep(GATHERING);
+        }
+        let is_idle = |queue: &mut Queue| {
+            queue.is_writer_idle = queue.lines.is_empty();
+            queue.is_writer_idle
+        };
+        let mut waiting = CHANGED.wait_while(queue(), is_idle).unwrap_or_else(PoisonError::into_inner);
         let mut batch = waiting.lines.pop_front().unwrap_or_default();
         while let Some(line) = waiting.lines.pop_front_if(|line| batch.len() + line.len() <= WRITE_BYTES_MAX) {
             batch.extend(line);

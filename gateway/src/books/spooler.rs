@@ -18,8 +18,8 @@ use super::lock;
 
 /// A disk that takes longer has stalled. With a timer's lateness, a reply is held for less than a second.
 const SYNC_TIMEOUT: Duration = Duration::from_millis(900);
-/// While bills come faster than syncs end, syncs begin this far apart. A quick disk would otherwise take a core.
-const SYNC_INTERVAL: Duration = Duration::from_micros(500);
+/// Once bills come faster than syncs end, syncs begin this far apart. A quick disk would otherwise take a core.
+const SYNC_INTERVAL: Duration = Duration::from_millis(1);
 /// How often to look at the file while no bill comes.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -115,16 +115,17 @@ impl Spooler {
     }
 
     fn work(&self, rings: &Receiver<()>) {
-        let mut copy = None;
+        let (mut copy, mut is_busy) = (None, false);
         loop {
-            let start = Instant::now();
+            let (start, synced) = (Instant::now(), *self.synced.borrow());
             lock(&self.health).writing_since = Some(start);
             let outcome = self.write(&mut copy);
             let has_failed = outcome.is_err();
             *lock(&self.health) = Health { error: outcome.err(), ..Health::default() };
+            is_busy = !self.is_synced() || is_busy && *self.synced.borrow() > synced;
             if has_failed {
                 thread::sleep(CHECK_INTERVAL);
-            } else if !self.is_synced() {
+            } else if is_busy {
                 thread::sleep(SYNC_INTERVAL.saturating_sub(start.elapsed()));
             } else {
                 let _ = rings.recv_timeout(CHECK_INTERVAL);
