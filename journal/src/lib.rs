@@ -43,7 +43,7 @@ use self::layout::Layout;
 use self::records::{Commit, Header, SlotRecord, seal};
 
 /// "stndfst" and the format's version.
-const FORMAT: u64 = u64::from_le_bytes(*b"stndfst5");
+const FORMAT: u64 = u64::from_le_bytes(*b"stndfst6");
 /// A value that damage is unlikely to write.
 const SHUT: u64 = u64::from_le_bytes(*b"shutshut");
 
