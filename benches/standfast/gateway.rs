@@ -8,23 +8,33 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use serde_json::json;
 use standfast_loadtest::{Server, median};
 
 const BODY: &str = r#"{"prompt": "a", "max_tokens": 1}"#;
-const CONNECTIONS: u32 = 8;
+const CONNECTIONS: u32 = 64;
+const TENANTS: usize = 8;
 const PACED_PER_SECOND: u32 = 2500;
 const ROUND: Duration = Duration::from_secs(1);
 const ROUNDS: usize = 15;
 
 pub fn run(server: &Server) -> Result<()> {
     let address = server.client.url.trim_start_matches("http://");
-    let rates = (0..ROUNDS).map(|_| Ok(round(address, None)?.len() as f64 / ROUND.as_secs_f64()));
-    println!("{:.0} requests/s", median(&rates.collect::<Result<Vec<_>>>()?));
+    let ample = 1_000_000_000;
+    let terms = json!({
+        "requests_per_minute": ample, "tokens_per_minute": ample, "max_concurrent": ample, "tokens_per_month": ample,
+    });
+    let keys = (0..TENANTS).map(|number| server.add_tenant(&format!("t{number}"), &terms));
+    let keys = keys.collect::<Result<Vec<_>>>()?;
+    let rates = (0..ROUNDS).map(|_| Ok(round(address, &keys, None)?.len() as f64 / ROUND.as_secs_f64()));
+    let mut rates = rates.collect::<Result<Vec<_>>>()?;
+    rates.sort_by(f64::total_cmp);
+    println!("{:.0} requests/s, from {:.0} to {:.0}", median(&rates), rates[0], rates[ROUNDS - 1]);
     let (bare, gap) = (bare_server()?, Some(ROUND / PACED_PER_SECOND));
     let mut times_ms = [Vec::new(), Vec::new()];
     for _ in 0..ROUNDS {
         for (address, times_ms) in [address, &bare].into_iter().zip(&mut times_ms) {
-            times_ms.extend(round(address, gap)?);
+            times_ms.extend(round(address, &keys, gap)?);
         }
     }
     for (name, mut times_ms) in ["standfast", "a bare socket"].into_iter().zip(times_ms) {
@@ -52,12 +62,13 @@ fn bare_server() -> Result<String> {
 /// Each request's milliseconds. With a `gap`, they count from the time that it was due.
 ///
 /// The driver of `standfast bench` would not do: its timer ticks once a millisecond.
-fn round(address: &str, gap: Option<Duration>) -> Result<Vec<f64>> {
-    let request =
-        format!("POST /v1/completions HTTP/1.1\r\nHost: bench\r\nContent-Length: {}\r\n\r\n{BODY}", BODY.len());
+fn round(address: &str, keys: &[String], gap: Option<Duration>) -> Result<Vec<f64>> {
     let sockets = (0..CONNECTIONS).map(|_| TcpStream::connect(address)).collect::<Result<Vec<_>, _>>()?;
     let start = Instant::now() + Duration::from_millis(20);
     let client = |index: u32, socket: TcpStream| {
+        let key = &keys[index as usize % keys.len()];
+        let head = format!("POST /v1/completions HTTP/1.1\r\nHost: {address}\r\nAuthorization: Bearer {key}");
+        let request = format!("{head}\r\nContent-Length: {}\r\n\r\n{BODY}", BODY.len());
         let (mut socket, mut times_ms) = (BufReader::new(socket), Vec::new());
         for number in (index..).step_by(CONNECTIONS as usize) {
             let due = gap.map_or_else(|| Instant::now().max(start), |gap| start + gap * number);

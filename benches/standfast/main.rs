@@ -130,7 +130,7 @@ fn main() -> Result<()> {
     };
     // How well guesses do depends on the text, so all other figures are without them.
     let plain = ["--no-speculation"];
-    let server = start(&plain)?;
+    let mut server = start(&plain)?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
         Benchmark::Speed { peer } => speed::run(&server, threads, &peer),
