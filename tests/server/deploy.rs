@@ -46,6 +46,7 @@ fn systemd_is_told_of_readiness_and_of_life() {
     while hear() != b"READY=1\n" {}
     (0..3).for_each(|_| assert_eq!(hear(), b"WATCHDOG=1\n"));
     // The main process goes on answering, and systemd hears nothing of a keeper's death.
-    starting.join().unwrap().replace_keeper().unwrap();
-    assert_eq!(hear(), b"WATCHDOG=1\n");
+    let server = starting.join().unwrap();
+    server.replace_keeper().unwrap();
+    (0..3).for_each(|_| assert_eq!(hear(), b"WATCHDOG=1\n"));
 }

@@ -17,7 +17,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-void __libc_free(void *memory);
+void __libc_free(void* memory);
 
 static const char *folder, *poison;
 
@@ -32,18 +32,18 @@ static int is_spool(int file) {
     return folder && readlink(link, path, sizeof path - 1) > 0 && strstr(path, "/usage.spool");
 }
 
-static int open_fault(const char *name) {
+static int open_fault(const char* name) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", folder, name);
     return open(path, O_WRONLY | O_CLOEXEC);
 }
 
-static int has_fault(const char *name) {
+static int has_fault(const char* name) {
     int file = open_fault(name);
     return file >= 0 && close(file) == 0;
 }
 
-ssize_t pwrite64(int file, const void *bytes, size_t length, off64_t offset) {
+ssize_t pwrite64(int file, const void* bytes, size_t length, off64_t offset) {
     while (is_spool(file) && has_fault("stall-write")) usleep(5000);
     return syscall(SYS_pwrite64, file, bytes, length, offset);
 }
@@ -57,7 +57,8 @@ static int sync_file(long call, int file) {
         /* A slow disk, so that a reply that does not wait is ahead of it. */
         usleep(50000);
         off64_t offset = 0;
-        while (copy_file_range(file, &offset, copy, NULL, 1 << 20, 0) > 0) {}
+        while (copy_file_range(file, &offset, copy, NULL, 1 << 20, 0) > 0) {
+        }
         close(copy);
     }
     return syscall(call, file);
@@ -67,10 +68,10 @@ int fdatasync(int file) { return sync_file(SYS_fdatasync, file); }
 
 int fsync(int file) { return sync_file(SYS_fsync, file); }
 
-void free(void *memory) {
+void free(void* memory) {
     size_t length = poison && memory ? malloc_usable_size(memory) : 0;
     /* Not in a copy of the environment. */
-    char *found = length ? memmem(memory, length, poison, strlen(poison)) : NULL;
+    char* found = length ? memmem(memory, length, poison, strlen(poison)) : NULL;
     if (found && memmem(memory, length, "\"choices\"", 9)) abort();
     __libc_free(memory);
 }

@@ -74,7 +74,7 @@ fn a_large_batch_survives_kills_is_billed_once_and_lets_another_tenant_by() {
     let server = model(&fixture("tiny-bert")).args(["--cpu-kernels", "portable", "--threads", "1"]).start().unwrap();
     let [busy, quiet] = ["a", "b"].map(|name| add_tenant(&server, name, json!({})));
     let text = |index: u32| Vec::from_iter((0..40).map(|at| (index * at + index / 56) % 56));
-    let batch = json!({"input": Vec::from_iter((0..2048).map(text))});
+    let batch = json!({"input": Vec::from_iter((0..2048).map(text)), "add_special_tokens": false});
     let expected = embed(&busy, batch.clone());
     let (mut batches, mut hits) = (1, 0);
     while hits < 3 {
@@ -82,7 +82,7 @@ fn a_large_batch_survives_kills_is_billed_once_and_lets_another_tenant_by() {
             let steps = server.metric("standfast_steps_total").unwrap();
             let client = scope.spawn(|| embed(&busy, batch.clone()));
             wait_for("a step", || (server.metric("standfast_steps_total").unwrap() > steps).then_some(())).unwrap();
-            assert_eq!(embed(&quiet, json!({"input": [text(7)]})), expected[7..8]);
+            assert_eq!(embed(&quiet, json!({"input": [text(7)], "add_special_tokens": false})), expected[7..8]);
             for role in [Role::Executor, Role::Gateway] {
                 replace(&server, role);
             }

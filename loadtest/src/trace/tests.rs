@@ -120,16 +120,13 @@ fn what_has_two_readings_is_refused() {
 }
 
 #[test]
+#[ignore = "needs the public traces in ../shared/data"]
 fn the_published_traces_are_read_whole() {
     for (name, rows, minutes) in
         [("AzureLLMInferenceTrace_conv.csv", 19_366, 58), ("mooncake_synthetic_trace.jsonl", 3993, 17)]
     {
         let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/data").join(name);
-        let Ok(text) = std::fs::read_to_string(path) else {
-            eprintln!("skipped: there is no ../shared/data/{name}");
-            continue;
-        };
-        let trace = parse(&text).unwrap();
+        let trace = parse(&std::fs::read_to_string(path).unwrap()).unwrap();
         assert_eq!((trace.len(), trace[rows - 1].at.as_secs() / 60), (rows, minutes));
     }
 }
