@@ -3,12 +3,14 @@
 //! One thread serves all streams, so long work on it is cut into slices. A tenant's slices queue behind each other,
 //! and all other tasks run between them, so its number of connections does not matter. On a small machine the
 //! executors need the same cores, and a tenant also pauses after long work for as long as others are being served.
+//! Work is measured in the thread's processor time, or a tenant would pay for a busy machine.
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use standfast_ipc::thread_time;
 use tokio::task::{unconstrained, yield_now};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
@@ -55,7 +57,7 @@ struct Spent {
 pub struct Slices {
     pacer: Arc<Pacer>,
     /// `None` while the task waits.
-    started: Option<Instant>,
+    started: Option<Duration>,
     bytes: usize,
 }
 
@@ -97,10 +99,10 @@ impl Pacer {
 
     /// For work on the thread that serves that cannot be cut into slices.
     pub fn run<T>(&self, work: impl FnOnce() -> T) -> T {
-        let started = Instant::now();
-        self.activity.note(self.tenant, started);
+        self.activity.note(self.tenant, Instant::now());
+        let started = thread_time();
         let outcome = work();
-        match started.elapsed() {
+        match thread_time() - started {
             short if short < SLICE_TIME => self.spent().in_round += short,
             long => self.charge_serving(long),
         }
@@ -171,9 +173,9 @@ impl Slices {
             }
             poll
         });
-        let (input, now) = (poll.await, Instant::now());
-        self.started.get_or_insert(now);
-        self.pacer.activity.note(self.pacer.tenant, now);
+        let input = poll.await;
+        self.started.get_or_insert_with(thread_time);
+        self.pacer.activity.note(self.pacer.tenant, Instant::now());
         input
     }
 
@@ -183,11 +185,11 @@ impl Slices {
 
     /// Call it before each small piece of work. Work that only repeats a dead gateway's is not the tenant's doing.
     pub async fn pause_if_due(&mut self, is_repeated: bool) {
-        let now = Instant::now();
-        let work = now - *self.started.get_or_insert(now);
+        let now = thread_time();
+        let work = now.saturating_sub(*self.started.get_or_insert(now));
         if work >= SLICE_TIME || self.bytes >= SLICE_BYTES {
             self.pacer.end_slice(if is_repeated { Duration::ZERO } else { work }, self.bytes).await;
-            (self.started, self.bytes) = (Some(Instant::now()), 0);
+            (self.started, self.bytes) = (Some(thread_time()), 0);
         }
     }
 }
