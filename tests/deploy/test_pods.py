@@ -58,10 +58,13 @@ def test_a_new_server_that_lacks_one_of_its_models_is_not_ready(tmp_path: Path) 
 
 
 def test_a_server_without_a_free_connection_is_not_ready_but_alive(tmp_path: Path) -> None:
-    with pods.start(render({"server": CPU, "limits": {"max_connections": 1}}), "llm-server", tmp_path) as pod:
+    values = {"server": CPU, "noAuth": True, "limits": {"max_connections": 1}}
+    with pods.start(render(values), "llm-server", tmp_path) as pod:
 
         def crowd() -> bool:
-            with socket.create_connection(("127.0.0.1", pod.ports[8000])):
+            with socket.create_connection(("127.0.0.1", pod.ports[8000])) as client:
+                # An idle connection would give way to the probe's.
+                client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n")
                 return (
                     not pod.passes("readinessProbe")
                     and pod.passes("livenessProbe")
