@@ -99,16 +99,19 @@ fn two_saturating_tenants_get_tokens_by_weight() {
         [("heavy", 3), ("light", 1)].map(|(name, weight)| add_tenant(&server, name, json!({"weight": weight})));
     let _streams: Vec<_> = (0..24).map(|stream| send_unread(&tenants[stream % 2], &endless())).collect();
     wait_for_metric(&server, "standfast_requests_open", 24.0);
+    // The gateway counts a token as it sends it, so only a look at which it has caught up shows the shares.
     let tokens = || {
-        let series = |name| format!(r#"standfast_completion_tokens_total{{model="{TINY}",tenant="{name}"}}"#);
         let text = operator(&server).get("/metrics").unwrap().text;
-        ["heavy", "light"].map(|name| {
-            text.lines().find_map(|line| line.strip_prefix(&series(name))?.trim().parse().ok()).unwrap_or(0.0)
-        })
+        let value = |name: &str, labels: &str| {
+            let series = format!(r#"standfast_{name}_tokens_total{{model="{TINY}"{labels}}}"#);
+            text.lines().find_map(|line| line.strip_prefix(&series)?.trim().parse().ok()).unwrap_or(0.0)
+        };
+        let sent: [f64; 2] = ["heavy", "light"].map(|name| value("completion", &format!(r#",tenant="{name}""#)));
+        let made = value("step", "") - value("guessed", "") - 24.0 * "on and on".len() as f64;
+        (made > 0.0 && made - sent[0] - sent[1] <= 24.0).then_some(sent)
     };
-    let after =
-        |least: f64| wait_for("tokens", || Some(tokens()).filter(|tokens: &[f64; 2]| tokens[1] >= least)).unwrap();
-    let start = after(tokens()[1] + 200.0);
+    let after = |least: f64| wait_for("tokens", || tokens().filter(|tokens| tokens[1] >= least)).unwrap();
+    let start = after(after(0.0)[1] + 200.0);
     let end = after(start[1] + 1000.0);
     assert!((2.7..3.3).contains(&((end[0] - start[0]) / (end[1] - start[1]))), "{start:?} {end:?}");
 }
