@@ -1,6 +1,7 @@
 // `wgmma.cuh` in plain C++. A product is put off until it is waited for, so that one whose operands change too soon
 // shows.
 #pragma once
+#include <functional>
 #include <vector>
 
 #include "intrinsics.h"
@@ -8,9 +9,7 @@
 #define DEFINE_WGMMA
 
 struct PendingProduct {
-    float (*sums)[4];
-    unsigned panels;
-    unsigned long long a, b;
+    std::function<void()> compute;
     unsigned commits_since;
 };
 
@@ -29,7 +28,36 @@ static unsigned operand(unsigned long long descriptor, unsigned row, unsigned ha
 
 template <unsigned PANELS>
 static void wgmma(float (&sums)[PANELS][4], unsigned long long a, unsigned long long b) {
-    pending_products[threadIdx.x].push_back({sums, PANELS, a, b, 0});
+    const auto compute = [&sums, a, b] {
+        const unsigned g = threadIdx.x % 32 / 4, row = threadIdx.x / 32 % 4 * 16 + g;
+        const uint4 left = {operand(a, row, 0), operand(a, row + 8, 0), operand(a, row, 1), operand(a, row + 8, 1)};
+        for (unsigned panel = 0; panel < PANELS; panel++) {
+            mma_bf16(sums[panel], left, operand(b, 8 * panel + g, 0), operand(b, 8 * panel + g, 1));
+        }
+    };
+    pending_products[threadIdx.x].push_back({compute, 0});
+}
+
+// Without a swizzle an operand consists of blocks of 8 x 8 values. By the manual's canonical layouts, the leading
+// offset leads to the next block along the depth and the stride to the next along the columns, transposed or not.
+template <bool IS_TRANSPOSED, unsigned PANELS>
+static void wgmma_f16(float (&sums)[PANELS][4], uint4 a, unsigned long long b) {
+    if (b >> 62 != 0) threads::fail("in F16 only operands without a swizzle are modelled");
+    const auto compute = [&sums, a, b] {
+        const auto bytes = [&](unsigned shift) { return (b >> shift & 0x3fff) << 4; };
+        const auto pair = [&](unsigned panel, unsigned half) {
+            const char* block = threads::shared + bytes(0) + half * bytes(16) + panel * bytes(32);
+            check_shared(block, 128);
+            const unsigned g = threadIdx.x % 32 / 4, depth = threadIdx.x % 4 * 2;
+            const auto values = (const unsigned short (*)[8])block;
+            const auto at = [&](unsigned depth) -> unsigned {
+                return IS_TRANSPOSED ? values[depth][g] : values[g][depth];
+            };
+            return at(depth + 1) << 16 | at(depth);
+        };
+        for (unsigned panel = 0; panel < PANELS; panel++) mma_f16(sums[panel], a, pair(panel, 0), pair(panel, 1));
+    };
+    pending_products[threadIdx.x].push_back({compute, 0});
 }
 
 static void begin_wgmmas() {}
@@ -42,12 +70,7 @@ static void commit_wgmmas() {
 template <unsigned PENDING>
 static void wait_for_wgmmas() {
     std::vector<PendingProduct>& products = pending_products[threadIdx.x];
-    const unsigned g = threadIdx.x % 32 / 4, row = threadIdx.x / 32 % 4 * 16 + g;
     for (; !products.empty() && products[0].commits_since > PENDING; products.erase(products.begin())) {
-        const auto [sums, panels, a, b, _] = products[0];
-        const uint4 left = {operand(a, row, 0), operand(a, row + 8, 0), operand(a, row, 1), operand(a, row + 8, 1)};
-        for (unsigned panel = 0; panel < panels; panel++) {
-            mma_bf16(sums[panel], left, operand(b, 8 * panel + g, 0), operand(b, 8 * panel + g, 1));
-        }
+        products[0].compute();
     }
 }

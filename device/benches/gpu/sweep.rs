@@ -49,7 +49,7 @@ impl Bench {
         let usual = *model.gpu.tuning();
         let variant =
             |(blocks, stages)| Tuning { attention_blocks: [blocks; 2], attention_stages: [stages; 2], ..usual };
-        let shapes = [2, 3, 4, 6].into_iter().flat_map(|blocks| [2, 3, 4, 6].map(|stages| (blocks, stages)));
+        let shapes = [2, 3, 4, 6].into_iter().flat_map(|blocks| [3, 4, 5, 7].map(|stages| (blocks, stages)));
         let tunings: Vec<_> =
             [usual, Tuning { overlaps: false, ..usual }].into_iter().chain(shapes.map(variant)).collect();
         for case in self.cases([[1, 1, 1000], [1, 1, 32768], [64, 1, 1000], [256, 1, 1000], [1, 2048, 8192]]) {

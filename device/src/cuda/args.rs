@@ -46,6 +46,7 @@ pub struct EmbedArgs {
     pub table: Address,
     pub to: Address,
     pub norm: NormOutput,
+    pub checksums: Address,
     pub in_features: u32,
     pub bits: u32,
 }
@@ -97,6 +98,7 @@ pub struct AttentionArgs {
     pub key_scale: Address,
     pub queries: Address,
     pub kv: Address,
+    pub checksums: Address,
     pub partials: Address,
     pub arrivals: Address,
     pub to: Address,
@@ -109,6 +111,8 @@ pub struct AttentionArgs {
     pub window: u32,
     pub epsilon: f32,
     pub scale: f32,
+    pub layer: u32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -117,7 +121,7 @@ pub struct SampleArgs {
     pub step: Address,
     pub logits: Address,
     pub scratch: Address,
-    pub choices: Address,
+    pub results: Address,
     pub vocabulary: u32,
     pub stride: u32,
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::driver::{Address, Context, Function, Result};
+use super::driver::{Address, Context, Function, Grid, Result};
 use super::layout;
 use crate::{Attention, PAGE_TOKENS, PagePart};
 
@@ -60,9 +60,11 @@ impl Checksums {
         for parts in parts.chunks_mut(PARTS_MAX) {
             context.upload(self.args.parts, parts)?;
             let widest = parts.iter().map(|part| part.width_log2).max().unwrap_or(0);
-            let grid = [(self.args.lines << widest).div_ceil(BLOCK_VECTORS), parts.len() as u32, 1];
+            let blocks = [(self.args.lines << widest).div_ceil(BLOCK_VECTORS), parts.len() as u32];
             // SAFETY: `Args` mirrors the kernel's parameter.
-            unsafe { context.launch(self.kernel, grid, THREADS, self.args) }?;
+            unsafe {
+                context.launch(self.kernel, Grid { blocks, threads: THREADS, shared_bytes: 0 }, false, self.args)
+            }?;
             context.download(self.args.parts, parts)?;
         }
         Ok(parts.iter().map(|part| part.sum).collect())
@@ -104,10 +106,12 @@ mod tests {
         for mut gpu in gpus() {
             write(&mut gpu, 0..PAGE_TOKENS, 1);
             let mut before = of_each_position(&mut gpu);
+            assert_eq!(gpu.written_checksums(), before);
             for position in 0..PAGE_TOKENS {
                 write(&mut gpu, position..position + 1, 2);
                 let after = of_each_position(&mut gpu);
                 assert_eq!(Vec::from_iter((0..PAGE_TOKENS).filter(|&at| before[at] != after[at])), [position]);
+                assert_eq!(gpu.written_checksums(), [after[position]]);
                 before = after;
             }
         }

@@ -300,21 +300,6 @@ impl Context {
         unsafe { get!(cuModuleGetFunction(_, module.0, name.as_ptr())) }.map(Function)
     }
 
-    /// # Safety
-    /// The kernel's one parameter must be no larger than `T`.
-    pub unsafe fn launch<T: Pod>(
-        &self,
-        kernel: Function,
-        [x, y, z]: [u32; 3],
-        threads: u32,
-        mut argument: T,
-    ) -> Result<()> {
-        let mut parameters = [(&raw mut argument).cast::<c_void>()];
-        let parameters = parameters.as_mut_ptr();
-        // SAFETY: the driver copies the parameter before it returns, and the caller vouches for its size.
-        unsafe { call!(cuLaunchKernel(kernel.0, x, y, z, threads, 1, 1, 0, self.stream, parameters, ptr::null_mut())) }
-    }
-
     /// Without this a launch gets at most 48 KiB.
     pub fn allow_shared_memory(&self, kernel: Function, bytes: u32) -> Result<()> {
         let attribute = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
@@ -322,17 +307,11 @@ impl Context {
         unsafe { call!(cuFuncSetAttribute(kernel.0, attribute, bytes as i32)) }
     }
 
-    /// Like [`Self::launch`]. If it `overlaps`, the kernel may start before the one before it has ended.
+    /// If it `overlaps`, the kernel may start before the one before it has ended.
     ///
     /// # Safety
     /// The kernel's one parameter must be no larger than `T`.
-    pub unsafe fn launch_grid<T: Pod>(
-        &self,
-        kernel: Function,
-        grid: Grid,
-        overlaps: bool,
-        mut argument: T,
-    ) -> Result<()> {
+    pub unsafe fn launch<T: Pod>(&self, kernel: Function, grid: Grid, overlaps: bool, mut argument: T) -> Result<()> {
         // SAFETY: it is made of integers and pointers.
         let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
         overlap.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;

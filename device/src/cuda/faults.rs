@@ -8,7 +8,7 @@ use std::{fmt, io};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use super::driver::{Access, Address, Context, Graph, Module, Result};
+use super::driver::{Access, Address, Context, Graph, Grid, Module, Result};
 use super::memory::first_gpu;
 use crate::error::CudaError;
 
@@ -198,6 +198,8 @@ impl Client {
         let (kernel, arguments) =
             (self.context.function(&self.module, kernel)?, FaultArgs { target, result: self.result, amount });
         // SAFETY: every kernel of this module takes these arguments.
-        unsafe { self.context.launch(kernel, [1; 3], THREADS, arguments) }
+        unsafe {
+            self.context.launch(kernel, Grid { blocks: [1; 2], threads: THREADS, shared_bytes: 0 }, false, arguments)
+        }
     }
 }

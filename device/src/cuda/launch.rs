@@ -117,7 +117,7 @@ impl Kernels {
             tuning: Tuning {
                 overlaps: code == Code::Hopper && Driver::load()?.version >= OVERLAP_CUDA_VERSION,
                 attention_blocks: [4, 2],
-                attention_stages: [4, 4],
+                attention_stages: [5, 4],
             },
             forced: HashMap::new(),
         })
@@ -172,7 +172,7 @@ impl Kernels {
             let stage_bytes = PAGE_TOKENS as u32 * args.padded_dim * 2;
             let stages = (stages * 128 / args.padded_dim).min((self.shared_bytes_max - fixed_bytes) / stage_bytes);
             let threads = WARP * (QUERIES[kind] / QUERIES[0]) as u32;
-            let grid = Grid { blocks: [blocks, 1], threads, shared_bytes: fixed_bytes + stages.max(2) * stage_bytes };
+            let grid = Grid { blocks: [blocks, 1], threads, shared_bytes: fixed_bytes + stages.max(3) * stage_bytes };
             self.launch(context, self.attends[size][kind], grid, args)
         })
     }
@@ -183,6 +183,6 @@ impl Kernels {
             return Ok(());
         }
         // SAFETY: each kernel gets the struct that mirrors its parameter. The software driver's tests run them all.
-        unsafe { context.launch_grid(kernel, grid, self.tuning.overlaps, args) }
+        unsafe { context.launch(kernel, grid, self.tuning.overlaps, args) }
     }
 }

@@ -25,7 +25,7 @@ pub struct Lowered {
     pub workspace_bytes: usize,
     pub step: Address,
     pub frequencies: Address,
-    /// A decoder's choices, or an encoder's rows.
+    /// A decoder's checksum for each row and then its choice for each output, or an encoder's rows.
     pub results: Address,
 }
 
@@ -64,6 +64,7 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
     let partials_max = query_tiles::partials_max(capacity, shape);
     let partials = this.place(partials_max * query_tiles::partial_bytes(shape));
     let arrivals = this.place(4 * partials_max * query_tiles::slices(shape.kv_heads, padded_dim).0);
+    let checksums = this.place(rows[0] * size_of::<u64>() + rows[1] * size_of::<Choice>());
     let mut head_norm = None;
 
     let (mut launches, mut ops) = (Vec::new(), program.ops.iter().peekable());
@@ -73,7 +74,7 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
                 let (norm, in_features) = (this.fuse_norm(to, &mut ops), table.in_features as u32);
                 let bits = layout::weight_bits(&table) as u32;
                 let (table, to) = (this.weights(&table), this.bind(to, 4).address);
-                launches.push(Launch::Embed(EmbedArgs { step, table, to, norm, in_features, bits }));
+                launches.push(Launch::Embed(EmbedArgs { step, table, to, norm, checksums, in_features, bits }));
             }
             Op::AddPosition { table, first, to } => launches.push(Launch::AddPosition(PositionArgs {
                 step,
@@ -113,7 +114,8 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
                     query_scale,
                     key_scale,
                     queries,
-                    kv: bases.kv + (2 * layer * layout::layer_values(shape)) as u64,
+                    kv: bases.kv,
+                    checksums,
                     partials,
                     arrivals,
                     to: this.bind(to, 2).address,
@@ -126,6 +128,8 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
                     window: window.map_or(step::NONE, |window| window as u32),
                     epsilon,
                     scale: LOG2_E / (shape.head_dim as f32).sqrt(),
+                    layer: layer as u32,
+                    padding: 0,
                 }));
             }
             Op::KeepOutputRows { buffers } => {
@@ -140,10 +144,10 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
     if !shape.is_causal {
         return Lowered { launches, workspace_bytes: this.workspace_bytes, step, frequencies, results: logits };
     }
-    let (scratch, choices) = (this.place(rows[1] * row_bytes), this.place(rows[1] * size_of::<Choice>()));
+    let (scratch, results) = (this.place(rows[1] * row_bytes), checksums);
     let (vocabulary, stride) = (vocabulary as u32, this.stride(program.result));
-    launches.push(Launch::Sample(SampleArgs { step, logits, scratch, choices, vocabulary, stride }));
-    Lowered { launches, workspace_bytes: this.workspace_bytes, step, frequencies, results: choices }
+    launches.push(Launch::Sample(SampleArgs { step, logits, scratch, results, vocabulary, stride }));
+    Lowered { launches, workspace_bytes: this.workspace_bytes, step, frequencies, results }
 }
 
 impl Lowering<'_> {

@@ -30,7 +30,6 @@ use std::os::fd::AsFd;
 use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
-use bytemuck::Zeroable;
 pub use kv_range::KvRange;
 pub use launch::HEAD_DIM_MAX;
 pub use memory::{Allocator, Description, GpuMemory, Upload, describe_gpus};
@@ -42,6 +41,7 @@ use self::driver::{Access, Address, Context, Graph};
 use self::launch::Kernels;
 use self::lower::{Bases, Lowered, lower};
 use self::step::{Choice, Extent};
+use self::tiles::Tile;
 pub use crate::error::{CudaError, Severity};
 use crate::{Batch, Capacity, Device, DeviceError, InFlightWork, PagePart, Program, SampledToken};
 
@@ -57,6 +57,8 @@ pub struct Cuda {
     kv: Address,
     checksums: Checksums,
     words: Vec<u32>,
+    /// The checksum of each row of the last step.
+    written: Vec<u64>,
     /// How long each stage of opening took.
     pub timings: Vec<(&'static str, Duration)>,
     /// Whether the driver contains this process's wild accesses.
@@ -125,6 +127,7 @@ impl Cuda {
                 checksums,
                 partials_max,
                 words: Vec::new(),
+                written: Vec::new(),
                 timings,
                 isolation,
             },
@@ -132,9 +135,9 @@ impl Cuda {
         ))
     }
 
-    /// How many tiles a matmul can have on this GPU. They all give the same bits.
-    pub fn tile_count(&self) -> usize {
-        self.kernels.tiles().count()
+    /// The tiles that a matmul can have on this GPU. They all give the same bits.
+    pub fn tiles(&self) -> Vec<Tile> {
+        self.kernels.tiles().collect()
     }
 
     /// Makes each matmul whose weights suit it use this tile, whatever its size, so that a small model can test them
@@ -189,9 +192,14 @@ impl Device for Cuda {
     }
 
     fn wait(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<SampledToken>>, DeviceError> {
-        let (mut choices, vocabulary) = (vec![Choice::zeroed(); batch.outputs.len()], self.program.result_width());
-        self.context.download(self.lowered.results, &mut choices)?;
-        Ok(choices.iter().zip(&batch.outputs).map(|(choice, output)| choice.decode(output, vocabulary)).collect())
+        let (rows, vocabulary) = (batch.rows(), self.program.result_width());
+        self.written.resize(rows + batch.outputs.len() * size_of::<Choice>() / size_of::<u64>(), 0);
+        self.context.download(self.lowered.results, &mut self.written)?;
+        let choices: &[Choice] = bytemuck::cast_slice(&self.written[rows..]);
+        let sampled = choices.iter().zip(&batch.outputs).map(|(choice, output)| choice.decode(output, vocabulary));
+        let sampled = sampled.collect();
+        self.written.truncate(rows);
+        Ok(sampled)
     }
 
     fn encode(&mut self, batch: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
@@ -217,5 +225,9 @@ impl InFlightWork for Cuda {
 
     fn checksums(&mut self, parts: &[PagePart]) -> Result<Vec<u64>, DeviceError> {
         Ok(self.checksums.of(&self.context, parts)?)
+    }
+
+    fn written_checksums(&self) -> &[u64] {
+        &self.written
     }
 }

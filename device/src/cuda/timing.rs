@@ -53,10 +53,6 @@ impl Cuda {
         Ok((times[1], launches.len()))
     }
 
-    pub fn tiles(&self) -> Vec<Tile> {
-        self.kernels.tiles().collect()
-    }
-
     /// For the first of the part's matmuls.
     pub fn picked(&self, part: Part, rows: usize) -> Option<Pick> {
         self.lowered.launches.iter().find_map(|launch| match launch {

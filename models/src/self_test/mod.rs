@@ -93,7 +93,7 @@ fn compare(real: &Program) -> Result<f32> {
         check(&mut gpu, step).with_context(|| format!("in {name}"))?;
     }
     // A tiny model would never choose the tiles that a large one does.
-    for tile in 0..gpu.tile_count() {
+    for tile in 0..gpu.tiles().len() {
         if gpu.force_tile(Some(tile)) {
             check(&mut gpu, &tile_step).with_context(|| format!("with matmul tile {tile}"))?;
         }

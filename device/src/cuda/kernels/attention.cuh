@@ -158,17 +158,18 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
     }
     // The half page that lies so many after the keys of the page at `position`.
     const auto copy = [&](u32 position, u32 ahead) {
-        const u32 page = position / PAGE_TOKENS + ahead / 2;
+        const u32 page = position / PAGE_TOKENS + ahead / 2, is_values = ahead % 2;
         if (page * PAGE_TOKENS >= end) return;
-        const u32 bytes = ahead % 2 ? KEYS_BYTES / SLICES : KEYS_BYTES;
+        const u32 bytes = is_values ? KEYS_BYTES / SLICES : KEYS_BYTES;
         if (pipeline.copies()) {
             const char* block = (const char*)args.block(*args.step->at<u32>(pages_at + page), slice / SLICES);
-            pipeline.copy(pipeline.filling.stage, 0, block + ahead % 2 * (KEYS_BYTES + slice % SLICES * bytes), bytes);
+            pipeline.copy(pipeline.filling.stage, 0, block + is_values * (KEYS_BYTES + slice % SLICES * bytes), bytes);
         }
         pipeline.commit(bytes);
     };
+    // A stage is filled again when the one after it is taken, so the copies stay one stage short.
 #pragma unroll 1
-    for (u32 stage = 0; stage < pipeline.stages; stage++) copy(start, stage);
+    for (u32 stage = 0; stage + 1 < pipeline.stages; stage++) copy(start, stage);
 
     // A warp with too few queries repeats its last one. With none, it repeats the tile's, and writes nothing.
     const auto own_queries = [&] {
@@ -197,21 +198,17 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
         softmax.clear();
 #pragma unroll 1
         do {
+            const auto refill = [&](u32 half) {
+                return [&, half](bool has_loaded) {
+                    pipeline.release_together(has_loaded), copy(position, half + pipeline.stages - 1);
+                };
+            };
             float scores[4][4] = {};
-            softmax.score(scores, pipeline.take());
-            pipeline.release_together();
-            copy(position, pipeline.stages);
+            softmax.template score<WARPS>(scores, pipeline.take(), refill(0));
             softmax.mask(scores, position, args.window);
             uint4 weights[2];
             softmax.weigh(weights, scores, args.scale);
-            const char* values = pipeline.take();
-            if (position + PAGE_TOKENS <= end) {
-                softmax.template mix<true>(weights, values, PAGE_TOKENS);
-            } else {
-                softmax.template mix<false>(weights, values, end - position);
-            }
-            pipeline.release_together();
-            copy(position, pipeline.stages + 1);
+            softmax.template mix<WARPS>(weights, pipeline.take(), end - position, refill(1));
             position += PAGE_TOKENS;
         } while (position < end && !starts_segment(position));
         if (tile.splits > 1) break;
@@ -238,7 +235,8 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
     }
 }
 
-// The blocks take turns at each tile and slice, so that one graph serves contexts of any length.
+// For short tiles the blocks take turns at each tile and slice, so that one graph serves contexts of any length. Each
+// tall one has a block of its own.
 template <int DIM, int WARPS>
 __device__ inline void attend(const AttentionArgs& args) {
     constexpr int IS_TALL = WARPS > 1;
@@ -250,12 +248,13 @@ __device__ inline void attend(const AttentionArgs& args) {
     for (u32 turn = blockIdx.x; turn < args.step->tile_counts[IS_TALL] * slices; turn += gridDim.x) {
         const QueryTile& tile = args.step->at<QueryTile>(args.step->tiles_at[IS_TALL])[turn / slices];
         attend_tile<DIM, WARPS>(args, pipeline, tile, turn % slices);
+        if (IS_TALL) break;
     }
 }
 
 #define ATTEND(dim)                                                              \
     KERNEL(attend_short_##dim, AttentionArgs, WARP, 1) { attend<dim, 1>(args); } \
-    KERNEL(attend_tall_##dim, AttentionArgs, 4 * WARP, dim > 64 ? 2 : 3) { attend<dim, 4>(args); }
+    KERNEL(attend_tall_##dim, AttentionArgs, 4 * WARP, dim > (IS_HOPPER ? 128 : 64) ? 2 : 3) { attend<dim, 4>(args); }
 
 ATTEND(32)
 ATTEND(64)

@@ -55,7 +55,7 @@ KERNEL(checksum, ChecksumArgs, CHECKSUM_THREADS, 4) {
         for (int i = 0; i < CHECKSUM_LOADS; i++)
             sum += weigh_vector(words[i], (line + i * stride) * PAGE_TOKENS + position);
     }
-    for (int distance = WARP / 2; distance > 0; distance /= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    sum = warp_sum(sum);
     if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = sum;
     __syncthreads();
     if (threadIdx.x > 0) return;

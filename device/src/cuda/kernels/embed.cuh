@@ -9,6 +9,7 @@ struct EmbedArgs {
     const char* table;
     float* to;
     NormOutput norm;
+    u64* checksums;  // One for each row, to be cleared for `store_kv`.
     u32 in_features, bits;
 };
 
@@ -47,6 +48,7 @@ KERNEL(embed, EmbedArgs, ROW_THREADS, 2) {
     wait_for_previous_kernel();
     const u32 row = blockIdx.x, rows = args.step->rows[0];
     if (row >= rows) return;
+    if (own_column() == 0) args.checksums[row] = 0;
     const Octet octet =
         look_up(args.table, args.bits, args.in_features, args.step->at<Row>(args.step->rows_at)[row].token);
     const StreamWriter writer{args.to, args.norm, rows, own_column(), args.in_features};

@@ -94,14 +94,6 @@ struct Matmul {
         }
     }
 
-    // Otherwise the compiler may move a sum's first or last use in among the `wgmma`s, and then runs them one by one.
-    __device__ static void pin_all(Sums& sums) {
-        if constexpr (INSTRUCTION == WGMMA) {
-#pragma unroll
-            for (int index = 0; index < 4 * PANELS; index++) pin(sums[0][index / 4][index % 4]);
-        }
-    }
-
     // Into the stages' memory, so that each thread can finish whole octets.
     __device__ static void hand_over(const Sums& sums, SumsRow<OUTPUTS>* to) {
         const u32 lane = threadIdx.x % WARP;
@@ -191,22 +183,21 @@ struct Matmul {
     }
 
     __device__ void add_up(Sums& sums, Stages& pipeline) const {
-        pin_all(sums);
+        if constexpr (INSTRUCTION == WGMMA) pin_all(sums[0]);
         u32 round = 0;
 #pragma unroll 1
         do {
             multiply(sums, pipeline.take(), slabs_in(round), height);
             if (!HAS_COPY_WARP) {
-                pipeline.release_together();
+                pipeline.release_together(true);
                 if (round + pipeline.stages < rounds) refill(pipeline, round + pipeline.stages);
             } else if (INSTRUCTION == MMA || round > 0) {
                 pipeline.release(INSTRUCTION == MMA);
             }
         } while (++round < rounds);
 #ifdef DEFINE_WGMMA
-        if constexpr (INSTRUCTION == WGMMA) wait_for_wgmmas<0>();
+        if constexpr (INSTRUCTION == WGMMA) wait_for_wgmmas<0>(), pin_all(sums[0]);
 #endif
-        pin_all(sums);
     }
 
     __device__ void run() const {

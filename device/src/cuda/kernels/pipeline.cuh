@@ -69,13 +69,13 @@ struct Pipeline {
         return memory(advance(reading));
     }
 
-    // Either this, or the next two, must lie between a stage's last use and the next copy into it.
-    __device__ static void release_together() {
-        fence_before_copies();
+    // Either this, or the next two, must lie between a stage's last use and the next copy into it. Threads' own loads
+    // need a fence. `wgmma` reads in the way that copies write, and needs none.
+    __device__ static void release_together(bool has_loaded) {
+        if (has_loaded) fence_before_copies();
         __syncthreads();
     }
 
-    // `wgmma` reads in the way that copies write, and needs no fence.
     __device__ void release(bool has_loaded) {
         const u32 stage = advance(releasing);
         if (has_loaded) fence_before_copies();

@@ -46,8 +46,8 @@ struct Softmax {
         for (int index = 0; index < SLICE / 2; index++) mixed[index / 4][index % 4] = 0.0f;
     }
 
-    // For each eight positions. Here and in `mix`, four loads go out together, so that their waits overlap.
-    __device__ void score(float (&scores)[4][4], const char* keys) const {
+    // For each eight positions. Here and in `mix_alone`, four loads go out together, so that their waits overlap.
+    __device__ void score_alone(float (&scores)[4][4], const char* keys) const {
         keys += threadIdx.x % WARP / 8 * OCTET_BYTES + threadIdx.x % 8 * 16;
 #pragma unroll
         for (int part = 0; part < DIM / 32; part++) {
@@ -98,7 +98,7 @@ struct Softmax {
 
     // Unless IS_FULL, only `written` of the page's positions hold this sequence's values. The rest may hold anything.
     template <bool IS_FULL>
-    __device__ void mix(const uint4 (&weights)[2], const char* values, u32 written) {
+    __device__ void mix_alone(const uint4 (&weights)[2], const char* values, u32 written) {
         values += threadIdx.x % WARP * 16;
         const auto keep = [&](u32 pair, u32 j) {
             const u32 position = 8 * j + threadIdx.x % 4 * 2;
@@ -118,5 +118,58 @@ struct Softmax {
             for (int at = 0; at < 4; at++)
                 mma_f16(mixed[first + at], weights[1], keep(loaded[at].z, 2), keep(loaded[at].w, 3));
         }
+    }
+
+#ifdef DEFINE_WGMMA
+    // For blocks of 8 x 8 values without a swizzle: the address, and the bytes to the next block along the depth and
+    // along the columns, in units of 16.
+    __device__ static u64 descriptor(const char* start, u32 along_depth, u32 along_columns) {
+        return (u64)(along_columns >> 4) << 32 | along_depth >> 4 << 16 | (shared_address(start) & 0x3ffff) >> 4;
+    }
+
+    // The same for four warps, which read the page only once.
+    template <typename Meanwhile>
+    __device__ void score_together(float (&scores)[4][4], const char* keys, Meanwhile meanwhile) const {
+        const u64 first = descriptor(keys, OCTET_BYTES, 128);
+        pin_all(scores), begin_wgmmas();
+#pragma unroll
+        for (int part = 0; part < DIM / 16; part++) {
+            wgmma_f16<false>(scores, queries[part], first + part * (2 * OCTET_BYTES >> 4));
+        }
+        commit_wgmmas(), meanwhile(false), wait_for_wgmmas<0>(), pin_all(scores);
+    }
+
+    template <typename Meanwhile>
+    __device__ void mix_together(const uint4 (&weights)[2], const char* values, u32 written, Meanwhile meanwhile) {
+        if (written < PAGE_TOKENS) {
+#pragma unroll 1
+            for (u32 vector = threadIdx.x; vector < SLICE / 8 * PAGE_TOKENS; vector += 4 * WARP) {
+                if (vector % PAGE_TOKENS >= written) ((uint4*)values)[vector] = make_uint4(0, 0, 0, 0);
+            }
+            fence_before_copies(), __syncthreads();
+        }
+        const u64 first = descriptor(values, 128, OCTET_BYTES);
+        pin_all(mixed), begin_wgmmas();
+        wgmma_f16<true>(mixed, weights[0], first), wgmma_f16<true>(mixed, weights[1], first + (256 >> 4));
+        commit_wgmmas(), meanwhile(false), wait_for_wgmmas<0>(), pin_all(mixed);
+    }
+#endif
+
+    // Both call `meanwhile`, which may take long, as early as they can. They tell it whether threads load the pages.
+    template <int WARPS, typename Meanwhile>
+    __device__ void score(float (&scores)[4][4], const char* keys, Meanwhile meanwhile) const {
+#ifdef DEFINE_WGMMA
+        if (WARPS == 4 && IS_HOPPER) return score_together(scores, keys, meanwhile);
+#endif
+        meanwhile(true), score_alone(scores, keys);
+    }
+
+    template <int WARPS, typename Meanwhile>
+    __device__ void mix(const uint4 (&weights)[2], const char* values, u32 written, Meanwhile meanwhile) {
+#ifdef DEFINE_WGMMA
+        if (WARPS == 4 && IS_HOPPER) return mix_together(weights, values, written, meanwhile);
+#endif
+        meanwhile(true);
+        written < PAGE_TOKENS ? mix_alone<false>(weights, values, written) : mix_alone<true>(weights, values, written);
     }
 };

@@ -62,8 +62,16 @@ struct LogitAdjustment {
     float penalty, bias;
 };
 
+// Otherwise the compiler may move a sum's first or last use in among the `wgmma`s, and then runs them one by one.
+template <int PANELS>
+__device__ inline void pin_all(float (&sums)[PANELS][4]) {
+#pragma unroll
+    for (int index = 0; index < 4 * PANELS; index++) pin(sums[index / 4][index % 4]);
+}
+
 // Every lane gets the same bits.
-__device__ inline float warp_sum(float value) {
+template <typename T>
+__device__ inline T warp_sum(T value) {
     for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }

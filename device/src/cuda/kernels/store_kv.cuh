@@ -2,8 +2,11 @@
 //
 // A KV page has one block for each layer and KV head: its keys, then its values, each as [octet of dimensions]
 // [position][8], with the head padded. So the eight rows of an `ldmatrix` lie side by side.
+//
+// A row's checksum is taken here, before its keys and values reach memory that another process could damage.
 #pragma once
 #include "activations.cuh"
+#include "checksum.cuh"
 
 constexpr int HEAD_DIM_MAX = 256;
 constexpr int STORE_WARPS = 8;
@@ -14,7 +17,8 @@ struct AttentionArgs {
     const float* frequencies;
     const float *query_scale, *key_scale;  // Null unless heads are normalized.
     u16* queries;                          // [row][head][padded dimension]
-    u16* kv;                               // This layer's first block in page 0.
+    u16* kv;                               // Page 0.
+    u64* checksums;                        // One for each row, which every layer adds to.
     float* partials;  // [partial][slice]: its dimensions, the largest score, the total weight, and padding
     u32* arrivals;    // [partial][slice], and zero between launches
     void* to;
@@ -23,10 +27,11 @@ struct AttentionArgs {
     u32 window;  // NONE is wider than any context.
     float epsilon;
     float scale;  // From a product to a score.
+    u32 layer;
 
-    __device__ u16* block(u32 page, u32 kv_head) const {
-        return kv + page * page_values + kv_head * 2 * PAGE_TOKENS * padded_dim;
-    }
+    // In values from the start of a page.
+    __device__ u32 block_at(u32 kv_head) const { return (layer * kv_heads + kv_head) * 2 * PAGE_TOKENS * padded_dim; }
+    __device__ u16* block(u32 page, u32 kv_head) const { return kv + page * page_values + block_at(kv_head); }
 };
 
 // The cosine and the sine. In double, and in half turns, which keeps the large angles of a long context off the slow
@@ -47,6 +52,7 @@ KERNEL(store_kv, AttentionArgs, STORE_WARPS* WARP, 4) {
     const Row place = args.step->at<Row>(args.step->rows_at)[row];
     const u32 page = args.step->at<u32>(place.pages_at)[place.position / PAGE_TOKENS];
     __shared__ float2 rotations[HEAD_DIM_MAX / 2];
+    __shared__ uint4 all_octets[2 * STORE_WARPS][HEAD_DIM_MAX / 8];
     if (threadIdx.x < half) rotations[threadIdx.x] = rotation(place.position, args.frequencies[threadIdx.x]);
     wait_for_previous_kernel();
 
@@ -73,16 +79,12 @@ KERNEL(store_kv, AttentionArgs, STORE_WARPS* WARP, 4) {
     if (blockIdx.y == 0 && padding < round_up(args.heads * args.head_dim, SLAB)) {
         Narrow(args.to, rows).at<u16>(row, padding) = 0;
     }
-    if (head >= all_heads) return;
     const bool is_query = head < args.heads, is_value = head >= args.heads + args.kv_heads;
-    const u32 kv_head = head - args.heads - (is_value ? args.kv_heads : 0),
-              octet_stride = is_query ? 8 : 8 * PAGE_TOKENS;
-    u16* to = is_query ? args.queries + ((u64)row * args.heads + head) * args.padded_dim
-                       : args.block(page, kv_head) + is_value * PAGE_TOKENS * args.padded_dim +
-                             place.position % PAGE_TOKENS * 8;
+    // Through shared memory, so that whole octets leave together.
+    uint4* octets = all_octets[threadIdx.x / LANES];
     const auto store = [&](u32 dimension, float value) {
         // Finite, because a weight of zero must cancel it.
-        to[dimension / 8 * octet_stride + dimension % 8] = to_f16(fminf(fmaxf(value, -65504.0f), 65504.0f));
+        ((u16*)octets)[dimension] = to_f16(fminf(fmaxf(value, -65504.0f), 65504.0f));
     };
     const float* scale = is_value ? nullptr : is_query ? args.query_scale : args.key_scale;
     const float factor = rsqrtf(fmaf(squares, reciprocal(args.head_dim), args.epsilon));
@@ -97,4 +99,23 @@ KERNEL(store_kv, AttentionArgs, STORE_WARPS* WARP, 4) {
         store(pair + half, values.y * turn.x + values.x * turn.y);
     }
     for (u32 dimension = args.head_dim + lane; dimension < args.padded_dim; dimension += LANES) store(dimension, 0.0f);
+    __syncwarp();
+
+    const u32 kv_head = head - args.heads - (is_value ? args.kv_heads : 0);
+    const u32 first_vector =
+        (args.block_at(kv_head) + is_value * PAGE_TOKENS * args.padded_dim) / 8 + place.position % PAGE_TOKENS;
+    u64 sum = 0;
+    for (u32 octet = lane; octet < args.padded_dim / 8 && head < all_heads; octet += LANES) {
+        if (is_query) {
+            ((uint4*)(args.queries + ((u64)row * args.heads + head) * args.padded_dim))[octet] = octets[octet];
+        } else {
+            const u32 vector = first_vector + octet * PAGE_TOKENS;
+            ((uint4*)(args.kv + page * args.page_values))[vector] = octets[octet];
+            sum += weigh_vector(octets[octet], vector);
+        }
+    }
+    // The warp's second head, which is a query only if both are.
+    if ((head | 1) < args.heads) return;
+    sum = warp_sum(sum);
+    if (threadIdx.x % WARP == 0) atomicAdd(&args.checksums[row], sum);
 }
