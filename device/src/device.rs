@@ -53,8 +53,12 @@ pub trait InFlightWork {
     fn checksums(&mut self, parts: &[PagePart]) -> Result<Vec<u64>, DeviceError>;
 
     /// For each row of the batch that was waited for last, the checksum of its position, taken from the keys and values
-    /// as they were computed and not from the page.
+    /// as they were computed and not from the page, for each page group in turn. After all those, likewise, one for
+    /// each of its [`crate::StateSave`]s.
     fn written_checksums(&self) -> &[u64];
+
+    /// One for each slot of recurrent state, from its pages. It does not depend on which pages those are.
+    fn state_checksums(&mut self, slots: &[&[u32]]) -> Result<Vec<u64>, DeviceError>;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

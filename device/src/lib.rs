@@ -17,8 +17,9 @@ mod weights_writer;
 pub use device::{Device, InFlightWork, PagePart};
 pub use error::DeviceError;
 pub use ir::{
-    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, Matrix, Op, Output, PAGE_TOKENS, Pick, Program,
-    SampledToken, SamplingInput, Span, Vector,
+    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, Experts, HeadNorm, KvLayer, Matrix,
+    NO_PAGE, Op, Output, PAGE_TOKENS, PageGroups, Pick, Program, Rope, SampledToken, SamplingInput, Span, StateSave,
+    StateSlots, Vector,
 };
 pub use quant::{BLOCK, Format, QuantBlock};
 pub use standfast_sampling::{LogitAdjustment, SamplingParams};
@@ -27,4 +28,4 @@ pub use weights_writer::WeightsWriter;
 
 /// Raise it with any change to the kernels or to sampling that can change a token. Replies that are under way are
 /// never handed from one version to another.
-pub const NUMERICS_VERSION: u32 = 2;
+pub const NUMERICS_VERSION: u32 = 3;

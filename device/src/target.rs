@@ -1,6 +1,6 @@
 //! What the loader needs to know of a kind of device: how weights and KV pages are laid out there.
 
-use crate::{Attention, Format, Matrix, cpu, cuda};
+use crate::{ALIGNMENT_BYTES, Format, Matrix, Program, Vector, cpu, cuda};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -29,10 +29,25 @@ impl Target {
         }
     }
 
-    pub fn page_bytes(self, shape: &Attention) -> usize {
+    /// Experts' matrices follow each other, and so do their biases, each padded.
+    pub fn expert(self, first: &Matrix, id: usize) -> Matrix {
+        let padded = |bias: Vector| (bias.len * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES);
+        let bias = first.bias.map(|bias| Vector { offset: bias.offset + id * padded(bias), ..bias });
+        Matrix { offset: first.offset + id * self.packed_bytes(first), bias, ..*first }
+    }
+
+    pub fn page_bytes(self, program: &Program) -> usize {
         match self {
-            Self::Cpu => cpu::page_bytes(shape),
-            Self::Cuda => cuda::layout::page_bytes(shape),
+            Self::Cpu => cpu::page_bytes(program),
+            Self::Cuda => cuda::layout::page_bytes(program),
+        }
+    }
+
+    /// How many pages hold one sequence's recurrent state.
+    pub fn state_pages(self, program: &Program) -> usize {
+        match self {
+            Self::Cpu => cpu::state_pages(program),
+            Self::Cuda => cuda::layout::state_pages(program),
         }
     }
 }

@@ -35,7 +35,7 @@ impl Capacity {
         context: usize,
         biases_max: usize,
     ) -> Self {
-        if !program.attention.is_causal {
+        if !program.is_causal {
             // An encoder cannot cut a sequence into spans.
             return Self { rows: prompt_chunk.max(context), sequences, context, adjustments: 0 };
         }
@@ -46,13 +46,33 @@ impl Capacity {
 }
 
 /// Consecutive tokens of one sequence, whose earlier positions are in its KV pages already.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Span<'a> {
     pub tokens: &'a [u32],
     /// The position of the first token.
     pub start: usize,
-    /// The sequence's page table. No two spans write to the same page.
+    /// The sequence's page table: for each run of positions, its page in each of the [`crate::PageGroups`]. No two spans
+    /// write to the same page. One that lies wholly before the first token's window is not read, and may be
+    /// [`crate::NO_PAGE`].
     pub pages: &'a [u32],
+    /// Empty unless the program has recurrent state.
+    pub state: StateSlots<'a>,
+}
+
+/// Where a span's recurrent state comes from and goes to. A slot is [`crate::Target::state_pages`] pages of the KV pool.
+#[derive(Debug, Default)]
+pub struct StateSlots<'a> {
+    /// The state before the first token, which is only read. Empty at position 0, where the state is zero.
+    pub from: &'a [u32],
+    /// In rising order, and at most one for each token. No span of the batch reads these slots.
+    pub saves: Vec<StateSave<'a>>,
+}
+
+#[derive(Debug)]
+pub struct StateSave<'a> {
+    /// The state after this many of the span's tokens, at least one, is written to `to`.
+    pub after: usize,
+    pub to: &'a [u32],
 }
 
 /// Asks for the token that follows a row.

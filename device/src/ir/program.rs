@@ -1,5 +1,6 @@
 use serde::{Deserialize, Serialize};
 
+use super::{Attention, DeltaNet, Experts, KvLayer, Rope};
 use crate::Format;
 
 /// A model's forward pass, as data. An architecture writes it once, and any device can run it.
@@ -10,9 +11,11 @@ pub struct Program {
     pub widths: Vec<usize>,
     /// A decoder's logits, or an encoder's last hidden states.
     pub result: Buffer,
-    pub attention: Attention,
-    /// Radians per position, for each pair of a head's dimensions.
-    pub rope_frequencies: Vec<f32>,
+    /// Otherwise a span is a whole sequence, and each of its queries sees all of it.
+    pub is_causal: bool,
+    /// The layers that store keys and values.
+    pub kv_layers: Vec<KvLayer>,
+    pub ropes: Vec<Rope>,
 }
 
 impl Program {
@@ -20,59 +23,86 @@ impl Program {
     pub fn result_width(&self) -> usize {
         self.widths[self.result.0]
     }
+
+    /// The layers with recurrent state, in the order of their `layer`.
+    pub fn delta_nets(&self) -> impl Iterator<Item = &DeltaNet> {
+        self.ops.iter().filter_map(|op| if let Op::DeltaNet { net, .. } = op { Some(net) } else { None })
+    }
 }
 
+/// Plain operations. A device may fuse neighbours.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Op {
-    /// Looks up each row's token.
+    /// Looks up each row's token, times the table's factor.
     Embed { table: Matrix, to: Buffer },
     /// Looks up each row's position, counted from `first`, and adds that and the table's bias.
     AddPosition { table: Matrix, first: usize, to: Buffer },
-    /// RMS normalization.
+    /// RMS normalization. A row that is wider than `scale` is normalized in pieces of that length.
     Norm { from: Buffer, scale: Vector, epsilon: f32, to: Buffer },
-    /// RMS normalization of each query and each key, in place.
-    NormHeads { qkv: Buffer, query_scale: Vector, key_scale: Vector, epsilon: f32 },
+    /// The same, added to `to`.
+    NormAdd { from: Buffer, scale: Vector, epsilon: f32, to: Buffer },
     /// Gives each row a mean of zero and a variance of one, then scales and shifts it, in place.
     LayerNorm { buffer: Buffer, scale: Vector, shift: Vector, epsilon: f32 },
     /// `to = from × matrix`
     Project { from: Buffer, matrix: Matrix, to: Buffer },
     /// `to += from × matrix`
     ProjectAdd { from: Buffer, matrix: Matrix, to: Buffer },
-    /// Rotates queries and keys, stores keys and values, and attends. A row of `qkv` holds all three.
-    /// With a `window`, a query sees only that many positions, up to its own.
-    Attend { layer: usize, qkv: Buffer, window: Option<usize>, to: Buffer },
-    /// Drops the rows that have no output. Later ops see only the others.
-    KeepOutputRows { buffers: [Buffer; 2] },
+    /// Multiplies every value by the one value of `by`.
+    Scale { buffer: Buffer, by: Vector },
+    /// Multiplies each column by that of `by`, counted from `first_column`, or all by its only column.
+    Multiply { buffer: Buffer, by: Buffer, first_column: usize },
+    /// `cap * tanh(value / cap)`
+    SoftCap { buffer: Buffer, cap: f32 },
+    /// A row of `qkv` holds the queries, then the keys and the values if it stores them, then the gates if it has them.
+    Attend { qkv: Buffer, attention: Attention, to: Buffer },
+    /// Adds each row's chosen experts to `to`. `router` has a logit for each expert.
+    Experts { from: Buffer, router: Buffer, experts: Experts, to: Buffer },
+    /// A row of `qkvz` holds the queries, keys, values and output gates. One of `ba` holds each value head's write
+    /// strength, and then each one's decay.
+    DeltaNet { qkvz: Buffer, ba: Buffer, net: DeltaNet, to: Buffer },
+    /// Drops the buffer's rows that have no output. All of these stand together, and later ops see only the other rows.
+    KeepOutputRows { buffer: Buffer },
 }
 
 /// Activations: one row of values for each token of the batch.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Buffer(pub usize);
 
-/// A matrix in the packed weights.
+/// A matrix in the packed weights. Its result is `factor * activation(product + bias)`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Matrix {
     pub offset: usize,
     pub out_features: usize,
     pub in_features: usize,
     pub format: Format,
-    /// Added to its product, before the activation. A gated matrix has none.
+    /// That of a gated matrix has the gates' values, and right after them the ups'.
     pub bias: Option<Vector>,
     pub activation: Activation,
+    pub factor: f32,
 }
 
 impl Matrix {
+    /// Whether it holds two matrices of its shape, gate and up.
     pub fn is_gated(&self) -> bool {
-        self.activation == Activation::Gate
+        matches!(self.activation, Activation::SwiGlu | Activation::GeGlu | Activation::ClampedSwiGlu { .. })
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Activation {
     None,
-    /// The matrix holds two of its shape, gate and up. Its product is `silu(gate) * up`.
-    Gate,
     Gelu,
+    GeluTanh,
+    Sigmoid,
+    /// `silu(gate) * up`
+    SwiGlu,
+    /// `gelu_tanh(gate) * up`
+    GeGlu,
+    /// `gate * sigmoid(alpha * gate) * (up + 1)`, with `gate` at most `limit`, and `up` within `limit` of zero.
+    ClampedSwiGlu {
+        alpha: f32,
+        limit: f32,
+    },
 }
 
 /// An `f32` vector in the packed weights. Zeros pad it to [`crate::ALIGNMENT_BYTES`].
@@ -80,14 +110,4 @@ pub enum Activation {
 pub struct Vector {
     pub offset: usize,
     pub len: usize,
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Attention {
-    pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    /// Otherwise a span is a whole sequence, and each of its queries sees all of it.
-    pub is_causal: bool,
 }
