@@ -143,7 +143,7 @@ fn convert(
         vector_len: config.pooling_config.as_ref().map_or(0, |pooling_config| pooling_config.dimensions),
         context_max: config.context_max(),
         page_tokens: PAGE_TOKENS,
-        page_bytes: target(command).page_bytes(&program.attention) as u64,
+        page_bytes: target(command).page_bytes(&program) as u64,
         batch: BatchChoice { level: 0, workspace_bytes: std::array::from_fn(workspace_bytes) },
         tested_gpus: DeviceSet::default(),
         has_chat_template: text.chat_template.is_some(),

@@ -128,7 +128,7 @@ impl<'a> PackedWeights<'a> {
         self.place(
             vec![(gate, out_features), (up, out_features)],
             [out_features, in_features],
-            Activation::Gate,
+            Activation::SwiGlu,
             self.quantize,
         )
     }
@@ -147,7 +147,8 @@ impl<'a> PackedWeights<'a> {
             (Format::F16, None) if !self.target.supports(Format::F16) => Format::Bf16,
             (stored, None) => stored,
         };
-        let matrix = Matrix { offset: self.bytes, out_features, in_features, format, bias: None, activation };
+        let matrix =
+            Matrix { offset: self.bytes, out_features, in_features, format, bias: None, activation, factor: 1.0 };
         self.bytes += self.target.packed_bytes(&matrix);
         self.matrices.push((matrix, parts));
         matrix

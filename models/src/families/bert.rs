@@ -1,6 +1,6 @@
 //! BERT and RoBERTa: encoders with learned positions, and a layer norm after each sum.
 
-use standfast_device::{Activation, Attention, Buffer, Matrix, Op, Program};
+use standfast_device::{Activation, Attention, Buffer, KvLayer, Matrix, Op, Program, Rope};
 
 use crate::config::Config;
 use crate::packed_weights::PackedWeights;
@@ -12,6 +12,20 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Program {
     let norm = |packed: &mut PackedWeights<'_>, block: &str| {
         let [scale, shift] = ["weight", "bias"].map(|kind| packed.vector(format!("{block}.LayerNorm.{kind}"), hidden));
         Op::LayerNorm { buffer: stream, scale, shift, epsilon: config.layer_norm_eps }
+    };
+
+    let head_dim = config.head_dim();
+    // No later step reads the keys and values, so all layers use the same place.
+    let attention = Attention {
+        kv_layer: 0,
+        stores_kv: true,
+        heads,
+        rope: 0,
+        head_norm: None,
+        scale: (head_dim as f32).sqrt().recip(),
+        soft_cap: None,
+        sinks: None,
+        is_gated: false,
     };
 
     let words = packed.vocabulary_matrix("embeddings.word_embeddings.weight", config.vocab_size, hidden);
@@ -30,8 +44,7 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Program {
         let parts = ["query", "key", "value"].map(|part| name(&format!("attention.self.{part}")));
         ops.extend([
             Op::Project { from: stream, matrix: linear(packed, parts, hidden, hidden), to: qkv },
-            // No later step reads the keys and values, so all layers use the same place.
-            Op::Attend { layer: 0, qkv, window: None, to: attended },
+            Op::Attend { qkv, attention, to: attended },
             Op::ProjectAdd {
                 from: attended,
                 matrix: linear(packed, [name("attention.output.dense")], hidden, hidden),
@@ -47,8 +60,14 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Program {
             norm(packed, &name("output")),
         ]);
     }
-    let attention = Attention { layers: 1, heads, kv_heads: heads, head_dim: config.head_dim(), is_causal: false };
-    Program { ops, widths, result: stream, attention, rope_frequencies: vec![0.0; attention.head_dim / 2] }
+    Program {
+        ops,
+        widths,
+        result: stream,
+        is_causal: false,
+        kv_layers: vec![KvLayer { kv_heads: heads, head_dim, window: None }],
+        ropes: vec![Rope { frequencies: vec![0.0; head_dim / 2], factor: 1.0 }],
+    }
 }
 
 /// Layers with biases that take the same input, stacked into one matmul.

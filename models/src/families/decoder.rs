@@ -1,6 +1,6 @@
 //! The layers that all decoders share, under the names that transformers gives their weights.
 
-use standfast_device::{Attention, Buffer, Matrix, Op, Program};
+use standfast_device::{Attention, Buffer, HeadNorm, KvLayer, Matrix, Op, Program, Rope};
 
 use crate::config::Config;
 use crate::packed_weights::PackedWeights;
@@ -20,6 +20,7 @@ pub struct Decoder<'a, 'b> {
     packed: &'a mut PackedWeights<'b>,
     table: Matrix,
     ops: Vec<Op>,
+    kv_layers: Vec<KvLayer>,
 }
 
 /// What a family's attention has, beyond Llama's.
@@ -35,7 +36,7 @@ pub struct Extras {
 impl<'a, 'b> Decoder<'a, 'b> {
     pub fn embed(config: &'a Config, packed: &'a mut PackedWeights<'b>) -> Self {
         let table = packed.vocabulary_matrix(EMBEDDINGS, config.vocab_size, config.hidden_size);
-        Self { config, packed, table, ops: vec![Op::Embed { table, to: STREAM }] }
+        Self { config, packed, table, ops: vec![Op::Embed { table, to: STREAM }], kv_layers: Vec::new() }
     }
 
     pub fn attention(&mut self, layer: usize, Extras { biases, head_norms, window }: Extras) {
@@ -49,15 +50,28 @@ impl<'a, 'b> Decoder<'a, 'b> {
         let bias = biases.then(|| self.packed.stacked_vector(qkv("bias")));
         let matrix = Matrix { bias, ..self.packed.matrix(qkv("weight"), hidden) };
         self.ops.push(Op::Project { from: NORMED, matrix, to: QKV });
-        if head_norms {
+        let head_dim = self.config.head_dim();
+        let head_norm = head_norms.then(|| {
             let [query_scale, key_scale] =
-                ["q_norm.weight", "k_norm.weight"].map(|part| self.packed.vector(name(part), self.config.head_dim()));
-            self.ops.push(Op::NormHeads { qkv: QKV, query_scale, key_scale, epsilon: self.config.rms_norm_eps });
-        }
-        self.ops.push(Op::Attend { layer, qkv: QKV, window, to: ATTENDED });
+                ["q_norm.weight", "k_norm.weight"].map(|part| self.packed.vector(name(part), head_dim));
+            HeadNorm { query_scale, key_scale, normalizes_values: false, epsilon: self.config.rms_norm_eps }
+        });
+        self.kv_layers.push(KvLayer { kv_heads: self.config.kv_heads(), head_dim, window });
+        let attention = Attention {
+            kv_layer: layer,
+            stores_kv: true,
+            heads: self.config.num_attention_heads,
+            rope: 0,
+            head_norm,
+            scale: (head_dim as f32).sqrt().recip(),
+            soft_cap: None,
+            sinks: None,
+            is_gated: false,
+        };
+        self.ops.push(Op::Attend { qkv: QKV, attention, to: ATTENDED });
         if layer + 1 == self.config.num_hidden_layers {
             // The other rows have now left all that they will leave in the KV pages.
-            self.ops.push(Op::KeepOutputRows { buffers: [STREAM, ATTENDED] });
+            self.ops.extend([STREAM, ATTENDED].map(|buffer| Op::KeepOutputRows { buffer }));
         }
         let matrix = self.packed.matrix([(name("o_proj.weight"), hidden)], queries);
         self.ops.push(Op::ProjectAdd { from: ATTENDED, matrix, to: STREAM });
@@ -83,19 +97,17 @@ impl<'a, 'b> Decoder<'a, 'b> {
         };
         self.ops.push(Op::Project { from: NORMED, matrix, to: LOGITS });
 
-        let (layers, heads, [queries, keys]) = (config.num_hidden_layers, config.num_attention_heads, self.widths());
+        let [queries, keys] = self.widths();
         Program {
             ops: self.ops,
             widths: vec![hidden, hidden, queries + 2 * keys, queries, config.intermediate_size, vocabulary],
             result: LOGITS,
-            attention: Attention {
-                layers,
-                heads,
-                kv_heads: config.kv_heads(),
-                head_dim: config.head_dim(),
-                is_causal: true,
-            },
-            rope_frequencies: config.rope_frequencies().expect("the config has been checked"),
+            is_causal: true,
+            kv_layers: self.kv_layers,
+            ropes: vec![Rope {
+                frequencies: config.rope_frequencies().expect("the config has been checked"),
+                factor: 1.0,
+            }],
         }
     }
 
