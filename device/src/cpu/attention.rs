@@ -7,12 +7,13 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use super::disjoint::Disjoint;
+use super::kv::Attention;
 use super::rows::Rows;
 use super::simd::{LANES, Line, Simd};
 use super::thread_pool::ThreadPool;
 use super::tile::{self, Ahead, Inputs, Sums, TILE_ROWS_MAX};
 use super::{kv, math};
-use crate::{Attention, PAGE_TOKENS, Span};
+use crate::{PAGE_TOKENS, Span};
 
 thread_local! {
     /// A tile's queries and their scores.

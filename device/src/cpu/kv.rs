@@ -9,14 +9,43 @@ use std::io;
 use standfast_ipc::{HUGE_PAGE_BYTES, SharedBytes, SharedMemory};
 
 use super::simd::{LANES, Line};
-use crate::{Attention, PAGE_TOKENS};
+use crate::{PAGE_TOKENS, Program};
+
+#[derive(Clone, Copy)]
+pub struct Attention {
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub is_causal: bool,
+}
+
+pub fn shape(program: &Program) -> Attention {
+    let heads = program
+        .ops
+        .iter()
+        .find_map(|op| if let crate::Op::Attend { attention, .. } = op { Some(attention.heads) } else { None });
+    let crate::KvLayer { kv_heads, head_dim, .. } = program.kv_layers[0];
+    Attention {
+        layers: program.kv_layers.len(),
+        heads: heads.unwrap_or(kv_heads),
+        kv_heads,
+        head_dim,
+        is_causal: program.is_causal,
+    }
+}
+
+pub fn state_pages(_: &Program) -> usize {
+    0
+}
 
 const _: () = assert!(PAGE_TOKENS == 2 * LANES, "a page's keys are one group of panels");
 
 /// Of two panels, which hold 32 dimensions.
 pub const VALUE_GROUP_LINES: usize = PAGE_TOKENS;
 
-pub fn page_bytes(shape: &Attention) -> usize {
+pub fn page_bytes(program: &Program) -> usize {
+    let shape = &shape(program);
     shape.layers * shape.kv_heads * block_lines(shape) * size_of::<Line>()
 }
 

@@ -36,8 +36,8 @@ pub fn pack_quantized<E: Send>(
     packed_weights: &mut [u8],
     read: impl Fn(usize, &mut [QuantBlock]) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    let bits = matrix.format.quantized_bits().expect("the matrix is quantized");
-    let write = |group: &mut [Line], output, row: &[QuantBlock]| quant_layout::pack_row(group, bits, output, row);
+    let write =
+        |group: &mut [Line], output, row: &[QuantBlock]| quant_layout::pack_row(group, matrix.format, output, row);
     pack_rows(matrix, packed_weights, matrix.in_features.div_ceil(BLOCK), read, write)
 }
 
@@ -67,8 +67,8 @@ fn pack_rows<T: Clone + Default, E: Send>(
 pub fn unpack_row(matrix: &Matrix, packed_weights: &[u8], output: usize, row: &mut [f32]) {
     let (group, output) =
         (&lines(matrix, packed_weights)[output / (2 * LANES) * group_lines(matrix)..], output % (2 * LANES));
-    if let Some(bits) = matrix.format.quantized_bits() {
-        return quant_layout::unpack_row(group, bits, output, &mut row[..matrix.in_features]);
+    if matrix.format.quantized_bits().is_some() {
+        return quant_layout::unpack_row(group, matrix.format, output, &mut row[..matrix.in_features]);
     }
     let kernel = matrix.format.descriptor().cpu;
     for (step, value) in row[..matrix.in_features].iter_mut().enumerate() {

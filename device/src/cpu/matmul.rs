@@ -43,6 +43,7 @@ impl Matmul<'_> {
             }
             CpuKernel::Bf16 => self.all_groups::<S, { tile::BF16 }>(simd, pool, self.from, to),
             CpuKernel::Int8 => self.all_quantized_groups::<S, 8>(simd, pool, quantized, to),
+            CpuKernel::E2m1 => todo!(),
             CpuKernel::Int4 => self.all_quantized_groups::<S, 4>(simd, pool, quantized, to),
         }
     }
@@ -143,8 +144,9 @@ impl Matmul<'_> {
         }
         match self.matrix.activation {
             Activation::None => {}
-            Activation::Gate => results[0] = math::gate(simd, results[0], results[1]),
+            Activation::SwiGlu => results[0] = math::gate(simd, results[0], results[1]),
             Activation::Gelu => results = [math::gelu(simd, results[0]), math::gelu(simd, results[1])],
+            _ => todo!(),
         }
         for (out, result) in out.iter_mut().zip(results) {
             *out = simd.store(if self.accumulate { simd.add(simd.load(out), result) } else { result });

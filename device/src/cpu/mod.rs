@@ -29,7 +29,7 @@ use std::sync::{Arc, OnceLock};
 use std::{io, mem};
 
 pub use kernels::Kernels;
-pub(crate) use kv::page_bytes;
+pub(crate) use kv::{page_bytes, state_pages};
 use standfast_ipc::{SealedBytes, SharedMemory};
 pub use thread_pool::{ProgressCallback, ThreadLimit};
 
@@ -38,7 +38,7 @@ use self::matmul::{Matmul, Scratch};
 use self::rows::Rows;
 use self::simd::Simd;
 use self::thread_pool::ThreadPool;
-use crate::{Attention, Batch, Buffer, Device, DeviceError, Op, PAGE_TOKENS, Program, SampledToken};
+use crate::{Batch, Device, DeviceError, Op, PAGE_TOKENS, Program, SampledToken};
 
 /// What a CPU device is made of.
 pub struct Parts {
@@ -102,20 +102,18 @@ impl<S: Simd> Cpu<S> {
             assert!(pages.iter().all(|&page| written.insert(page as usize)), "two spans write to one page");
         }
         let pages = written.into_iter().max().map_or(0, |highest| highest + 1);
-        let end_bytes = pages * page_bytes(&self.program.attention);
+        let end_bytes = pages * page_bytes(&self.program);
         self.kv.back_up_to(end_bytes, &*self.pool.on_progress).map_err(DeviceError::KvMemory)
     }
 
     fn forward(&mut self, batch: &Batch<'_>) {
-        self.plan.prepare::<S>(&batch.spans, &self.program.attention, &self.program.rope_frequencies);
+        self.plan.prepare::<S>(&batch.spans, &kv::shape(&self.program), &self.program.ropes[0].frequencies);
         let mut rows = batch.rows();
         for index in 0..self.program.ops.len() {
             let op = self.program.ops[index];
             let to = match op {
-                Op::KeepOutputRows { buffers } => {
-                    for Buffer(buffer) in buffers {
-                        self.buffers[buffer].keep(batch.outputs.iter().map(|output| output.row));
-                    }
+                Op::KeepOutputRows { buffer } => {
+                    self.buffers[buffer.0].keep(batch.outputs.iter().map(|output| output.row));
                     rows = batch.outputs.len();
                     continue;
                 }
@@ -123,11 +121,11 @@ impl<S: Simd> Cpu<S> {
                 Op::Embed { to, .. }
                 | Op::AddPosition { to, .. }
                 | Op::Norm { to, .. }
-                | Op::NormHeads { qkv: to, .. }
                 | Op::LayerNorm { buffer: to, .. }
                 | Op::Project { to, .. }
                 | Op::ProjectAdd { to, .. }
                 | Op::Attend { to, .. } => to,
+                _ => todo!(),
             };
             let mut out = mem::take(&mut self.buffers[to.0]);
             out.shape(rows, self.program.widths[to.0]);
@@ -159,18 +157,6 @@ impl<S: Simd> Cpu<S> {
                     }
                 });
             }
-            Op::NormHeads { query_scale, key_scale, epsilon, .. } => {
-                let Attention { heads, kv_heads, head_dim, .. } = self.program.attention;
-                self.pool.each_row(out, |_, out| {
-                    for (index, head) in out.chunks_mut(head_dim).take(heads + kv_heads).enumerate() {
-                        let scale = layout::values(if index < heads { query_scale } else { key_scale }, packed_weights);
-                        simd.enter(
-                            #[inline(always)]
-                            || math::rms_norm_in_place(head, scale, *epsilon),
-                        );
-                    }
-                });
-            }
             Op::LayerNorm { scale, shift, epsilon, .. } => {
                 let [scale, shift] = [scale, shift].map(|vector| layout::values(vector, packed_weights));
                 self.pool.each_row(out, |_, out| {
@@ -194,12 +180,24 @@ impl<S: Simd> Cpu<S> {
                 let matmul = Matmul { from: &self.buffers[from.0], matrix, packed_weights, accumulate };
                 matmul.compute(simd, &mut self.pool, &mut self.scratch, out);
             }
-            &Op::Attend { layer: index, qkv, window, .. } => {
-                let (shape, qkv) = (&self.program.attention, &self.buffers[qkv.0]);
+            &Op::Attend { qkv, attention, .. } => {
+                let (shape, index) = (&kv::shape(&self.program), attention.kv_layer);
+                if let Some(norm) = attention.head_norm {
+                    self.pool.each_row(&mut self.buffers[qkv.0], |_, out| {
+                        for (index, head) in
+                            out.chunks_mut(shape.head_dim).take(shape.heads + shape.kv_heads).enumerate()
+                        {
+                            let scale = if index < shape.heads { &norm.query_scale } else { &norm.key_scale };
+                            math::rms_norm_in_place(head, layout::values(scale, packed_weights), norm.epsilon);
+                        }
+                    });
+                }
+                let (qkv, window) = (&self.buffers[qkv.0], self.program.kv_layers[index].window);
                 let layer = attention::Layer { index, shape, spans: &batch.spans, plan: &self.plan, qkv, window };
                 layer.compute(simd, &mut self.pool, self.kv.lines(), out);
             }
             Op::KeepOutputRows { .. } => unreachable!("it has no destination"),
+            _ => todo!(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Quantized matrices and activations: each 32 input features are small integers with one scale.
 //!
 //! A group of outputs (see `layout`) is a run of such blocks. Each has a line with both panels' F16 scales, then the
-//! first panel's lines, then the second's. A line has four bytes for each lane. Weights are stored with [`bias`]
+//! first panel's lines, then the second's. A line has four bytes for each lane. Integers are stored with [`bias`]
 //! added, and with four bits, the second half of a block lies in the high halves of the first's bytes.
 
 use bytemuck::{Pod, Zeroable};
@@ -9,7 +9,7 @@ use half::f16;
 
 use super::simd::{LANES, Line};
 use crate::quant::bias;
-use crate::{BLOCK, QuantBlock};
+use crate::{BLOCK, Format, QuantBlock};
 
 /// The runs of four steps in a block.
 pub const QUADS: usize = BLOCK / 4;
@@ -52,23 +52,25 @@ impl ActivationBlock {
 }
 
 /// One output's weights in a group that is still zero there. `output` counts from the group's first.
-pub fn pack_row(group: &mut [Line], bits: usize, output: usize, blocks: &[QuantBlock]) {
+pub fn pack_row(group: &mut [Line], format: Format, output: usize, blocks: &[QuantBlock]) {
+    let bits = format.quantized_bits().expect("the matrix is quantized");
     for (lines, block) in group.chunks_mut(block_lines(bits)).zip(blocks) {
         lines[0].0[output] = block.scale.to_bits();
         let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
         for (step, &level) in block.levels.iter().enumerate() {
             let (byte, shift) = place(bits, output, step);
-            bytes[byte] |= ((i32::from(level) + bias(bits)) as u8) << shift;
+            bytes[byte] |= format.code(level) << shift;
         }
     }
 }
 
-pub fn unpack_row(group: &[Line], bits: usize, output: usize, weights: &mut [f32]) {
+pub fn unpack_row(group: &[Line], format: Format, output: usize, weights: &mut [f32]) {
+    let bits = format.quantized_bits().expect("the matrix is quantized");
     for (lines, weights) in group.chunks(block_lines(bits)).zip(weights.chunks_mut(BLOCK)) {
         let (scale, bytes): (_, &[u8]) = (f16::from_bits(lines[0].0[output]).to_f32(), bytemuck::cast_slice(lines));
         for (step, weight) in weights.iter_mut().enumerate() {
             let (byte, shift) = place(bits, output, step);
-            *weight = scale * ((i32::from(bytes[byte]) >> shift) % (1 << bits) - bias(bits)) as f32;
+            *weight = scale * f32::from(format.level(bytes[byte] >> shift & u8::MAX >> (8 - bits)));
         }
     }
 }

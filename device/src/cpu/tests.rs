@@ -11,7 +11,7 @@ fn parts(model: &Model, threads: usize) -> Parts {
     Parts {
         program: model.program.clone(),
         weights: Arc::new(SealedBytes::map(&model.weights.0.try_clone().unwrap().into()).unwrap()),
-        kv: SharedMemory::create("test", KV_PAGES * page_bytes(&model.program.attention)).unwrap(),
+        kv: SharedMemory::create("test", KV_PAGES * page_bytes(&model.program)).unwrap(),
         threads,
         thread_limit: Box::new(|| usize::MAX),
         on_progress: Arc::new(|| ()),
@@ -39,7 +39,7 @@ fn check_dots<S: Simd, const BITS: usize>(simd: S) {
         let group = [&[scales][..], panels.as_flattened()].concat();
         for (row, output) in (0..4).flat_map(|row| (0..32).map(move |output| (row, output))) {
             let (mut weights, inputs) = ([0.0; 32], bytemuck::cast::<_, [i8; 32]>(rows[row].quads));
-            quant_layout::unpack_row(&group, BITS, output, &mut weights);
+            quant_layout::unpack_row(&group, if BITS == 8 { Format::Q8_0 } else { Format::Q4_0 }, output, &mut weights);
             let expected: f32 = weights.iter().zip(inputs).map(|(weight, input)| weight * f32::from(input)).sum();
             assert_eq!(simd.store(dots[row][output / 16])[output % 16], expected);
         }

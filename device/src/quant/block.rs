@@ -5,11 +5,14 @@ use half::f16;
 /// Input features that share a scale.
 pub const BLOCK: usize = 32;
 
+/// Twice the value of each four-bit float, which makes them integers.
+pub const E2M1_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
+
 /// One output's weights in one block: each is `scale * level`. A row's last block is padded with zeros.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct QuantBlock {
     pub scale: f16,
-    /// From -128 to 127 with eight bits, and from -8 to 7 with four.
+    /// From -128 to 127 with eight bits, and from -8 to 7 with four. In MXFP4, twice an E2M1 value.
     pub levels: [i8; BLOCK],
 }
 
@@ -20,6 +23,12 @@ impl QuantBlock {
         let (mut levels, factor) = ([0; BLOCK], if scale == f16::ZERO { 0.0 } else { scale.to_f32().recip() });
         levels.iter_mut().zip(weights).for_each(|(out, weight)| *out = level(weight * factor, bits) as i8);
         Self { scale, levels }
+    }
+
+    /// From an MXFP4 block's E8M0 scale and its E2M1 codes. A scale too great for F16 gives one that is no number.
+    pub fn from_mxfp4(exponent: u8, codes: [u8; BLOCK]) -> Self {
+        let scale = f16::from_f32(f32::from_bits(u32::from(exponent) << 23) / 2.0);
+        Self { scale, levels: codes.map(|code| E2M1_LEVELS[usize::from(code & 0xf)]) }
     }
 
     pub fn of_row(weights: &[f32], bits: usize, blocks: &mut [Self]) {

@@ -6,8 +6,8 @@
 
 mod block;
 
-pub(crate) use block::bias;
 pub use block::{BLOCK, QuantBlock};
+pub(crate) use block::{E2M1_LEVELS, bias};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,8 @@ pub enum Format {
     F16,
     Q8_0,
     Q4_0,
+    /// Only for weights that come in it. Nothing is rounded to it.
+    Mxfp4,
 }
 
 #[derive(Clone, Copy)]
@@ -36,6 +38,8 @@ enum Encoding {
     ScaledInteger {
         bits: usize,
     },
+    /// The same, but each weight is four bits that choose one of [`E2M1_LEVELS`].
+    ScaledE2m1,
 }
 
 /// `cpu/matmul.rs` dispatches on it. The float kernels are in `cpu/tile.rs` and packed by `cpu/layout.rs`, and the
@@ -46,6 +50,7 @@ pub(crate) enum CpuKernel {
     F16,
     Int8,
     Int4,
+    E2m1,
 }
 
 /// `cuda/layout.rs` packs the weights, `cuda/kernels/weights.cuh` unpacks them, and `cuda/tiles.rs` lists the
@@ -59,21 +64,41 @@ pub(crate) enum CudaKernel {
 
 impl Format {
     pub(crate) fn descriptor(self) -> FormatDescriptor {
-        use Encoding::{Bf16, F16, ScaledInteger};
+        use Encoding::{Bf16, F16, ScaledE2m1, ScaledInteger};
         let (encoding, cpu, cuda) = match self {
             Self::Bf16 => (Bf16, CpuKernel::Bf16, Some(CudaKernel::Bf16)),
             Self::F16 => (F16, CpuKernel::F16, None),
             Self::Q8_0 => (ScaledInteger { bits: 8 }, CpuKernel::Int8, Some(CudaKernel::Int8)),
             Self::Q4_0 => (ScaledInteger { bits: 4 }, CpuKernel::Int4, Some(CudaKernel::Int4)),
+            Self::Mxfp4 => (ScaledE2m1, CpuKernel::E2m1, None),
         };
         FormatDescriptor { encoding, cpu, cuda }
     }
 
-    /// The bits of one weight, if weights are integers.
+    /// The bits of one weight, if weights come in [`QuantBlock`]s. Formats of one size may have different levels.
     pub fn quantized_bits(self) -> Option<usize> {
         match self.descriptor().encoding {
             Encoding::Bf16 | Encoding::F16 => None,
             Encoding::ScaledInteger { bits } => Some(bits),
+            Encoding::ScaledE2m1 => Some(4),
+        }
+    }
+
+    /// The bits that store a [`QuantBlock`]'s level.
+    pub(crate) fn code(self, level: i8) -> u8 {
+        match self.descriptor().encoding {
+            Encoding::ScaledInteger { bits } => (i32::from(level) + bias(bits)) as u8,
+            Encoding::ScaledE2m1 => E2M1_LEVELS.iter().position(|&known| known == level).expect("E2M1 has it") as u8,
+            Encoding::Bf16 | Encoding::F16 => unreachable!("{self:?} has no levels"),
+        }
+    }
+
+    /// The reverse of [`Self::code`].
+    pub(crate) fn level(self, code: u8) -> i8 {
+        match self.descriptor().encoding {
+            Encoding::ScaledInteger { bits } => (i32::from(code) - bias(bits)) as i8,
+            Encoding::ScaledE2m1 => E2M1_LEVELS[usize::from(code)],
+            Encoding::Bf16 | Encoding::F16 => unreachable!("{self:?} has no levels"),
         }
     }
 
@@ -82,7 +107,9 @@ impl Format {
         match self.descriptor().encoding {
             Encoding::Bf16 => bf16::from_bits(bits).to_f32(),
             Encoding::F16 => f16::from_bits(bits).to_f32(),
-            Encoding::ScaledInteger { .. } => unreachable!("a weight in {self:?} needs its block's scale"),
+            Encoding::ScaledInteger { .. } | Encoding::ScaledE2m1 => {
+                unreachable!("a weight in {self:?} needs its block's scale")
+            }
         }
     }
 }

@@ -14,7 +14,10 @@ fn outputs_that_are_replaced_give_the_bits_of_those_that_were_there_from_the_sta
     // A graph, and direct launches.
     for tokens in [&[5, 6][..], &[7; 30]] {
         let batch = |pick: Pick, logprobs| Batch {
-            spans: vec![Span { tokens: &[1], start: 0, pages: &[0] }, Span { tokens, start: 0, pages: &[1] }],
+            spans: vec![
+                Span { tokens: &[1], start: 0, pages: &[0], ..Span::default() },
+                Span { tokens, start: 0, pages: &[1], ..Span::default() },
+            ],
             outputs: [0, tokens.len()].map(|row| Output { row, pick: pick.clone(), logprobs }).into(),
         };
         let wanted = batch(Pick::Sample(input.clone()), Some(3));

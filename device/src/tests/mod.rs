@@ -34,7 +34,7 @@ pub fn feed<D: Device + ?Sized, T>(
             let start = results[index].len();
             let tokens = &tokens[start..tokens.len().min(start + span_len(rng))];
             owners.extend(tokens.iter().map(|_| index));
-            batch.spans.extend((!tokens.is_empty()).then_some(Span { tokens, start, pages }));
+            batch.spans.extend((!tokens.is_empty()).then_some(Span { tokens, start, pages, ..Span::default() }));
         }
         let output = |row| Output { row, pick: Pick::Given(0), logprobs: Some(VOCABULARY) };
         batch.outputs = (0..owners.len()).map(output).collect();
@@ -65,7 +65,7 @@ fn check_against_reference(
         assert!(expected.iter().all(|&logprob| logprob < f64::from(actual[1].1) + tolerance));
         for &(token, logprob) in actual {
             let error = (f64::from(logprob) - expected[token as usize]).abs();
-            assert!(error < tolerance, "{name} is off by {error} with {:?}", model.program.attention);
+            assert!(error < tolerance, "{name} is off by {error} with {:?}", model.program.kv_layers);
         }
     }
 }
@@ -90,7 +90,7 @@ fn check_encoder(name: &str, device: &mut dyn Device, model: &Model, tolerance: 
     let (mut rng, pages) = (fastrand::Rng::with_seed(5), Vec::from_iter(0..KV_PAGES as u32));
     let sequences = [1, 150, 33].map(|len| Vec::from_iter((0..len).map(|_| rng.u32(..VOCABULARY as u32))));
     let mut encode = |sequences: &[Vec<u32>]| {
-        let spans = sequences.iter().zip(pages.chunks(5)).map(|(tokens, pages)| Span { tokens, start: 0, pages });
+        let spans = sequences.iter().zip(pages.chunks(5)).map(|(tokens, pages)| Span { tokens, start: 0, pages, ..Span::default() });
         device.encode(&Batch { spans: spans.collect(), outputs: Vec::new() }).unwrap()
     };
     let together = encode(&sequences);

@@ -18,7 +18,7 @@ const LIFT: f32 = 40.0;
 /// Each pick follows the same one-token prompt.
 fn choose(device: &mut dyn Device, picks: Vec<Pick>) -> Vec<Option<SampledToken>> {
     let pages: Vec<u32> = (0..picks.len() as u32).collect();
-    let spans = pages.chunks(1).map(|pages| Span { tokens: &[0], start: 0, pages }).collect();
+    let spans = pages.chunks(1).map(|pages| Span { tokens: &[0], start: 0, pages, ..Span::default() }).collect();
     let outputs = picks.into_iter().enumerate().map(|(row, pick)| Output { row, pick, logprobs: Some(2) }).collect();
     device.run(&Batch { spans, outputs }).unwrap()
 }
