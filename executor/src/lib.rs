@@ -159,7 +159,7 @@ fn engine_config(
     };
     let (limits, speculates) = (command.limits.with_batch(command.batch), command.speculates);
     let cache_bytes = limits.prefix_cache.map_or(cache_bytes, |size| size.0);
-    let idle_pages_max = (cache_bytes as usize).div_ceil(target.page_bytes(&program.attention));
+    let idle_pages_max = (cache_bytes as usize).div_ceil(target.page_bytes(program));
     EngineConfig {
         vocabulary: program.result_width(),
         end_tokens,

@@ -19,7 +19,8 @@ pub fn tokens(scheduler: &Scheduler, plan: &Plan) -> Vec<u32> {
 pub fn spans<'a>(scheduler: &'a Scheduler, plan: &Plan, mut tokens: &'a [u32]) -> Vec<Span<'a>> {
     let span = |work: &ScheduledSequence| {
         let Sequence { cached, pages, .. } = &scheduler.sequences()[work.sequence];
-        Span { tokens: tokens.split_off(..work.rows()).expect("each row has a token"), start: *cached, pages }
+        let tokens = tokens.split_off(..work.rows()).expect("each row has a token");
+        Span { tokens, start: *cached, pages, ..Span::default() }
     };
     plan.work.iter().map(span).collect()
 }

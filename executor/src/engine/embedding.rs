@@ -220,7 +220,7 @@ impl<'a, F: Fn()> EmbeddingEngine<'a, F> {
             self.heartbeat.begin(entry, self.journal.task(request.slot_ref.slot, request.progress(), 0));
             for tokens in &request.inputs[request.done..][..count] {
                 let pages = free.split_off(..tokens.len().div_ceil(PAGE_TOKENS)).expect("the plan has counted them");
-                batch.spans.push(Span { tokens, start: 0, pages });
+                batch.spans.push(Span { tokens, start: 0, pages, ..Span::default() });
             }
         }
         self.journal.counters().steps.fetch_add(1, Relaxed);

@@ -33,14 +33,21 @@ impl Tuning {
             }
             _ => 0,
         };
-        let (row, attention) = (program.ops.iter().map(multiply_adds).sum::<usize>() as f64, program.attention);
+        let row = program.ops.iter().map(multiply_adds).sum::<usize>() as f64;
         // For keys, and for values.
-        let position = |heads: usize| (2 * attention.layers * heads * attention.head_dim) as f64;
-        let positions_per_row = row / position(attention.heads * ATTENTION_SLOWDOWN);
+        let position = |heads: &dyn Fn(usize, usize) -> usize| {
+            let layer = |op: &Op| {
+                let Op::Attend { attention, .. } = op else { return 0 };
+                let layer = program.kv_layers[attention.kv_layer];
+                2 * heads(attention.heads, layer.kv_heads) * layer.head_dim
+            };
+            program.ops.iter().map(layer).sum::<usize>() as f64
+        };
+        let positions_per_row = row / position(&|heads, _| heads * ATTENTION_SLOWDOWN);
         // On a GPU a stream's one row waits for memory instead. The saturating rows take as long as reading the weights.
         let positions_per_decode = match target {
             Target::Cpu => positions_per_row,
-            Target::Cuda => row / position(attention.kv_heads * saturating_rows),
+            Target::Cuda => row / position(&|_, kv_heads| kv_heads * saturating_rows),
         };
         let row_costs = RowCosts { cheap_rows, positions_per_row, positions_per_decode };
         Self { saturating_rows, shared_chunk_divisor, row_costs }
