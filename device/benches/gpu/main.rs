@@ -6,9 +6,9 @@ mod model;
 mod sweep;
 
 use serde_json::json;
+use standfast_device::Format;
 use standfast_device::cuda::CudaError;
 use standfast_device::cuda::timing::Part;
-use standfast_device::{Attention, Format};
 
 use self::model::{LLAMA_1B, LLAMA_8B, Model, Shape, TINY};
 
@@ -85,7 +85,7 @@ impl Bench {
     /// With the kernel that rotates and stores the new keys.
     fn attention(&self) -> Result<(), CudaError> {
         let mut model = self.open(16, Format::Bf16, false, 256 << 10)?;
-        let Attention { heads, kv_heads, head_dim, .. } = self.shape.attention;
+        let Shape { heads, kv_heads, head_dim, .. } = self.shape;
         let decodes = [[1, 1, 1024], [1, 1, 32768], [8, 1, 1024], [64, 1, 1024], [256, 1, 1024]];
         let prompts = [[1, 128, 128], [1, 512, 512], [1, 2048, 2048], [1, 64, 32768], [1, 2048, 16384]];
         for case @ [sequences, tokens, context] in self.cases([decodes, prompts].concat()) {

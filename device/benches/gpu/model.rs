@@ -10,38 +10,29 @@ pub struct Shape {
     pub hidden: usize,
     pub inner: usize,
     pub vocabulary: usize,
-    pub attention: Attention,
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
 }
 
-pub const LLAMA_8B: Shape = Shape {
-    hidden: 4096,
-    inner: 14336,
-    vocabulary: 128_256,
-    attention: Attention { layers: 32, heads: 32, kv_heads: 8, head_dim: 128, is_causal: true },
-};
+pub const LLAMA_8B: Shape =
+    Shape { hidden: 4096, inner: 14336, vocabulary: 128_256, layers: 32, heads: 32, kv_heads: 8, head_dim: 128 };
 
-pub const LLAMA_1B: Shape = Shape {
-    hidden: 2048,
-    inner: 8192,
-    vocabulary: 128_256,
-    attention: Attention { layers: 16, heads: 32, kv_heads: 8, head_dim: 64, is_causal: true },
-};
+pub const LLAMA_1B: Shape =
+    Shape { hidden: 2048, inner: 8192, vocabulary: 128_256, layers: 16, heads: 32, kv_heads: 8, head_dim: 64 };
 
-pub const TINY: Shape = Shape {
-    hidden: 64,
-    inner: 192,
-    vocabulary: 256,
-    attention: Attention { layers: 2, heads: 2, kv_heads: 1, head_dim: 32, is_causal: true },
-};
+pub const TINY: Shape =
+    Shape { hidden: 64, inner: 192, vocabulary: 256, layers: 2, heads: 2, kv_heads: 1, head_dim: 32 };
 
 impl Shape {
     pub fn with_layers(self, layers: usize) -> Self {
-        Self { attention: Attention { layers: layers.min(self.attention.layers), ..self.attention }, ..self }
+        Self { layers: layers.min(self.layers), ..self }
     }
 
     /// Each one's name, output and input features.
     pub fn matrices(self) -> [(&'static str, usize, usize); 5] {
-        let Self { hidden, inner, vocabulary, attention: Attention { heads, kv_heads, head_dim, .. } } = self;
+        let Self { hidden, inner, vocabulary, heads, kv_heads, head_dim, .. } = self;
         [
             ("qkv", (heads + 2 * kv_heads) * head_dim, hidden),
             ("out", hidden, heads * head_dim),
@@ -62,19 +53,31 @@ impl Shape {
         let mut end = self.weights_start();
         let mut matrix = |index: usize| {
             let (name, outputs, in_features) = self.matrices()[index];
-            let activation = if name == "gate_up" { Activation::Gate } else { Activation::None };
+            let activation = if name == "gate_up" { Activation::SwiGlu } else { Activation::None };
             let outputs = if name == "head" && !has_head { TINY.vocabulary } else { outputs };
-            let matrix = Matrix { offset: end, out_features: outputs, in_features, format, bias: None, activation };
+            let matrix =
+                Matrix { offset: end, out_features: outputs, in_features, format, bias: None, activation, factor: 1.0 };
             end += Target::Cuda.packed_bytes(&matrix);
             matrix
         };
         let table = matrix(4);
         let mut ops = vec![Op::Embed { table, to: stream }];
-        for layer in 0..self.attention.layers {
+        for kv_layer in 0..self.layers {
+            let attention = Attention {
+                kv_layer,
+                stores_kv: true,
+                heads: self.heads,
+                rope: 0,
+                head_norm: None,
+                scale: (self.head_dim as f32).sqrt().recip(),
+                soft_cap: None,
+                sinks: None,
+                is_gated: false,
+            };
             ops.extend([
                 norm,
                 Op::Project { from: normed, matrix: matrix(0), to: qkv },
-                Op::Attend { layer, qkv, window: None, to: attended },
+                Op::Attend { qkv, attention, to: attended },
                 Op::ProjectAdd { from: attended, matrix: matrix(1), to: stream },
                 norm,
                 Op::Project { from: normed, matrix: matrix(2), to: inner },
@@ -84,8 +87,10 @@ impl Shape {
         ops.extend([norm, Op::Project { from: normed, matrix: table, to: logits }]);
         let [(_, qkv_width, _), (_, _, attended_width), ..] = self.matrices();
         let widths = vec![self.hidden, self.hidden, qkv_width, attended_width, self.inner, table.out_features];
-        let rope_frequencies = (0..self.attention.head_dim as i32 / 2).map(|pair| 0.8f32.powi(pair)).collect();
-        (Program { ops, widths, result: logits, attention: self.attention, rope_frequencies }, end)
+        let frequencies = (0..self.head_dim as i32 / 2).map(|pair| 0.8f32.powi(pair)).collect();
+        let kv_layers = vec![KvLayer { kv_heads: self.kv_heads, head_dim: self.head_dim, window: None }; self.layers];
+        let ropes = vec![Rope { frequencies, factor: 1.0 }];
+        (Program { ops, widths, result: logits, is_causal: true, kv_layers, ropes }, end)
     }
 
     fn weights_start(self) -> usize {
@@ -111,7 +116,7 @@ impl Model {
         let ((program, bytes), mut rng) = (shape.program(format, has_head), fastrand::Rng::with_seed(1));
         let (allocator, page_count) = (Allocator::open()?, kv_tokens.div_ceil(PAGE_TOKENS));
         let (weights, kv) =
-            (allocator.create(bytes)?, allocator.create(page_count * Target::Cuda.page_bytes(&shape.attention))?);
+            (allocator.create(bytes)?, allocator.create(page_count * Target::Cuda.page_bytes(&program))?);
         let capacity = Capacity { rows, sequences: rows.min(256), context: kv_tokens, adjustments: 0 };
         let (gpu, range) = Cuda::open(program, capacity, &weights, kv.bytes, None)?;
         gpu.fill(&weights, 0..shape.weights_start(), bytemuck::cast_slice(&[1.0f32]))?;
@@ -131,8 +136,10 @@ impl Model {
         budget_ms: u64,
     ) -> Result<f64, CudaError> {
         let tables = self.tokens.chunks(tokens).zip(self.pages.chunks_exact(context.div_ceil(PAGE_TOKENS)));
-        let spans: Vec<_> =
-            tables.take(sequences).map(|(new, pages)| Span { tokens: new, start: context - tokens, pages }).collect();
+        let spans: Vec<_> = tables
+            .take(sequences)
+            .map(|(new, pages)| Span { tokens: new, start: context - tokens, pages, ..Span::default() })
+            .collect();
         assert_eq!(spans.len(), sequences, "the model has too few pages");
         let output =
             |index| Output { row: (index + 1) * tokens - 1, pick: Pick::Sample(SamplingInput::GREEDY), logprobs: None };

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::driver::{Address, Context, Function, Grid, Result};
 use super::layout;
-use crate::{Attention, PAGE_TOKENS, PagePart};
+use crate::{PAGE_TOKENS, PagePart, Program};
 
 // As in `checksum.cuh`.
 const THREADS: u32 = 256;
@@ -39,7 +39,7 @@ struct Part {
 }
 
 impl Checksums {
-    pub fn new(context: &Context, kernel: Function, shape: &Attention, kv: Address) -> Result<Self> {
+    pub fn new(context: &Context, kernel: Function, shape: &Program, kv: Address) -> Result<Self> {
         let parts = context.allocate_zeroed(PARTS_MAX * size_of::<Part>())?;
         let args = Args { parts, kv, lines: (layout::page_bytes(shape) / LINE_BYTES) as u32, padding: 0 };
         let checksums = Self { kernel, args };
@@ -90,7 +90,8 @@ mod tests {
     }
 
     fn write(gpu: &mut Cuda, positions: Range<usize>, token: u32) {
-        let span = Span { tokens: &vec![token; positions.len()], start: positions.start, pages: &[PAGE] };
+        let span =
+            Span { tokens: &vec![token; positions.len()], start: positions.start, pages: &[PAGE], ..Span::default() };
         gpu.run(&Batch { spans: vec![span], outputs: Vec::new() }).unwrap();
     }
 
@@ -122,7 +123,7 @@ mod tests {
     fn checksums_add_up_follow_a_copy_and_show_any_flipped_bit_or_swap() {
         let mut rng = fastrand::Rng::with_seed(1);
         for mut gpu in gpus() {
-            let bytes = layout::page_bytes(&gpu.program.attention);
+            let bytes = layout::page_bytes(&gpu.program);
             let (address, mut page) = (gpu.kv + u64::from(PAGE) * bytes as u64, vec![0u8; bytes]);
             rng.fill(&mut page);
             let sum_of = |gpu: &mut Cuda, contents: &[u8]| {

@@ -8,7 +8,7 @@
 
 use rayon::prelude::*;
 
-use crate::{ALIGNMENT_BYTES, Attention, BLOCK, Format, Matrix, PAGE_TOKENS, QuantBlock};
+use crate::{ALIGNMENT_BYTES, BLOCK, Format, Matrix, Op, PAGE_TOKENS, Program, QuantBlock};
 
 pub const GROUP: usize = 32;
 pub const SLAB: usize = 64;
@@ -56,11 +56,40 @@ fn scales_at(bits: usize) -> usize {
 }
 
 /// The 16-bit values of one layer in one page.
-pub fn layer_values(shape: &Attention) -> usize {
+pub fn layer_values(shape: &Shape) -> usize {
     shape.kv_heads * 2 * PAGE_TOKENS * padded_head(shape.head_dim)
 }
 
-pub fn page_bytes(shape: &Attention) -> usize {
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub layers: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub is_causal: bool,
+}
+
+pub fn shape(program: &Program) -> Shape {
+    let heads = program
+        .ops
+        .iter()
+        .find_map(|op| if let Op::Attend { attention, .. } = op { Some(attention.heads) } else { None });
+    let crate::KvLayer { kv_heads, head_dim, .. } = program.kv_layers[0];
+    Shape {
+        layers: program.kv_layers.len(),
+        heads: heads.unwrap_or(kv_heads),
+        kv_heads,
+        head_dim,
+        is_causal: program.is_causal,
+    }
+}
+
+pub fn state_pages(_: &Program) -> usize {
+    0
+}
+
+pub fn page_bytes(program: &Program) -> usize {
+    let shape = &shape(program);
     shape.layers * layer_values(shape) * size_of::<u16>()
 }
 

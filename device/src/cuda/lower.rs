@@ -56,16 +56,15 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
     let rows = [capacity.rows, capacity.sequences].map(|rows| rows.next_multiple_of(8));
     let bindings = vec![None; program.widths.len()];
     let mut this = Lowering { program, bases, rows, phase: 0, step: bases.workspace, bindings, workspace_bytes: 0 };
-    let (shape, vocabulary) = (&program.attention, program.result_width());
+    let (shape, vocabulary) = (&layout::shape(program), program.result_width());
     let step = this.place(4 * step::words_max(capacity, shape, vocabulary));
-    let frequencies = this.place(size_of_val(&program.rope_frequencies[..]));
+    let frequencies = this.place(size_of_val(&program.ropes[0].frequencies[..]));
     let padded_dim = padded_head(shape.head_dim);
     let queries = this.place(2 * rows[0] * shape.heads * padded_dim);
     let partials_max = query_tiles::partials_max(capacity, shape);
     let partials = this.place(partials_max * query_tiles::partial_bytes(shape));
     let arrivals = this.place(4 * partials_max * query_tiles::slices(shape.kv_heads, padded_dim).0);
     let checksums = this.place(rows[0] * size_of::<u64>() + rows[1] * size_of::<Choice>());
-    let mut head_norm = None;
 
     let (mut launches, mut ops) = (Vec::new(), program.ops.iter().peekable());
     while let Some(&op) = ops.next() {
@@ -86,18 +85,15 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
                 first: first as u32,
                 padding: 0,
             })),
-            Op::NormHeads { query_scale, key_scale, epsilon, .. } => {
-                assert!(matches!(ops.peek(), Some(Op::Attend { .. })), "attention must follow a norm of heads");
-                head_norm = Some((this.vector(query_scale), this.vector(key_scale), epsilon));
-            }
             Op::LayerNorm { buffer, scale, shift, epsilon } => {
                 launches.push(this.layer_norm(buffer, scale, shift, epsilon));
             }
             Op::Project { from, matrix, to } => {
                 let finish = match matrix.activation {
                     Activation::None => Finish::Store,
-                    Activation::Gate => Finish::Gate,
+                    Activation::SwiGlu => Finish::Gate,
                     Activation::Gelu => Finish::Gelu,
+                    _ => todo!(),
                 };
                 launches.push(this.matmul(from, &matrix, to, finish, NormOutput::default()));
             }
@@ -105,8 +101,12 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
                 let norm = this.fuse_norm(to, &mut ops);
                 launches.push(this.matmul(from, &matrix, to, Finish::Add, norm));
             }
-            Op::Attend { layer, qkv, window, to } => {
-                let (query_scale, key_scale, epsilon) = head_norm.take().unwrap_or_default();
+            Op::Attend { qkv, attention, to } => {
+                let (layer, window) = (attention.kv_layer, program.kv_layers[attention.kv_layer].window);
+                let (query_scale, key_scale, epsilon) = attention
+                    .head_norm
+                    .map(|norm| (this.vector(norm.query_scale), this.vector(norm.key_scale), norm.epsilon))
+                    .unwrap_or_default();
                 launches.push(Launch::Attention(AttentionArgs {
                     step,
                     qkv: this.bind(qkv, 4).address,
@@ -132,11 +132,12 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
                     padding: 0,
                 }));
             }
-            Op::KeepOutputRows { buffers } => {
+            Op::KeepOutputRows { buffer } => {
                 this.phase = 1;
-                launches.extend(buffers.map(|buffer| this.keep(buffer)));
+                launches.push(this.keep(buffer));
             }
             Op::Norm { .. } => panic!("a norm must follow the op that writes its input"),
+            _ => todo!(),
         }
     }
 

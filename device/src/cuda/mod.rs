@@ -98,8 +98,8 @@ impl Cuda {
         lap("kernels");
         let workspace = context.allocate_zeroed(workspace_bytes(&program, &capacity))?;
         let lowered = lower(&program, &capacity, Bases { weights, kv, workspace });
-        context.upload(lowered.frequencies, &program.rope_frequencies)?;
-        let checksums = Checksums::new(&context, kernels.checksum, &program.attention, kv)?;
+        context.upload(lowered.frequencies, &program.ropes[0].frequencies)?;
+        let checksums = Checksums::new(&context, kernels.checksum, &program, kv)?;
         context.wait()?;
         lap("workspace");
 
@@ -114,7 +114,7 @@ impl Cuda {
         }
         context.wait()?;
         lap("graphs");
-        let partials_max = query_tiles::partials_max(&capacity, &program.attention);
+        let partials_max = query_tiles::partials_max(&capacity, &layout::shape(&program));
         Ok((
             Self {
                 context,
@@ -155,7 +155,7 @@ impl Cuda {
     }
 
     fn upload_step(&mut self, batch: &Batch<'_>) -> Result<Extent, CudaError> {
-        let (shape, vocabulary) = (&self.program.attention, self.program.result_width());
+        let (shape, vocabulary) = (&layout::shape(&self.program), self.program.result_width());
         let budget = self.kernels.attention_budget(self.partials_max);
         let extent = step::encode(batch, shape, vocabulary, budget, &mut self.words);
         assert!(batch.rows() <= self.capacity.rows && batch.outputs.len() <= self.capacity.sequences);
@@ -217,7 +217,7 @@ impl Device for Cuda {
 
 impl InFlightWork for Cuda {
     fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
-        let bytes = layout::page_bytes(&self.program.attention);
+        let bytes = layout::page_bytes(&self.program);
         let address = |page: u32| self.kv + u64::from(page) * bytes as u64;
         pairs.iter().try_for_each(|&(from, to)| self.context.copy(address(from), address(to), bytes))?;
         Ok(self.context.wait()?)
@@ -225,6 +225,10 @@ impl InFlightWork for Cuda {
 
     fn checksums(&mut self, parts: &[PagePart]) -> Result<Vec<u64>, DeviceError> {
         Ok(self.checksums.of(&self.context, parts)?)
+    }
+
+    fn state_checksums(&mut self, _: &[&[u32]]) -> Result<Vec<u64>, DeviceError> {
+        todo!()
     }
 
     fn written_checksums(&self) -> &[u64] {

@@ -5,8 +5,9 @@ use std::iter;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::layout::Shape;
 use super::layout::padded_head;
-use crate::{Attention, Batch, Capacity};
+use crate::{Batch, Capacity};
 
 /// Queries in a short tile, which is one warp's, and in a tall one.
 pub const QUERIES: [usize; 2] = [16, 64];
@@ -49,24 +50,24 @@ pub fn slices(kv_heads: usize, padded_dim: usize) -> (usize, usize) {
     (kv_heads * padded_dim.div_ceil(128), padded_dim.min(128))
 }
 
-pub fn partial_bytes(shape: &Attention) -> usize {
+pub fn partial_bytes(shape: &Shape) -> usize {
     let (slices, width) = slices(shape.kv_heads, padded_head(shape.head_dim));
     slices * (width + 4) * size_of::<f32>()
 }
 
-pub fn partials_max(capacity: &Capacity, shape: &Attention) -> usize {
+pub fn partials_max(capacity: &Capacity, shape: &Shape) -> usize {
     let useful = capacity.rows * shape.heads / shape.kv_heads * segment_starts(capacity.context as u32).count();
     useful.min(PARTIALS_BYTES_MAX / partial_bytes(shape))
 }
 
 /// Each split takes at least one partial.
-pub fn count_max(capacity: &Capacity, shape: &Attention) -> usize {
+pub fn count_max(capacity: &Capacity, shape: &Shape) -> usize {
     capacity.rows * (shape.heads / shape.kv_heads).div_ceil(QUERIES[0]) + partials_max(capacity, shape)
 }
 
 /// The short tiles and the tall ones, the longest first. One that would keep the others waiting is split into its
 /// segments, while there is room for their results.
-pub fn plan(batch: &Batch<'_>, shape: &Attention, budget: Budget) -> [Vec<QueryTile>; 2] {
+pub fn plan(batch: &Batch<'_>, shape: &Shape, budget: Budget) -> [Vec<QueryTile>; 2] {
     let (whole, mut partials) = (whole_tiles(batch, shape), 0);
     [0, 1].map(|kind| {
         let positions: u64 = whole[kind].iter().map(|tile| u64::from(tile.end)).sum();
@@ -90,7 +91,7 @@ pub fn plan(batch: &Batch<'_>, shape: &Attention, budget: Budget) -> [Vec<QueryT
     })
 }
 
-fn whole_tiles(batch: &Batch<'_>, shape: &Attention) -> [Vec<QueryTile>; 2] {
+fn whole_tiles(batch: &Batch<'_>, shape: &Shape) -> [Vec<QueryTile>; 2] {
     let (sharing, mut tiles, mut first_row) = (shape.heads / shape.kv_heads, [Vec::new(), Vec::new()], 0);
     for span in &batch.spans {
         let all_queries = span.tokens.len() * sharing;
@@ -119,10 +120,10 @@ mod tests {
         let (mut rng, tokens) = (fastrand::Rng::with_seed(1), [0; 100]);
         for _ in 0..300 {
             let sharing = rng.usize(1..=18);
-            let shape = Attention { layers: 1, heads: 2 * sharing, kv_heads: 2, head_dim: 64, is_causal: true };
+            let shape = Shape { layers: 1, heads: 2 * sharing, kv_heads: 2, head_dim: 64, is_causal: true };
             let mut span = |_| {
                 let (longest, furthest) = (rng.choice([1, 5, 100]).unwrap(), 1 << rng.u32(..17));
-                Span { tokens: &tokens[..rng.usize(1..=longest)], start: rng.usize(..furthest), pages: &[] }
+                Span { tokens: &tokens[..rng.usize(1..=longest)], start: rng.usize(..furthest), ..Span::default() }
             };
             let batch = Batch { spans: (0..4).map(&mut span).collect(), outputs: Vec::new() };
             let capacity = Capacity { rows: batch.rows(), sequences: 4, context: 70_000, adjustments: 0 };

@@ -2,8 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::layout::Shape;
 use super::query_tiles::{self, Budget, QueryTile};
-use crate::{Attention, Batch, Capacity, Output, PAGE_TOKENS, Pick, SampledToken, SamplingInput, SamplingParams};
+use crate::{Batch, Capacity, Output, PAGE_TOKENS, Pick, SampledToken, SamplingInput, SamplingParams};
 
 pub const NONE: u32 = u32::MAX;
 const TOP_LOGPROBS_MAX: usize = 20;
@@ -30,7 +31,7 @@ impl Extent {
     }
 }
 
-pub fn words_max(capacity: &Capacity, shape: &Attention, vocabulary: usize) -> usize {
+pub fn words_max(capacity: &Capacity, shape: &Shape, vocabulary: usize) -> usize {
     let tiles = query_tiles::count_max(capacity, shape);
     let of_sequence = capacity.context.div_ceil(PAGE_TOKENS)
         + OUTPUT_WORDS
@@ -39,7 +40,7 @@ pub fn words_max(capacity: &Capacity, shape: &Attention, vocabulary: usize) -> u
     HEADER_WORDS + capacity.rows * ROW_WORDS + tiles * TILE_WORDS + capacity.sequences * of_sequence
 }
 
-pub fn encode(batch: &Batch<'_>, shape: &Attention, vocabulary: usize, budget: Budget, words: &mut Vec<u32>) -> Extent {
+pub fn encode(batch: &Batch<'_>, shape: &Shape, vocabulary: usize, budget: Budget, words: &mut Vec<u32>) -> Extent {
     words.clear();
     words.resize(HEADER_WORDS, 0);
     let mut rows = Vec::new();

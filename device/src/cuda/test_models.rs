@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use super::Allocator;
 use crate::tests::model::{Model, VOCABULARY, model};
 use crate::{
-    ALIGNMENT_BYTES, Activation, Attention, BLOCK, Buffer, Format, Matrix, Op, Program, QuantBlock, Target, Vector,
+    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvLayer, Matrix, Op, Program, QuantBlock, Rope, Target, Vector,
     WeightsWriter,
 };
 
@@ -35,8 +35,15 @@ pub fn mixed_model(formats: &[Format], shape: [usize; 4]) -> Model {
 pub fn table_model(format: Format, in_features: usize) -> Model {
     let scale = Vector { offset: 0, len: in_features };
     let offset = (in_features * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES);
-    let table =
-        Matrix { offset, out_features: VOCABULARY, in_features, format, bias: None, activation: Activation::None };
+    let table = Matrix {
+        offset,
+        out_features: VOCABULARY,
+        in_features,
+        format,
+        bias: None,
+        activation: Activation::None,
+        factor: 1.0,
+    };
     let bytes = offset + Target::Cuda.packed_bytes(&table);
     let mut packed_weights = WeightsWriter::create(Target::Cuda, Some(Allocator::open().unwrap()), bytes).unwrap();
     packed_weights.write_vector(0, &vec![1.0; in_features]).unwrap();
@@ -50,8 +57,9 @@ pub fn table_model(format: Format, in_features: usize) -> Model {
         ],
         widths: vec![in_features, in_features, VOCABULARY],
         result: logits,
-        attention: Attention { layers: 1, heads: 1, kv_heads: 1, head_dim: 2, is_causal: true },
-        rope_frequencies: vec![1.0],
+        is_causal: true,
+        kv_layers: vec![KvLayer { kv_heads: 1, head_dim: 2, window: None }],
+        ropes: vec![Rope { frequencies: vec![1.0], factor: 1.0 }],
     };
     let plain = HashMap::from([(0, vec![1.0; in_features]), (offset, weights)]);
     Model { program, format, weights: packed_weights.finish().unwrap(), plain }

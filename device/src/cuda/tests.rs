@@ -9,14 +9,13 @@ use super::test_models::{mixed_model, table_model};
 use super::tiles::Tile;
 use super::*;
 use crate::tests::model::{Model, VOCABULARY, model};
-use crate::tests::reference::{dot, reference_attention};
+use crate::tests::reference::dot;
 use crate::tests::{KV_PAGES, cuda, random_tokens};
 use crate::{Format, Output, Pick, Span, Target};
 
 /// Relative errors: of `f32` sums, of one rounding to BF16, and of that after several roundings to F16.
 const SUMMED: f64 = 1e-4;
 const ROUNDED: f64 = 0.004;
-const ATTENDED: f64 = 0.008;
 
 type Table = Vec<Vec<f64>>;
 
@@ -119,17 +118,6 @@ impl Bench<'_> {
                 };
                 self.check_stream(args.to, args.norm, &batch.spans[0].tokens.iter().map(row).collect());
             }
-            Launch::Attention(args) if args.query_scale == 0 => {
-                let stride = padded((args.heads * args.head_dim) as usize);
-                let qkv = self.read::<f32>(args.qkv, rows[0], args.qkv_stride as usize);
-                for (row, actual) in self.read_narrow(args.to, rows[0], stride).iter().enumerate() {
-                    assert_close(
-                        actual,
-                        &reference_attention(&self.model.program, &qkv, row, Some(args.window as usize)),
-                        ATTENDED,
-                    );
-                }
-            }
             Launch::Keep(args) => {
                 let read = |address, rows| match args.is_narrow {
                     0 => self.read::<f32>(address, rows, args.stride as usize),
@@ -150,7 +138,7 @@ impl Bench<'_> {
 fn begin<'a>(gpu: &mut Cuda, tokens: &'a [u32]) -> (Batch<'a>, Extent) {
     let output = |row| Output { row, pick: Pick::Given(0), logprobs: None };
     let outputs = (0..tokens.len()).step_by(3).map(output).collect();
-    let batch = Batch { spans: vec![Span { tokens, start: 0, pages: &[9, 2, 5, 0, 7] }], outputs };
+    let batch = Batch { spans: vec![Span { tokens, start: 0, pages: &[9, 2, 5, 0, 7], ..Span::default() }], outputs };
     let extent = gpu.upload_step(&batch).unwrap();
     (batch, extent)
 }
@@ -243,8 +231,7 @@ fn a_prompt_has_the_same_bits_through_the_tall_kernels_as_a_token_at_a_time() {
 fn attention_has_the_same_bits_whether_a_long_context_is_split_or_not() {
     let mut gpu = cuda::open_concrete(&model(Target::Cuda, Format::Bf16, VOCABULARY, [16, 2, 1, 8]), 8);
     let (mut rng, pages) = (fastrand::Rng::with_seed(8), Vec::from_iter(0..KV_PAGES as u32));
-    let values =
-        (0..KV_PAGES * layout::page_bytes(&gpu.program.attention) / 2).map(|_| f16::from_f32(rng.f32() * 4.0 - 2.0));
+    let values = (0..KV_PAGES * layout::page_bytes(&gpu.program) / 2).map(|_| f16::from_f32(rng.f32() * 4.0 - 2.0));
     gpu.context.upload(gpu.kv, &values.collect::<Vec<_>>()).unwrap();
     // Segments are longer here. The earlier pages are only read, so they may repeat.
     let start = 8670;
@@ -252,12 +239,13 @@ fn attention_has_the_same_bits_whether_a_long_context_is_split_or_not() {
     let tokens = &random_tokens(&mut rng)[..40];
     let mut results = Vec::new();
     for (span_len, has_room) in [(40, true), (40, false), (10, true), (10, false)] {
-        gpu.partials_max = if has_room { query_tiles::partials_max(&gpu.capacity, &gpu.program.attention) } else { 0 };
+        gpu.partials_max =
+            if has_room { query_tiles::partials_max(&gpu.capacity, &layout::shape(&gpu.program)) } else { 0 };
         let mut sampled = Vec::new();
         for (first, tokens) in (start..).step_by(span_len).zip(tokens.chunks(span_len)) {
             let output = |row| Output { row, pick: Pick::Given(0), logprobs: Some(20) };
             let outputs = (4..span_len).step_by(5).map(output).collect();
-            let batch = Batch { spans: vec![Span { tokens, start: first, pages: &pages }], outputs };
+            let batch = Batch { spans: vec![Span { tokens, start: first, pages: &pages, ..Span::default() }], outputs };
             let tiles = gpu.upload_step(&batch).unwrap().tiles[usize::from(span_len == 40)];
             assert_eq!(tiles > 2, has_room);
             sampled.extend(gpu.run(&batch).unwrap().into_iter().map(Option::unwrap));
@@ -274,7 +262,7 @@ fn predict_last(gpu: &mut Cuda, tokens: &[u32], span_len: usize, as_meant: impl 
     for (start, span) in (0..).step_by(span_len).zip(tokens.chunks(span_len)) {
         let output = Output { row: span.len() - 1, pick: Pick::Given(0), logprobs: Some(20) };
         let outputs = (start + span.len() == tokens.len()).then_some(output).into_iter().collect();
-        let batch = Batch { spans: vec![Span { tokens: span, start, pages: &pages }], outputs };
+        let batch = Batch { spans: vec![Span { tokens: span, start, pages: &pages, ..Span::default() }], outputs };
         assert!(as_meant(gpu.upload_step(&batch).unwrap()));
         sampled = gpu.run(&batch).unwrap();
     }

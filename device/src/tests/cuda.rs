@@ -13,7 +13,7 @@ pub fn open(model: &Model, sequences: usize) -> Box<dyn Device> {
 
 pub fn open_concrete(model: &Model, sequences: usize) -> Cuda {
     let weights = GpuMemory { handle: model.weights.0.try_clone().unwrap(), bytes: model.weights.1 };
-    let kv = Allocator::open().unwrap().create(KV_PAGES * Target::Cuda.page_bytes(&model.program.attention)).unwrap();
+    let kv = Allocator::open().unwrap().create(KV_PAGES * Target::Cuda.page_bytes(&model.program)).unwrap();
     let capacity = Capacity { rows: 200, sequences, context: 9000, adjustments: 16 };
     let (gpu, mut range) = Cuda::open(model.program.clone(), capacity, &weights, kv.bytes, None).unwrap();
     range.map(&[(0, kv)]).unwrap();
@@ -102,7 +102,10 @@ fn a_graph_direct_launches_and_a_copied_page_give_the_same_bits() {
     let run = |device: &mut Box<dyn Device>, start: usize, end: usize, pages: &[u32]| {
         let output = Output { row: end - start - 1, pick: Pick::Given(1), logprobs: Some(20) };
         let outputs = (end == tokens.len()).then_some(output).into_iter().collect();
-        logprobs(&mut **device, &Batch { spans: vec![Span { tokens: &tokens[start..end], start, pages }], outputs })
+        logprobs(
+            &mut **device,
+            &Batch { spans: vec![Span { tokens: &tokens[start..end], start, pages, ..Span::default() }], outputs },
+        )
     };
     let (replayed, mut direct) = (run(&mut open(&model, 64), 0, 40, &[0, 1]), open(&model, 1));
     assert_eq!(run(&mut direct, 0, 40, &[0, 1]), replayed);

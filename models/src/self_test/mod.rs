@@ -68,7 +68,7 @@ fn compare(real: &Program) -> Result<f32> {
     let [for_cpu, for_gpu] = [Target::Cpu, Target::Cuda].map(|target| TinyModel::like(real, target, POSITIONS));
     let mut rng = fastrand::Rng::with_seed(2);
     let tokens: Vec<_> = (0..=FAR.end).map(|_| rng.u32(..for_gpu.vocabulary as u32)).collect();
-    let (steps, tile_step) = (steps(real.attention.is_causal), [Piece { copy: 0, start: 0, end: TILE_PROMPT }]);
+    let (steps, tile_step) = (steps(real.is_causal), [Piece { copy: 0, start: 0, end: TILE_PROMPT }]);
     let (mut cpu, mut expected) = (open_cpu(&for_cpu)?, HashMap::new());
     for step in steps.iter().map(|(_, step)| &step[..]).chain([&tile_step[..]]) {
         expected.extend(run(&mut *cpu, &for_cpu.program, &tokens, step)?);
@@ -124,10 +124,15 @@ fn steps(is_causal: bool) -> Vec<(&'static str, Vec<Piece>)> {
 fn run(device: &mut dyn Device, program: &Program, tokens: &[u32], step: &[Piece]) -> Result<Vec<(RowKey, Vec<f32>)>> {
     let tables: Vec<_> = step.iter().map(Piece::page_table).collect();
     let spans = step.iter().zip(&tables);
-    let spans = spans.map(|(&Piece { start, end, .. }, pages)| Span { tokens: &tokens[start..end], start, pages });
+    let spans = spans.map(|(&Piece { start, end, .. }, pages)| Span {
+        tokens: &tokens[start..end],
+        start,
+        pages,
+        ..Span::default()
+    });
     let mut batch = Batch { spans: spans.collect(), outputs: Vec::new() };
     let rows = step.iter().flat_map(|piece| (piece.start..piece.end).map(|position| (position, piece.end)));
-    if !program.attention.is_causal {
+    if !program.is_causal {
         let results = device.encode(&batch)?;
         return Ok(rows.zip(results.chunks(program.result_width()).map(Vec::from)).collect());
     }
@@ -151,14 +156,14 @@ fn run(device: &mut dyn Device, program: &Program, tokens: &[u32], step: &[Piece
 
 fn open_cpu(model: &TinyModel) -> Result<Box<dyn Device>> {
     let weights = Arc::new(SealedBytes::map(&model.write_weights(None)?.0.into())?);
-    let kv = SharedMemory::create("kv", COPIES * SEQUENCE_PAGES * Target::Cpu.page_bytes(&model.program.attention))?;
+    let kv = SharedMemory::create("kv", COPIES * SEQUENCE_PAGES * Target::Cpu.page_bytes(&model.program))?;
     let (program, thread_limit, on_progress) = (model.program.clone(), Box::new(|| 1), Arc::new(|| ()));
     Ok("auto".parse::<Kernels>()?.open(Parts { program, weights, kv, threads: 1, thread_limit, on_progress })?)
 }
 
 /// As an executor does: the weights and the pages are exported, and then imported.
 fn open_gpu(model: &TinyModel) -> Result<Cuda> {
-    let kv = Allocator::open()?.create(COPIES * SEQUENCE_PAGES * Target::Cuda.page_bytes(&model.program.attention))?;
+    let kv = Allocator::open()?.create(COPIES * SEQUENCE_PAGES * Target::Cuda.page_bytes(&model.program))?;
     let (handle, bytes) = model.write_weights(Some(Allocator::open()?))?;
     let capacity = Capacity { rows: POSITIONS, sequences: CHECKED.len(), context: FAR.end, adjustments: 0 };
     let (gpu, mut range) = Cuda::open(model.program.clone(), capacity, &GpuMemory { handle, bytes }, kv.bytes, None)?;

@@ -10,7 +10,8 @@ use std::os::fd::OwnedFd;
 use half::bf16;
 use standfast_device::cuda::Allocator;
 use standfast_device::{
-    ALIGNMENT_BYTES, Activation, Attention, Buffer, Matrix, Op, Program, QuantBlock, Target, Vector, WeightsWriter,
+    ALIGNMENT_BYTES, Activation, Attention, Buffer, KvLayer, Matrix, Op, Program, QuantBlock, Target, Vector,
+    WeightsWriter,
 };
 
 /// A wider buffer keeps its odd end too.
@@ -39,9 +40,9 @@ pub struct TinyModel {
 impl TinyModel {
     /// For sequences of up to `positions` tokens. Each target gets the same weights.
     pub fn like(real: &Program, target: Target, positions: usize) -> Self {
-        let kv_heads = real.attention.kv_heads.min(KV_HEADS_MAX);
-        let heads = kv_heads * (real.attention.heads / real.attention.kv_heads);
-        let (mut ops, head_dim) = (distinct_layers(&real.ops), real.attention.head_dim);
+        let KvLayer { kv_heads: real_kv_heads, head_dim, .. } = real.kv_layers[0];
+        let (kv_heads, mut ops, mut kv_layers) =
+            (real_kv_heads.min(KV_HEADS_MAX), distinct_layers(&real.ops), Vec::new());
         let (mut widths, mut layers): (Vec<_>, _) = (real.widths.iter().copied().map(shrink).collect(), 0);
         let mut qkv_buffers = Vec::new();
         for op in &mut ops {
@@ -50,18 +51,18 @@ impl TinyModel {
             {
                 widths[to.0] = real.widths[to.0].min(MLP_WIDTH_MAX);
             }
-            if let Op::Attend { layer, qkv, window, to } = op {
-                // An encoder's layers share one place.
-                *layer = layers.min(real.attention.layers - 1);
-                *window = window.map(|window| window.min(WINDOW_MAX));
+            if let Op::Attend { qkv, attention, to } = op {
+                let window = real.kv_layers[attention.kv_layer].window.map(|window| window.min(WINDOW_MAX));
+                kv_layers.push(KvLayer { kv_heads, head_dim, window });
+                let heads = attention.heads / real_kv_heads * kv_heads;
+                (attention.kv_layer, attention.heads) = (layers, heads);
                 (widths[qkv.0], widths[to.0]) = ((heads + 2 * kv_heads) * head_dim, heads * head_dim);
                 qkv_buffers.push(qkv.0);
                 layers += 1;
             }
         }
-        let attention = Attention { layers: layers.min(real.attention.layers), heads, kv_heads, ..real.attention };
-        let vocabulary = if attention.is_causal { widths[real.result.0] } else { WIDTH_UNIT };
-        let program = Program { ops: Vec::new(), widths, attention, ..real.clone() };
+        let vocabulary = if real.is_causal { widths[real.result.0] } else { WIDTH_UNIT };
+        let program = Program { ops: Vec::new(), widths, kv_layers, ..real.clone() };
         let mut model = Self { program, vocabulary, target, matrices: Vec::new(), vectors: Vec::new(), bytes: 0 };
         ops.iter_mut().for_each(|op| model.place_weights(op, &qkv_buffers, positions));
         model.program.ops = ops;
@@ -69,7 +70,7 @@ impl TinyModel {
     }
 
     fn place_weights(&mut self, op: &mut Op, qkv_buffers: &[usize], positions: usize) {
-        let (widths, head_dim) = (self.program.widths.clone(), self.program.attention.head_dim);
+        let (widths, head_dim) = (self.program.widths.clone(), self.program.kv_layers[0].head_dim);
         let width = |buffer: &Buffer| widths[buffer.0];
         match op {
             Op::Embed { table, to } => self.place_matrix(table, [self.vocabulary, width(to), 0], 1.0),
@@ -77,8 +78,8 @@ impl TinyModel {
                 self.place_matrix(table, [*first + positions, width(to), width(to)], 1.0);
             }
             Op::Norm { from, scale, .. } => *scale = self.place_vector(width(from), 1.0),
-            Op::NormHeads { query_scale, key_scale, .. } => {
-                [*query_scale, *key_scale] = [(); 2].map(|()| self.place_vector(head_dim, QKV_GAIN));
+            Op::Attend { attention: Attention { head_norm: Some(norm), .. }, .. } => {
+                [norm.query_scale, norm.key_scale] = [(); 2].map(|()| self.place_vector(head_dim, QKV_GAIN));
             }
             Op::LayerNorm { buffer, scale, shift, .. } => {
                 [*scale, *shift] = [1.0, 0.0].map(|mean| self.place_vector(width(buffer), mean));
@@ -88,6 +89,7 @@ impl TinyModel {
                 self.place_matrix(matrix, [width(to), width(from), width(to)], gain / (width(from) as f32).sqrt());
             }
             Op::Attend { .. } | Op::KeepOutputRows { .. } => {}
+            _ => todo!(),
         }
     }
 
@@ -144,7 +146,7 @@ fn distinct_layers(ops: &[Op]) -> Vec<Op> {
             Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => {
                 [matrix.format as usize, matrix.activation as usize, matrix.bias.is_some().into()]
             }
-            Op::Attend { window, .. } => [window.is_some().into(), 0, 0],
+
             _ => [0; 3],
         };
         (discriminant(op), detail)
