@@ -3,6 +3,7 @@
 use super::kernels::{Visitor, visit_paths};
 use super::simd::Portable;
 use super::*;
+use crate::tests::families::{families, like_gpt_oss, wide_heads};
 use crate::tests::model::{Model, VOCABULARY, model, models};
 use crate::tests::{KV_PAGES, feed, random_tokens, reference};
 use crate::{BLOCK, Format, Target};
@@ -16,6 +17,11 @@ fn parts(model: &Model, threads: usize) -> Parts {
         thread_limit: Box::new(|| usize::MAX),
         on_progress: Arc::new(|| ()),
     }
+}
+
+pub fn all_models() -> impl Iterator<Item = Model> {
+    let newer = [Format::Bf16, Format::Q8_0].into_iter().flat_map(|format| families(Target::Cpu, format));
+    models(Target::Cpu).chain(newer).chain([like_gpt_oss(Target::Cpu, Format::Mxfp4), wide_heads(Target::Cpu)])
 }
 
 /// Each path of this processor, and a stand-in with the tiles and rounding of AVX-512.
@@ -105,16 +111,17 @@ fn check_same_bits<S: Simd>(simd: S, thread_counts: &[usize], longest_spans: &[u
         (0..batch.outputs.len()).map(|row| bytemuck::cast_slice(&logits.row(row)[..VOCABULARY]).to_vec()).collect()
     };
     let mut rng = fastrand::Rng::with_seed(2);
-    for model in models(Target::Cpu) {
+    for model in all_models() {
         let open = |threads| Cpu::new(simd, parts(&model, threads)).unwrap();
         let sequences: Vec<_> = (0..5).map(|_| random_tokens(&mut rng)).collect();
-        let alone = sequences.chunks(1).flat_map(|sequence| feed(&mut open(1), sequence, &mut rng, |_| 1, logit_bits));
+        let alone =
+            sequences.chunks(1).flat_map(|sequence| feed(&mut open(1), &model, sequence, &mut rng, |_| 1, logit_bits));
         let alone: Vec<_> = alone.collect();
         for &threads in thread_counts {
             // One device for all rounds, so that its pages and buffers hold what earlier rounds left.
             let mut cpu = open(threads);
             for &longest in longest_spans {
-                let together = feed(&mut cpu, &sequences, &mut rng, |rng| rng.usize(..=longest), logit_bits);
+                let together = feed(&mut cpu, &model, &sequences, &mut rng, |rng| rng.usize(..=longest), logit_bits);
                 assert!(together == alone, "{threads} threads, spans of up to {longest}");
             }
         }

@@ -1,7 +1,7 @@
 //! Every device's sampler, on a distribution that biases have shaped.
 
+use super::cuda;
 use super::model::model;
-use super::{KV_PAGES, cuda};
 use crate::{
     Batch, Device, Format, LogitAdjustment, Output, Pick, SampledToken, SamplingInput, SamplingParams, Span, Target,
     cpu,
@@ -11,6 +11,7 @@ const VOCABULARY: usize = 2100;
 /// Far apart, and two of them on the same thread of a GPU.
 const TOKENS: [u32; 4] = [5, 1029, 1500, 2099];
 const PROBABILITIES: [f32; 4] = [0.1, 0.4, 0.2, 0.3];
+const DRAWS: usize = 64;
 const SHAPE: [usize; 4] = [8, 1, 1, 2];
 /// Leaves all other tokens far behind.
 const LIFT: f32 = 40.0;
@@ -62,16 +63,15 @@ fn check_sampler(device: &mut dyn Device) {
         ),
     ] {
         // An even sweep of the randomness gives each token its share of the draws, to within one.
-        let sweep = (0..KV_PAGES).map(|step| {
-            Pick::Sample(SamplingInput { uniform: (step as f64 + 0.5) / KV_PAGES as f64, ..input.clone() })
-        });
+        let sweep = (0..DRAWS)
+            .map(|step| Pick::Sample(SamplingInput { uniform: (step as f64 + 0.5) / DRAWS as f64, ..input.clone() }));
         let mut counts = [0.0f32; 4];
         for sampled in choose(device, sweep.collect()).into_iter().map(Option::unwrap) {
             let index = TOKENS.iter().position(|&token| token == sampled.token).unwrap();
             counts[index] += 1.0;
             assert_eq!(sampled.logprobs, own[index], "log-probabilities are the model's own");
         }
-        let expected = shares.map(|share| KV_PAGES as f32 * share / shares.iter().sum::<f32>());
+        let expected = shares.map(|share| DRAWS as f32 * share / shares.iter().sum::<f32>());
         assert!(
             counts.iter().zip(expected).all(|(count, expected)| (count - expected).abs() < 1.0),
             "{counts:?} for {input:?}"
@@ -94,5 +94,5 @@ fn cpu_samplers_give_each_token_its_share() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_cuda_sampler_gives_each_token_its_share() {
-    check_sampler(&mut *cuda::open(&model(Target::Cuda, Format::Bf16, VOCABULARY, SHAPE), KV_PAGES));
+    check_sampler(&mut *cuda::open(&model(Target::Cuda, Format::Bf16, VOCABULARY, SHAPE), DRAWS));
 }
