@@ -1,6 +1,6 @@
 //! What the loader needs to know of a kind of device: how weights and KV pages are laid out there.
 
-use crate::{ALIGNMENT_BYTES, Format, Matrix, Program, Vector, cpu, cuda};
+use crate::{Format, Matrix, Program, cpu, cuda};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -31,8 +31,7 @@ impl Target {
 
     /// Experts' matrices follow each other, and so do their biases, each padded.
     pub fn expert(self, first: &Matrix, id: usize) -> Matrix {
-        let padded = |bias: Vector| (bias.len * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES);
-        let bias = first.bias.map(|bias| Vector { offset: bias.offset + id * padded(bias), ..bias });
+        let bias = first.bias.map(|bias| bias.nth(id));
         Matrix { offset: first.offset + id * self.packed_bytes(first), bias, ..*first }
     }
 

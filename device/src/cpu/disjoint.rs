@@ -8,8 +8,8 @@ pub struct Disjoint<'a, T> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: threads get at the values only through `part`, whose callers keep the parts apart.
-unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+// SAFETY: threads get at the values only through parts, whose callers keep writers apart from all others.
+unsafe impl<T: Send + Sync> Sync for Disjoint<'_, T> {}
 
 impl<'a, T> Disjoint<'a, T> {
     pub fn new(values: &'a mut [T]) -> Self {
@@ -24,5 +24,14 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(offset <= self.len && len <= self.len - offset);
         // SAFETY: the part is inside the slice, which `self` borrows exclusively; the caller excludes overlaps.
         unsafe { slice::from_raw_parts_mut(self.start.add(offset), len) }
+    }
+
+    /// # Safety
+    /// No [`Self::part`] that overlaps this one may be in use while it is.
+    #[inline(always)]
+    pub unsafe fn shared_part(&self, offset: usize, len: usize) -> &[T] {
+        assert!(offset <= self.len && len <= self.len - offset);
+        // SAFETY: the part is inside the slice, which `self` borrows exclusively; the caller excludes writers.
+        unsafe { slice::from_raw_parts(self.start.add(offset), len) }
     }
 }

@@ -66,7 +66,7 @@ fn pack_rows<T: Clone + Default, E: Send>(
 /// Reads one output's weights back, which lets one matrix be both the embedding table and the output head.
 pub fn unpack_row(matrix: &Matrix, packed_weights: &[u8], output: usize, row: &mut [f32]) {
     let (group, output) =
-        (&lines(matrix, packed_weights)[output / (2 * LANES) * group_lines(matrix)..], output % (2 * LANES));
+        (&lines(matrix, 1, packed_weights)[output / (2 * LANES) * group_lines(matrix)..], output % (2 * LANES));
     if matrix.format.quantized_bits().is_some() {
         return quant_layout::unpack_row(group, matrix.format, output, &mut row[..matrix.in_features]);
     }
@@ -86,12 +86,17 @@ fn place(kernel: CpuKernel, output: usize, step: usize) -> (usize, usize) {
     }
 }
 
-pub fn lines<'a>(matrix: &Matrix, packed_weights: &'a [u8]) -> &'a [Line] {
-    bytemuck::cast_slice(&packed_weights[matrix.offset..][..packed_bytes(matrix)])
+/// Of this many matrices that follow each other.
+pub fn lines<'a>(matrix: &Matrix, count: usize, packed_weights: &'a [u8]) -> &'a [Line] {
+    bytemuck::cast_slice(&packed_weights[matrix.offset..][..count * packed_bytes(matrix)])
 }
 
 pub fn values<'a>(vector: &Vector, packed_weights: &'a [u8]) -> &'a [f32] {
     bytemuck::cast_slice(&packed_weights[vector.offset..][..vector.len * size_of::<f32>()])
+}
+
+pub fn padded_values<'a>(vector: &Vector, packed_weights: &'a [u8]) -> &'a [f32] {
+    bytemuck::cast_slice(&packed_weights[vector.offset..][..vector.padded_bytes()])
 }
 
 pub fn groups(matrix: &Matrix) -> usize {

@@ -24,11 +24,60 @@ pub fn exp<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
     simd.mul(series, simd.shift_into_exponent(rounded))
 }
 
-/// `silu(gate) * up`
+/// `factor * sigmoid(x)`
 #[inline(always)]
-pub fn gate<S: Simd>(simd: S, gate: S::Vector, up: S::Vector) -> S::Vector {
-    let decay = exp(simd, simd.sub(simd.splat(0.0), gate));
-    simd.div(simd.mul(gate, up), simd.add(simd.splat(1.0), decay))
+pub fn times_sigmoid<S: Simd>(simd: S, factor: S::Vector, x: S::Vector) -> S::Vector {
+    simd.div(factor, simd.add(simd.splat(1.0), exp(simd, simd.sub(simd.splat(0.0), x))))
+}
+
+/// Multiplies each value by the sigmoid of its gate, or by its SiLU.
+#[inline(always)]
+pub fn gate<S: Simd, const SILU: bool>(simd: S, values: &mut [f32], gates: &[f32]) {
+    for (values, gates) in values.chunks_mut(LANES).zip(gates.chunks(LANES)) {
+        let (value, gate) = (load_padded(simd, values), load_padded(simd, gates));
+        let gated = simd.store(times_sigmoid(simd, if SILU { simd.mul(value, gate) } else { value }, gate));
+        match values.first_chunk_mut() {
+            Some(whole) => *whole = gated,
+            None => values.copy_from_slice(&gated[..values.len()]),
+        }
+    }
+}
+
+/// Up to sixteen values, and zeros after them.
+#[inline(always)]
+fn load_padded<S: Simd>(simd: S, values: &[f32]) -> S::Vector {
+    if let Some(whole) = values.first_chunk() {
+        return simd.load(whole);
+    }
+    let mut lanes = [0.0; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    simd.load(&lanes)
+}
+
+/// Since `(1 + tanh(x)) / 2` is `sigmoid(2x)`.
+#[inline(always)]
+pub fn gelu_tanh<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
+    const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    let factor = simd.mul_add(simd.mul(x, x), simd.splat(0.044_715 * SLOPE), simd.splat(SLOPE));
+    times_sigmoid(simd, x, simd.mul(x, factor))
+}
+
+/// Replaces each value by `cap * tanh(value * scale / cap)`.
+#[inline(always)]
+pub fn soft_cap<S: Simd>(simd: S, values: &mut [Lanes], scale: f32, cap: f32) {
+    for lanes in values {
+        let x = simd.load(lanes);
+        let raised = times_sigmoid(simd, simd.splat(2.0 * cap), simd.mul(x, simd.splat(2.0 * scale / cap)));
+        // `exp` makes a number of anything, which would hide logits that are none.
+        *lanes = simd.store(simd.mul_add(x, simd.splat(0.0), simd.sub(raised, simd.splat(cap))));
+    }
+}
+
+#[inline(always)]
+pub fn scale(values: &mut [f32], factor: f32) {
+    for value in values {
+        *value *= factor;
+    }
 }
 
 /// With the error function of Abramowitz and Stegun's formula 7.1.26, which is good to seven digits.
@@ -66,23 +115,31 @@ pub fn exponentiate<S: Simd>(simd: S, values: &mut [Lanes], max: f32, scale: f32
     simd.store(sum).iter().sum()
 }
 
-/// `row` may be longer than `scale`, if the rest is zeros.
 #[inline(always)]
-pub fn rms_norm<S: Simd>(simd: S, row: &[f32], scale: &[f32], epsilon: f32, out: &mut [f32]) {
-    let mut squares = simd.splat(0.0);
-    for lanes in row.as_chunks::<LANES>().0 {
+pub fn sum_of_squares<S: Simd>(simd: S, values: &[f32]) -> f32 {
+    let (mut squares, (whole, rest)) = (simd.splat(0.0), values.as_chunks());
+    for lanes in whole {
         squares = simd.mul_add(simd.load(lanes), simd.load(lanes), squares);
     }
-    let mean = simd.store(squares).iter().sum::<f32>() / scale.len() as f32;
-    let factor = (mean + epsilon).sqrt().recip();
+    if !rest.is_empty() {
+        let rest = load_padded(simd, rest);
+        squares = simd.mul_add(rest, rest, squares);
+    }
+    simd.store(squares).iter().sum()
+}
+
+#[inline(always)]
+pub fn rms_norm<S: Simd, const ADDS: bool>(simd: S, row: &[f32], scale: &[f32], epsilon: f32, out: &mut [f32]) {
+    let factor = (sum_of_squares(simd, row) / row.len() as f32 + epsilon).sqrt().recip();
     for ((out, value), scale) in out.iter_mut().zip(row).zip(scale) {
-        *out = value * factor * scale;
+        *out = if ADDS { *out + value * factor * scale } else { value * factor * scale };
     }
 }
 
 #[inline(always)]
-pub fn rms_norm_in_place(row: &mut [f32], scale: &[f32], epsilon: f32) {
+pub fn rms_norm_in_place(row: &mut [f32], scale: Option<&[f32]>, epsilon: f32) {
     let factor = (mean(row, true) + epsilon).sqrt().recip();
+    let Some(scale) = scale else { return self::scale(row, factor) };
     for (value, scale) in row.iter_mut().zip(scale) {
         *value = *value * factor * scale;
     }
@@ -94,7 +151,7 @@ pub fn layer_norm(row: &mut [f32], scale: &[f32], shift: &[f32], epsilon: f32) {
     for value in row.iter_mut() {
         *value -= centre;
     }
-    rms_norm_in_place(row, scale, epsilon);
+    rms_norm_in_place(row, Some(scale), epsilon);
     for (value, shift) in row.iter_mut().zip(shift) {
         *value += shift;
     }
@@ -113,15 +170,11 @@ fn mean(row: &[f32], of_squares: bool) -> f32 {
     sums.into_iter().chain(rest).sum::<f32>() / row.len() as f32
 }
 
-/// Rotates dimension `i` of a head with dimension `i + half`. `turns` holds the cosines, then the sines.
+/// `turns` holds `n` cosines, then as many sines. Rotates dimension `i` of a head with dimension `n + i`.
 #[inline(always)]
-pub fn rotate(head: &[f32], turns: &[f32], out: &mut [f32]) {
-    let half = head.len() / 2;
-    let (first, second) = head.split_at(half);
-    let (cosines, sines) = turns[..2 * half].split_at(half);
-    let (first_out, second_out) = out[..2 * half].split_at_mut(half);
-    for i in 0..half {
-        first_out[i] = first[i] * cosines[i] - second[i] * sines[i];
-        second_out[i] = second[i] * cosines[i] + first[i] * sines[i];
+pub fn rotate(head: &mut [f32], turns: &[f32]) {
+    let ((cosines, sines), (first, second)) = (turns.split_at(turns.len() / 2), head.split_at_mut(turns.len() / 2));
+    for (((first, second), cosine), sine) in first.iter_mut().zip(second).zip(cosines).zip(sines) {
+        (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
     }
 }

@@ -1,14 +1,14 @@
-//! Matmuls of activations with packed matrices. One task computes one group of outputs for every row.
+//! Matmuls of activations with packed matrices. One task computes one group of outputs for every row of a run.
 
 use super::disjoint::Disjoint;
 use super::quant_matmul::{Quantized, STRIP_ROWS};
-use super::rows::Rows;
+use super::rows::{Rows, Run};
 use super::simd::{LANES, Lanes, Line, Simd};
 use super::thread_pool::ThreadPool;
 use super::tile::{self, Ahead, Encoding, Inputs, Sums};
 use super::{layout, math};
 use crate::quant::CpuKernel;
-use crate::{Activation, Matrix, Vector};
+use crate::{Activation, Matrix};
 
 /// How far ahead weights are fetched for one or two rows, and for one tile of more. Further than that is slower.
 const STREAM_AHEAD_BYTES: usize = 2048;
@@ -16,6 +16,11 @@ const TILE_AHEAD_BYTES: usize = 6144;
 
 pub struct Matmul<'a> {
     pub from: &'a Rows,
+    /// For each row of the result, its row of `from`, unless those are the same.
+    pub sources: Option<&'a [usize]>,
+    /// All rows of the result, in order.
+    pub runs: &'a [Run],
+    /// The first expert's.
     pub matrix: &'a Matrix,
     pub packed_weights: &'a [u8],
     /// Adds to the destination instead of replacing it.
@@ -27,65 +32,111 @@ pub struct Matmul<'a> {
 pub struct Scratch {
     rounded: Rows,
     quantized: Quantized,
+    gathered: Quantized,
 }
 
 #[repr(align(64))]
 struct StripSums([[[f32; LANES]; 2]; STRIP_ROWS]);
 
+/// One group of one run's matrix.
+struct Task<'a> {
+    run: &'a Run,
+    group: usize,
+    lines: &'a [Line],
+}
+
 impl Matmul<'_> {
     pub fn compute<S: Simd>(&self, simd: S, pool: &mut ThreadPool, scratch: &mut Scratch, to: &mut Rows) {
-        let Scratch { rounded, quantized } = scratch;
+        assert!(self.matrix.out_features <= to.stride() && self.matrix.in_features <= self.from.stride());
+        let end = self.runs.iter().try_fold(0, |end, run| (run.rows.start == end).then_some(run.rows.end));
+        assert!(end == Some(to.count()) && to.count() == self.sources.map_or(self.from.count(), <[_]>::len));
+        let rounded = &mut scratch.rounded;
         match self.matrix.format.descriptor().cpu {
-            CpuKernel::F16 => self.all_groups::<S, { tile::F16 }>(simd, pool, self.from, to),
+            CpuKernel::F16 => {
+                let from = self.gather(pool, rounded);
+                self.all_groups::<S, { tile::F16 }>(simd, pool, from, to);
+            }
             CpuKernel::Bf16 if S::DOTS_BF16 => {
-                round_to_pairs(simd, pool, self.from, rounded);
+                self.round_to_pairs(simd, pool, to.count(), rounded);
                 self.all_groups::<S, { tile::BF16_PAIRS }>(simd, pool, rounded, to);
             }
-            CpuKernel::Bf16 => self.all_groups::<S, { tile::BF16 }>(simd, pool, self.from, to),
-            CpuKernel::Int8 => self.all_quantized_groups::<S, 8>(simd, pool, quantized, to),
-            CpuKernel::E2m1 => todo!(),
-            CpuKernel::Int4 => self.all_quantized_groups::<S, 4>(simd, pool, quantized, to),
+            CpuKernel::Bf16 => {
+                let from = self.gather(pool, rounded);
+                self.all_groups::<S, { tile::BF16 }>(simd, pool, from, to);
+            }
+            CpuKernel::Int8 => self.all_quantized_groups::<S, 8, false>(simd, pool, scratch, to),
+            CpuKernel::Int4 => self.all_quantized_groups::<S, 4, false>(simd, pool, scratch, to),
+            CpuKernel::E2m1 => self.all_quantized_groups::<S, 4, true>(simd, pool, scratch, to),
         }
     }
 
-    fn all_quantized_groups<S: Simd, const BITS: usize>(
-        &self,
-        simd: S,
-        pool: &mut ThreadPool,
-        inputs: &mut Quantized,
-        to: &mut Rows,
-    ) {
-        let (rows, stride) = (self.from.count(), to.stride());
-        assert!(rows == to.count() && self.matrix.out_features <= stride);
-        inputs.fill(simd, pool, self.from, self.matrix.in_features, BITS);
-        let (lines, group_lines) = (layout::lines(self.matrix, self.packed_weights), layout::group_lines(self.matrix));
-        let width = if self.matrix.is_gated() { LANES } else { 2 * LANES };
-        let to = Disjoint::new(to.values_mut());
-        pool.run(layout::groups(self.matrix), |group| {
+    fn gather<'a>(&'a self, pool: &mut ThreadPool, room: &'a mut Rows) -> &'a Rows {
+        let Some(sources) = self.sources else { return self.from };
+        room.shape_staggered(sources.len(), self.from.stride());
+        pool.each_row(room, |row, out| out[..self.from.stride()].copy_from_slice(self.from.row(sources[row])));
+        room
+    }
+
+    /// Rounds each two neighbours to BF16, ties to even, and keeps them in the bits of one `f32`.
+    fn round_to_pairs<S: Simd>(&self, simd: S, pool: &mut ThreadPool, rows: usize, to: &mut Rows) {
+        to.shape_staggered(rows, self.from.stride() / 2);
+        pool.each_row(to, |row, out| {
+            let row = self.from.row(self.sources.map_or(row, |sources| sources[row]));
             simd.enter(
                 #[inline(always)]
                 || {
-                    let lines = &lines[group * group_lines..][..group_lines];
-                    if rows == 1 {
-                        // SAFETY: as in `all_groups`.
-                        let out = unsafe { to.part(group * width, width) };
-                        return self.finish(
-                            simd,
-                            group,
-                            &inputs.multiply_one::<S, BITS>(simd, lines),
-                            out.as_chunks_mut().0,
-                        );
+                    for (out, &[first, second]) in out.iter_mut().zip(row.as_chunks().0) {
+                        *out = f32::from_bits(round_to_bf16(first) | round_to_bf16(second) << 16);
                     }
-                    for first in (0..rows).step_by(STRIP_ROWS) {
+                },
+            );
+        });
+    }
+
+    /// In the order in which their weights lie in memory.
+    fn each_task(&self, pool: &mut ThreadPool, work: impl Fn(Task<'_>) + Sync) {
+        let (groups, group_lines) = (layout::groups(self.matrix), layout::group_lines(self.matrix));
+        let experts = self.runs.last().map_or(0, |run| run.expert + 1);
+        let lines = layout::lines(self.matrix, experts, self.packed_weights);
+        pool.run(self.runs.len() * groups, |task| {
+            let (run, group) = (&self.runs[task / groups], task % groups);
+            work(Task { run, group, lines: &lines[(run.expert * groups + group) * group_lines..][..group_lines] });
+        });
+    }
+
+    fn all_quantized_groups<S: Simd, const BITS: usize, const E2M1: bool>(
+        &self,
+        simd: S,
+        pool: &mut ThreadPool,
+        Scratch { quantized, gathered, .. }: &mut Scratch,
+        to: &mut Rows,
+    ) {
+        let (in_features, level_bits) = (self.matrix.in_features, if E2M1 { 8 } else { BITS });
+        let inputs = if let Some(sources) = self.sources {
+            let all = [Run { expert: 0, rows: 0..self.from.count() }];
+            quantized.fill(simd, pool, self.from, &all, in_features, level_bits);
+            gathered.gather(simd, pool, quantized, self.runs, sources);
+            &*gathered
+        } else {
+            quantized.fill(simd, pool, self.from, self.runs, in_features, level_bits);
+            &*quantized
+        };
+        let (stride, to) = (to.stride(), Disjoint::new(to.values_mut()));
+        self.each_task(pool, |task| {
+            simd.enter(
+                #[inline(always)]
+                || {
+                    let (rows, inputs) = (&task.run.rows, inputs.of(task.run));
+                    if rows.len() == 1 {
+                        let sums = inputs.multiply_one::<S, BITS, E2M1>(simd, task.lines);
+                        return self.finish(simd, &task, rows.start, &[sums], (&to, stride));
+                    }
+                    for first in (0..rows.len()).step_by(STRIP_ROWS) {
                         let (strip, mut sums) =
-                            (first..rows.min(first + STRIP_ROWS), StripSums([[[0.0; LANES]; 2]; STRIP_ROWS]));
+                            (first..rows.len().min(first + STRIP_ROWS), StripSums([[[0.0; LANES]; 2]; STRIP_ROWS]));
                         let sums = &mut sums.0[..strip.len()];
-                        inputs.multiply::<S, BITS>(simd, strip.clone(), lines, sums);
-                        for (row, sums) in strip.zip(sums) {
-                            // SAFETY: as in `all_groups`.
-                            let out = unsafe { to.part(row * stride + group * width, width) };
-                            self.finish(simd, group, sums, out.as_chunks_mut().0);
-                        }
+                        inputs.multiply::<S, BITS, E2M1>(simd, strip, task.lines, sums);
+                        self.finish(simd, &task, rows.start + first, sums, (&to, stride));
                     }
                 },
             );
@@ -93,19 +144,13 @@ impl Matmul<'_> {
     }
 
     fn all_groups<S: Simd, const E: Encoding>(&self, simd: S, pool: &mut ThreadPool, from: &Rows, to: &mut Rows) {
-        let (rows, stride) = (from.count(), to.stride());
-        assert!(
-            rows == to.count() && self.matrix.out_features <= stride && self.matrix.in_features <= self.from.stride()
-        );
-        let (lines, group_lines) = (layout::lines(self.matrix, self.packed_weights), layout::group_lines(self.matrix));
-        let width = if self.matrix.is_gated() { LANES } else { 2 * LANES };
-        let tiles = rows.div_ceil(S::ROWS_SINGLE);
-        let to = Disjoint::new(to.values_mut());
-        pool.run(layout::groups(self.matrix), |group| {
+        let (stride, to) = (to.stride(), Disjoint::new(to.values_mut()));
+        self.each_task(pool, |task| {
             simd.enter(
                 #[inline(always)]
                 || {
-                    let panels = &lines[group * group_lines..][..group_lines];
+                    let (start, rows, panels) = (task.run.rows.start, task.run.rows.len(), task.lines);
+                    let tiles = rows.div_ceil(S::ROWS_SINGLE);
                     let distance = match (rows, tiles) {
                         (..=2, _) => STREAM_AHEAD_BYTES,
                         (_, 1) => TILE_AHEAD_BYTES,
@@ -117,57 +162,67 @@ impl Matmul<'_> {
                     let mut ahead = Ahead { address, step: size_of::<Line>().div_ceil(tiles) };
                     for index in 0..tiles {
                         // Even tiles: eight rows as four and four keep the multipliers busier than six and two.
-                        let (first, end) = (index * rows / tiles, (index + 1) * rows / tiles);
+                        let (first, end) = (start + index * rows / tiles, start + (index + 1) * rows / tiles);
                         let values = &from.values()[first * from.stride()..];
                         let inputs = Inputs { values, stride: from.stride(), count: end - first };
                         let mut sums = Sums::ZERO;
                         tile::multiply::<S, E>(simd, inputs, panels, &mut sums, &mut ahead);
-                        for (row, sums) in (first..end).zip(&sums.0) {
-                            // SAFETY: these columns belong to this group, which the pool gives to one thread.
-                            // They stay inside the row, because the stride is a whole number of groups.
-                            let out = unsafe { to.part(row * stride + group * width, width) };
-                            self.finish(simd, group, sums, out.as_chunks_mut().0);
-                        }
+                        self.finish(simd, &task, first, &sums.0[..end - first], (&to, stride));
                     }
                 },
             );
         });
     }
 
+    /// Writes the results of some of the task's rows.
     #[inline(always)]
-    fn finish<S: Simd>(&self, simd: S, group: usize, sums: &[[f32; LANES]; 2], out: &mut [[f32; LANES]]) {
-        let mut results = [simd.load(&sums[0]), simd.load(&sums[1])];
-        if let Some(Vector { offset, .. }) = self.matrix.bias {
-            let bias: &[Lanes] =
-                bytemuck::cast_slice(&self.packed_weights[offset + group * size_of_val(sums)..][..size_of_val(sums)]);
-            results = [simd.add(results[0], simd.load(&bias[0])), simd.add(results[1], simd.load(&bias[1]))];
+    fn finish<S: Simd>(
+        &self,
+        simd: S,
+        task: &Task<'_>,
+        first_row: usize,
+        sums: &[[Lanes; 2]],
+        (to, stride): (&Disjoint<'_, f32>, usize),
+    ) {
+        let Matrix { bias, activation, factor, out_features, .. } = *self.matrix;
+        let (width, second_panel) = if self.matrix.is_gated() { (LANES, out_features) } else { (2 * LANES, LANES) };
+        let mut biases = [simd.splat(0.0); 2];
+        if let Some(bias) = bias {
+            let values = layout::padded_values(&bias.nth(task.run.expert), self.packed_weights);
+            for (bias, first) in biases.iter_mut().zip([0, second_panel]) {
+                *bias = simd.load(&values[task.group * width + first..].as_chunks().0[0]);
+            }
         }
-        match self.matrix.activation {
-            Activation::None => {}
-            Activation::SwiGlu => results[0] = math::gate(simd, results[0], results[1]),
-            Activation::Gelu => results = [math::gelu(simd, results[0]), math::gelu(simd, results[1])],
-            _ => todo!(),
-        }
-        for (out, result) in out.iter_mut().zip(results) {
-            *out = simd.store(if self.accumulate { simd.add(simd.load(out), result) } else { result });
+        for (row, sums) in (first_row..).zip(sums) {
+            let results = [simd.add(simd.load(&sums[0]), biases[0]), simd.add(simd.load(&sums[1]), biases[1])];
+            // SAFETY: the runs do not overlap, and these columns of this run's rows belong to this task, which the pool
+            // gives to one thread. They stay inside the row, because the stride is a whole number of groups.
+            let out = unsafe { to.part(row * stride + task.group * width, width) };
+            for (out, result) in out.as_chunks_mut().0.iter_mut().zip(activate(simd, activation, results)) {
+                let result = simd.mul(result, simd.splat(factor));
+                *out = simd.store(if self.accumulate { simd.add(simd.load(out), result) } else { result });
+            }
         }
     }
 }
 
-/// Rounds each two neighbours to BF16, ties to even, and keeps them in the bits of one `f32`.
-fn round_to_pairs<S: Simd>(simd: S, pool: &mut ThreadPool, from: &Rows, to: &mut Rows) {
-    // An odd number of line pairs. Rows that lie a power of two apart would push each other out of the first cache.
-    to.shape(from.count(), (from.stride() / 2).next_multiple_of(2 * LANES) | (2 * LANES));
-    pool.each_row(to, |row, out| {
-        simd.enter(
-            #[inline(always)]
-            || {
-                for (out, &[first, second]) in out.iter_mut().zip(from.row(row).as_chunks().0) {
-                    *out = f32::from_bits(round_to_bf16(first) | round_to_bf16(second) << 16);
-                }
-            },
-        );
-    });
+/// A gated activation has only a first result.
+#[inline(always)]
+fn activate<S: Simd>(simd: S, activation: Activation, [first, second]: [S::Vector; 2]) -> [S::Vector; 2] {
+    let one = simd.splat(1.0);
+    match activation {
+        Activation::None => [first, second],
+        Activation::Gelu => [math::gelu(simd, first), math::gelu(simd, second)],
+        Activation::GeluTanh => [math::gelu_tanh(simd, first), math::gelu_tanh(simd, second)],
+        Activation::Sigmoid => [math::times_sigmoid(simd, one, first), math::times_sigmoid(simd, one, second)],
+        Activation::SwiGlu => [math::times_sigmoid(simd, simd.mul(first, second), first), second],
+        Activation::GeGlu => [simd.mul(math::gelu_tanh(simd, first), second), second],
+        Activation::ClampedSwiGlu { alpha, limit } => {
+            let gate = simd.min(simd.splat(limit), first);
+            let up = simd.add(simd.min(simd.splat(limit), simd.max(simd.splat(-limit), second)), one);
+            [math::times_sigmoid(simd, simd.mul(gate, up), simd.mul(gate, simd.splat(alpha))), second]
+        }
+    }
 }
 
 #[inline(always)]

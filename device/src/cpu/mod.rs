@@ -3,7 +3,10 @@
 #[allow(unsafe_code)]
 mod attention;
 #[allow(unsafe_code)]
+mod delta_net;
+#[allow(unsafe_code)]
 mod disjoint;
+mod experts;
 mod kernels;
 #[allow(unsafe_code)]
 mod kv;
@@ -11,9 +14,11 @@ pub(crate) mod layout;
 mod math;
 #[allow(unsafe_code)]
 mod matmul;
+mod page_layout;
 mod quant_layout;
 #[allow(unsafe_code)]
 mod quant_matmul;
+mod row_ops;
 mod rows;
 mod sample;
 mod simd;
@@ -29,16 +34,18 @@ use std::sync::{Arc, OnceLock};
 use std::{io, mem};
 
 pub use kernels::Kernels;
-pub(crate) use kv::{page_bytes, state_pages};
+pub(crate) use page_layout::{page_bytes, state_pages};
 use standfast_ipc::{SealedBytes, SharedMemory};
 pub use thread_pool::{ProgressCallback, ThreadLimit};
 
 use self::kv::KvPages;
-use self::matmul::{Matmul, Scratch};
-use self::rows::Rows;
-use self::simd::Simd;
+use self::matmul::Matmul;
+use self::page_layout::PageLayout;
+use self::row_ops::RowOps;
+use self::rows::{Rows, Run};
+use self::simd::{Line, Simd};
 use self::thread_pool::ThreadPool;
-use crate::{Batch, Device, DeviceError, Op, PAGE_TOKENS, Program, SampledToken};
+use crate::{Batch, Device, DeviceError, NO_PAGE, Op, PAGE_TOKENS, Program, SampledToken, Span};
 
 /// What a CPU device is made of.
 pub struct Parts {
@@ -55,10 +62,16 @@ struct Cpu<S> {
     program: Program,
     weights: Arc<SealedBytes>,
     kv: KvPages,
+    page_layout: PageLayout,
     pool: ThreadPool,
     buffers: Vec<Rows>,
-    scratch: Scratch,
-    plan: attention::Plan,
+    /// Of each of the batch's spans.
+    first_rows: Vec<usize>,
+    /// For each rope.
+    turns: Vec<Rows>,
+    query_tiles: Vec<attention::QueryTile>,
+    matmul_scratch: matmul::Scratch,
+    experts_scratch: experts::Scratch,
 }
 
 impl<S: Simd> Device for Cpu<S> {
@@ -85,30 +98,46 @@ impl<S: Simd> Cpu<S> {
         Ok(Self {
             simd,
             buffers: parts.program.widths.iter().map(|_| Rows::default()).collect(),
+            turns: parts.program.ropes.iter().map(|_| Rows::default()).collect(),
+            page_layout: PageLayout::new(&parts.program),
             program: parts.program,
             weights: parts.weights,
             kv: KvPages::map(parts.kv)?,
             pool: ThreadPool::new(parts.threads, parts.thread_limit, parts.on_progress)?,
-            scratch: Scratch::default(),
-            plan: attention::Plan::default(),
+            first_rows: Vec::new(),
+            query_tiles: Vec::new(),
+            matmul_scratch: matmul::Scratch::default(),
+            experts_scratch: experts::Scratch::default(),
         })
     }
 
-    /// Checks that each page to be written has one writer, and memory behind it.
+    /// Checks that each page to be written has one writer and memory behind it, and that no state is read from it.
     fn claim_pages(&mut self, batch: &Batch<'_>) -> Result<(), DeviceError> {
+        let PageLayout { groups, page_lines, state_pages, .. } = self.page_layout;
         let mut written = HashSet::new();
-        for span in &batch.spans {
-            let pages = &span.pages[span.start / PAGE_TOKENS..(span.start + span.tokens.len()).div_ceil(PAGE_TOKENS)];
-            assert!(pages.iter().all(|&page| written.insert(page as usize)), "two spans write to one page");
+        for Span { tokens, start, pages, state } in &batch.spans {
+            let pages = &pages[start / PAGE_TOKENS * groups..(start + tokens.len()).div_ceil(PAGE_TOKENS) * groups];
+            let mut pages = pages.iter().chain(state.saves.iter().flat_map(|save| save.to));
+            assert!(pages.all(|&page| page != NO_PAGE && written.insert(page)), "a page is missing or has two writers");
+            assert_eq!(state.from.len(), if *start == 0 { 0 } else { state_pages }, "the state at position {start}");
         }
-        let pages = written.into_iter().max().map_or(0, |highest| highest + 1);
-        let end_bytes = pages * page_bytes(&self.program);
+        let mut read = batch.spans.iter().flat_map(|span| span.state.from);
+        assert!(read.all(|page| !written.contains(page)), "a batch overwrites state that it reads");
+        let pages = written.into_iter().max().map_or(0, |highest| highest as usize + 1);
+        let end_bytes = pages * page_lines * size_of::<Line>();
         self.kv.back_up_to(end_bytes, &*self.pool.on_progress).map_err(DeviceError::KvMemory)
     }
 
     fn forward(&mut self, batch: &Batch<'_>) {
-        self.plan.prepare::<S>(&batch.spans, &kv::shape(&self.program), &self.program.ropes[0].frequencies);
-        let mut rows = batch.rows();
+        let mut rows = 0;
+        self.first_rows.clear();
+        for span in &batch.spans {
+            self.first_rows.push(rows);
+            rows += span.tokens.len();
+        }
+        for (turns, rope) in self.turns.iter_mut().zip(&self.program.ropes) {
+            attention::fill_turns(turns, &batch.spans, rope);
+        }
         for index in 0..self.program.ops.len() {
             let op = self.program.ops[index];
             let to = match op {
@@ -121,83 +150,61 @@ impl<S: Simd> Cpu<S> {
                 Op::Embed { to, .. }
                 | Op::AddPosition { to, .. }
                 | Op::Norm { to, .. }
+                | Op::NormAdd { to, .. }
                 | Op::LayerNorm { buffer: to, .. }
                 | Op::Project { to, .. }
                 | Op::ProjectAdd { to, .. }
-                | Op::Attend { to, .. } => to,
-                _ => todo!(),
+                | Op::Scale { buffer: to, .. }
+                | Op::Multiply { buffer: to, .. }
+                | Op::SoftCap { buffer: to, .. }
+                | Op::Attend { to, .. }
+                | Op::Experts { to, .. }
+                | Op::DeltaNet { to, .. } => to,
             };
             let mut out = mem::take(&mut self.buffers[to.0]);
             out.shape(rows, self.program.widths[to.0]);
-            self.apply(&op, batch, &mut out);
+            self.apply(&op, &batch.spans, &mut out);
             self.buffers[to.0] = out;
         }
     }
 
-    fn apply(&mut self, op: &Op, batch: &Batch<'_>, out: &mut Rows) {
-        let (simd, packed_weights) = (self.simd, self.weights.bytes());
+    fn apply(&mut self, op: &Op, spans: &[Span<'_>], out: &mut Rows) {
+        let (simd, packed_weights, pool) = (self.simd, self.weights.bytes(), &mut self.pool);
+        let (program, buffers, page_layout, first_rows) =
+            (&self.program, &self.buffers, &self.page_layout, &self.first_rows);
         match op {
-            Op::Embed { table, .. } => {
-                let tokens: Vec<_> = batch.spans.iter().flat_map(|span| span.tokens).collect();
-                self.pool.each_row(out, |row, out| {
-                    layout::unpack_row(table, packed_weights, *tokens[row] as usize, out);
-                    out[table.in_features..].fill(0.0);
-                });
-            }
-            Op::AddPosition { table, first, .. } => {
-                let positions: Vec<_> =
-                    batch.spans.iter().flat_map(|span| span.start..span.start + span.tokens.len()).collect();
-                self.pool.each_row(out, |row, out| {
-                    let mut values = vec![0.0; table.in_features];
-                    layout::unpack_row(table, packed_weights, first + positions[row], &mut values);
-                    for more in
-                        [&values[..]].into_iter().chain(table.bias.map(|bias| layout::values(&bias, packed_weights)))
-                    {
-                        out.iter_mut().zip(more).for_each(|(out, more)| *out += more);
-                    }
-                });
-            }
-            Op::LayerNorm { scale, shift, epsilon, .. } => {
-                let [scale, shift] = [scale, shift].map(|vector| layout::values(vector, packed_weights));
-                self.pool.each_row(out, |_, out| {
-                    simd.enter(
-                        #[inline(always)]
-                        || math::layer_norm(&mut out[..scale.len()], scale, shift, *epsilon),
-                    );
-                });
-            }
-            Op::Norm { from, scale, epsilon, .. } => {
-                let (from, scale) = (&self.buffers[from.0], layout::values(scale, packed_weights));
-                self.pool.each_row(out, |row, out| {
-                    simd.enter(
-                        #[inline(always)]
-                        || math::rms_norm(simd, from.row(row), scale, *epsilon, out),
-                    );
-                });
-            }
             Op::Project { from, matrix, .. } | Op::ProjectAdd { from, matrix, .. } => {
-                let accumulate = matches!(op, Op::ProjectAdd { .. });
-                let matmul = Matmul { from: &self.buffers[from.0], matrix, packed_weights, accumulate };
-                matmul.compute(simd, &mut self.pool, &mut self.scratch, out);
+                let (runs, accumulate) =
+                    (&[Run { expert: 0, rows: 0..out.count() }], matches!(op, Op::ProjectAdd { .. }));
+                let matmul = Matmul { from: &buffers[from.0], sources: None, runs, matrix, packed_weights, accumulate };
+                matmul.compute(simd, pool, &mut self.matmul_scratch, out);
             }
-            &Op::Attend { qkv, attention, .. } => {
-                let (shape, index) = (&kv::shape(&self.program), attention.kv_layer);
-                if let Some(norm) = attention.head_norm {
-                    self.pool.each_row(&mut self.buffers[qkv.0], |_, out| {
-                        for (index, head) in
-                            out.chunks_mut(shape.head_dim).take(shape.heads + shape.kv_heads).enumerate()
-                        {
-                            let scale = if index < shape.heads { &norm.query_scale } else { &norm.key_scale };
-                            math::rms_norm_in_place(head, layout::values(scale, packed_weights), norm.epsilon);
-                        }
-                    });
-                }
-                let (qkv, window) = (&self.buffers[qkv.0], self.program.kv_layers[index].window);
-                let layer = attention::Layer { index, shape, spans: &batch.spans, plan: &self.plan, qkv, window };
-                layer.compute(simd, &mut self.pool, self.kv.lines(), out);
+            Op::Attend { qkv, attention, .. } => {
+                let layer = attention::Layer {
+                    attention,
+                    shape: program.kv_layers[attention.kv_layer],
+                    is_causal: program.is_causal,
+                    packed_weights,
+                    page_layout,
+                    spans,
+                    first_rows,
+                    turns: (&self.turns[attention.rope], program.ropes[attention.rope].frequencies.len()),
+                    qkv: &buffers[qkv.0],
+                };
+                layer.compute(simd, pool, &mut self.query_tiles, self.kv.lines(), out);
             }
-            Op::KeepOutputRows { .. } => unreachable!("it has no destination"),
-            _ => todo!(),
+            Op::Experts { from, router, experts, .. } => {
+                let layer =
+                    experts::Layer { experts, packed_weights, from: &buffers[from.0], router: &buffers[router.0] };
+                layer.compute(simd, pool, (&mut self.experts_scratch, &mut self.matmul_scratch), out);
+            }
+            Op::DeltaNet { qkvz, ba, net, .. } => {
+                let (qkvz, ba) = (&buffers[qkvz.0], &buffers[ba.0]);
+                let layer = delta_net::Layer { net, packed_weights, page_layout, spans, first_rows, qkvz, ba };
+                layer.compute(simd, pool, self.kv.lines(), out);
+            }
+            _ => RowOps { packed_weights, spans, first_rows, buffers, widths: &program.widths }
+                .compute(simd, pool, op, out),
         }
     }
 

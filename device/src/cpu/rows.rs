@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use super::simd::{LANES, Line};
 
 /// Activations: rows of `f32`, each aligned to a cache line and padded to a whole group of outputs.
@@ -8,6 +10,13 @@ pub struct Rows {
     count: usize,
 }
 
+/// Neighbouring rows that meet the same matrix.
+pub struct Run {
+    /// Zero where there is only one matrix.
+    pub expert: usize,
+    pub rows: Range<usize>,
+}
+
 impl Rows {
     /// Sets the shape. The contents are whatever was there before, and zeros where nothing was.
     pub fn shape(&mut self, count: usize, width: usize) {
@@ -16,6 +25,12 @@ impl Rows {
         if self.storage.len() < lines {
             self.storage.resize(lines, bytemuck::Zeroable::zeroed());
         }
+    }
+
+    /// With an odd number of line pairs in a row. Rows that lie a power of two apart would push each other out of the
+    /// first cache.
+    pub fn shape_staggered(&mut self, count: usize, width: usize) {
+        self.shape(count, width.next_multiple_of(2 * LANES) | (2 * LANES));
     }
 
     /// Keeps only the given rows, which must rise.

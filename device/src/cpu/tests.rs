@@ -66,8 +66,10 @@ fn check_matmul<S: Simd>(simd: S, format: Format) {
             block.fill_with(|| f32::from(rng.i8(-127..=127)) * scale);
             block[0] = -127.0 * scale;
         }
-        let matmul = Matmul { from: &from, matrix, packed_weights: cpu.weights.bytes(), accumulate: false };
-        matmul.compute(simd, &mut cpu.pool, &mut cpu.scratch, &mut to);
+        let runs = &[Run { expert: 0, rows: 0..from.count() }];
+        let matmul =
+            Matmul { from: &from, sources: None, runs, matrix, packed_weights: cpu.weights.bytes(), accumulate: false };
+        matmul.compute(simd, &mut cpu.pool, &mut cpu.matmul_scratch, &mut to);
         for row in 0..from.count() {
             let inputs: Vec<_> = from.row(row).iter().map(|&input| input.into()).collect();
             let expected = reference::project(&model, matrix, &inputs);
@@ -87,6 +89,7 @@ fn integer_matmuls_are_exact() {
             check_dots::<S, 4>(simd);
             check_matmul(simd, Format::Q8_0);
             check_matmul(simd, Format::Q4_0);
+            check_matmul(simd, Format::Mxfp4);
         }
     }
     visit_paths(&mut Check);

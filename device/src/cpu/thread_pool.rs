@@ -75,9 +75,14 @@ impl ThreadPool {
         Ok(pool)
     }
 
+    /// How many the next job may use.
+    pub fn threads(&self) -> usize {
+        (self.thread_limit)().clamp(1, self.cursors.len())
+    }
+
     /// Calls `task` once for each number below `count`. A thread takes a run of neighbours, then helps the others.
     pub fn run(&mut self, count: usize, task: impl Fn(usize) + Sync) {
-        let threads = (self.thread_limit)().min(self.cursors.len()).min(count);
+        let threads = self.threads().min(count);
         if threads <= 1 {
             return (0..count).for_each(|next| {
                 task(next);

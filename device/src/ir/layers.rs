@@ -69,8 +69,9 @@ pub struct Experts {
 
 /// A gated delta net, as in Qwen3-Next. Its state is each value head's matrix, and the convolution's last inputs.
 ///
-/// Queries, keys and values pass a causal convolution and SiLU. Queries and keys get a length of one, and queries are
-/// divided by the root of `key_dim`. Then, token by token, for each value head and the key head that it shares:
+/// Queries, keys and values pass a causal convolution and SiLU. Queries and keys get a length of one (10⁻⁶ is added to
+/// its square), and queries are divided by the root of `key_dim`.
+/// Then, token by token, for each value head and the key head that it shares:
 /// `S *= exp(decay * softplus(a + decay_bias))`, `S += k ⊗ sigmoid(b) (v - kS)`, and the result is `norm(qS) * silu(z)`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct DeltaNet {

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use super::{Attention, DeltaNet, Experts, KvLayer, Rope};
+use super::{ALIGNMENT_BYTES, Attention, DeltaNet, Experts, KvLayer, Rope};
 use crate::Format;
 
 /// A model's forward pass, as data. An architecture writes it once, and any device can run it.
@@ -30,7 +30,7 @@ impl Program {
     }
 }
 
-/// Plain operations. A device may fuse neighbours.
+/// Plain operations. A device may fuse neighbours. Only a norm may have one buffer as both `from` and `to`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Op {
     /// Looks up each row's token, times the table's factor.
@@ -60,7 +60,8 @@ pub enum Op {
     /// A row of `qkvz` holds the queries, keys, values and output gates. One of `ba` holds each value head's write
     /// strength, and then each one's decay.
     DeltaNet { qkvz: Buffer, ba: Buffer, net: DeltaNet, to: Buffer },
-    /// Drops the buffer's rows that have no output. All of these stand together, and later ops see only the other rows.
+    /// Drops the buffer's rows that have no output. All of these stand together, after the last op that mixes
+    /// tokens, and later ops see only the other rows.
     KeepOutputRows { buffer: Buffer },
 }
 
@@ -110,4 +111,15 @@ pub enum Activation {
 pub struct Vector {
     pub offset: usize,
     pub len: usize,
+}
+
+impl Vector {
+    pub(crate) fn padded_bytes(self) -> usize {
+        (self.len * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES)
+    }
+
+    /// Of vectors of this length that follow each other, where this is the first.
+    pub(crate) fn nth(self, index: usize) -> Self {
+        Self { offset: self.offset + index * self.padded_bytes(), ..self }
+    }
 }

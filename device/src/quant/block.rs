@@ -40,6 +40,15 @@ impl QuantBlock {
     }
 }
 
+/// A level's place in [`E2M1_LEVELS`]. It takes no search, since a large model has billions of them.
+#[inline]
+pub fn e2m1_code(level: i8) -> u8 {
+    const BY_SIZE: [u8; 13] = [0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7];
+    let code = BY_SIZE[usize::from(level.unsigned_abs())] | u8::from(level < 0) << 3;
+    assert!(E2M1_LEVELS[usize::from(code)] == level, "MXFP4 has no such level");
+    code
+}
+
 /// What makes the lowest level zero.
 pub const fn bias(bits: usize) -> i32 {
     1 << (bits - 1)

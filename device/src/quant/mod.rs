@@ -85,15 +85,17 @@ impl Format {
     }
 
     /// The bits that store a [`QuantBlock`]'s level.
+    #[inline]
     pub(crate) fn code(self, level: i8) -> u8 {
         match self.descriptor().encoding {
             Encoding::ScaledInteger { bits } => (i32::from(level) + bias(bits)) as u8,
-            Encoding::ScaledE2m1 => E2M1_LEVELS.iter().position(|&known| known == level).expect("E2M1 has it") as u8,
+            Encoding::ScaledE2m1 => block::e2m1_code(level),
             Encoding::Bf16 | Encoding::F16 => unreachable!("{self:?} has no levels"),
         }
     }
 
     /// The reverse of [`Self::code`].
+    #[inline]
     pub(crate) fn level(self, code: u8) -> i8 {
         match self.descriptor().encoding {
             Encoding::ScaledInteger { bits } => (i32::from(code) - bias(bits)) as i8,

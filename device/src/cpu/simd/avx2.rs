@@ -4,6 +4,7 @@ use bytemuck::{cast, cast_ref};
 
 use super::{LANES, Lanes, Line, Simd};
 use crate::cpu::quant_layout::{ActivationBlock, QUADS};
+use crate::quant::E2M1_LEVELS;
 
 /// AVX2 with FMA and F16C. A vector is two registers.
 #[derive(Clone, Copy, Debug)]
@@ -140,6 +141,14 @@ impl Simd for Avx2 {
             }
         }
         quads
+    }
+
+    #[inline(always)]
+    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
+        for quad in &mut codes {
+            *quad = both!(i => _mm256_shuffle_epi8(cast([E2M1_LEVELS; 2]), quad[i]));
+        }
+        codes
     }
 
     /// The products of neighbours are added in 16 bits. With four bits a whole block's fit there. With eight, two fit

@@ -5,6 +5,7 @@ use bytemuck::cast;
 
 use super::{LANES, Lanes, Line, Simd};
 use crate::cpu::quant_layout::{ActivationBlock, QUADS};
+use crate::quant::E2M1_LEVELS;
 
 /// AVX-512 with the integer dot product, and with `BF16` that format's too. A vector is one register.
 #[derive(Clone, Copy, Debug)]
@@ -101,6 +102,18 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             }
             quads
         }
+    }
+
+    #[inline(always)]
+    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
+        // SAFETY: as in `methods`.
+        unsafe {
+            let biased = _mm512_xor_si512(_mm512_broadcast_i32x4(cast(E2M1_LEVELS)), _mm512_set1_epi8(i8::MIN));
+            for quad in &mut codes {
+                *quad = _mm512_shuffle_epi8(biased, *quad);
+            }
+        }
+        codes
     }
 
     #[inline(always)]

@@ -81,6 +81,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     }
 
     fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked;
+    /// Turns four unpacked bits into the level that they stand for in E2M1, as if eight had been unpacked.
+    fn look_up_e2m1(self, codes: Self::Unpacked) -> Self::Unpacked;
     /// Each row's dot products with the lanes of two panels, without their scales. They are exact.
     fn dot_blocks<const BITS: usize, const ROWS: usize>(
         self,

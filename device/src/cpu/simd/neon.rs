@@ -6,6 +6,7 @@ use std::mem::transmute;
 
 use super::{LANES, Lanes, Line, Simd};
 use crate::cpu::quant_layout::{ActivationBlock, QUADS};
+use crate::quant::E2M1_LEVELS;
 
 /// NEON, and with `DOTS` its integer dot product. A vector is four registers.
 #[derive(Clone, Copy, Debug)]
@@ -144,6 +145,14 @@ impl<const DOTS: bool> Simd for Neon<DOTS> {
             }));
         }
         quads
+    }
+
+    #[inline(always)]
+    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
+        for quad in &mut codes {
+            *quad = each!(i => vqtbl1q_s8(transmute::<[i8; 16], int8x16_t>(E2M1_LEVELS), vreinterpretq_u8_s8(quad[i])));
+        }
+        codes
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ use half::f16;
 use super::{LANES, Lanes, Line, Simd};
 use crate::BLOCK;
 use crate::cpu::quant_layout::ActivationBlock;
+use crate::quant::E2M1_LEVELS;
 
 /// Plain Rust: the reference for the other paths, and the path of processors that have none.
 ///
@@ -101,6 +102,14 @@ impl<const LIKE_AVX512: bool> Simd for Portable<LIKE_AVX512> {
             bytes[lane][step % 4] >> (step / 4 / BITS * BITS) & u8::MAX >> (8 - BITS)
         };
         from_fn(|lane| from_fn(|step| weight(lane, step)))
+    }
+
+    #[inline(always)]
+    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
+        for code in codes.as_flattened_mut() {
+            *code = E2M1_LEVELS[usize::from(*code & 0xf)] as u8 ^ 0x80;
+        }
+        codes
     }
 
     #[inline(always)]
