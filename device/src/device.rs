@@ -51,6 +51,10 @@ pub trait InFlightWork {
     /// One for each part, as the batch that has been launched leaves it. It depends on the part's keys and values and
     /// not on its page, and those of two neighbouring parts add up to that of both, modulo 2^64.
     fn checksums(&mut self, parts: &[PagePart]) -> Result<Vec<u64>, DeviceError>;
+
+    /// For each row of the batch that was waited for last, the checksum of its position, taken from the keys and values
+    /// as they were computed and not from the page.
+    fn written_checksums(&self) -> &[u64];
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,9 +1,9 @@
 //! Keeps a step from being committed if a fault has damaged the KV pages that it read.
 //!
-//! Every step records the checksums of what it wrote. A page is *trusted* once it has matched them while nothing else
-//! could write it: after the work of all earlier executors has ended, and since the last request for a check. Until
-//! then it is checked behind every step that reads it, so the prefix cache's idle pages cost nothing until they are
-//! used.
+//! Every step records the checksums of its keys and values as it computed them. A page is *trusted* once it has matched
+//! them, or was written, while nothing else could write it: after the work of all earlier executors has ended, and since
+//! the last request for a check. Until then it is checked behind every step that reads it, so the prefix cache's idle
+//! pages cost nothing until they are used.
 
 use std::ops::Range;
 
@@ -14,16 +14,24 @@ use crate::scheduler::ScheduledSequence;
 
 pub struct PageChecker {
     trusted: Vec<bool>,
-    /// The journal's count of requests for a check, as of `trusted`.
-    requests: u64,
+    /// As of `trusted`, and so from before the launch of the next step.
+    hazards: Hazards,
+}
+
+/// What the journal says of others that may have written the pages.
+#[derive(Clone, Copy, PartialEq)]
+struct Hazards {
+    checks_requested: u64,
+    is_sole_writer: bool,
 }
 
 impl PageChecker {
-    pub fn new(pages: usize) -> Self {
-        Self { trusted: vec![false; pages], requests: 0 }
+    pub fn new(pages: usize, writer: &Writer<'_>) -> Self {
+        Self { trusted: vec![false; pages], hazards: Hazards::now(writer) }
     }
 
-    /// Call it once the step of these `spans` has been launched. Says whether the pages that it read were intact.
+    /// Call it once the step of these `spans` has been waited for. Says whether the positions that it read, which
+    /// include its own, were intact.
     pub fn check_step(
         &mut self,
         device: &mut dyn InFlightWork,
@@ -31,41 +39,59 @@ impl PageChecker {
         spans: &[Span<'_>],
         work: &[ScheduledSequence],
     ) -> Result<bool, DeviceError> {
-        let mut first_sums = None;
+        let is_ordinary = self.hazards.is_sole_writer
+            && self.hazards == Hazards::now(writer)
+            && spans.iter().all(|span| self.trusts(&span.pages[..span.start.div_ceil(PAGE_TOKENS)]));
+        let mut sums = device.written_checksums();
+        for part in spans.iter().zip(work).flat_map(|(span, work)| written(span, work.tokens)) {
+            let sums = sums.split_off(..part.positions.len()).expect("each row has a checksum");
+            writer.extend_checksum(part.page, part.positions, sums.iter().copied().fold(0, u64::wrapping_add));
+            self.trusted[part.page as usize] = is_ordinary;
+        }
+        if is_ordinary { Ok(true) } else { self.verify(device, writer, spans) }
+    }
+
+    fn trusts(&self, pages: &[u32]) -> bool {
+        pages.iter().all(|&page| self.trusted[page as usize])
+    }
+
+    /// Compares the spans' untrusted pages with their checksums, and again if a check is requested meanwhile.
+    fn verify(
+        &mut self,
+        device: &mut dyn InFlightWork,
+        writer: &Writer<'_>,
+        spans: &[Span<'_>],
+    ) -> Result<bool, DeviceError> {
         loop {
-            let (requests, is_sole_writer) = (writer.kv_checks_requested(), writer.predecessors_have_ended());
-            if std::mem::replace(&mut self.requests, requests) != requests {
+            let hazards = Hazards::now(writer);
+            if std::mem::replace(&mut self.hazards, hazards).checks_requested != hazards.checks_requested {
                 self.trusted.fill(false);
             }
-            let mut parts = self.untrusted(spans);
-            let read = parts.len();
-            spans.iter().zip(work).for_each(|(span, work)| parts.extend(written(span, work.tokens)));
-            let sums = device.checksums(&parts)?;
-            if parts[..read].iter().zip(&sums).any(|(part, &sum)| writer.checksum(part.page, part.positions.end) != sum)
-            {
+            let parts = self.untrusted(spans);
+            let recorded = parts.iter().map(|part| writer.checksum(part.page, part.positions.end));
+            if !recorded.eq(device.checksums(&parts)?) {
                 return Ok(false);
             }
-            // A second pass must not record damage to the step's own positions as their checksum.
-            if *first_sums.get_or_insert_with(|| sums[read..].to_vec()) != sums[read..] {
-                return Ok(false);
-            }
-            for (part, &sum) in parts.iter().zip(&sums).skip(read) {
-                writer.extend_checksum(part.page, part.positions.clone(), sum);
-            }
-            parts.iter().for_each(|part| self.trusted[part.page as usize] = is_sole_writer);
-            if writer.kv_checks_requested() == requests {
+            parts.iter().for_each(|part| self.trusted[part.page as usize] = hazards.is_sole_writer);
+            if writer.kv_checks_requested() == hazards.checks_requested {
                 return Ok(true);
             }
         }
     }
 
-    /// What the spans read of earlier steps' positions in such pages. A shared page is there once.
+    /// All that the spans have in such pages. A shared page is there once.
     fn untrusted(&self, spans: &[Span<'_>]) -> Vec<PagePart> {
-        let read = spans.iter().flat_map(|span| parts(span.pages, 0..span.start));
+        let read = spans.iter().flat_map(|span| parts(span.pages, 0..span.start + span.tokens.len()));
         let mut parts: Vec<_> = read.filter(|part| !self.trusted[part.page as usize]).collect();
         parts.sort_unstable_by_key(|part| part.page);
         parts.dedup();
         parts
+    }
+}
+
+impl Hazards {
+    fn now(writer: &Writer<'_>) -> Self {
+        Self { checks_requested: writer.kv_checks_requested(), is_sole_writer: writer.predecessors_have_ended() }
     }
 }
 

@@ -77,14 +77,14 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let scheduler = Scheduler::new(pool, &config.limits, config.tuning);
         // The last executor may have died between a commit and its announcement.
         announce();
-        let scheduled = vec![false; dims.slots];
+        let (scheduled, checker) = (vec![false; dims.slots], PageChecker::new(dims.pages, &writer));
         let mut engine = Self {
             journal,
             heartbeat,
             writer,
             scheduler,
             device,
-            checker: PageChecker::new(dims.pages),
+            checker,
             config,
             scheduled,
             is_stalled: false,
@@ -316,13 +316,14 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let batch = Batch { spans: batch::spans(&self.scheduler, plan, &tokens), outputs };
         let outcome = self.bookkeeping.exclude(|| {
             if launches_first { self.device.replace_outputs(&batch) } else { self.device.launch(&batch) }?;
+            let sampled = self.device.wait(&batch)?;
             if let Some(device) = self.device.in_flight_work()
                 && !self.checker.check_step(device, &mut self.writer, &batch.spans, &plan.work)?
             {
                 tracing::error!("a KV page differs from its checksum, so all are computed again");
                 self.writer.note_damage();
             }
-            self.device.wait(&batch)
+            Ok(sampled)
         });
         self.spent_outputs = batch.outputs;
         match outcome {

@@ -73,16 +73,51 @@ fn damage_by_a_dead_executors_step_is_found_however_late_and_stops_the_work_unti
 }
 
 #[test]
-fn old_positions_are_read_only_until_the_dead_executors_work_has_ended_and_after_a_request() {
+fn a_dead_executors_wild_write_to_only_the_new_position_of_a_step_is_found() {
     let memory = memory(10);
     let mut sim = streaming(&memory);
-    assert_eq!(sim.positions_summed(), 1);
+    sim.engine = None;
+    sim.step();
+    sim.hardware.borrow_mut().damages_row = Some(0);
+    sim.step();
+    assert_eq!(memory.journal.progress(0).unwrap().generated, 6);
+    assert_eq!(sim.finish_story(), 76);
+}
+
+#[test]
+fn a_step_that_reads_no_old_page_is_checked_if_the_dead_executors_work_ended_only_during_it() {
+    let memory @ Memory { journal, .. } = &memory(10);
+    let mut sim = Sim::new(memory, 4, 200);
+    sim.hardware.borrow_mut().work_outlives_process = true;
+    sim.step();
+    sim.engine = None;
+    journal.submit(0, &story(), &PROMPT);
+    sim.hardware.borrow_mut().damages_row = Some(33);
+    sim.step_with(|| assert!(journal.declare_ended_before(2)));
+    assert_eq!(sim.finish_story(), PROMPT.len());
+}
+
+#[test]
+fn a_first_executors_steps_read_no_page_for_a_checksum() {
+    let memory = memory(10);
+    let mut sim = streaming(&memory);
+    sim.finish_story();
+    memory.journal.submit(0, &story(), &PROMPT);
+    sim.run_until_idle();
+    assert_eq!((memory.journal.progress(0).unwrap().reused, sim.hardware.borrow().positions_summed), (64, 0));
+}
+
+#[test]
+fn pages_are_read_only_until_the_dead_executors_work_has_ended_and_after_a_request() {
+    let memory = memory(10);
+    let mut sim = streaming(&memory);
+    assert_eq!(sim.positions_summed(), 0);
     sim.engine = None;
     assert_eq!([(); 2].map(|()| sim.positions_summed()), [76, 77]);
     sim.end_old_work();
-    assert_eq!([(); 2].map(|()| sim.positions_summed()), [78, 1]);
+    assert_eq!([(); 2].map(|()| sim.positions_summed()), [78, 0]);
     memory.journal.request_kv_check();
-    assert_eq!([(); 2].map(|()| sim.positions_summed()), [80, 1]);
+    assert_eq!([(); 2].map(|()| sim.positions_summed()), [80, 0]);
     assert_eq!(sim.batches().len(), 12);
     sim.damage(3);
     memory.journal.request_kv_check();
@@ -110,6 +145,15 @@ fn an_idle_page_is_checked_when_it_is_next_used() {
 
 #[test]
 fn a_request_for_a_check_that_comes_during_a_step_holds_for_that_step() {
+    let memory = memory(10);
+    let mut sim = streaming(&memory);
+    sim.hardware.borrow_mut().damages_row = Some(0);
+    sim.step_with(|| memory.journal.request_kv_check());
+    assert_eq!(sim.finish_story(), 75);
+}
+
+#[test]
+fn a_request_for_a_check_that_comes_during_a_check_repeats_it() {
     /// Its page is damaged just after its first checksums.
     struct Unlucky<'a>(&'a Journal, u64);
     impl InFlightWork for Unlucky<'_> {
@@ -117,19 +161,20 @@ fn a_request_for_a_check_that_comes_during_a_step_holds_for_that_step() {
             unreachable!()
         }
 
-        fn checksums(&mut self, parts: &[PagePart]) -> Result<Vec<u64>, DeviceError> {
-            let sums = parts.iter().map(|part| self.1 * part.positions.len() as u64).collect();
-            if parts[0].positions.start == 1 {
-                self.1 += 1;
-                self.0.request_kv_check();
-            }
-            Ok(sums)
+        fn checksums(&mut self, _: &[PagePart]) -> Result<Vec<u64>, DeviceError> {
+            self.0.request_kv_check();
+            Ok(vec![std::mem::take(&mut self.1)])
+        }
+
+        fn written_checksums(&self) -> &[u64] {
+            &[7]
         }
     }
     let Memory { journal, .. } = &memory(5);
-    let (mut checker, mut device, mut writer) = (PageChecker::new(5), Unlucky(journal, 7), Writer::take_over(journal));
+    let (mut device, mut writer) = (Unlucky(journal, 7), Writer::take_over(journal));
+    let mut checker = PageChecker::new(5, &writer);
+    journal.request_kv_check();
     let work = [ScheduledSequence { sequence: 0, tokens: 1, draft: Vec::new(), pages_before: 1 }];
-    let step =
-        |start| checker.check_step(&mut device, &mut writer, &[Span { tokens: &[1], start, pages: &[2] }], &work);
-    assert_eq!([0, 1].map(step).map(Result::unwrap), [true, false]);
+    let spans = [Span { tokens: &[1], start: 0, pages: &[2] }];
+    assert!(!checker.check_step(&mut device, &mut writer, &spans, &work).unwrap());
 }

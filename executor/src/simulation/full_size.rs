@@ -59,6 +59,10 @@ impl InFlightWork for InstantDevice {
     fn checksums(&mut self, parts: &[PagePart]) -> Result<Vec<u64>, DeviceError> {
         Ok(parts.iter().map(|part| part.positions.len() as u64).collect())
     }
+
+    fn written_checksums(&self) -> &[u64] {
+        &[1; 4096]
+    }
 }
 
 struct Gpu {

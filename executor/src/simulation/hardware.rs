@@ -56,8 +56,11 @@ pub struct Hardware {
     pub hides_in_flight_work: bool,
     /// The cells that such work may still write.
     pub exposed: Vec<usize>,
-    /// Of the batch that was launched last: what each row has given, and the outputs as the device has them.
+    /// Such work goes wild: it damages this row of the next batch, between the row's store and its attention.
+    pub damages_row: Option<usize>,
+    /// Of the batch that was launched last: what each row has given and stored, and the outputs as the device has them.
     pub hashes: Vec<(DefaultHasher, u32)>,
+    pub written: Vec<u64>,
     pub outputs: Vec<Output>,
     /// Times that outputs came after their launch.
     pub late_outputs: usize,
@@ -66,7 +69,16 @@ pub struct Hardware {
     pub hides_damage: bool,
 }
 
-pub struct HashingDevice(pub Rc<RefCell<Hardware>>);
+pub struct HashingDevice {
+    hardware: Rc<RefCell<Hardware>>,
+    written_checksums: Vec<u64>,
+}
+
+impl HashingDevice {
+    pub fn new(hardware: &Rc<RefCell<Hardware>>) -> Self {
+        Self { hardware: Rc::clone(hardware), written_checksums: Vec::new() }
+    }
+}
 
 pub fn cell_of(pages: &[u32], position: usize) -> usize {
     pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
@@ -89,6 +101,10 @@ impl Hardware {
         outcome
     }
 
+    fn checksum(&self, cell: u32, position: usize) -> u64 {
+        if self.hides_damage { 0 } else { u64::from(cell) * (2 * (position % PAGE_TOKENS) as u64 + 1) }
+    }
+
     /// For each position, a hash of the sequence up to there as the pages have it, and the token to echo.
     fn compute(&mut self, span: &Span<'_>) -> Vec<(DefaultHasher, u32)> {
         let mut hasher = DefaultHasher::new();
@@ -97,13 +113,15 @@ impl Hardware {
             if token == POISON {
                 resume_unwind(Box::new(Death::Crashed));
             }
-            self.kv[cell_of(span.pages, position)] = token;
+            let (cell, is_damaged) = (cell_of(span.pages, position), self.damages_row == Some(self.written.len()));
+            self.kv[cell] = if is_damaged { DAMAGE } else { token };
+            self.written.push(self.checksum(token, position));
             if self.positions_until_kill == Some(0) {
                 KILL_AFTER_WRITES.set(Some(0));
             }
             self.positions_until_kill = self.positions_until_kill.and_then(|positions| positions.checked_sub(1));
             after_write();
-            token.hash(&mut hasher);
+            self.kv[cell].hash(&mut hasher);
             (hasher.clone(), self.kv[cell_of(span.pages, (position + 1).saturating_sub(ECHO_DISTANCE))])
         };
         (span.start..).zip(span.tokens).map(compute).collect()
@@ -116,8 +134,9 @@ impl Device for HashingDevice {
     }
 
     fn launch(&mut self, batch: &Batch<'_>) -> Result<(), DeviceError> {
-        let hardware = &mut *self.0.borrow_mut();
+        let hardware = &mut *self.hardware.borrow_mut();
         hardware.batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
+        hardware.written.clear();
         let spans = || batch.spans.iter();
         let cells = spans().flat_map(|span| (span.start..).take(span.tokens.len()).map(|at| cell_of(span.pages, at)));
         hardware.hashes = hardware.writing(cells, |hardware| spans().flat_map(|span| hardware.compute(span)).collect());
@@ -126,7 +145,7 @@ impl Device for HashingDevice {
     }
 
     fn replace_outputs(&mut self, batch: &Batch<'_>) -> Result<(), DeviceError> {
-        let Hardware { outputs, late_outputs, .. } = &mut *self.0.borrow_mut();
+        let Hardware { outputs, late_outputs, .. } = &mut *self.hardware.borrow_mut();
         assert!(outputs.iter().map(|output| output.row).eq(batch.outputs.iter().map(|output| output.row)));
         outputs.clone_from(&batch.outputs);
         *late_outputs += 1;
@@ -134,7 +153,8 @@ impl Device for HashingDevice {
     }
 
     fn wait(&mut self, _: &Batch<'_>) -> Result<Vec<Option<SampledToken>>, DeviceError> {
-        let Hardware { hashes, outputs, .. } = &*self.0.borrow();
+        let Hardware { hashes, written, outputs, .. } = &*self.hardware.borrow();
+        self.written_checksums.clone_from(written);
         let choose = |output: &Output| {
             let (mut hasher, echo) = hashes[output.row].clone();
             let input = match &output.pick {
@@ -159,12 +179,12 @@ impl Device for HashingDevice {
 
     /// For vectors of one value.
     fn encode(&mut self, batch: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
-        self.0.borrow_mut().batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
+        self.hardware.borrow_mut().batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
         Ok(vec![1.0; batch.rows()])
     }
 
     fn in_flight_work(&mut self) -> Option<&mut dyn InFlightWork> {
-        let is_known = self.0.borrow().work_outlives_process && !self.0.borrow().hides_in_flight_work;
+        let is_known = self.hardware.borrow().work_outlives_process && !self.hardware.borrow().hides_in_flight_work;
         is_known.then_some(self)
     }
 }
@@ -172,7 +192,7 @@ impl Device for HashingDevice {
 impl InFlightWork for HashingDevice {
     fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
         let cells = |page: u32| page as usize * PAGE_TOKENS..(page as usize + 1) * PAGE_TOKENS;
-        self.0.borrow_mut().writing(pairs.iter().flat_map(|&(_, to)| cells(to)), |hardware| {
+        self.hardware.borrow_mut().writing(pairs.iter().flat_map(|&(_, to)| cells(to)), |hardware| {
             for &(from, to) in pairs {
                 hardware.kv.copy_within(cells(from), cells(to).start);
                 after_write();
@@ -182,10 +202,14 @@ impl InFlightWork for HashingDevice {
     }
 
     fn checksums(&mut self, parts: &[PagePart]) -> Result<Vec<u64>, DeviceError> {
-        let hardware = &mut *self.0.borrow_mut();
+        let hardware = &mut *self.hardware.borrow_mut();
+        assert!(!parts.is_empty(), "a launch is wasted");
         hardware.positions_summed += parts.iter().map(|part| part.positions.len()).sum::<usize>();
-        let weigh = |page: u32, at: usize| u64::from(hardware.kv[cell_of(&[page], at)]) * (2 * at as u64 + 1);
-        let sum = |part: &PagePart| part.positions.clone().map(|at| weigh(part.page, at)).sum();
-        Ok(parts.iter().map(|part| if hardware.hides_damage { 0 } else { sum(part) }).collect())
+        let weigh = |page: u32, at: usize| hardware.checksum(hardware.kv[cell_of(&[page], at)], at);
+        Ok(parts.iter().map(|part| part.positions.clone().map(|at| weigh(part.page, at)).sum()).collect())
+    }
+
+    fn written_checksums(&self) -> &[u64] {
+        &self.written_checksums
     }
 }

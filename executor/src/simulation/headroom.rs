@@ -123,7 +123,7 @@ fn an_encoders_steps_are_short_beside_a_quiet_tenant_and_full_otherwise() {
     let (journal, heartbeat) = (Journal::create(dims).unwrap(), Heartbeat::create(3).unwrap());
     let hardware = Rc::new(RefCell::new(Hardware::default()));
     let encoder = Encoder {
-        device: Box::new(HashingDevice(Rc::clone(&hardware))),
+        device: Box::new(HashingDevice::new(&hardware)),
         capacity: Capacity { rows: 200, sequences: 32, context: CONTEXT, adjustments: 0 },
         vocabulary: VOCABULARY,
         row_width: 1,

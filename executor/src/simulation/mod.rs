@@ -89,6 +89,11 @@ impl<'a> Sim<'a> {
 
     /// One step, by a new executor if the last one has died. Says whether there may be more to do.
     fn step(&mut self) -> bool {
+        self.step_with(|| ())
+    }
+
+    /// The same. If it has work, `meanwhile` happens once that is planned.
+    fn step_with(&mut self, meanwhile: impl FnOnce()) -> bool {
         {
             let Hardware { kv, exposed, .. } = &mut *self.hardware.borrow_mut();
             exposed.iter().for_each(|&cell| kv[cell] = u32::MAX);
@@ -105,11 +110,12 @@ impl<'a> Sim<'a> {
                     compiler: Box::new(compile),
                     await_mapping: Box::new(drop),
                 };
-                let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
+                let device = Box::new(HashingDevice::new(&self.hardware));
                 Engine::take_over(self.journal, self.heartbeat, device, config, (|| ()) as fn()).unwrap()
             });
-            engine.step(drop).unwrap()
+            engine.step(|_| meanwhile()).unwrap()
         });
+        self.hardware.borrow_mut().damages_row = None;
         if let Err(death) = stepped {
             self.engine = None;
             self.deaths.push(death);

@@ -125,6 +125,9 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
                 kv[cell] = DAMAGE;
                 sim.engine.take_if(|_| exposed.is_empty());
             }
+            6 if !sim.hardware.borrow().exposed.is_empty() && rng.u8(..4) == 0 => {
+                sim.hardware.borrow_mut().damages_row = Some(rng.usize(..4));
+            }
             _ if step % 16 == 15 => sim.engine = None,
             _ => {}
         }
