@@ -26,6 +26,11 @@ pub trait Device {
         Ok(())
     }
 
+    /// Whether the device is still working by itself on the launched batch. It does not wait.
+    fn is_running(&mut self) -> Result<bool, DeviceError> {
+        Ok(false)
+    }
+
     /// The second half, for the batch that was launched last, with its final outputs.
     fn wait(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<SampledToken>>, DeviceError> {
         self.run(batch)

@@ -131,10 +131,21 @@ impl Sequence {
         &self.prefixes[..pages]
     }
 
+    /// Makes the prefixes of all its full pages before they are asked for.
+    pub fn hash_pages(&mut self) {
+        self.prefixes(self.tokens.len() / PAGE_TOKENS);
+    }
+
+    /// Indexes its tokens before a draft is asked for.
+    pub fn start_proposer(&mut self) {
+        let tokens_max = self.prompt_len + self.request.max_tokens;
+        self.proposer.get_or_insert_with(|| NgramProposer::new(&self.tokens, tokens_max));
+    }
+
     /// The token that may follow `draft`, and its chance.
     pub fn propose(&mut self, draft: &[u32]) -> Option<(u32, f32)> {
-        let tokens_max = self.prompt_len + self.request.max_tokens;
-        self.proposer.get_or_insert_with(|| NgramProposer::new(&self.tokens, tokens_max)).propose(&self.tokens, draft)
+        self.start_proposer();
+        self.proposer.as_ref()?.propose(&self.tokens, draft)
     }
 
     pub fn generated(&self) -> usize {

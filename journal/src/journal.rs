@@ -101,6 +101,11 @@ impl Journal {
         SlotRef { slot, request_number }
     }
 
+    /// That of the newest request. It is raised before that request appears in its slot, if it ever does.
+    pub fn last_request_number(&self) -> RequestNumber {
+        RequestNumber(self.header().last_request_number.load(Acquire))
+    }
+
     /// Records that nobody wants more of this slot's request: it has been answered, or given up.
     pub fn close(&self, slot: usize) {
         self.set(&self.slot(slot).closed, self.request_number(slot).0);

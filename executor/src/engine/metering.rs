@@ -40,6 +40,10 @@ impl<D: Device> Device for MeteredDevice<'_, D> {
         self.device.replace_outputs(batch)
     }
 
+    fn is_running(&mut self) -> Result<bool, DeviceError> {
+        self.device.is_running()
+    }
+
     fn wait(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<SampledToken>>, DeviceError> {
         self.device.wait(batch).inspect(|_| self.count(batch, self.launched_at))
     }

@@ -1,16 +1,17 @@
-//! The step loop: read the journal, schedule, run the batch, commit.
+//! The step loop: read the journal, schedule, run the batch, commit. While a batch runs, it prepares the next.
 
 mod batch;
 pub mod checksums;
 mod embedding;
 pub mod grammar_compiler;
+mod intake;
 mod metering;
 mod request_check;
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
-use standfast_control::{BIASES_MAX, Limits, Verdict, WEIGHTS};
+use standfast_control::{Limits, Verdict};
 use standfast_device::{Batch, Device, DeviceError, Output, PAGE_TOKENS, SampledToken};
 use standfast_journal::{
     Damaged, EndReason, Extent, Fenced, Heartbeat, Journal, PrefixHash, Progress, SlotRef, Writer,
@@ -19,12 +20,13 @@ use standfast_journal::{
 use self::checksums::PageChecker;
 pub use self::embedding::{EmbeddingEngine, Encoder};
 use self::grammar_compiler::Compiler;
+use self::intake::{Intake, read_sequence};
 use self::metering::Bookkeeping;
 pub use self::metering::MeteredDevice;
 use self::request_check::check_request;
 use crate::runtime::kv_mapping::AwaitMapping;
 use crate::scheduler::{KvPagePool, Plan, ScheduledSequence, Scheduler, Tuning};
-use crate::sequence::{GrammarState, Sequence};
+use crate::sequence::Sequence;
 
 pub struct EngineConfig {
     pub vocabulary: usize,
@@ -46,8 +48,7 @@ pub struct Engine<'a, F> {
     device: Box<dyn Device>,
     checker: PageChecker,
     config: EngineConfig,
-    /// For each slot, whether the scheduler has its sequence.
-    scheduled: Vec<bool>,
+    intake: Intake<'a>,
     /// Too few pages are free to leave the quarantined ones, so no step runs until the previous executor's work has
     /// ended.
     is_stalled: bool,
@@ -77,7 +78,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let scheduler = Scheduler::new(pool, &config.limits, config.tuning);
         // The last executor may have died between a commit and its announcement.
         announce();
-        let (scheduled, checker) = (vec![false; dims.slots], PageChecker::new(dims.pages, &writer));
+        let checker = PageChecker::new(dims.pages, &writer);
         let mut engine = Self {
             journal,
             heartbeat,
@@ -86,7 +87,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             device,
             checker,
             config,
-            scheduled,
+            intake: Intake::new(journal),
             is_stalled: false,
             extent: None,
             filled: Vec::new(),
@@ -194,10 +195,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
     }
 
     fn read_journal(&mut self) {
-        for slot in 0..self.scheduled.len() {
-            if !self.scheduled[slot] && self.journal.is_live(slot) {
-                self.add_request(self.journal.slot_ref(slot), self.journal.progress(slot));
-            }
+        for (slot, read_ahead) in self.intake.take() {
+            self.add_request(self.journal.slot_ref(slot), self.journal.progress(slot), read_ahead);
         }
         for index in (0..self.scheduler.sequences().len()).rev() {
             let sequence = self.scheduler.sequence_mut(index);
@@ -215,13 +214,14 @@ impl<'a, F: Fn()> Engine<'a, F> {
         check_request(self.journal, slot_ref, progress).map_err(|end| self.end(slot_ref, progress, end)).ok()
     }
 
-    fn add_request(&mut self, slot_ref: SlotRef, recorded: Option<Progress>) {
+    fn add_request(&mut self, slot_ref: SlotRef, recorded: Option<Progress>, read_ahead: Option<Sequence>) {
         let progress = recorded.unwrap_or_default();
         if self.check_request(slot_ref, progress).is_none() {
             return;
         }
         self.heartbeat.begin(0, self.journal.task(slot_ref.slot, progress, 0));
-        match self.restore(slot_ref, progress) {
+        let read_ahead = read_ahead.filter(|sequence| sequence.slot_ref == slot_ref && recorded.is_none());
+        match read_ahead.map_or_else(|| self.restore(slot_ref, progress), Ok) {
             Ok(mut sequence) => {
                 sequence.reused = recorded.map(|progress| progress.reused);
                 self.add_sequence(sequence, progress);
@@ -236,31 +236,12 @@ impl<'a, F: Fn()> Engine<'a, F> {
     }
 
     fn restore(&self, slot_ref: SlotRef, progress: Progress) -> Result<Sequence, Damaged> {
-        let (request, prompt_len) = (self.journal.request(slot_ref.slot)?, self.journal.prompt_len(slot_ref.slot));
-        let tokens = self.journal.tokens(slot_ref.slot, 0..prompt_len + progress.generated)?;
-        let mut named_tokens = tokens.iter().chain(request.logit_bias.iter().map(|(token, _)| token));
-        let is_valid = prompt_len > request.replied_tokens
-            && progress.generated < request.max_tokens
-            && request.max_tokens <= self.journal.dims().context - prompt_len
-            && request.logprobs.is_none_or(|top| top <= standfast_journal::TOP_LOGPROBS_MAX)
-            && (request.logprobs.is_some() || !request.scores_prompt)
-            && WEIGHTS.contains(&request.weight)
-            && request.logit_bias.len() <= BIASES_MAX
-            && named_tokens.all(|&token| (token as usize) < self.config.vocabulary);
-        if !is_valid {
-            return Err(Damaged);
-        }
-        let (prompt, reply) = tokens.split_at(prompt_len);
-        let mut sequence = Sequence::new(slot_ref, request, prompt, reply);
-        if let Some(grammar) = sequence.request.grammar.take() {
-            let reply = &tokens[prompt_len - sequence.request.replied_tokens..];
-            sequence.grammar =
-                GrammarState::Compiling((self.config.compiler)(&sequence.request.tenant, &grammar, reply));
-        }
+        let mut sequence = read_sequence(self.journal, &self.config, slot_ref, progress)?;
+        let tokens = sequence.tokens.len();
         // If its page table fails any check, a sequence starts without pages and prefills again.
-        let covered = if progress.cached + 1 == tokens.len() { progress.cached } else { tokens.len() };
-        if progress.cached < tokens.len()
-            && (covered.div_ceil(PAGE_TOKENS)..=tokens.len().div_ceil(PAGE_TOKENS)).contains(&progress.pages)
+        let covered = if progress.cached + 1 == tokens { progress.cached } else { tokens };
+        if progress.cached < tokens
+            && (covered.div_ceil(PAGE_TOKENS)..=tokens.div_ceil(PAGE_TOKENS)).contains(&progress.pages)
             && let Some(pages) =
                 self.writer.recover_pages(slot_ref, progress.pages, sequence.prefixes(progress.cached / PAGE_TOKENS))
         {
@@ -271,7 +252,6 @@ impl<'a, F: Fn()> Engine<'a, F> {
 
     fn add_sequence(&mut self, sequence: Sequence, recorded: Progress) {
         let slot_ref = sequence.slot_ref;
-        self.scheduled[slot_ref.slot] = true;
         let kept = self.scheduler.add(sequence, self.journal.served(slot_ref)).progress();
         if kept != recorded {
             self.writer.stage(slot_ref, kept);
@@ -305,17 +285,81 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.journal.counters().steps.fetch_add(1, Relaxed);
         self.journal.counters().rows.fetch_add(tokens.len() as u64, Relaxed);
 
+        let outcome = self.launch(plan, &tokens).and_then(|outputs| {
+            self.prepare_next_step(plan)?;
+            self.wait(plan, &tokens, outputs)
+        });
+        match outcome {
+            Err(error @ DeviceError::KvMemory(_)) => {
+                tracing::error!("{error}");
+                Ok(None)
+            }
+            outcome => outcome.map(Some),
+        }
+    }
+
+    fn launch(&mut self, plan: &Plan, tokens: &[u32]) -> Result<Vec<Output>, DeviceError> {
         let launches_first = batch::has_slow_sampling(&self.scheduler, plan);
         if launches_first {
             let outputs = batch::placeholders(&self.scheduler, plan);
-            let batch = Batch { spans: batch::spans(&self.scheduler, plan, &tokens), outputs };
+            let batch = Batch { spans: batch::spans(&self.scheduler, plan, tokens), outputs };
             self.bookkeeping.exclude(|| self.device.launch(&batch))?;
         }
         self.spent_outputs.clear();
         let outputs = batch::outputs(&mut self.scheduler, plan, || self.heartbeat.beat());
-        let batch = Batch { spans: batch::spans(&self.scheduler, plan, &tokens), outputs };
+        let batch = Batch { spans: batch::spans(&self.scheduler, plan, tokens), outputs };
+        self.bookkeeping.exclude(|| {
+            if launches_first { self.device.replace_outputs(&batch) } else { self.device.launch(&batch) }
+        })?;
+        Ok(batch.outputs)
+    }
+
+    /// Does what needs none of the `running` step's tokens, until that step ends. It writes nothing to the journal,
+    /// and does not beat, or a stream of new requests would hide a device that hangs.
+    fn prepare_next_step(&mut self, running: &Plan) -> Result<(), DeviceError> {
+        // A crash in here counts against the running step. It would be a suspect's last.
+        if running.work.iter().any(|work| self.scheduler.sequences()[work.sequence].is_suspect) {
+            return Ok(());
+        }
+        for work in &running.work {
+            let sequence = self.scheduler.sequence_mut(work.sequence);
+            sequence.hash_pages();
+            let ends_prefill = work.tokens > 1 && work.tokens == sequence.uncached();
+            if self.config.speculates && ends_prefill && sequence.request.max_tokens > 1 {
+                sequence.start_proposer();
+            }
+        }
+        if self.device.is_running()? {
+            self.scheduler.plan_ahead(running);
+            while self.await_request()? {
+                self.intake.read_ahead(&self.config);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns true if there is a request to read, and false as soon as the device has finished. Most requests arrive
+    /// well after a launch, so it polls, as a GPU's driver does when it waits.
+    fn await_request(&mut self) -> Result<bool, DeviceError> {
+        self.bookkeeping.exclude(|| {
+            while self.device.is_running()? {
+                if self.intake.has_work() {
+                    return Ok(true);
+                }
+                std::thread::yield_now();
+            }
+            Ok(false)
+        })
+    }
+
+    fn wait(
+        &mut self,
+        plan: &Plan,
+        tokens: &[u32],
+        outputs: Vec<Output>,
+    ) -> Result<Vec<Option<SampledToken>>, DeviceError> {
+        let batch = Batch { spans: batch::spans(&self.scheduler, plan, tokens), outputs };
         let outcome = self.bookkeeping.exclude(|| {
-            if launches_first { self.device.replace_outputs(&batch) } else { self.device.launch(&batch) }?;
             let sampled = self.device.wait(&batch)?;
             if let Some(device) = self.device.in_flight_work()
                 && !self.checker.check_step(device, &mut self.writer, &batch.spans, &plan.work)?
@@ -326,13 +370,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             Ok(sampled)
         });
         self.spent_outputs = batch.outputs;
-        match outcome {
-            Err(error @ DeviceError::KvMemory(_)) => {
-                tracing::error!("{error}");
-                Ok(None)
-            }
-            outcome => outcome.map(Some),
-        }
+        outcome
     }
 
     fn apply(&mut self, plan: &Plan, sampled: Option<Vec<Option<SampledToken>>>) {
@@ -385,7 +423,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
 
     fn end(&mut self, slot_ref: SlotRef, progress: Progress, end: EndReason) {
         self.scheduler.remove(slot_ref.slot);
-        self.scheduled[slot_ref.slot] = false;
+        self.intake.forget(slot_ref.slot);
         self.writer.stage(slot_ref, Progress { cached: 0, pages: 0, end: Some(end), ..progress });
     }
 

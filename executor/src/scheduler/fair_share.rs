@@ -8,9 +8,10 @@ const CREDIT_MAX: f64 = 256.0;
 /// Beyond this, the lead of a tenant that has left is forgotten.
 const ACCOUNTS_KEPT: usize = 1024;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct FairShare(Vec<Account>);
 
+#[derive(Clone)]
 pub struct Account {
     tenant: String,
     /// The weight of its latest request.

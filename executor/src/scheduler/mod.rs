@@ -5,6 +5,7 @@ mod drafts;
 mod fair_share;
 mod headroom;
 mod kv_pool;
+mod next_step;
 mod planner;
 mod tuning;
 
@@ -20,6 +21,7 @@ pub use self::headroom::QUIET_STEPS_KEPT;
 #[cfg(test)]
 pub use self::headroom::RowCosts;
 pub use self::kv_pool::KvPagePool;
+use self::next_step::NextStep;
 use self::planner::{Planner, RecentQuiet};
 pub use self::tuning::Tuning;
 use crate::sequence::Sequence;
@@ -34,6 +36,13 @@ pub struct Scheduler {
     prefill_chunk: usize,
     tuning: Tuning,
     recent_quiet: Option<RecentQuiet>,
+    next_step: Option<NextStep>,
+}
+
+#[cfg(test)]
+thread_local! {
+    /// Nothing else tells a plan that was made ahead from a fresh one.
+    pub static PLANS_ADOPTED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
 /// One step. Sequences are named by their index in [`Scheduler::sequences`].
@@ -91,6 +100,7 @@ impl Scheduler {
             prefill_chunk,
             tuning,
             recent_quiet: None,
+            next_step: None,
         }
     }
 
@@ -206,9 +216,10 @@ impl Scheduler {
     /// Plans one forward pass: for the oldest sequence that is suspected of a crash, alone, or else for all that are
     /// not.
     pub fn schedule(&mut self) -> Plan {
-        self.steps += 1;
-        self.shares.lift();
-        self.recent_quiet.take_if(|quiet| self.steps > quiet.until_step || self.sequences.is_empty());
+        if let Some(plan) = self.adopt_next_step() {
+            return plan;
+        }
+        self.begin_step();
         for suspect in 0..self.sequences.len() {
             if self.sequences[suspect].is_suspect && !self.sequences[suspect].awaits_matcher() {
                 let plan = Planner::plan(self, |index, _| index == suspect);
@@ -218,6 +229,12 @@ impl Scheduler {
             }
         }
         Planner::plan(self, |_, sequence| !sequence.is_suspect && !sequence.awaits_matcher())
+    }
+
+    fn begin_step(&mut self) {
+        self.steps += 1;
+        self.shares.lift();
+        self.recent_quiet.take_if(|quiet| self.steps > quiet.until_step || self.sequences.is_empty());
     }
 
     /// The cached pages that a waiting sequence could begin with. Its last token is always computed, for the logits.

@@ -15,6 +15,8 @@ const SLOTS: usize = 512;
 /// 68 GB.
 const PAGES: usize = 16_200;
 const VOCABULARY: u32 = 128_256;
+/// So many times a step is found to be running.
+const POLLS: usize = 8;
 
 #[derive(Default)]
 struct Record {
@@ -22,6 +24,7 @@ struct Record {
     /// The thread's processor time from the end of each step to the launch of the next.
     gaps: Vec<Duration>,
     idle_since: Duration,
+    polls_left: usize,
 }
 
 struct InstantDevice(Rc<RefCell<Record>>, fastrand::Rng);
@@ -36,10 +39,16 @@ impl Device for InstantDevice {
     }
 
     fn launch(&mut self, batch: &Batch<'_>) -> Result<(), DeviceError> {
-        let Record { rows, gaps, idle_since } = &mut *self.0.borrow_mut();
+        let Record { rows, gaps, idle_since, polls_left } = &mut *self.0.borrow_mut();
         gaps.push(thread_time() - *idle_since);
         rows.push(batch.rows());
+        *polls_left = POLLS;
         Ok(())
+    }
+
+    fn is_running(&mut self) -> Result<bool, DeviceError> {
+        let Record { polls_left, .. } = &mut *self.0.borrow_mut();
+        Ok(std::mem::replace(polls_left, polls_left.saturating_sub(1)) > 0)
     }
 
     fn encode(&mut self, _: &Batch<'_>) -> Result<Vec<f32>, DeviceError> {
@@ -172,6 +181,19 @@ fn soak_the_hosts_time_between_steps_and_in_a_takeover() {
             assert!(rows.len() == 200 && rows.iter().all(|&rows| rows >= streams));
             let (intake, prompts, decodes) = (prompts[0], median(prompts), median(gaps));
             println!("{streams} streams, {penalties}: intake {intake:?}, prompts {prompts:?}, decodes {decodes:?}");
+            if streams == 256 {
+                // Or the prompt would have to wait.
+                gpu.memory.journal.close(0);
+            }
+            let arrival = |_| {
+                engine.step(|_| gpu.submit(SLOTS - 1..SLOTS, &request("a", 4), 8000)).unwrap();
+                let Record { rows, gaps, .. } = gpu.steps(&mut engine, 9);
+                assert!(rows[1] >= 2048 && gpu.memory.journal.progress(SLOTS - 1).unwrap().end.is_some());
+                (gaps[1], gaps[2..].iter().copied().max().unwrap())
+            };
+            let (first, later) = (0..21).map(arrival).unzip();
+            let (first, later) = (median(first), median(later));
+            println!("  with a prompt of 8,000 tokens: first step {first:?}, slowest of the next {later:?}");
         }
     }
     let gpu = Gpu::new();

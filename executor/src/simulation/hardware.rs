@@ -1,6 +1,7 @@
 //! A device whose every token depends on all that its KV pages hold, and the countdown that makes a process crash.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
@@ -62,6 +63,10 @@ pub struct Hardware {
     pub hashes: Vec<(DefaultHasher, u32)>,
     pub written: Vec<u64>,
     pub outputs: Vec<Output>,
+    /// So many times each batch is found to be running, after the `events`.
+    pub polls: usize,
+    /// Each time that the executor asks whether the batch is running, one of these happens first.
+    pub events: VecDeque<Box<dyn FnOnce()>>,
     /// Times that outputs came after their launch.
     pub late_outputs: usize,
     pub positions_summed: usize,
@@ -72,11 +77,12 @@ pub struct Hardware {
 pub struct HashingDevice {
     hardware: Rc<RefCell<Hardware>>,
     written_checksums: Vec<u64>,
+    polls_left: usize,
 }
 
 impl HashingDevice {
     pub fn new(hardware: &Rc<RefCell<Hardware>>) -> Self {
-        Self { hardware: Rc::clone(hardware), written_checksums: Vec::new() }
+        Self { hardware: Rc::clone(hardware), written_checksums: Vec::new(), polls_left: 0 }
     }
 }
 
@@ -137,6 +143,7 @@ impl Device for HashingDevice {
         let hardware = &mut *self.hardware.borrow_mut();
         hardware.batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
         hardware.written.clear();
+        self.polls_left = hardware.polls;
         let spans = || batch.spans.iter();
         let cells = spans().flat_map(|span| (span.start..).take(span.tokens.len()).map(|at| cell_of(span.pages, at)));
         hardware.hashes = hardware.writing(cells, |hardware| spans().flat_map(|span| hardware.compute(span)).collect());
@@ -150,6 +157,18 @@ impl Device for HashingDevice {
         outputs.clone_from(&batch.outputs);
         *late_outputs += 1;
         Ok(())
+    }
+
+    fn is_running(&mut self) -> Result<bool, DeviceError> {
+        // It is no write, but a kill can fall here too.
+        after_write();
+        let event = self.hardware.borrow_mut().events.pop_front();
+        match event {
+            Some(event) => event(),
+            None if self.polls_left == 0 => return Ok(false),
+            None => self.polls_left -= 1,
+        }
+        Ok(true)
     }
 
     fn wait(&mut self, _: &Batch<'_>) -> Result<Vec<Option<SampledToken>>, DeviceError> {

@@ -6,6 +6,7 @@ mod fairness;
 mod full_size;
 mod hardware;
 mod headroom;
+mod overlap;
 mod random_faults;
 mod scenarios;
 
@@ -66,7 +67,7 @@ fn memory_with(slots: usize, pages: usize) -> Memory {
 impl<'a> Sim<'a> {
     fn new(Memory { journal, heartbeat }: &'a Memory, max_running: u16, prompt_chunk: u16) -> Self {
         let (max_running, prompt_chunk) = (max_running.try_into().ok(), prompt_chunk.try_into().ok());
-        let hardware = Hardware { kv: vec![0; journal.dims().pages * PAGE_TOKENS], ..Hardware::default() };
+        let hardware = Hardware { kv: vec![0; journal.dims().pages * PAGE_TOKENS], polls: 2, ..Hardware::default() };
         let (limits, hardware) =
             (Limits { max_running, prompt_chunk, ..Limits::default() }, Rc::new(RefCell::new(hardware)));
         Self {

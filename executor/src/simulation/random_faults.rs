@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use super::hardware::{KILL_AFTER_WRITES, POISON, WRITES};
 use super::*;
+use crate::scheduler::PLANS_ADOPTED;
 
 /// A request, and all that may come of it.
 struct Case {
@@ -32,6 +33,8 @@ struct FaultPlan {
     is_random: bool,
     kill_after_writes: Option<usize>,
     sabotage: Option<Sabotage>,
+    /// The device leaves no time to prepare the next step.
+    is_serial: bool,
 }
 
 #[derive(Default)]
@@ -43,6 +46,7 @@ struct Totals {
     cache_hits: usize,
     accepted_draft_tokens: u64,
     writes: usize,
+    batches: Vec<Vec<usize>>,
 }
 
 fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
@@ -94,9 +98,10 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
     WRITES.set(0);
     for step in 0..faults.steps {
         let slot = rng.usize(..SLOTS);
+        let (mut arrival, polls) = (None, if faults.is_serial { 0 } else { [3, 2, 3, 1, 0][step % 5] });
+        sim.hardware.borrow_mut().polls = polls;
         if journal.is_free(slot) {
-            let case = &cases[rng.usize(..cases.len())];
-            open[slot] = as_process(|| journal.submit(slot, &case.request, &case.prompt)).ok().map(|_| (case, 0));
+            arrival = Some(&cases[rng.usize(..cases.len())]);
         } else if open[slot].is_none() || sim.reply(slot).is_some() || rng.u8(..60) == 0 {
             // A slot that a dead gateway has filled but not recorded, an answer, or a hang-up.
             let end = open[slot].take().and_then(|_| sim.reply(slot)).map(|(_, end)| end);
@@ -104,6 +109,15 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
             totals.cache_hits += usize::from(end.is_some() && journal.progress(slot).unwrap().reused > 0);
             totals.failures += usize::from(end == Some(EndReason::Failed));
             let _ = as_process(|| journal.close(slot));
+        }
+        let mut submit = || {
+            if let Some(case) = arrival.take() {
+                open[slot] = as_process(|| journal.submit(slot, &case.request, &case.prompt)).ok().map(|_| (case, 0));
+            }
+        };
+        // The others arrive during the step, or after one that had no work.
+        if step % 2 == 0 {
+            submit();
         }
         match rng.u8(..12) {
             0 if rng.bool() => sim.end_old_work(),
@@ -131,7 +145,8 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
             _ if step % 16 == 15 => sim.engine = None,
             _ => {}
         }
-        sim.step();
+        sim.step_with(&mut submit);
+        submit();
         sim.audit_pages();
         audit_tokens(journal, &mut open);
     }
@@ -145,6 +160,7 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
     Totals {
         preemptions: counters.preemptions.load(Relaxed),
         accepted_draft_tokens: counters.accepted_draft_tokens.load(Relaxed),
+        batches: sim.batches(),
         ..totals
     }
 }
@@ -190,22 +206,36 @@ pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) -> bool {
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing() {
-    let (mut kills, mut rarest) = (0, [0; 3]);
+    let (mut kills, mut rarest) = (0, [0; 4]);
     let has_run_all = for_each_seed(6, |seed| {
         let (cases, calm) = (cases(seed, 30, false), FaultPlan { steps: 60, ..FaultPlan::default() });
+        PLANS_ADOPTED.set(0);
         let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, .. } = play(seed, &cases, calm);
+        let adopted = PLANS_ADOPTED.get() as u64;
         (0..writes).for_each(|write| _ = play(seed, &cases, FaultPlan { kill_after_writes: Some(write), ..calm }));
         kills += writes;
         rarest
             .iter_mut()
-            .zip([preemptions, cache_hits as u64, accepted_draft_tokens])
+            .zip([preemptions, cache_hits as u64, accepted_draft_tokens, adopted])
             .for_each(|(sum, more)| *sum += more);
     });
     println!("{kills} kills");
     assert!(
         !has_run_all || kills > 5000 && !rarest.contains(&0),
-        "{kills} kills and {rarest:?} preemptions, cache hits and accepted drafts prove too little"
+        "{kills} kills and {rarest:?} preemptions, cache hits, accepted drafts and plans made ahead prove too little"
     );
+}
+
+#[test]
+fn preparing_steps_ahead_changes_no_batch() {
+    PLANS_ADOPTED.set(0);
+    let has_run_all = for_each_seed(100, |seed| {
+        let (cases, calm) = (cases(seed, CONTEXT, false), FaultPlan { steps: 300, ..FaultPlan::default() });
+        let [serial, ahead] =
+            [true, false].map(|is_serial| play(seed, &cases, FaultPlan { is_serial, ..calm }).batches);
+        assert!(serial == ahead, "the batches differ");
+    });
+    assert!(!has_run_all || PLANS_ADOPTED.get() > 1000, "{} plans prove too little", PLANS_ADOPTED.get());
 }
 
 fn random_faults(seed: u64, sabotage: Option<Sabotage>) -> Totals {

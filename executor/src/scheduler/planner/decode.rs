@@ -20,12 +20,15 @@ impl Planner<'_> {
 
     pub(super) fn decode(&mut self, index: usize) {
         while self.scheduler.sequences[index].is_running() {
-            if self.scheduler.pages_missing(index) <= self.scheduler.pool.available() {
+            if self.scheduler.pages_missing(index) + self.promised_pages.len() <= self.scheduler.pool.available() {
                 let pages_before = self.scheduler.sequences[index].pages.len();
                 return self.assign(
                     ScheduledSequence { sequence: index, tokens: 1, draft: Vec::new(), pages_before },
                     DECODE_TOKEN_COST,
                 );
+            }
+            if self.give_up_if_tentative() {
+                return;
             }
             // No tenant loses its last sequence while another has two. So the oldest gets to its end, since the
             // pool holds a whole context.

@@ -25,6 +25,12 @@ pub struct Planner<'a> {
     overtake_pages_max: f64,
     /// The headroom has kept some work out of this step.
     has_held_back: bool,
+    /// It plans under a running step, and leaves the sequences and the pool as they are.
+    is_tentative: bool,
+    /// For each page that a tentative plan needs, the sequence that gets it.
+    promised_pages: Vec<usize>,
+    /// A tentative plan has come to an admission or a preemption.
+    has_given_up: bool,
 }
 
 /// A tenant with few and short requests, for whose sake others have been held back.
@@ -62,10 +68,23 @@ struct Queue {
 
 impl<'a> Planner<'a> {
     pub fn plan(scheduler: &'a mut Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> Plan {
+        let mut planner = Self::new(scheduler, takes_part);
+        planner.run();
+        planner.plan
+    }
+
+    /// For when no sequence is a suspect. Also returns the pages that the plan promises.
+    pub fn plan_tentatively(scheduler: &'a mut Scheduler) -> Option<(Plan, Vec<usize>)> {
+        let mut planner = Self { is_tentative: true, ..Self::new(scheduler, |_, sequence| !sequence.awaits_matcher()) };
+        planner.run();
+        (!planner.has_given_up).then_some((planner.plan, planner.promised_pages))
+    }
+
+    fn new(scheduler: &'a mut Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> Self {
         let queues = queues(&scheduler.sequences, takes_part);
         let is_shared = queues.len() > 1 || queues.values().any(|queue| !queue.decodes.is_empty());
         let divisor = if is_shared { scheduler.tuning.shared_chunk_divisor } else { 1 };
-        let planner = Self {
+        Self {
             plan: Plan::default(),
             queues,
             total_weight: scheduler.shares.total_weight(),
@@ -73,12 +92,14 @@ impl<'a> Planner<'a> {
             prefill_budget: scheduler.prefill_chunk.div_ceil(divisor),
             overtake_pages_max: f64::INFINITY,
             has_held_back: false,
+            is_tentative: false,
+            promised_pages: Vec::new(),
+            has_given_up: false,
             scheduler,
-        };
-        planner.run()
+        }
     }
 
-    fn run(mut self) -> Plan {
+    fn run(&mut self) {
         let (pace, least) = (self.pace(), self.least_demand());
         self.plan.headroom = self.headroom(least);
         let takers = self.queues.iter().filter(|(_, queue)| queue.takes_part);
@@ -104,7 +125,6 @@ impl<'a> Planner<'a> {
             self.scheduler.recent_quiet = Some(RecentQuiet { account, until_step });
         }
         self.plan.work.sort_by_key(|work| (work.tokens > 1, work.sequence));
-        self.plan
     }
 
     /// The bits of a number that is not negative sort as it does. In a tie, the quieter tenant goes first.
@@ -177,16 +197,27 @@ impl<'a> Planner<'a> {
     }
 
     fn assign(&mut self, work: ScheduledSequence, token_cost: f64) {
-        self.scheduler.take_missing_pages(work.sequence);
-        let sequence = &mut self.scheduler.sequences[work.sequence];
+        let missing = self.scheduler.pages_missing(work.sequence);
+        let gained = self.scheduler.sequences[work.sequence].pages.len() + missing - work.pages_before;
+        if self.is_tentative {
+            self.promised_pages.extend(std::iter::repeat_n(work.sequence, missing));
+        } else {
+            self.scheduler.take_missing_pages(work.sequence);
+            self.scheduler.sequences[work.sequence].last_step = self.scheduler.steps;
+        }
+        let sequence @ &Sequence { account, .. } = &self.scheduler.sequences[work.sequence];
         self.plan.use_room(sequence, work.tokens, token_cost.max(PREFILL_TOKEN_COST));
-        sequence.last_step = self.scheduler.steps;
-        let (account, gained) = (sequence.account, sequence.pages.len() - work.pages_before);
         let share = &mut self.scheduler.shares[account];
         share.served += work.tokens as f64 * token_cost / share.weight;
         self.plan.work.push(work);
         self.queue(account).pages += gained;
         self.queue(account).has_work = true;
+    }
+
+    /// Call it before an admission or a preemption, which must not happen if it returns true.
+    fn give_up_if_tentative(&mut self) -> bool {
+        self.has_given_up = self.is_tentative;
+        self.has_given_up
     }
 
     fn queue(&mut self, account: usize) -> &mut Queue {

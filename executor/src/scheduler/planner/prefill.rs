@@ -56,6 +56,7 @@ impl Planner<'_> {
             || !has_room
             || !may_pass
             || !self.plan.preempted.is_empty()
+            || self.give_up_if_tentative()
             || self.scheduler.awaits_sibling(index)
         {
             return false;
