@@ -6,6 +6,7 @@ mod fairness;
 mod full_size;
 mod hardware;
 mod headroom;
+mod overlap;
 mod random_faults;
 mod scenarios;
 
@@ -66,7 +67,7 @@ fn memory_with(slots: usize, pages: usize) -> Memory {
 impl<'a> Sim<'a> {
     fn new(Memory { journal, heartbeat }: &'a Memory, max_running: u16, prompt_chunk: u16) -> Self {
         let (max_running, prompt_chunk) = (max_running.try_into().ok(), prompt_chunk.try_into().ok());
-        let hardware = Hardware { kv: vec![0; journal.dims().pages * PAGE_TOKENS], ..Hardware::default() };
+        let hardware = Hardware { kv: vec![0; journal.dims().pages * PAGE_TOKENS], polls: 2, ..Hardware::default() };
         let (limits, hardware) =
             (Limits { max_running, prompt_chunk, ..Limits::default() }, Rc::new(RefCell::new(hardware)));
         Self {
@@ -89,6 +90,11 @@ impl<'a> Sim<'a> {
 
     /// One step, by a new executor if the last one has died. Says whether there may be more to do.
     fn step(&mut self) -> bool {
+        self.step_with(|| ())
+    }
+
+    /// The same. If it has work, `meanwhile` happens once that is planned.
+    fn step_with(&mut self, meanwhile: impl FnOnce()) -> bool {
         {
             let Hardware { kv, exposed, .. } = &mut *self.hardware.borrow_mut();
             exposed.iter().for_each(|&cell| kv[cell] = u32::MAX);
@@ -105,11 +111,12 @@ impl<'a> Sim<'a> {
                     compiler: Box::new(compile),
                     await_mapping: Box::new(drop),
                 };
-                let device = Box::new(HashingDevice(Rc::clone(&self.hardware)));
+                let device = Box::new(HashingDevice::new(&self.hardware));
                 Engine::take_over(self.journal, self.heartbeat, device, config, (|| ()) as fn()).unwrap()
             });
-            engine.step(drop).unwrap()
+            engine.step(|_| meanwhile()).unwrap()
         });
+        self.hardware.borrow_mut().damages_row = None;
         if let Err(death) = stepped {
             self.engine = None;
             self.deaths.push(death);
