@@ -13,6 +13,7 @@
 struct CUstream_st {
     int device;
     Work queued;
+    unsigned queries = 0;
 };
 
 struct CUevent_st {
@@ -92,6 +93,14 @@ CUresult cuStreamSynchronize(CUstream stream) {
     NEEDS_CONTEXT;
     TRY(outside_capture());
     return run_queued(stream);
+}
+
+// Work seems to take a few queries, so that callers see both answers.
+CUresult cuStreamQuery(CUstream stream) {
+    NEEDS_CONTEXT;
+    TRY(outside_capture());
+    REQUIRE(stream->queued.empty() || ++stream->queries % 4 == 0, NOT_READY);
+    return stream->queued.empty() ? CUDA_SUCCESS : run_queued(stream);
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {

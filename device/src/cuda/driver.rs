@@ -281,6 +281,15 @@ impl Context {
         unsafe { call!(cuMemcpyAsync(to, from, bytes, self.stream)) }
     }
 
+    /// Whether any queued work has yet to end.
+    pub fn is_busy(&self) -> Result<bool> {
+        // SAFETY: the stream is this context's.
+        match unsafe { call!(cuStreamQuery(self.stream)) } {
+            Err(CudaError::Call { code: CUresult::CUDA_ERROR_NOT_READY, .. }) => Ok(true),
+            outcome => outcome.map(|()| false),
+        }
+    }
+
     /// Every result passes through here, so none that was computed from zeros is used.
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is this context's.

@@ -191,6 +191,10 @@ impl Device for Cuda {
         Ok(self.kernels.enqueue(&self.context, sampler, extent)?)
     }
 
+    fn is_running(&mut self) -> Result<bool, DeviceError> {
+        Ok(self.context.is_busy()?)
+    }
+
     fn wait(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<SampledToken>>, DeviceError> {
         let (rows, vocabulary) = (batch.rows(), self.program.result_width());
         self.written.resize(rows + batch.outputs.len() * size_of::<Choice>() / size_of::<u64>(), 0);
