@@ -51,10 +51,12 @@ pub fn arithmetic(kernels: &str, format: Format, threads: usize) -> Option<f64> 
         };
     }
     Some(match (kernels, format) {
-        ("avx512" | "avx512-vnni", Format::Q8_0 | Format::Q4_0) => time!(64, r"vpdpbusd zmm\r, zmm14, zmm15"),
+        ("avx512" | "avx512-vnni", Format::Q8_0 | Format::Q4_0 | Format::Mxfp4) => {
+            time!(64, r"vpdpbusd zmm\r, zmm14, zmm15")
+        }
         ("avx512", Format::Bf16) => time!(32, r"vdpbf16ps zmm\r, zmm14, zmm15"),
         ("avx512" | "avx512-vnni", _) => time!(16, r"vfmadd231ps zmm\r, zmm14, zmm15"),
-        ("avx2", Format::Q8_0 | Format::Q4_0) => {
+        ("avx2", Format::Q8_0 | Format::Q4_0 | Format::Mxfp4) => {
             time!(32, "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\r, ymm\r, ymm13")
         }
         ("avx2", _) => time!(8, r"vfmadd231ps ymm\r, ymm14, ymm15"),

@@ -41,7 +41,7 @@ pub fn run(server: &Server) -> Result<()> {
 
     let journal = Journal::open(server.shared_memory("journal")?)?;
     let mut metered = MeteredDevice::new(Effortless, journal.counters());
-    let spans = (0..STREAMS).map(|_| Span { tokens: &[0], start: 0, pages: &[0] }).collect();
+    let spans = (0..STREAMS).map(|_| Span { tokens: &[0], start: 0, pages: &[0], ..Span::default() }).collect();
     let (batch, start) = (Batch { spans, outputs: Vec::new() }, Instant::now());
     for _ in 0..STEPS {
         metered.run(black_box(&batch))?;

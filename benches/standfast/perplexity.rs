@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use standfast_device::cpu::{Kernels, Parts};
-use standfast_device::{Batch, Output, PAGE_TOKENS, Pick, Span, Target};
+use standfast_device::{Batch, Output, PAGE_TOKENS, PageGroups, Pick, Span, Target};
 use standfast_ipc::{SealedBytes, SharedMemory};
 use standfast_loadtest::Server;
 use standfast_tokenizer::Tokenizer;
@@ -18,9 +18,11 @@ pub fn run(server: &Server, threads: usize, text: &Path, chunks: usize) -> Resul
     let tokenizer = Tokenizer::new(&server.shared_memory("text")?.read_json()?)?;
     let tokens = tokenizer.encode_prompt(&standfast_models::read_text(text)?, true)?;
     ensure!(tokens.len() >= chunks * CHUNK_TOKENS, "the text has only {} tokens", tokens.len());
-    let (program, pages): (_, Vec<_>) = (crate::program(server)?, (0..(CHUNK_TOKENS / PAGE_TOKENS) as u32).collect());
+    let program = crate::program(server)?;
+    let pages =
+        Vec::from_iter(0..(CHUNK_TOKENS / PAGE_TOKENS * PageGroups::new(&program.kv_layers).windows.len()) as u32);
     let mut device = server.status()?.models[0].kernels.parse::<Kernels>()?.open(Parts {
-        kv: SharedMemory::create("bench", pages.len() * Target::Cpu.page_bytes(&program.attention))?,
+        kv: SharedMemory::create("bench", pages.len() * Target::Cpu.page_bytes(&program))?,
         weights: Arc::new(SealedBytes::map(&server.shared_memory("weights")?)?),
         program,
         threads,
@@ -31,7 +33,9 @@ pub fn run(server: &Server, threads: usize, text: &Path, chunks: usize) -> Resul
     for tokens in tokens.chunks(CHUNK_TOKENS).take(chunks) {
         let output = |row| Output { row, pick: Pick::Given(tokens[row + 1]), logprobs: Some(0) };
         let outputs = (CHUNK_TOKENS / 2..CHUNK_TOKENS - 1).map(output).collect();
-        for chosen in device.run(&Batch { spans: vec![Span { tokens, start: 0, pages: &pages }], outputs })? {
+        for chosen in
+            device.run(&Batch { spans: vec![Span { tokens, start: 0, pages: &pages, ..Span::default() }], outputs })?
+        {
             logprobs.push(f64::from(chosen.context("the logits are not numbers")?.logprobs[0].1));
         }
     }

@@ -2,7 +2,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use standfast_control::DeviceName;
-use standfast_device::{Format, Op, Program, Target};
+use standfast_device::{Format, Matrix, Op, Program, Target};
 use standfast_ipc::SealedBytes;
 use standfast_loadtest::Server;
 
@@ -51,14 +51,10 @@ pub fn run(ours: &Server, threads: usize, peers: &[String]) -> Result<()> {
     Ok(())
 }
 
-/// A token reads all weights once, except for a table of embeddings that is not the output head too.
+/// A token reads all weights once, except for unchosen experts and tables of embeddings that are not the output head.
 fn decode_limit(server: &Server, threads: usize) -> Result<Option<f64>> {
     let weights = SealedBytes::map(&server.shared_memory("weights")?)?;
-    let bytes = |op: &Op| match op {
-        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => Target::Cpu.packed_bytes(matrix),
-        _ => 0,
-    };
-    let bytes: usize = crate::program(server)?.ops.iter().map(bytes).sum();
+    let bytes: usize = matrices(&crate::program(server)?.ops).map(|matrix| Target::Cpu.packed_bytes(&matrix)).sum();
     Ok(Some(machine::bandwidth(weights.bytes(), threads) / bytes as f64))
 }
 
@@ -70,13 +66,19 @@ fn prompt_limit(server: &Server, threads: usize) -> Result<Option<f64>> {
 
 /// How many weights each token of a prompt is multiplied by, and their format.
 pub fn layer_weights(program: &Program) -> (f64, Format) {
-    let ops = program.ops.iter().take_while(|op| !matches!(op, Op::KeepOutputRows { .. }));
-    ops.fold((0.0, Format::Bf16), |(count, format), op| match op {
-        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => (
-            count + (matrix.out_features * matrix.in_features * (1 + usize::from(matrix.is_gated()))) as f64,
-            matrix.format,
-        ),
-        _ => (count, format),
+    let end = program.ops.iter().take_while(|op| !matches!(op, Op::KeepOutputRows { .. })).count();
+    let weights = |matrix: &Matrix| matrix.out_features * matrix.in_features * (1 + usize::from(matrix.is_gated()));
+    // Routers and other small matrices stay in 16 bits.
+    let format = matrices(&program.ops[..end]).max_by_key(weights).map_or(Format::Bf16, |matrix| matrix.format);
+    (matrices(&program.ops[..end]).map(|matrix| weights(&matrix) as f64).sum(), format)
+}
+
+/// Those that one token is multiplied by. The first expert stands for each chosen one.
+fn matrices(ops: &[Op]) -> impl Iterator<Item = Matrix> {
+    ops.iter().flat_map(|op| match *op {
+        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => vec![matrix],
+        Op::Experts { experts, .. } => [experts.up, experts.down].repeat(experts.chosen),
+        _ => Vec::new(),
     })
 }
 

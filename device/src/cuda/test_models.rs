@@ -62,7 +62,7 @@ pub fn table_model(format: Format, in_features: usize) -> Model {
         ropes: vec![Rope { frequencies: vec![1.0], factor: 1.0 }],
     };
     let plain = HashMap::from([(0, vec![1.0; in_features]), (offset, weights)]);
-    Model { program, format, weights: packed_weights.finish().unwrap(), plain }
+    Model { program, target: Target::Cuda, format, weights: packed_weights.finish().unwrap(), plain }
 }
 
 /// Returns the plain weights.

@@ -85,11 +85,12 @@ fn check_same_bits(models: impl IntoIterator<Item = Model>) {
         // The first is long enough for a second segment.
         let sequences = [[random_tokens(&mut rng), vec![3; 220]].concat(), random_tokens(&mut rng)];
         let mut single = open(&model, 1);
-        let alone = sequences.chunks(1).flat_map(|sequence| feed(&mut *single, sequence, &mut rng, |_| 1, logprobs));
+        let alone =
+            sequences.chunks(1).flat_map(|sequence| feed(&mut *single, &model, sequence, &mut rng, |_| 1, logprobs));
         let alone: Vec<_> = alone.collect();
         let mut device = open(&model, 200);
         for longest in [7, 25, 100] {
-            let together = feed(&mut *device, &sequences, &mut rng, |rng| rng.usize(..=longest), logprobs);
+            let together = feed(&mut *device, &model, &sequences, &mut rng, |rng| rng.usize(..=longest), logprobs);
             assert!(together == alone, "spans of up to {longest}");
         }
     }
