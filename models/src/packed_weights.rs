@@ -1,14 +1,23 @@
 //! All of a model's weights in one block of memory, in a device's layout. It is planned first, then filled from the tensors.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use half::{bf16, f16};
 use sha2::{Digest, Sha256};
 use standfast_device::{ALIGNMENT_BYTES, Activation, Format, Matrix, QuantBlock, Target, Vector, WeightsWriter};
 
-/// A source of named tensors. A vector is one row.
+/// A source of tensors, with the names and values that a text model's checkpoint has. A vector is one row.
+///
+/// Experts have the same names in every family: `mlp.gate` for the router, and `mlp.experts.ID.gate_proj` and so on.
 pub trait TensorSource: Sync {
     /// The format that loses least of a matrix.
     fn format(&self, tensor: &str) -> Format;
+
+    /// Asked where checkpoints of one family differ.
+    fn has(&self, _tensor: &str) -> bool {
+        false
+    }
 
     /// Checks that these tensors are there, with these shapes, and that no other one matters.
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()>;
@@ -59,8 +68,43 @@ pub fn quantize_row(
     source.read(tensor, row, &mut values).map(|()| QuantBlock::of_row(&values, bits, out))
 }
 
-/// Tensors that are stacked in one matrix, with their numbers of rows.
-type Parts = Vec<(String, usize)>;
+/// Rows of a tensor, to be stacked with others in one matrix.
+#[derive(Clone, Debug)]
+pub struct Part {
+    tensor: String,
+    tensor_rows: usize,
+    /// It takes these of every `period` rows.
+    taken: Range<usize>,
+    period: usize,
+}
+
+impl Part {
+    pub fn new(tensor: String, rows: usize) -> Self {
+        Self { tensor, tensor_rows: rows, taken: 0..rows, period: rows }
+    }
+
+    /// For a tensor in which runs of these lengths take turns.
+    pub fn deal<const N: usize>(self, lengths: [usize; N]) -> [Self; N] {
+        let (period, mut end) = (lengths.iter().sum(), 0);
+        lengths.map(|len| {
+            end += len;
+            Self { taken: end - len..end, period, ..self.clone() }
+        })
+    }
+
+    fn rows(&self) -> usize {
+        self.tensor_rows / self.period * self.taken.len()
+    }
+}
+
+/// From a tensor's values to a vector's.
+#[derive(Clone, Copy, Debug)]
+pub enum Transform {
+    None,
+    Add(f32),
+    Multiply(f32),
+    NegativeExp,
+}
 
 pub struct PackedWeights<'a> {
     target: Target,
@@ -68,38 +112,63 @@ pub struct PackedWeights<'a> {
     quantize: Option<Format>,
     tensors: &'a dyn TensorSource,
     bytes: usize,
-    matrices: Vec<(Matrix, Parts)>,
-    /// Each is the first row of a tensor with that shape.
-    vectors: Vec<(Vector, String, Vec<usize>)>,
+    matrices: Vec<(Matrix, Vec<Part>)>,
+    /// Each is the start of a tensor with that shape.
+    vectors: Vec<(Vector, String, Vec<usize>, Transform)>,
+    zero: Option<Vector>,
+    /// Tensors that are there and have no use, with their shapes.
+    skipped: Vec<(String, Vec<usize>)>,
 }
 
 impl<'a> PackedWeights<'a> {
     pub fn new(target: Target, quantize: Option<Format>, tensors: &'a dyn TensorSource) -> Self {
-        Self { target, quantize, tensors, bytes: 0, matrices: Vec::new(), vectors: Vec::new() }
+        Self { target, quantize, tensors, bytes: 0, matrices: Vec::new(), vectors: Vec::new(), zero: None, skipped: Vec::new() }
     }
 
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
+    pub fn has(&self, tensor: &str) -> bool {
+        self.tensors.has(tensor)
+    }
+
+    /// Lets a checkpoint hold this tensor.
+    pub fn skip(&mut self, tensor: String, shape: &[usize]) {
+        if self.has(&tensor) {
+            self.skipped.push((tensor, shape.into()));
+        }
+    }
+
     pub fn vector(&mut self, tensor: String, len: usize) -> Vector {
         self.stacked_vector([(tensor, len)])
     }
 
-    pub fn stacked_vector<const N: usize>(&mut self, parts: [(String, usize); N]) -> Vector {
-        let whole = self.place_vector(parts.iter().map(|(_, len)| len).sum());
-        let mut offset = whole.offset;
+    pub fn transformed_vector(&mut self, tensor: String, shape: &[usize], transform: Transform) -> Vector {
+        let vector = self.place_vector(shape.iter().product());
+        self.vectors.push((vector, tensor, shape.into(), transform));
+        vector
+    }
+
+    pub fn stacked_vector(&mut self, parts: impl IntoIterator<Item = (String, usize)>) -> Vector {
+        let mut stacked = 0;
         for (tensor, len) in parts {
-            self.vectors.push((Vector { offset, len }, tensor, vec![len]));
-            offset += len * size_of::<f32>();
+            let offset = self.bytes + stacked * size_of::<f32>();
+            self.vectors.push((Vector { offset, len }, tensor, vec![len], Transform::None));
+            stacked += len;
         }
-        whole
+        self.place_vector(stacked)
     }
 
     pub fn first_row(&mut self, tensor: &str, rows: usize, len: usize) -> Vector {
         let vector = self.place_vector(len);
-        self.vectors.push((vector, tensor.into(), vec![rows, len]));
+        self.vectors.push((vector, tensor.into(), vec![rows, len], Transform::None));
         vector
+    }
+
+    pub fn zero(&mut self) -> Vector {
+        let zero = self.zero.unwrap_or_else(|| self.place_vector(1));
+        *self.zero.insert(zero)
     }
 
     fn place_vector(&mut self, len: usize) -> Vector {
@@ -109,46 +178,55 @@ impl<'a> PackedWeights<'a> {
     }
 
     /// Tensors that multiply the same input, stacked into one matmul.
-    pub fn matrix<const N: usize>(&mut self, parts: [(String, usize); N], in_features: usize) -> Matrix {
-        let out_features = parts.iter().map(|(_, rows)| rows).sum();
-        self.place(parts.into(), [out_features, in_features], Activation::None, self.quantize)
+    pub fn matrix(&mut self, parts: impl Into<Vec<Part>>, in_features: usize) -> Matrix {
+        self.gated_matrix(parts.into(), in_features, Activation::None)
+    }
+
+    /// The gate's rows come first.
+    pub fn gated_matrix(&mut self, parts: Vec<Part>, in_features: usize, activation: Activation) -> Matrix {
+        self.expert_matrices(vec![parts], in_features, activation)
+    }
+
+    /// They follow each other, all in one format. Returns the first.
+    pub fn expert_matrices(&mut self, experts: Vec<Vec<Part>>, in_features: usize, activation: Activation) -> Matrix {
+        let format = self.format(experts.iter().flatten(), self.quantize);
+        let placed: Vec<_> = experts.into_iter().map(|parts| self.place(parts, in_features, format, activation)).collect();
+        placed[0]
     }
 
     /// An embedding table or an output head. Fewer than eight bits do most harm here.
     pub fn vocabulary_matrix(&mut self, tensor: &str, out_features: usize, in_features: usize) -> Matrix {
-        self.place(
-            vec![(tensor.into(), out_features)],
-            [out_features, in_features],
-            Activation::None,
-            self.quantize.and(Some(Format::Q8_0)),
-        )
+        let parts = vec![Part::new(tensor.into(), out_features)];
+        let format = self.format(&parts, self.quantize.and(Some(Format::Q8_0)));
+        self.place(parts, in_features, format, Activation::None)
     }
 
-    pub fn gated_matrix(&mut self, gate: String, up: String, out_features: usize, in_features: usize) -> Matrix {
-        self.place(
-            vec![(gate, out_features), (up, out_features)],
-            [out_features, in_features],
-            Activation::SwiGlu,
-            self.quantize,
-        )
+    /// A router, or a few gates. They keep 16 bits, since they are small and much depends on each of their results.
+    pub fn precise_matrix(&mut self, parts: impl Into<Vec<Part>>, in_features: usize) -> Matrix {
+        let parts = parts.into();
+        let format = if self.format(&parts, None) == Format::F16 { Format::F16 } else { Format::Bf16 };
+        self.place(parts, in_features, format, Activation::None)
     }
 
-    fn place(
-        &mut self,
-        parts: Parts,
-        [out_features, in_features]: [usize; 2],
-        activation: Activation,
-        quantize: Option<Format>,
-    ) -> Matrix {
-        let stored = parts.iter().map(|(name, _)| self.tensors.format(name)).reduce(common_format);
-        let format = match (stored.expect("a matrix has parts"), quantize) {
+    fn format<'p>(&self, parts: impl IntoIterator<Item = &'p Part>, quantize: Option<Format>) -> Format {
+        let formats: Vec<_> = parts.into_iter().map(|part| self.tensors.format(&part.tensor)).collect();
+        // Rounding four-bit floats to four-bit integers would save nothing.
+        let quantize = quantize.filter(|_| !formats.contains(&Format::Mxfp4));
+        match (formats.into_iter().reduce(common_format).expect("a matrix has parts"), quantize) {
             (Format::Q4_0, _) => Format::Q4_0,
             (_, Some(format)) => format,
             (Format::F16, None) if !self.target.supports(Format::F16) => Format::Bf16,
+            (Format::Mxfp4, None) if !self.target.supports(Format::Mxfp4) => Format::Q8_0,
             (stored, None) => stored,
-        };
-        let matrix =
-            Matrix { offset: self.bytes, out_features, in_features, format, bias: None, activation, factor: 1.0 };
+        }
+    }
+
+    fn place(&mut self, parts: Vec<Part>, in_features: usize, format: Format, activation: Activation) -> Matrix {
+        let out_features = parts.iter().map(Part::rows).sum();
+        let mut matrix = Matrix { offset: self.bytes, out_features, in_features, format, bias: None, activation, factor: 1.0 };
+        if matrix.is_gated() {
+            matrix.out_features /= 2;
+        }
         self.bytes += self.target.packed_bytes(&matrix);
         self.matrices.push((matrix, parts));
         matrix
@@ -160,8 +238,8 @@ impl<'a> PackedWeights<'a> {
             Sha256::new_with_prefix(format!("{} {:?} {:?}", self.target.layout(), self.matrices, self.vectors));
         for (matrix, parts) in &self.matrices {
             let mut row = vec![0.0; matrix.in_features];
-            for (name, rows) in parts {
-                self.tensors.read(name, rows / 2, &mut row)?;
+            for part in parts {
+                self.tensors.read(&part.tensor, part.tensor_rows / 2, &mut row)?;
                 hasher.update(bytemuck::cast_slice(&row));
             }
         }
@@ -169,18 +247,28 @@ impl<'a> PackedWeights<'a> {
     }
 
     pub fn check(&self) -> Result<()> {
-        let mut wanted: Vec<_> = self.vectors.iter().map(|(_, name, shape)| (name.as_str(), shape.clone())).collect();
+        let mut wanted: Vec<_> = self.vectors.iter().map(|(_, name, shape, _)| (name.as_str(), shape.clone())).collect();
+        wanted.extend(self.skipped.iter().map(|(name, shape)| (name.as_str(), shape.clone())));
         for (matrix, parts) in &self.matrices {
-            wanted.extend(parts.iter().map(|(name, rows)| (name.as_str(), vec![*rows, matrix.in_features])));
+            wanted.extend(parts.iter().map(|part| (part.tensor.as_str(), vec![part.tensor_rows, matrix.in_features])));
         }
         self.tensors.check(&wanted)
     }
 
     /// After [`Self::check`].
     pub fn fill(&self, writer: &mut WeightsWriter) -> Result<()> {
-        for (vector, name, _) in &self.vectors {
+        self.zero.iter().try_for_each(|zero| writer.write_vector(zero.offset, &[0.0]))?;
+        for (vector, name, _, transform) in &self.vectors {
             let mut values = vec![0.0; vector.len];
             self.tensors.read(name, 0, &mut values)?;
+            for value in &mut values {
+                *value = match *transform {
+                    Transform::None => *value,
+                    Transform::Add(term) => *value + term,
+                    Transform::Multiply(factor) => *value * factor,
+                    Transform::NegativeExp => -f64::from(*value).exp() as f32,
+                };
+            }
             writer.write_vector(vector.offset, &values)?;
         }
         for (matrix, parts) in &self.matrices {
@@ -208,12 +296,12 @@ fn common_format(first: Format, second: Format) -> Format {
     }
 }
 
-fn locate(parts: &Parts, mut row: usize) -> (&str, usize) {
-    for (name, rows) in parts {
-        if row < *rows {
-            return (name, row);
+fn locate(parts: &[Part], mut row: usize) -> (&str, usize) {
+    for part @ Part { tensor, taken, period, .. } in parts {
+        if row < part.rows() {
+            return (tensor, row / taken.len() * period + taken.start + row % taken.len());
         }
-        row -= rows;
+        row -= part.rows();
     }
     unreachable!("the parts add up to the matrix")
 }

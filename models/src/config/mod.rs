@@ -1,111 +1,74 @@
-//! `config.json`, as transformers 4 and 5 write it.
+//! `config.json`, as transformers 4 and 5 write it. What all families have is read here, and each reads the rest itself.
 
 mod family;
+mod fields;
 pub mod pooling;
 mod rope;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde_json::{Map, Value};
+use standfast_device::Rope;
 
 pub use self::family::Family;
+pub use self::fields::{Fields, check_size};
+use self::fields::is_harmless;
 use self::pooling::PoolingConfig;
-use self::rope::Rope;
-use crate::files::{Files, parse_json};
+use self::rope::RopeConfig;
+use crate::files::Files;
 
-#[derive(Debug, Deserialize)]
+pub const HEADS_MAX: usize = 1 << 10;
+pub const HEAD_DIM_MAX: usize = 1 << 12;
+pub const INNER_MAX: usize = 1 << 19;
+pub const EXPERTS_MAX: usize = 1 << 10;
+const POSITIONS_MAX: usize = 1 << 24;
+
+#[derive(Debug)]
 pub struct Config {
-    #[serde(skip)]
     pub family: Family,
+    /// Those of the text model.
+    pub fields: Fields,
     pub vocab_size: usize,
     pub hidden_size: usize,
-    pub intermediate_size: usize,
     pub num_hidden_layers: usize,
     pub num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
-    #[serde(default = "default_context")]
+    kv_heads: usize,
+    head_dim: usize,
     pub max_position_embeddings: usize,
-    #[serde(default = "default_epsilon")]
-    pub rms_norm_eps: f32,
-    #[serde(default)]
+    /// RoBERTa counts on from its padding token.
+    pub first_position: usize,
+    pub epsilon: f32,
     pub tie_word_embeddings: bool,
-    rope_theta: Option<f64>,
-    rope_scaling: Option<Rope>,
-    rope_parameters: Option<Rope>,
-    eos_token_id: Option<Tokens>,
-    #[serde(skip)]
-    generation: Generation,
+    pub has_mxfp4_experts: bool,
+    /// For layers with full attention, and for those with a window.
+    ropes: [RopeConfig; 2],
     /// For each of the rope's frequencies, if there are any.
-    #[serde(skip)]
     pub rope_divisors: Vec<f32>,
-
-    // Mistral and Qwen.
-    #[serde(default = "default_window")]
-    pub sliding_window: Option<usize>,
-    #[serde(default)]
-    use_sliding_window: bool,
-    max_window_layers: Option<usize>,
-    layer_types: Option<Vec<LayerType>>,
-
-    // Encoders.
-    #[serde(default = "default_layer_epsilon")]
-    pub layer_norm_eps: f32,
-    #[serde(default = "default_token_types")]
-    pub type_vocab_size: usize,
-    pad_token_id: Option<i32>,
-    #[serde(skip)]
+    /// The operator's.
+    pub max_model_len: Option<usize>,
+    end_tokens: Vec<u32>,
     pub pooling_config: Option<PoolingConfig>,
-
-    // Read only to refuse them: ignoring any of these would give wrong answers.
-    hidden_act: Option<String>,
-    attention_bias: Option<bool>,
-    mlp_bias: Option<bool>,
-    is_decoder: Option<bool>,
-    position_embedding_type: Option<String>,
-    quantization_config: Option<IgnoredAny>,
+    /// The file to name in errors.
+    pub origin: String,
 }
 
-fn default_context() -> usize {
-    2048
-}
-
-fn default_epsilon() -> f32 {
-    1e-6
-}
-
-fn default_window() -> Option<usize> {
-    Some(4096)
-}
-
-fn default_layer_epsilon() -> f32 {
-    1e-12
-}
-
-fn default_token_types() -> usize {
-    2
-}
-
-#[derive(Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum LayerType {
-    FullAttention,
-    SlidingAttention,
-}
-
-#[derive(Deserialize)]
-struct Names {
-    model_type: Option<String>,
-    architectures: Option<Vec<String>>,
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+pub enum LayerType {
+    #[serde(rename = "full_attention")]
+    Full,
+    #[serde(rename = "sliding_attention")]
+    Sliding,
+    #[serde(rename = "linear_attention")]
+    Linear,
 }
 
 /// `generation_config.json`
-#[derive(Debug, Default, Deserialize)]
+#[derive(Default, Deserialize)]
 struct Generation {
     eos_token_id: Option<Tokens>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a token id or a list of them")]
 enum Tokens {
     One(u32),
@@ -115,113 +78,158 @@ enum Tokens {
 impl Config {
     pub fn read(files: &Files) -> Result<Self> {
         let file = files.require("config.json")?;
-        let (text, path) = (file.read_text()?, file.path);
-        // First, because another family's file would otherwise be blamed for a missing field.
-        let Names { model_type, architectures } = parse_json(&text, &path)?;
-        let family = Family::named(model_type.as_deref(), architectures.iter().flatten().next().map(String::as_str))?;
-        let mut config = Self { family, ..parse_json(&text, &path)? };
-        config.check().with_context(|| path.display().to_string())?;
-        if family.is_encoder() {
+        let origin = file.path.display().to_string();
+        let mut config = Self::from_json(file.read_json()?).context(origin.clone())?;
+        config.origin = origin;
+        if config.family.is_encoder() {
             config.pooling_config = Some(PoolingConfig::read(files, config.hidden_size)?);
         } else {
-            config.generation = files.find_json("generation_config.json")?.unwrap_or_default();
+            let generation: Generation = files.find_json("generation_config.json")?.unwrap_or_default();
+            config.end_tokens.extend(list(generation.eos_token_id));
         }
         Ok(config)
     }
 
+    pub fn from_json(json: Value) -> Result<Self> {
+        let Value::Object(values) = json else { bail!("it is not a JSON object") };
+        let outer = Fields::new(values.clone());
+        // First, because another family's file would otherwise be blamed for a missing field.
+        let (model_type, architectures) = (outer.get::<String>("model_type")?, outer.get::<Vec<String>>("architectures")?);
+        let family = Family::named(model_type.as_deref(), architectures.iter().flatten().next().map(String::as_str))?;
+        let has_mxfp4_experts = is_mxfp4(&outer, family)?;
+        let (mut end_tokens, is_tied) = (list(outer.get("eos_token_id")?), outer.flag("tie_word_embeddings")?);
+
+        let mut values = text_model(&outer)?.unwrap_or(values);
+        for (name, value) in family.defaults().as_object().into_iter().flatten() {
+            values.entry(name).or_insert_with(|| value.clone());
+        }
+        let fields = Fields::new(values);
+        is_mxfp4(&fields, family)?;
+        end_tokens.extend(list(fields.get("eos_token_id")?));
+        for name in ["add_cross_attention", "is_encoder_decoder"] {
+            fields.only(name, [false])?;
+        }
+        fields.only("pruned_heads", [Map::new()])?;
+
+        let (hidden_size, heads) = (fields.size("hidden_size", 1 << 17)?, fields.size("num_attention_heads", HEADS_MAX)?);
+        let positions = fields.find_size("max_position_embeddings", POSITIONS_MAX)?.unwrap_or(2048);
+        let (epsilon_name, usual) = if family.is_encoder() { ("layer_norm_eps", 1e-12) } else { ("rms_norm_eps", 1e-6) };
+        let epsilon = fields.get(epsilon_name)?.unwrap_or(usual);
+        ensure!((0.0..1.0).contains(&epsilon), "{epsilon_name} must be from 0 to 1");
+        let first_position = match family {
+            Family::Roberta => fields.get::<i32>("pad_token_id")?.unwrap_or(1).max(0) as usize + 1,
+            _ => 0,
+        };
+        let config = Self {
+            family,
+            vocab_size: fields.size("vocab_size", 1 << 22)?,
+            hidden_size,
+            num_hidden_layers: fields.size("num_hidden_layers", 1 << 10)?,
+            num_attention_heads: heads,
+            kv_heads: fields.get("num_key_value_heads")?.unwrap_or(heads),
+            head_dim: fields.get("head_dim")?.unwrap_or(hidden_size / heads),
+            max_position_embeddings: positions,
+            first_position,
+            epsilon,
+            tie_word_embeddings: fields.flag("tie_word_embeddings")? || is_tied,
+            has_mxfp4_experts,
+            ropes: RopeConfig::read(&fields, family, positions)?,
+            rope_divisors: Vec::new(),
+            max_model_len: None,
+            end_tokens,
+            pooling_config: None,
+            origin: "the model's settings".into(),
+            fields,
+        };
+        config.check_heads(config.kv_heads, config.head_dim)?;
+        check_size("max_position_embeddings", config.context_max(), POSITIONS_MAX)?;
+        Ok(config)
+    }
+
+    pub fn check_heads(&self, kv_heads: usize, head_dim: usize) -> Result<()> {
+        check_size("num_key_value_heads", kv_heads, HEADS_MAX)?;
+        check_size("head_dim", head_dim, HEAD_DIM_MAX)?;
+        let is_grouped = self.num_attention_heads.is_multiple_of(kv_heads);
+        ensure!(is_grouped, "num_attention_heads must be a multiple of num_key_value_heads");
+        ensure!(head_dim.is_multiple_of(2), "head_dim is {head_dim}, but must be even");
+        Ok(())
+    }
+
     pub fn kv_heads(&self) -> usize {
-        self.num_key_value_heads.unwrap_or(self.num_attention_heads)
+        self.kv_heads
     }
 
     pub fn head_dim(&self) -> usize {
-        let usual = if self.family == Family::Qwen3 { 128 } else { self.hidden_size / self.num_attention_heads.max(1) };
-        self.head_dim.unwrap_or(usual)
+        self.head_dim
+    }
+
+    pub fn intermediate_size(&self) -> Result<usize> {
+        self.fields.size("intermediate_size", INNER_MAX)
     }
 
     pub fn context_max(&self) -> usize {
-        let positions = self.max_position_embeddings.saturating_sub(self.first_position());
-        self.pooling_config
-            .as_ref()
-            .and_then(|pooling_config| pooling_config.tokens_max)
-            .map_or(positions, |tokens| tokens.min(positions))
+        let positions = self.ropes[0].context(self.max_position_embeddings, self.max_model_len);
+        let tokens_max = self.pooling_config.as_ref().and_then(|pooling_config| pooling_config.tokens_max);
+        positions.saturating_sub(self.first_position).min(tokens_max.unwrap_or(usize::MAX))
     }
 
-    /// RoBERTa counts on from its padding token.
-    pub fn first_position(&self) -> usize {
-        if self.family == Family::Roberta { self.pad_token_id.unwrap_or(1).max(0) as usize + 1 } else { 0 }
+    /// `None` also if no context outgrows it.
+    pub fn sliding_window(&self) -> Result<Option<usize>> {
+        Ok(self.fields.find_size("sliding_window", POSITIONS_MAX)?.filter(|&window| window < self.context_max()))
     }
 
-    pub fn mistral_window(&self, layer: usize) -> Option<usize> {
-        self.sliding_window.filter(|_| self.slides(layer).unwrap_or(true))
+    /// Each layer has full attention or is of the `other` type. If the config has no list, `is_other` tells.
+    pub fn layer_types(&self, other: LayerType, is_other: impl Fn(usize) -> bool) -> Result<Vec<LayerType>> {
+        let layers = self.num_hidden_layers;
+        let usual = || (0..layers).map(|layer| if is_other(layer) { other } else { LayerType::Full }).collect();
+        let types: Vec<_> = self.fields.get("layer_types")?.unwrap_or_else(usual);
+        ensure!(types.len() == layers, "layer_types has {} entries, but num_hidden_layers is {layers}", types.len());
+        match types.iter().find(|&&kind| kind != other && kind != LayerType::Full) {
+            Some(kind) => bail!("layer_types has {kind:?} attention, which this architecture lacks"),
+            None => Ok(types),
+        }
     }
 
-    pub fn qwen_window(&self, layer: usize) -> Option<usize> {
-        let slides = self.slides(layer).unwrap_or(layer >= self.max_window_layers.unwrap_or(28));
-        self.sliding_window.filter(|_| self.use_sliding_window && slides)
-    }
-
-    /// `None` if the layers' types are not listed.
-    fn slides(&self, layer: usize) -> Option<bool> {
-        self.layer_types.as_ref().map(|types| types[layer] == LayerType::SlidingAttention)
+    pub fn rope(&self, layer_type: LayerType, head_dim: usize) -> Result<Rope> {
+        self.ropes[usize::from(layer_type == LayerType::Sliding)].rope(head_dim, self.context_max(), &self.rope_divisors)
     }
 
     pub fn end_tokens(&self) -> Vec<u32> {
-        let lists = [&self.eos_token_id, &self.generation.eos_token_id].into_iter().flatten();
-        let tokens = lists.flat_map(|tokens| match tokens {
-            Tokens::One(token) => std::slice::from_ref(token),
-            Tokens::Several(tokens) => tokens,
-        });
-        tokens.copied().collect()
+        self.end_tokens.clone()
     }
+}
 
-    pub fn rope_frequencies(&self) -> Result<Vec<f32>> {
-        let rope = self.rope_scaling.or(self.rope_parameters).unwrap_or_default();
-        let theta = rope.rope_theta.or(self.rope_parameters.and_then(|rope| rope.rope_theta)).or(self.rope_theta);
-        rope.frequencies(theta.unwrap_or(10_000.0), self.head_dim(), &self.rope_divisors)
-    }
-
-    pub fn check(&self) -> Result<()> {
-        // Far above any real model, and low enough that no size computed from them overflows.
-        let sizes = [
-            ("vocab_size", self.vocab_size, 1 << 22),
-            ("hidden_size", self.hidden_size, 1 << 17),
-            ("intermediate_size", self.intermediate_size, 1 << 19),
-            ("num_hidden_layers", self.num_hidden_layers, 1 << 10),
-            ("num_attention_heads", self.num_attention_heads, 1 << 10),
-            ("num_key_value_heads", self.kv_heads(), 1 << 10),
-            ("head_dim", self.head_dim(), 1 << 12),
-            ("max_position_embeddings", self.context_max(), 1 << 24),
-            ("sliding_window", self.sliding_window.unwrap_or(1), 1 << 24),
-            ("type_vocab_size", self.type_vocab_size, 1 << 10),
-        ];
-        for (name, size, max) in sizes {
-            ensure!((1..=max).contains(&size), "{name} is {size}, but must be from 1 to {max}");
-        }
+/// The fields of a multimodal checkpoint's text model.
+fn text_model(outer: &Fields) -> Result<Option<Map<String, Value>>> {
+    let Some(text) = outer.get::<Map<String, Value>>("text_config")? else { return Ok(None) };
+    outer.ignore(&["vision_config", "audio_config", "mm_tokens_per_image", "vision_soft_tokens_per_image"]);
+    outer.ignore(&["language_model_only"]);
+    // Some trainers repeat them outside.
+    for (name, value) in &text {
         ensure!(
-            self.num_attention_heads.is_multiple_of(self.kv_heads()),
-            "num_attention_heads must be a multiple of num_key_value_heads"
+            name == "tie_word_embeddings" || is_harmless(name)
+                || outer.get::<Value>(name)?.is_none_or(|repeated| repeated == *value),
+            "{name} differs from that in text_config, which is the one that counts; remove it"
         );
-        let (layers, types) =
-            (self.num_hidden_layers, self.layer_types.as_ref().map_or(self.num_hidden_layers, Vec::len));
-        ensure!(types == layers, "layer_types has {types} entries, but num_hidden_layers is {layers}");
-        ensure!(self.head_dim().is_multiple_of(2), "head_dim is {}, but must be even", self.head_dim());
-        ensure!((0.0..1.0).contains(&self.rms_norm_eps), "rms_norm_eps must be from 0 to 1");
-        ensure!((0.0..1.0).contains(&self.layer_norm_eps), "layer_norm_eps must be from 0 to 1");
-        let activations = if self.family.is_encoder() { &["gelu"][..] } else { &["silu", "swish"] };
-        if let Some(activation) = self.hidden_act.as_deref().filter(|name| !activations.contains(name)) {
-            bail!("hidden_act `{activation}` is not supported; only {} is", activations[0]);
-        }
-        if self.family.is_encoder() {
-            let heads_fill_it = self.head_dim() * self.num_attention_heads == self.hidden_size;
-            ensure!(heads_fill_it, "hidden_size must be num_attention_heads times the size of a head");
-            ensure!(self.max_position_embeddings <= 1 << 15, "max_position_embeddings must be at most 32768");
-            ensure!(self.is_decoder != Some(true), "is_decoder is not supported");
-            let is_absolute = self.position_embedding_type.as_ref().is_none_or(|kind| kind == "absolute");
-            ensure!(is_absolute, "only the position_embedding_type `absolute` is supported");
-        }
-        ensure!(self.attention_bias != Some(true), "attention_bias is not supported");
-        ensure!(self.mlp_bias != Some(true), "mlp_bias is not supported");
-        ensure!(self.quantization_config.is_none(), "quantized checkpoints are not supported; use BF16, F16 or F32");
-        self.rope_frequencies().map(drop)
+    }
+    outer.refuse_unread().map(|()| Some(text))
+}
+
+/// Any other quantization is refused.
+fn is_mxfp4(fields: &Fields, family: Family) -> Result<bool> {
+    let Some(quantization) = fields.get::<Value>("quantization_config")? else { return Ok(false) };
+    let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
+    ensure!(
+        family == Family::GptOss && method == "mxfp4",
+        "checkpoints quantized with {method} are not supported; serve the BF16 one with --quantize, or a GGUF file"
+    );
+    Ok(true)
+}
+
+fn list(tokens: Option<Tokens>) -> Vec<u32> {
+    match tokens {
+        None => Vec::new(),
+        Some(Tokens::One(token)) => vec![token],
+        Some(Tokens::Several(tokens)) => tokens,
     }
 }

@@ -1,20 +1,28 @@
 //! BERT and RoBERTa: encoders with learned positions, and a layer norm after each sum.
 
+use anyhow::{Result, ensure};
 use standfast_device::{Activation, Attention, Buffer, KvLayer, Matrix, Op, Program, Rope};
 
 use crate::config::Config;
-use crate::packed_weights::PackedWeights;
+use crate::packed_weights::{PackedWeights, Part};
 
-pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Program {
-    let Config { hidden_size: hidden, intermediate_size: inner, num_attention_heads: heads, .. } = *config;
+pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> {
+    let Config { ref fields, hidden_size: hidden, num_attention_heads: heads, epsilon, .. } = *config;
+    let (inner, head_dim) = (config.intermediate_size()?, config.head_dim());
+    ensure!(head_dim * heads == hidden, "hidden_size must be num_attention_heads times the size of a head");
+    ensure!(config.max_position_embeddings <= 1 << 15, "max_position_embeddings must be at most 32768");
+    fields.only("position_embedding_type", ["absolute"])?;
+    fields.ignore(&["pooler_fc_size", "pooler_num_attention_heads", "pooler_num_fc_layers"]);
+    fields.ignore(&["pooler_size_per_head", "pooler_type"]);
+    let token_types = fields.find_size("type_vocab_size", 1 << 10)?.unwrap_or(2);
+
     let widths = vec![hidden, 3 * hidden, hidden, inner];
     let [stream, qkv, attended, widened] = std::array::from_fn(Buffer);
     let norm = |packed: &mut PackedWeights<'_>, block: &str| {
         let [scale, shift] = ["weight", "bias"].map(|kind| packed.vector(format!("{block}.LayerNorm.{kind}"), hidden));
-        Op::LayerNorm { buffer: stream, scale, shift, epsilon: config.layer_norm_eps }
+        Op::LayerNorm { buffer: stream, scale, shift, epsilon }
     };
 
-    let head_dim = config.head_dim();
     // No later step reads the keys and values, so all layers use the same place.
     let attention = Attention {
         kv_layer: 0,
@@ -31,12 +39,12 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Program {
     let words = packed.vocabulary_matrix("embeddings.word_embeddings.weight", config.vocab_size, hidden);
     let positions = Matrix {
         // A single text has the first token type throughout.
-        bias: Some(packed.first_row("embeddings.token_type_embeddings.weight", config.type_vocab_size, hidden)),
+        bias: Some(packed.first_row("embeddings.token_type_embeddings.weight", token_types, hidden)),
         ..packed.vocabulary_matrix("embeddings.position_embeddings.weight", config.max_position_embeddings, hidden)
     };
     let mut ops = vec![
         Op::Embed { table: words, to: stream },
-        Op::AddPosition { table: positions, first: config.first_position(), to: stream },
+        Op::AddPosition { table: positions, first: config.first_position, to: stream },
         norm(packed, "embeddings"),
     ];
     for layer in 0..config.num_hidden_layers {
@@ -60,14 +68,14 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Program {
             norm(packed, &name("output")),
         ]);
     }
-    Program {
+    Ok(Program {
         ops,
         widths,
         result: stream,
         is_causal: false,
         kv_layers: vec![KvLayer { kv_heads: heads, head_dim, window: None }],
         ropes: vec![Rope { frequencies: vec![0.0; head_dim / 2], factor: 1.0 }],
-    }
+    })
 }
 
 /// Layers with biases that take the same input, stacked into one matmul.
@@ -78,5 +86,5 @@ fn linear<const N: usize>(
     in_features: usize,
 ) -> Matrix {
     let parts = |kind: &str| names.each_ref().map(|name| (format!("{name}.{kind}"), out_features));
-    Matrix { bias: Some(packed.stacked_vector(parts("bias"))), ..packed.matrix(parts("weight"), in_features) }
+    Matrix { bias: Some(packed.stacked_vector(parts("bias"))), ..packed.matrix(parts("weight").map(|(name, rows)| Part::new(name, rows)), in_features) }
 }

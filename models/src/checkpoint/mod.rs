@@ -3,18 +3,22 @@
 //! Rows are read as they are needed and nothing is mapped, so the loader needs little memory beyond the packed weights, and
 //! a file that changes under it gives an error instead of a signal.
 
+mod names;
+mod tensor;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
-use standfast_device::Format;
+use standfast_device::{Format, QuantBlock};
 
+use self::tensor::{FLOATS, Layout, Tensor};
+use crate::config::Family;
 use crate::families::{self, EMBEDDINGS, OUTPUT_HEAD};
 use crate::files::{Files, OpenFile};
 use crate::packed_weights::{self, TensorSource};
@@ -24,19 +28,12 @@ pub const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The format's own limit.
 const HEADER_BYTES_MAX: u64 = 100_000_000;
-const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 
 pub struct Checkpoint {
+    /// By the names that plans use.
     tensors: HashMap<String, Tensor>,
     /// The file to name when a tensor is missing.
     entry: &'static str,
-}
-
-struct Tensor {
-    shard: Arc<OpenFile>,
-    offset: u64,
-    dtype: Dtype,
-    shape: Vec<usize>,
 }
 
 #[derive(Deserialize)]
@@ -45,7 +42,7 @@ struct Index {
 }
 
 impl Checkpoint {
-    pub fn open(files: &Files) -> Result<Self> {
+    pub fn open(files: &Files, family: Family) -> Result<Self> {
         let (entry, shards) = match files.open(SINGLE_FILE)? {
             Ok(file) => (SINGLE_FILE, vec![file]),
             Err(error) => (INDEX_FILE, shards(files, &error)?),
@@ -54,7 +51,7 @@ impl Checkpoint {
         for shard in shards.into_iter().map(Arc::new) {
             tensors.extend(read_header(&shard).with_context(|| format!("cannot read {}", shard.path.display()))?);
         }
-        Ok(Self { tensors, entry })
+        Ok(Self { tensors: names::for_plans(tensors, family)?, entry })
     }
 
     /// For a model that says its embeddings are its output head. As in transformers, either tensor stands for both,
@@ -108,7 +105,8 @@ fn read_header(shard: &Arc<OpenFile>) -> Result<Vec<(String, Tensor)>> {
 
     let tensors = metadata.tensors().into_iter().map(|(name, info)| {
         let offset = data_start + info.data_offsets.0 as u64;
-        (name, Tensor { shard: Arc::clone(shard), offset, dtype: info.dtype, shape: info.shape.clone() })
+        let (shard, shape) = (Arc::clone(shard), info.shape.clone());
+        (name.clone(), Tensor { name, shard, offset, dtype: info.dtype, shape, layout: Layout::Plain })
     });
     Ok(tensors.collect())
 }
@@ -116,26 +114,30 @@ fn read_header(shard: &Arc<OpenFile>) -> Result<Vec<(String, Tensor)>> {
 impl TensorSource for Checkpoint {
     /// F32 becomes BF16, which has its range.
     fn format(&self, tensor: &str) -> Format {
-        if self.tensors.get(tensor).is_some_and(|tensor| tensor.dtype == Dtype::F16) {
-            Format::F16
-        } else {
-            Format::Bf16
+        match self.tensors.get(tensor) {
+            Some(tensor) if tensor.is_mxfp4() => Format::Mxfp4,
+            Some(Tensor { dtype: Dtype::F16, .. }) => Format::F16,
+            _ => Format::Bf16,
         }
+    }
+
+    fn has(&self, tensor: &str) -> bool {
+        self.tensors.contains_key(tensor)
     }
 
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()> {
         for (name, expected) in wanted {
-            let Some(Tensor { shard, dtype, shape, .. }) = self.tensors.get(*name) else {
+            let Some(tensor @ Tensor { name, shard, dtype, shape, .. }) = self.tensors.get(*name) else {
                 bail!("{} lacks the tensor {name}, which config.json calls for", self.entry);
             };
             let path = shard.path.display();
             ensure!(shape == expected, "{name} in {path} has shape {shape:?}, but config.json calls for {expected:?}");
-            ensure!(FLOATS.contains(dtype), "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported");
+            ensure!(FLOATS.contains(dtype) || tensor.is_mxfp4(), "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported");
         }
         let wanted: HashSet<_> = wanted.iter().map(|&(name, _)| name).collect();
-        match self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !families::is_redundant(name)).min()
-        {
-            Some(name) => bail!("config.json has no place for {name} in {}", self.tensors[name].shard.path.display()),
+        let unused = self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !families::is_redundant(name));
+        match unused.min().map(|name| &self.tensors[name]) {
+            Some(Tensor { name, shard, .. }) => bail!("config.json has no place for {name} in {}", shard.path.display()),
             None => Ok(()),
         }
     }
@@ -150,43 +152,30 @@ impl TensorSource for Checkpoint {
             _ => packed_weights::round_to_16_bit(self, name, row, format, out),
         }
     }
+
+    fn read_quantized(&self, name: &str, row: usize, in_features: usize, bits: usize, out: &mut [QuantBlock]) -> Result<()> {
+        match &self.tensors[name] {
+            tensor if tensor.is_mxfp4() => tensor.read_blocks(row, out),
+            _ => packed_weights::quantize_row(self, name, row, in_features, bits, out),
+        }
+    }
 }
 
-impl Tensor {
-    /// By value, whatever their types.
-    fn equals(&self, other: &Self) -> Result<bool> {
-        const PIECE_VALUES: usize = 1 << 16;
-        let is_float = |tensor: &Self| FLOATS.contains(&tensor.dtype);
-        if self.shape != other.shape || !is_float(self) || !is_float(other) {
-            return Ok(false);
-        }
-        let values: usize = self.shape.iter().product();
-        for first in (0..values).step_by(PIECE_VALUES) {
-            let mut pieces = [0, 1].map(|_| vec![0.0; PIECE_VALUES.min(values - first)]);
-            self.read_f32(first, &mut pieces[0])?;
-            other.read_f32(first, &mut pieces[1])?;
-            if pieces[0] != pieces[1] {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+/// Stands for a checkpoint's tensors before they are downloaded. It knows their formats, and so the room that they take.
+pub struct ExpectedTensors {
+    pub has_mxfp4_experts: bool,
+}
+
+impl TensorSource for ExpectedTensors {
+    fn format(&self, tensor: &str) -> Format {
+        if self.has_mxfp4_experts && tensor.contains(".experts.") { Format::Mxfp4 } else { Format::Bf16 }
     }
 
-    fn read<T: bytemuck::Pod>(&self, first: usize, out: &mut [T]) -> Result<()> {
-        let offset = self.offset + (first * size_of::<T>()) as u64;
-        let read = self.shard.file.read_exact_at(bytemuck::cast_slice_mut(out), offset);
-        read.with_context(|| format!("cannot read {}", self.shard.path.display()))
-    }
-
-    fn read_f32(&self, first: usize, out: &mut [f32]) -> Result<()> {
-        let widen = match self.dtype {
-            Dtype::BF16 => |bits| bf16::from_bits(bits).to_f32(),
-            Dtype::F16 => |bits| f16::from_bits(bits).to_f32(),
-            _ => return self.read(first, out),
-        };
-        let mut narrow = vec![0u16; out.len()];
-        self.read(first, &mut narrow)?;
-        out.iter_mut().zip(narrow).for_each(|(out, bits)| *out = widen(bits));
+    fn check(&self, _: &[(&str, Vec<usize>)]) -> Result<()> {
         Ok(())
+    }
+
+    fn read(&self, tensor: &str, _: usize, _: &mut [f32]) -> Result<()> {
+        bail!("{tensor} has not been downloaded")
     }
 }
