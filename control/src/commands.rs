@@ -19,6 +19,8 @@ pub struct FetchCommand {
 pub struct LoadCommand {
     pub source: String,
     pub quantize: Option<Quantization>,
+    /// It chooses between LongRoPE's factors.
+    pub max_model_len: Option<usize>,
     /// Whether to load onto the first visible GPU.
     pub on_gpu: bool,
     /// The weights are laid out for a GPU, but stay in host memory.

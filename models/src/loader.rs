@@ -13,7 +13,7 @@ use standfast_device::{Capacity, Format, PAGE_TOKENS, Program, Target, WeightsWr
 use standfast_ipc::{Link, SharedMemory};
 use standfast_tokenizer::{Tokenizer, TokenizerSources};
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, ExpectedTensors};
 use crate::config::Config;
 use crate::files::Files;
 use crate::packed_weights::{PackedWeights, TensorSource};
@@ -33,18 +33,21 @@ pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
         let (config, text) = synthetic::describe(name)?;
         convert(&config, &text, &RandomTensors, None, command, gpu)?
     } else if let Some(file) = files.find_gguf()? {
-        let (config, text, tensors) = gguf::open(file)?;
+        let (mut config, text, tensors) = gguf::open(file)?;
+        config.max_model_len = command.max_model_len;
         convert(&config, &text, &tensors, Some(&files), command, gpu)?
     } else {
         let mut config = Config::read(&files)?;
-        // Before the weights are downloaded. Any others of this shape take as much room.
-        plan(&config, &RandomTensors, command, gpu.as_ref())?;
+        config.max_model_len = command.max_model_len;
+        // Before the weights are downloaded.
+        let expected = ExpectedTensors { has_mxfp4_experts: config.has_mxfp4_experts };
+        plan(&config, &expected, command, gpu.as_ref())?;
         let mut text = tokenizer_files::read(&files, config.family.is_encoder())?;
         config.pooling_config.iter().try_for_each(|pooling_config| pooling_config.apply_to(&mut text))?;
         if command.role == NodeRole::Front {
-            convert(&config, &text, &RandomTensors, None, command, gpu)?
+            convert(&config, &text, &expected, None, command, gpu)?
         } else {
-            let mut checkpoint = Checkpoint::open(&files)?;
+            let mut checkpoint = Checkpoint::open(&files, config.family)?;
             config.tie_word_embeddings = config.tie_word_embeddings && checkpoint.tie_embeddings()?;
             convert(&config, &text, &checkpoint, Some(&files), command, gpu)?
         }
@@ -62,7 +65,7 @@ pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
 pub fn self_test_usual_kernels() -> Result<()> {
     let config = synthetic::narrow_llama()?;
     let program = |format| families::plan(&config, &mut PackedWeights::new(Target::Cuda, format, &RandomTensors));
-    [None, Some(Format::Q8_0), Some(Format::Q4_0)].into_iter().try_for_each(|format| self_test(&program(format)))
+    [None, Some(Format::Q8_0), Some(Format::Q4_0)].into_iter().try_for_each(|format| self_test(&program(format)?))
 }
 
 fn target(command: &LoadCommand) -> Target {
@@ -80,16 +83,16 @@ fn plan<'a>(
         Quantization::Q4_0 => Format::Q4_0,
     });
     let mut packed = PackedWeights::new(target(command), quantize, tensors);
-    let program = families::plan(config, &mut packed);
+    let program = families::plan(config, &mut packed)?;
     packed.check()?;
     if command.role != NodeRole::Front {
-        check_fit(config, ByteSize(packed.bytes() as u64), command, gpu)?;
+        check_fit(&program, ByteSize(packed.bytes() as u64), command, gpu)?;
     }
     Ok((program, packed))
 }
 
-fn check_fit(config: &Config, needed: ByteSize, command: &LoadCommand, gpu: Option<&Allocator>) -> Result<()> {
-    let head_dim = config.head_dim();
+fn check_fit(program: &Program, needed: ByteSize, command: &LoadCommand, gpu: Option<&Allocator>) -> Result<()> {
+    let head_dim = program.kv_layers.iter().map(|layer| layer.head_dim).max().unwrap_or(0);
     ensure!(
         !command.on_gpu || head_dim <= cuda::HEAD_DIM_MAX,
         "head_dim is {head_dim}, but the GPU kernels take at most {}; use --device cpu",

@@ -29,15 +29,16 @@ pub trait TensorSource: Sync {
         round_to_16_bit(self, tensor, row, format, out)
     }
 
+    /// The format is MXFP4 only if the tensor has it, and such a tensor is never asked for in Q4_0.
     fn read_quantized(
         &self,
         tensor: &str,
         row: usize,
         in_features: usize,
-        bits: usize,
+        format: Format,
         out: &mut [QuantBlock],
     ) -> Result<()> {
-        quantize_row(self, tensor, row, in_features, bits, out)
+        quantize_row(self, tensor, row, in_features, format, out)
     }
 }
 
@@ -61,10 +62,10 @@ pub fn quantize_row(
     tensor: &str,
     row: usize,
     in_features: usize,
-    bits: usize,
+    format: Format,
     out: &mut [QuantBlock],
 ) -> Result<()> {
-    let mut values = vec![0.0; in_features];
+    let (mut values, bits) = (vec![0.0; in_features], format.quantized_bits().expect("it is quantized"));
     source.read(tensor, row, &mut values).map(|()| QuantBlock::of_row(&values, bits, out))
 }
 
@@ -122,7 +123,16 @@ pub struct PackedWeights<'a> {
 
 impl<'a> PackedWeights<'a> {
     pub fn new(target: Target, quantize: Option<Format>, tensors: &'a dyn TensorSource) -> Self {
-        Self { target, quantize, tensors, bytes: 0, matrices: Vec::new(), vectors: Vec::new(), zero: None, skipped: Vec::new() }
+        Self {
+            target,
+            quantize,
+            tensors,
+            bytes: 0,
+            matrices: Vec::new(),
+            vectors: Vec::new(),
+            zero: None,
+            skipped: Vec::new(),
+        }
     }
 
     pub fn bytes(&self) -> usize {
@@ -190,7 +200,8 @@ impl<'a> PackedWeights<'a> {
     /// They follow each other, all in one format. Returns the first.
     pub fn expert_matrices(&mut self, experts: Vec<Vec<Part>>, in_features: usize, activation: Activation) -> Matrix {
         let format = self.format(experts.iter().flatten(), self.quantize);
-        let placed: Vec<_> = experts.into_iter().map(|parts| self.place(parts, in_features, format, activation)).collect();
+        let placed: Vec<_> =
+            experts.into_iter().map(|parts| self.place(parts, in_features, format, activation)).collect();
         placed[0]
     }
 
@@ -223,7 +234,8 @@ impl<'a> PackedWeights<'a> {
 
     fn place(&mut self, parts: Vec<Part>, in_features: usize, format: Format, activation: Activation) -> Matrix {
         let out_features = parts.iter().map(Part::rows).sum();
-        let mut matrix = Matrix { offset: self.bytes, out_features, in_features, format, bias: None, activation, factor: 1.0 };
+        let mut matrix =
+            Matrix { offset: self.bytes, out_features, in_features, format, bias: None, activation, factor: 1.0 };
         if matrix.is_gated() {
             matrix.out_features /= 2;
         }
@@ -247,7 +259,8 @@ impl<'a> PackedWeights<'a> {
     }
 
     pub fn check(&self) -> Result<()> {
-        let mut wanted: Vec<_> = self.vectors.iter().map(|(_, name, shape, _)| (name.as_str(), shape.clone())).collect();
+        let mut wanted: Vec<_> =
+            self.vectors.iter().map(|(_, name, shape, _)| (name.as_str(), shape.clone())).collect();
         wanted.extend(self.skipped.iter().map(|(name, shape)| (name.as_str(), shape.clone())));
         for (matrix, parts) in &self.matrices {
             wanted.extend(parts.iter().map(|part| (part.tensor.as_str(), vec![part.tensor_rows, matrix.in_features])));
@@ -277,9 +290,9 @@ impl<'a> PackedWeights<'a> {
                     let (name, row) = locate(parts, row);
                     self.tensors.read_16_bit(name, row, matrix.format, out)
                 })?,
-                Some(bits) => writer.write_quantized(matrix, |row, out| {
+                Some(_) => writer.write_quantized(matrix, |row, out| {
                     let (name, row) = locate(parts, row);
-                    self.tensors.read_quantized(name, row, matrix.in_features, bits, out)
+                    self.tensors.read_quantized(name, row, matrix.in_features, matrix.format, out)
                 })?,
             }
         }

@@ -17,8 +17,9 @@ use crate::process::child::Environment;
 use crate::process::fd_store::RECORD;
 use crate::process::role::AllocationId;
 
-/// Everything that decides what a loader makes. The last field is whether the weights stay on the host, parked.
-pub type LoadKey = (String, Option<Quantization>, DeviceName, bool);
+/// Everything that decides what a loader makes. The last fields are whether the weights stay on the host, parked, and
+/// `max_model_len`.
+pub type LoadKey = (String, Option<Quantization>, DeviceName, bool, Option<usize>);
 
 /// What a loader leaves behind.
 pub struct LoadedModel {

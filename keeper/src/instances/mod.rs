@@ -85,7 +85,8 @@ impl Identity {
     }
 
     pub fn load_key(&self) -> LoadKey {
-        (self.settings.source.clone(), self.settings.quantize, self.device, self.can_park())
+        let context = self.settings.max_model_len.map(usize::from);
+        (self.settings.source.clone(), self.settings.quantize, self.device, self.can_park(), context)
     }
 
     pub fn can_park(&self) -> bool {

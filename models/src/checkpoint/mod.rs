@@ -132,12 +132,18 @@ impl TensorSource for Checkpoint {
             };
             let path = shard.path.display();
             ensure!(shape == expected, "{name} in {path} has shape {shape:?}, but config.json calls for {expected:?}");
-            ensure!(FLOATS.contains(dtype) || tensor.is_mxfp4(), "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported");
+            ensure!(
+                FLOATS.contains(dtype) || tensor.is_mxfp4(),
+                "{name} in {path} is {dtype}; only BF16, F16 and F32 are supported"
+            );
         }
         let wanted: HashSet<_> = wanted.iter().map(|&(name, _)| name).collect();
-        let unused = self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !families::is_redundant(name));
+        let unused =
+            self.tensors.keys().filter(|name| !wanted.contains(name.as_str()) && !families::is_redundant(name));
         match unused.min().map(|name| &self.tensors[name]) {
-            Some(Tensor { name, shard, .. }) => bail!("config.json has no place for {name} in {}", shard.path.display()),
+            Some(Tensor { name, shard, .. }) => {
+                bail!("config.json has no place for {name} in {}", shard.path.display())
+            }
             None => Ok(()),
         }
     }
@@ -153,10 +159,17 @@ impl TensorSource for Checkpoint {
         }
     }
 
-    fn read_quantized(&self, name: &str, row: usize, in_features: usize, bits: usize, out: &mut [QuantBlock]) -> Result<()> {
+    fn read_quantized(
+        &self,
+        name: &str,
+        row: usize,
+        in_features: usize,
+        format: Format,
+        out: &mut [QuantBlock],
+    ) -> Result<()> {
         match &self.tensors[name] {
             tensor if tensor.is_mxfp4() => tensor.read_blocks(row, out),
-            _ => packed_weights::quantize_row(self, name, row, in_features, bits, out),
+            _ => packed_weights::quantize_row(self, name, row, in_features, format, out),
         }
     }
 }

@@ -48,7 +48,8 @@ pub fn for_plans(stored: HashMap<String, Tensor>, family: Family) -> Result<Hash
             continue;
         };
         let (shape, ways) = (&tensor.shape, parts.len());
-        let unfit = || format!("{} in {} has the unsupported shape {shape:?}", tensor.name, tensor.shard.path.display());
+        let unfit =
+            || format!("{} in {} has the unsupported shape {shape:?}", tensor.name, tensor.shard.path.display());
         ensure!(shape.first().is_some_and(|&experts| experts <= EXPERTS_MAX) && !shape.contains(&0), unfit());
         if kind == "_scales" {
             continue;
@@ -85,7 +86,12 @@ fn transposed(tensor: &Tensor, id: usize, [turn, ways]: [usize; 2], last_read: &
 }
 
 /// `[expert][row][gate, up][block]`
-fn mxfp4(codes: &Tensor, stored: &HashMap<String, Tensor>, id: usize, [turn, ways]: [usize; 2]) -> Result<Option<Tensor>> {
+fn mxfp4(
+    codes: &Tensor,
+    stored: &HashMap<String, Tensor>,
+    id: usize,
+    [turn, ways]: [usize; 2],
+) -> Result<Option<Tensor>> {
     let name = codes.name.replace("_blocks", "_scales");
     let scales = stored.get(&name).with_context(|| format!("the checkpoint lacks the tensor {name}"))?;
     ensure!(codes.dtype == Dtype::U8 && scales.dtype == Dtype::U8, "{} and {name} must be U8", codes.name);

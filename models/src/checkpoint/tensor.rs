@@ -27,9 +27,17 @@ pub struct Tensor {
 pub enum Layout {
     Plain,
     /// Its rows are columns in the file, where `ways` tensors take turns. It has this `turn`.
-    Transposed { turn: usize, ways: usize, last_read: Arc<LastRead> },
+    Transposed {
+        turn: usize,
+        ways: usize,
+        last_read: Arc<LastRead>,
+    },
     /// Two codes in a byte, and an exponent in `scales` for each block. In both, the rows of `ways` tensors take turns.
-    Mxfp4 { turn: usize, ways: usize, scales: Box<Tensor> },
+    Mxfp4 {
+        turn: usize,
+        ways: usize,
+        scales: Box<Tensor>,
+    },
 }
 
 /// A column is spread over all of its matrix, so the last such matrix is kept in memory, with its name and offset.

@@ -66,7 +66,8 @@ impl Family {
         let known = FAMILIES.iter().find(|&&(family, known_type, stem)| {
             let heads = if family.is_encoder() { &["Model"][..] } else { &["ForCausalLM", "ForConditionalGeneration"] };
             let is_its = |name: &str| heads.iter().any(|head| name.eq_ignore_ascii_case(&format!("{stem}{head}")));
-            model_type.is_none_or(|name| name.trim_end_matches("_text") == known_type) && architecture.is_none_or(is_its)
+            model_type.is_none_or(|name| name.trim_end_matches("_text") == known_type)
+                && architecture.is_none_or(is_its)
         });
         if let Some(&(family, ..)) = known.filter(|_| model_type.or(architecture).is_some()) {
             return Ok(family);

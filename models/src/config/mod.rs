@@ -11,8 +11,8 @@ use serde_json::{Map, Value};
 use standfast_device::Rope;
 
 pub use self::family::Family;
-pub use self::fields::{Fields, check_size};
 use self::fields::is_harmless;
+pub use self::fields::{Fields, check_size};
 use self::pooling::PoolingConfig;
 use self::rope::RopeConfig;
 use crate::files::Files;
@@ -94,7 +94,8 @@ impl Config {
         let Value::Object(values) = json else { bail!("it is not a JSON object") };
         let outer = Fields::new(values.clone());
         // First, because another family's file would otherwise be blamed for a missing field.
-        let (model_type, architectures) = (outer.get::<String>("model_type")?, outer.get::<Vec<String>>("architectures")?);
+        let (model_type, architectures) =
+            (outer.get::<String>("model_type")?, outer.get::<Vec<String>>("architectures")?);
         let family = Family::named(model_type.as_deref(), architectures.iter().flatten().next().map(String::as_str))?;
         let has_mxfp4_experts = is_mxfp4(&outer, family)?;
         let (mut end_tokens, is_tied) = (list(outer.get("eos_token_id")?), outer.flag("tie_word_embeddings")?);
@@ -111,9 +112,11 @@ impl Config {
         }
         fields.only("pruned_heads", [Map::new()])?;
 
-        let (hidden_size, heads) = (fields.size("hidden_size", 1 << 17)?, fields.size("num_attention_heads", HEADS_MAX)?);
+        let (hidden_size, heads) =
+            (fields.size("hidden_size", 1 << 17)?, fields.size("num_attention_heads", HEADS_MAX)?);
         let positions = fields.find_size("max_position_embeddings", POSITIONS_MAX)?.unwrap_or(2048);
-        let (epsilon_name, usual) = if family.is_encoder() { ("layer_norm_eps", 1e-12) } else { ("rms_norm_eps", 1e-6) };
+        let (epsilon_name, usual) =
+            if family.is_encoder() { ("layer_norm_eps", 1e-12) } else { ("rms_norm_eps", 1e-6) };
         let epsilon = fields.get(epsilon_name)?.unwrap_or(usual);
         ensure!((0.0..1.0).contains(&epsilon), "{epsilon_name} must be from 0 to 1");
         let first_position = match family {
@@ -191,7 +194,11 @@ impl Config {
     }
 
     pub fn rope(&self, layer_type: LayerType, head_dim: usize) -> Result<Rope> {
-        self.ropes[usize::from(layer_type == LayerType::Sliding)].rope(head_dim, self.context_max(), &self.rope_divisors)
+        self.ropes[usize::from(layer_type == LayerType::Sliding)].rope(
+            head_dim,
+            self.context_max(),
+            &self.rope_divisors,
+        )
     }
 
     pub fn end_tokens(&self) -> Vec<u32> {
@@ -207,7 +214,8 @@ fn text_model(outer: &Fields) -> Result<Option<Map<String, Value>>> {
     // Some trainers repeat them outside.
     for (name, value) in &text {
         ensure!(
-            name == "tie_word_embeddings" || is_harmless(name)
+            name == "tie_word_embeddings"
+                || is_harmless(name)
                 || outer.get::<Value>(name)?.is_none_or(|repeated| repeated == *value),
             "{name} differs from that in text_config, which is the one that counts; remove it"
         );

@@ -98,7 +98,8 @@ impl RopeConfig {
                 ensure!(original >= 2.0, "original_max_position_embeddings must be at least 2");
                 rope.factor.get_or_insert(positions as f64 / original);
             }
-            let may_be_partial = family == Family::Phi3 || family.is_hybrid() || rope.scaling() == Scaling::Proportional;
+            let may_be_partial =
+                family == Family::Phi3 || family.is_hybrid() || rope.scaling() == Scaling::Proportional;
             let part = rope.partial_rotary_factor.unwrap_or(1.0);
             ensure!(part == 1.0 || may_be_partial, "partial_rotary_factor is {part}, but only 1 is supported");
             ensure!(part > 0.0 && part <= 1.0, "partial_rotary_factor must be above 0, and at most 1");
@@ -198,7 +199,8 @@ impl RopeConfig {
     fn amplitude(&self) -> f64 {
         let stretch = self.factor.unwrap_or(1.0).max(1.0).ln();
         let yarn = |weight: f64| 1.0 + 0.1 * weight * stretch;
-        let usual = match (self.scaling(), self.mscale.zip(self.mscale_all_dim), self.original_max_position_embeddings) {
+        let usual = match (self.scaling(), self.mscale.zip(self.mscale_all_dim), self.original_max_position_embeddings)
+        {
             (Scaling::Yarn, Some((above, below)), _) if above * below != 0.0 => yarn(above) / yarn(below),
             (Scaling::Yarn, ..) => yarn(1.0) * self.attn_factor.unwrap_or(1.0),
             (Scaling::LongRope, _, Some(original)) => (1.0 + stretch / original.ln()).sqrt(),

@@ -86,5 +86,8 @@ fn linear<const N: usize>(
     in_features: usize,
 ) -> Matrix {
     let parts = |kind: &str| names.each_ref().map(|name| (format!("{name}.{kind}"), out_features));
-    Matrix { bias: Some(packed.stacked_vector(parts("bias"))), ..packed.matrix(parts("weight").map(|(name, rows)| Part::new(name, rows)), in_features) }
+    Matrix {
+        bias: Some(packed.stacked_vector(parts("bias"))),
+        ..packed.matrix(parts("weight").map(|(name, rows)| Part::new(name, rows)), in_features)
+    }
 }

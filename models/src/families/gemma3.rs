@@ -10,7 +10,8 @@ use crate::packed_weights::PackedWeights;
 pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> {
     let (fields, inner) = (&config.fields, config.intermediate_size()?);
     fields.only("use_bidirectional_attention", [false])?;
-    let [period, saved] = ["sliding_window_pattern", "_sliding_window_pattern"].map(|name| fields.find_size(name, 1 << 10));
+    let [period, saved] =
+        ["sliding_window_pattern", "_sliding_window_pattern"].map(|name| fields.find_size(name, 1 << 10));
     let period = period?.or(saved?).unwrap_or(6);
     let attentions = AttentionShape::of_layers(config, |layer| !(layer + 1).is_multiple_of(period))?;
     let scale = fields.positive("query_pre_attn_scalar")?.unwrap_or(256.0).sqrt().recip();

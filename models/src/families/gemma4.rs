@@ -99,8 +99,10 @@ fn embed_layer_inputs(model: &mut Decoder<'_, '_>) -> Result<Option<(Buffer, usi
     let table = model.packed.vocabulary_matrix("model.embed_tokens_per_layer.weight", tokens, layers * width);
     let to = model.buffer(Role::LayerInputs, layers * width);
     model.ops.push(Op::Embed { table: Matrix { factor: (width as f32).sqrt() * FRAC_1_SQRT_2, ..table }, to });
-    let matrix = model.packed.matrix([Part::new("model.per_layer_model_projection.weight".into(), layers * width)], hidden);
-    let from = model.project(STREAM, Matrix { factor: (hidden as f32).sqrt().recip(), ..matrix }, Role::ProjectedInputs);
+    let matrix =
+        model.packed.matrix([Part::new("model.per_layer_model_projection.weight".into(), layers * width)], hidden);
+    let from =
+        model.project(STREAM, Matrix { factor: (hidden as f32).sqrt().recip(), ..matrix }, Role::ProjectedInputs);
     let norm = "model.per_layer_projection_norm.weight".into();
     let scale = model.packed.transformed_vector(norm, &[width], Transform::Multiply(FRAC_1_SQRT_2));
     model.ops.push(Op::NormAdd { from, scale, epsilon, to });

@@ -24,7 +24,10 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> 
 
     let mut model = Decoder::embed(config, packed, Style { activation, ..Style::LLAMA });
     for (layer, attention) in AttentionShape::of_layers(config, |layer| layer % 2 == 0)?.into_iter().enumerate() {
-        model.attention(layer, &AttentionShape { has_biases, has_output_bias: has_biases, has_sinks: true, ..attention });
+        model.attention(
+            layer,
+            &AttentionShape { has_biases, has_output_bias: has_biases, has_sinks: true, ..attention },
+        );
         model.mixture_of_experts(layer, &ExpertsShape { has_biases: true, ..experts });
     }
     Ok(model.output_head())

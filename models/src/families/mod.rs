@@ -62,5 +62,7 @@ fn check_options(Config { family, fields, .. }: &Config) -> Result<()> {
 pub fn is_redundant(tensor: &str) -> bool {
     let is_constant = [".inv_freq", ".position_ids", ".token_type_ids"].iter().any(|name| tensor.ends_with(name));
     // `mtp` is a head that predicts further tokens.
-    is_constant || tensor == OUTPUT_HEAD || ["pooler.", "mtp.", "model.mtp."].iter().any(|start| tensor.starts_with(start))
+    is_constant
+        || tensor == OUTPUT_HEAD
+        || ["pooler.", "mtp.", "model.mtp."].iter().any(|start| tensor.starts_with(start))
 }

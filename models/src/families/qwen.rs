@@ -9,7 +9,8 @@ use crate::config::{Config, Family, INNER_MAX};
 use crate::packed_weights::PackedWeights;
 
 pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> {
-    let (fields, is_qwen2, has_experts) = (&config.fields, config.family == Family::Qwen2, config.family == Family::Qwen3Moe);
+    let (fields, is_qwen2, has_experts) =
+        (&config.fields, config.family == Family::Qwen2, config.family == Family::Qwen3Moe);
     fields.only("use_mrope", [false])?;
     let (slides, first_sliding) = (fields.flag("use_sliding_window")?, fields.get("max_window_layers")?.unwrap_or(28));
     let attentions = AttentionShape::of_layers(config, |layer| has_experts || layer >= first_sliding)?;

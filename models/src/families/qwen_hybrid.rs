@@ -21,7 +21,8 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> 
     let attention =
         AttentionShape { projections: Projections::Gated, has_head_norms: true, ..AttentionShape::llama(config)? };
     let delta_net = DeltaNetShape::read(fields)?;
-    let experts = if config.family == Family::Qwen35 { vec![None; types.len()] } else { experts_of_layers(config, true)? };
+    let experts =
+        if config.family == Family::Qwen35 { vec![None; types.len()] } else { experts_of_layers(config, true)? };
 
     let mut model = Decoder::embed(config, packed, Style { norm_offset: 1.0, ..Style::LLAMA });
     for (layer, kind) in types.into_iter().enumerate() {

@@ -11,7 +11,7 @@ use standfast_tokenizer::TokenizerSources;
 
 use self::header::Header;
 pub use self::tensors::GgufTensors;
-use crate::config::{Config, Family};
+use crate::config::Config;
 use crate::files::OpenFile;
 
 pub fn is_named(source: &str) -> bool {
@@ -25,7 +25,6 @@ pub fn open(file: OpenFile) -> Result<(Config, TokenizerSources, GgufTensors)> {
         let (mut config, text) = (config(&header)?, vocabulary::text(&header)?);
         let tensors = GgufTensors::new(file, header, &config)?;
         config.rope_divisors = tensors.rope_divisors()?;
-        config.check()?;
         Ok::<_, anyhow::Error>((config, text, tensors))
     };
     read().context(context)
@@ -35,12 +34,10 @@ fn config(header: &Header) -> Result<Config> {
     let parts = header.find::<usize>("split.count")?.unwrap_or(1);
     ensure!(parts <= 1, "it is one of {parts} parts; join them with `llama-gguf-split --merge`");
     let architecture: &str = header.get("general.architecture")?;
-    let family = match architecture {
-        "llama" => Family::Llama,
-        "qwen2" => Family::Qwen2,
-        "qwen3" => Family::Qwen3,
-        _ => bail!("unsupported architecture {architecture}; only llama, qwen2 and qwen3 are supported"),
-    };
+    ensure!(
+        ["llama", "qwen2", "qwen3"].contains(&architecture),
+        "unsupported architecture {architecture}; only llama, qwen2 and qwen3 are supported"
+    );
     let key = |name: &str| format!("{architecture}.{name}");
     let experts = header.find::<usize>(&key("expert_count"))?.unwrap_or(0);
     ensure!(experts <= 1, "it has {experts} experts; mixtures of experts are not supported");
@@ -57,7 +54,8 @@ fn config(header: &Header) -> Result<Config> {
         None | Some("linear") => header.find(&key("rope.scaling.factor"))?.or(header.find(&key("rope.scale_linear"))?),
         Some(other) => bail!("the rope scaling `{other}` is not supported"),
     };
-    let mut config: Config = serde_json::from_value(json!({
+    let config = Config::from_json(json!({
+        "model_type": architecture,
         "vocab_size": header.list::<&str>(vocabulary::TOKENS)?.len(),
         "hidden_size": header.get::<usize>(&key("embedding_length"))?,
         "intermediate_size": header.get::<usize>(&key("feed_forward_length"))?,
@@ -72,8 +70,6 @@ fn config(header: &Header) -> Result<Config> {
         "rope_scaling": factor.filter(|&factor: &f32| factor != 0.0).map(|factor| json!({"type": "linear", "factor": factor})),
         "eos_token_id": vocabulary::end_tokens(header)?,
     }))?;
-    config.family = family;
-    config.check()?;
     let (rotated, head_dim) = (header.find::<usize>(&key("rope.dimension_count"))?, config.head_dim());
     ensure!(rotated.is_none_or(|rotated| rotated == head_dim), "rope on a part of each head is not supported");
     Ok(config)

@@ -146,12 +146,12 @@ impl TensorSource for GgufTensors {
         name: &str,
         row: usize,
         in_features: usize,
-        bits: usize,
+        format: Format,
         out: &mut [QuantBlock],
     ) -> Result<()> {
         let tensor = &self.tensors[name];
-        if !matches!((tensor.kind, bits), (GgmlDType::Q4_0, _) | (GgmlDType::Q8_0, 8)) {
-            return packed_weights::quantize_row(self, name, row, in_features, bits, out);
+        if !matches!((tensor.kind, format), (GgmlDType::Q4_0, _) | (GgmlDType::Q8_0, Format::Q8_0)) {
+            return packed_weights::quantize_row(self, name, row, in_features, format, out);
         }
         let mut bytes = vec![0; tensor.row_bytes];
         self.read_bytes(tensor, row, &mut bytes)?;

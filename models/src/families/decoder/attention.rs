@@ -104,7 +104,8 @@ impl Decoder<'_, '_> {
     fn qkv_matrix(&mut self, name: impl Fn(&str) -> String, shape: &AttentionShape) -> Matrix {
         let (hidden, KvLayer { kv_heads, head_dim, .. }) = (self.config.hidden_size, shape.kv);
         let (queries, keys) = (self.config.num_attention_heads * head_dim, kv_heads * head_dim);
-        let biases = [("q", queries), ("k", keys), ("v", keys)].map(|(part, len)| (name(&format!("{part}_proj.bias")), len));
+        let biases =
+            [("q", queries), ("k", keys), ("v", keys)].map(|(part, len)| (name(&format!("{part}_proj.bias")), len));
         let bias = shape.has_biases.then(|| self.packed.stacked_vector(biases));
         let part = |part: &str, rows| Part::new(name(&format!("{part}_proj.weight")), rows);
         let parts = match shape.projections {

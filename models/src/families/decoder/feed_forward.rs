@@ -59,7 +59,8 @@ impl Decoder<'_, '_> {
 
         let Some(inner) = shape.shared_inner else { return };
         let network = format!("model.layers.{layer}.mlp.shared_expert");
-        let gate = self.packed.precise_matrix([Part::new(format!("{network}_gate.weight"), 1)], self.config.hidden_size);
+        let gate =
+            self.packed.precise_matrix([Part::new(format!("{network}_gate.weight"), 1)], self.config.hidden_size);
         let gate = self.project(from, Matrix { activation: Activation::Sigmoid, ..gate }, Role::SharedGate);
         let (gated, matrix) = self.widen(from, &network, inner);
         self.ops.push(Op::Multiply { buffer: gated, by: gate, first_column: 0 });
