@@ -22,6 +22,7 @@ mod deploy;
 mod durability;
 mod embeddings;
 mod fair_use;
+mod families;
 mod faults;
 mod front;
 mod gguf;

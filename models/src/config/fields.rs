@@ -14,7 +14,8 @@ const HARMLESS: &str = "
     initializer_range is_llama_config keys_to_ignore_at_inference label2id model_name model_type name num_labels
     num_nextn_predict_layers output_attentions output_hidden_states output_past output_router_logits pretraining_tp
     problem_type return_dict task_specific_params tf_legacy_loss tie_encoder_decoder tokenizer_class torch_dtype
-    torchscript transformers.js_config use_bfloat16 use_cache use_flash_attention_2 attn_implementation";
+    torchscript transformers.js_config use_bfloat16 use_cache use_flash_attention_2 attn_implementation
+    init_method max_sequence_length model_max_length tokenizer_padding_side";
 /// transformers 4 wrote its defaults for generation here. They count only in `generation_config.json`.
 const GENERATION: &str = "
     bad_words_ids begin_suppress_tokens diversity_penalty do_sample early_stopping encoder_no_repeat_ngram_size

@@ -12,6 +12,8 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> 
     let (fields, is_qwen2, has_experts) =
         (&config.fields, config.family == Family::Qwen2, config.family == Family::Qwen3Moe);
     fields.only("use_mrope", [false])?;
+    fields.only("qkv_bias", [is_qwen2])?;
+    fields.only("use_qk_norm", [!is_qwen2])?;
     let (slides, first_sliding) = (fields.flag("use_sliding_window")?, fields.get("max_window_layers")?.unwrap_or(28));
     let attentions = AttentionShape::of_layers(config, |layer| has_experts || layer >= first_sliding)?;
     let experts = if has_experts { experts_of_layers(config, false)? } else { vec![None; attentions.len()] };
