@@ -144,10 +144,10 @@ fn distinct_layers(ops: &[Op]) -> Vec<Op> {
     let kind = |op: &Op| {
         let detail = match op {
             Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => {
-                [matrix.format as usize, matrix.activation as usize, matrix.bias.is_some().into()]
+                Some((matrix.format as usize, discriminant(&matrix.activation), matrix.bias.is_some()))
             }
 
-            _ => [0; 3],
+            _ => None,
         };
         (discriminant(op), detail)
     };
