@@ -146,7 +146,7 @@ pub struct GpuUsage {
 }
 
 /// To an MPS manager: the child that runs one MPS control daemon and talks to it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub enum MpsCommand {
     /// Find out whether this process is a client.
     Confirm { pid: u32 },

@@ -48,6 +48,8 @@ pub enum Report {
         gpus: Vec<GpuInfo>,
     },
     Usage(GpuUsage),
+    /// From a loader or a migrator. `Passed` follows, and then the answer to its command.
+    SelfTestStarted,
     Passed,
     /// The real sizes. Handles: the memories.
     Allocated(Vec<u64>),

@@ -53,6 +53,9 @@ pub struct Limits {
     /// How long a process may make no progress although it could have run.
     #[serde(with = "humantime_serde")]
     pub hang_timeout: Duration,
+    /// How long a GPU may take over its self-test.
+    #[serde(with = "humantime_serde")]
+    pub self_test_timeout: Duration,
     /// How long a front waits for a word from a node that has one of its requests.
     #[serde(with = "humantime_serde")]
     pub node_timeout: Duration,
@@ -83,6 +86,7 @@ impl Default for Limits {
             client_timeout: Duration::from_mins(2),
             drain_timeout: Duration::from_secs(30),
             hang_timeout: Duration::from_millis(600),
+            self_test_timeout: Duration::from_mins(3),
             node_timeout: Duration::from_millis(600),
             reissue_timeout: Duration::from_secs(30),
             keeper_grace: Duration::from_secs(30),

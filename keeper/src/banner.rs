@@ -31,7 +31,7 @@ pub fn print(server: &Server<'_>, public: SocketAddr, admin: SocketAddr, needs_k
     }
     for gpu in &server.gpus {
         let status = gpu.status(&server.instances);
-        let sharing = match (&gpu.without_mps, status.mps) {
+        let sharing = match (&gpu.mps.without_mps, status.mps) {
             (Some(reason), false) => format!("time-sliced, without MPS: {reason}"),
             (Some(reason), true) => format!("shared through MPS, with standbys outside it: {reason}"),
             (None, true) => "shared through MPS".into(),

@@ -9,7 +9,8 @@
 //! | What counts as a hang | `process/watchdog.rs` |
 //! | Which model instances there are | `instances/reconcile/`; the steps are in `changes/` |
 //! | The size of KV pools and batches | `instances/sizing.rs`, `instances/kv_resizing.rs`, `instances/batch_sizing.rs` |
-//! | MPS and GPU faults | `gpu/mps/` |
+//! | MPS and GPU faults | `gpu/mps/policy/` |
+//! | Moves, wake-ups and growing KV pools | `supervisor/memory_jobs/` |
 //! | Recovery from a keeper's crash, and upgrades | `handover/`, `supervisor/adoption.rs` |
 //!
 //! Imports point one way: `startup` and `launcher`, then `changes`, `supervisor`, `gpu`, `instances`, `handover`,

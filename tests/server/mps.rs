@@ -8,7 +8,7 @@ use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Client, Launch, Server, wait_for};
 
 use crate::gpu_support::*;
-use crate::operator::{add_tenant, command, fails};
+use crate::operator::{add_tenant, command, fails, operator};
 use crate::support::*;
 
 const EXCLUSIVE: (&str, &str) = ("SOFT_GPU_COMPUTE_MODE", "3");
@@ -196,6 +196,29 @@ fn a_busy_client_that_stalls_is_terminated_before_the_kill_and_harms_no_other() 
     wait_for("its end", || (!process::is_alive(executor.pid)).then_some(())).unwrap();
     assert!(anonymous(drain(events)) == expected);
     assert_eq!(recoveries(&server, 1)[0], "executor stopped from outside");
+    assert_eq!(settled(&server)[2], neighbour);
+    let logs = mps_logs(&server);
+    assert!(logs.contains("Client termination succeeded") && !logs.contains("fatal"), "{logs}");
+    assert!(server.status().unwrap().gpus[0].faults.is_empty());
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn a_busy_client_whose_link_is_full_is_terminated_before_the_kill_and_harms_no_other() {
+    let machine = Machine::new();
+    let server = machine.two_models("").start().unwrap();
+    let (expected, [executor, _, neighbour, _]) = (undisturbed(&server), settled(&server));
+    let events = stream(&server.client, &story("a"));
+    freeze_at_work(executor.pid);
+    // Each of these sends the executor its model's handles again. The keeper resumes it for its termination.
+    let (operator, unpin) = (operator(&server), json!({"model": "a", "to": "auto"}));
+    let fill_link = || {
+        assert_eq!(operator.post("/admin/migrations", &unpin).unwrap().status, 200);
+        (!process::is_stopped(executor.pid)).then_some(())
+    };
+    wait_for("its link to fail", fill_link).unwrap();
+    assert!(anonymous(drain(events)) == expected);
+    assert_eq!(recoveries(&server, 1)[0], "executor could not be reached");
     assert_eq!(settled(&server)[2], neighbour);
     let logs = mps_logs(&server);
     assert!(logs.contains("Client termination succeeded") && !logs.contains("fatal"), "{logs}");

@@ -1,18 +1,16 @@
 //! Runs the loaders that turn checkpoints into weights in shared memory.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use standfast_control::{DeviceName, LoadCommand, Report};
-use standfast_ipc::Handles;
+use standfast_ipc::{Handles, monotonic_now};
 
 use super::memory::{give_memory, record_failure};
+use crate::gpu::self_test::SelfTestTimer;
 use crate::hardware::host_memory;
 use crate::instances::memory::LoadedModel;
 use crate::instances::retry::Preempted;
 use crate::instances::{InstanceState, ModelInstance};
 use crate::process::child::{Child, Environment, Event};
-use crate::process::mps_control::PIPES;
 use crate::supervisor::Supervisor;
 use crate::supervisor::server::Server;
 
@@ -120,18 +118,16 @@ fn run_loader(
 ) -> Result<(Report, Handles)> {
     let started = supervisor.server.spawner.sandbox.start_load(command, environment, &supervisor.server.spawner.events);
     let (loader, _fetcher) = started.context("cannot start a loader")?;
-    let outcome = await_loader(supervisor, index, &loader);
-    // One that is cancelled may be copying.
-    let pipes = environment.iter().find(|(name, _)| *name == PIPES).map(|(_, pipes)| Path::new(pipes));
-    pipes.filter(|pipes| pipes.exists()).inspect(|pipes| loader.leave_mps(pipes));
-    outcome
+    await_loader(supervisor, index, &loader)
 }
 
 fn await_loader(supervisor: &mut Supervisor<'_>, index: usize, loader: &Child) -> Result<(Report, Handles)> {
-    let mut outcome = None;
+    let (mut outcome, mut self_test) = (None, SelfTestTimer::new(supervisor.server.settings.limits.self_test_timeout));
     supervisor.run_until(|supervisor, event| {
         match event {
-            Some(Event::Report { pid, report, handles }) if pid == loader.pid() => {
+            Some(Event::Report { pid, report, handles })
+                if pid == loader.pid() && !self_test.handle_report(&report) =>
+            {
                 outcome = Some(match report {
                     Report::Failed(message) => Err(anyhow!(message)),
                     report => Ok((report, handles)),
@@ -143,6 +139,7 @@ fn await_loader(supervisor: &mut Supervisor<'_>, index: usize, loader: &Child) -
             }
             _ => {}
         }
+        self_test.check(monotonic_now())?;
         ensure!(supervisor.stop_signals == 0, "interrupted");
         ensure!(!(supervisor.server.instances[index].is_background && supervisor.is_change_waiting()), Preempted);
         ensure!(!is_cancelled(supervisor, index), "it was removed while it was loading");

@@ -10,7 +10,7 @@ use standfast_control::{DeviceName, GpuCommand, GpuInfo, GpuUsage, Report, handl
 use standfast_ipc::Handles;
 
 use super::nvidia;
-use crate::process::child::{Child, Environment, Event};
+use crate::process::child::{Child, Environment, Event, mps_pipes_in};
 use crate::process::heartbeat;
 use crate::process::mps_control::PIPES;
 
@@ -106,7 +106,7 @@ pub fn allocate(environment: &Environment, sizes: &[u64]) -> Result<Vec<MemoryBl
 
 /// The child keeps its context until it is dropped.
 pub fn ask(command: &GpuCommand, environment: &Environment) -> Result<(Report, Handles, Child)> {
-    ask_child(command, |events| Child::spawn("gpu", environment, events))
+    ask_child(command, |events| Ok(Child::spawn("gpu", environment, events)?.under_mps(mps_pipes_in(environment))))
 }
 
 pub fn ask_child(

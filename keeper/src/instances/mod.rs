@@ -25,7 +25,7 @@ use standfast_journal::Extent;
 
 use self::allocation::DeviceAllocation;
 use self::memory::{InstanceMemory, LoadKey};
-use self::retry::LoadRetry;
+use self::retry::{LoadRetry, WakeFailure};
 use self::usage_stats::UsageStats;
 use crate::process::failover::FailoverPair;
 use crate::process::restart::RestartReason;
@@ -44,6 +44,7 @@ pub struct ModelInstance {
     pub error: Option<String>,
     /// For an instance that has an error.
     pub retry: LoadRetry,
+    pub wake_failure: Option<WakeFailure>,
     /// Its load is an automatic retry, which gives way to any change that somebody asks for.
     pub is_background: bool,
     pub memory: Option<InstanceMemory>,
@@ -122,6 +123,7 @@ impl ModelInstance {
             loads: 0,
             error: None,
             retry: LoadRetry::default(),
+            wake_failure: None,
             is_background: false,
             memory: None,
             executors,
@@ -193,6 +195,7 @@ impl ModelInstance {
         let Some(memory) = &mut self.memory else { return };
         memory.journal.invalidate_kv();
         memory.allocation = Some(allocation);
+        self.wake_failure = None;
         let serial = memory.journal.extent().serial + 1;
         memory.journal.set_extent(Extent { serial, pages: memory.pages_in(usize::MAX) });
         self.executors = Self::new(self.index, self.identity.clone(), self.state).executors;
@@ -216,10 +219,13 @@ impl ModelInstance {
         self.memory.is_some() && self.allocation_id().is_none()
     }
 
-    /// One that can be parked takes requests also while it has no executor.
+    /// One that can be parked takes requests also while it has no executor, unless it has failed to wake.
     pub fn is_ready(&self) -> bool {
+        if self.is_parked() {
+            return self.wake_failure.is_none();
+        }
         let can_wake = self.memory.as_ref().is_some_and(|memory| memory.loaded.can_park());
-        self.executors.is_available() || self.is_parked() || can_wake && self.executors.crash_loop().is_none()
+        self.executors.is_available() || can_wake && self.executors.crash_loop().is_none()
     }
 
     pub fn measure(&mut self, now: Duration) {
@@ -249,6 +255,7 @@ impl ModelInstance {
         let ready = self.is_ready();
         let crashing =
             self.executors.crash_loop().filter(|_| !ready).map(|cause| format!("its executors keep failing: {cause}"));
+        let unwakeable = self.wake_failure.as_ref().map(|failure| format!("it cannot wake: {}", failure.error));
         let memory = self.memory.as_ref();
         ModelStatus {
             id: self.identity.settings.id().into(),
@@ -257,7 +264,7 @@ impl ModelInstance {
             device: self.device,
             loads: self.loads,
             ready,
-            error: self.error.clone().or(crashing),
+            error: self.error.clone().or(unwakeable).or(crashing),
             kernels: if self.device == DeviceName::Cpu { &server.kernels } else { "cuda" }.into(),
             nodes: Vec::new(),
             max_model_len: memory.map_or(0, |memory| memory.journal.dims().context),

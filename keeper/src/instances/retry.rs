@@ -1,4 +1,4 @@
-//! When a model that has failed to load is tried again. It reads no clock.
+//! When a model that has failed to load or to wake is tried again. It reads no clock.
 
 use std::fmt;
 use std::time::Duration;
@@ -11,6 +11,14 @@ pub struct LoadRetry {
     retries: u32,
     /// `None` until the failure has been noticed.
     due: Option<Duration>,
+}
+
+/// A parked model's GPU has failed the self-test.
+#[derive(Default)]
+pub struct WakeFailure {
+    /// Of the latest attempt.
+    pub error: String,
+    pub retry: LoadRetry,
 }
 
 /// An attempt has given way to a change that somebody is waiting for. That is no failure.

@@ -1,9 +1,10 @@
 //! A child process, its link, and the events that the keeper gets from it.
 
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -19,7 +20,7 @@ use standfast_control::Report;
 use standfast_ipc::{Handles, Link, NamedFd, SocketDir, is_readable_within, listener_pid};
 
 use super::heartbeat;
-use super::mps_control::MpsControl;
+use super::mps_control::{MpsControl, PIPES};
 
 /// Variables to set for a child.
 pub type Environment = Vec<(&'static str, OsString)>;
@@ -42,6 +43,9 @@ pub enum Event {
 /// This program in another role, started by this keeper or an earlier one. Dropping it ends the process.
 pub struct Child {
     peer: Arc<Peer>,
+    /// The folder of the MPS daemon that must end its work before it is killed.
+    mps_pipes: Option<PathBuf>,
+    is_unreachable: Cell<bool>,
 }
 
 /// A process at the other end of a link. Its pidfd can never come to mean another process.
@@ -55,6 +59,12 @@ pub struct ExitCause {
     pub cause: String,
     /// A crash, rather than a kill from outside.
     pub is_own_fault: bool,
+}
+
+/// The folder of the MPS daemon that a child with this environment finds. The last value of a variable counts.
+pub fn mps_pipes_in(environment: &Environment) -> Option<&Path> {
+    let (_, pipes) = environment.iter().rfind(|(name, _)| *name == PIPES)?;
+    Some(Path::new(pipes)).filter(|pipes| pipes.exists())
 }
 
 /// For [`Child::start`]. It holds the child's end of the link afterwards, so do not keep it.
@@ -81,7 +91,7 @@ impl Child {
     }
 
     pub fn watch(peer: Peer, events: &Sender<Event>) -> io::Result<Self> {
-        let child = Self { peer: Arc::new(peer) };
+        let child = Self { peer: Arc::new(peer), mps_pipes: None, is_unreachable: Cell::new(false) };
         let (peer, events, pid) = (Arc::clone(&child.peer), events.clone(), child.pid());
         thread::Builder::new().name("watch".into()).spawn(move || {
             while let Ok(Some((report, handles))) = peer.link.receive() {
@@ -97,12 +107,25 @@ impl Child {
         self.peer.pid
     }
 
-    /// A child that cannot be sent a message is killed, and then replaced like any other.
+    /// Makes it a client of the MPS daemon in this folder, if there is one.
+    pub fn under_mps(mut self, pipes: Option<&Path>) -> Self {
+        self.mps_pipes = pipes.map(PathBuf::from);
+        self
+    }
+
+    /// A child that cannot be sent a message is killed, and then replaced like any other. A client of MPS is only
+    /// marked as unreachable, since MPS must end its work first, and it gets no later message either.
     pub fn send(&self, message: &impl Serialize, handles: &[NamedFd<'_>]) {
-        if let Err(error) = self.peer.link.send(message, handles) {
+        if !self.is_unreachable.get()
+            && let Err(error) = self.peer.link.send(message, handles)
+        {
             tracing::debug!(pid = self.pid(), "cannot reach a child: {error}");
-            self.kill();
+            if self.mps_pipes.is_some() { self.is_unreachable.set(true) } else { self.kill() }
         }
+    }
+
+    pub fn is_unreachable(&self) -> bool {
+        self.is_unreachable.get()
     }
 
     pub fn kill(&self) {
@@ -113,8 +136,11 @@ impl Child {
         self.peer.resume();
     }
 
-    pub fn leave_mps(&self, pipes: &Path) {
-        self.peer.leave_mps(pipes);
+    /// Waits until MPS has ended its work, if it is a client.
+    pub fn leave_mps(&mut self) {
+        if let Some(pipes) = self.mps_pipes.take() {
+            self.peer.leave_mps(&pipes);
+        }
     }
 
     /// Call it after [`Event::Exited`].
@@ -125,6 +151,7 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
+        self.leave_mps();
         self.peer.end();
     }
 }

@@ -1,5 +1,6 @@
 //! Starts, watches and replaces child processes. It knows nothing of models.
 
+pub mod awake_clock;
 pub mod backoff;
 pub mod child;
 pub mod failover;

@@ -3,12 +3,14 @@
 use std::io::{self, Read, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
+use standfast_ipc::monotonic_now;
 
+use super::awake_clock::AwakeClock;
 use super::heartbeat;
 
 /// The variable that names the folder in which a daemon listens.
@@ -24,14 +26,14 @@ pub struct MpsControl<'a>(pub &'a Path);
 impl MpsControl<'_> {
     /// Returns once none of a client's work is running. If it lives, it can then be killed with no harm to the others.
     pub fn end(self, pid: u32) -> Result<()> {
-        let start = Instant::now();
+        let mut clock = AwakeClock::default();
         while let Some(server) = self.server_of(pid)? {
             // A client takes part in its termination. A dead one leaves the list once the server has cleaned up after
             // it.
             if is_running(pid) && self.run(&format!("terminate_client {server} {pid}"))?.trim() == "0" {
                 break;
             }
-            ensure!(start.elapsed() < TIMEOUT, "the MPS server cannot end its client {pid}");
+            ensure!(clock.read(monotonic_now()) < TIMEOUT, "the MPS server cannot end its client {pid}");
             thread::sleep(POLL_PAUSE);
         }
         Ok(())
@@ -87,7 +89,13 @@ impl MpsControl<'_> {
             let mut text = String::new();
             finished.send(output.read_to_string(&mut text).map(|_| text))
         });
-        let text = inbox.recv_timeout(TIMEOUT).inspect_err(|_| _ = front_end.kill());
+        let mut clock = AwakeClock::default();
+        let text = loop {
+            match inbox.recv_timeout(POLL_PAUSE) {
+                Err(RecvTimeoutError::Timeout) if clock.read(monotonic_now()) < TIMEOUT => {}
+                outcome => break outcome.inspect_err(|_| _ = front_end.kill()),
+            }
+        };
         let status = front_end.wait()?;
         let text = text.with_context(|| format!("the MPS daemon does not answer `{command}`"))??;
         ensure!(status.success(), "`{command}` failed: {}", text.trim());

@@ -14,6 +14,8 @@ use super::watchdog::Stall;
 pub enum RestartReason {
     /// The watchdog has found it hung or stopped.
     Stalled(Stall),
+    /// A message to it has been lost. Only a client of MPS outlives that.
+    Unreachable,
     /// It runs the binary from before an upgrade.
     Upgrade,
     ModelRemoved,
@@ -41,20 +43,21 @@ pub enum StopMethod {
 #[derive(Clone, Copy, Default)]
 pub struct Health {
     pub stall: Option<Stall>,
+    pub is_unreachable: bool,
     /// It has completed some work since it started.
     pub has_progressed: bool,
 }
 
 /// Decides whether a process must be restarted.
 pub fn check(health: &Health) -> Option<RestartReason> {
-    health.stall.map(RestartReason::Stalled)
+    health.stall.map(RestartReason::Stalled).or(health.is_unreachable.then_some(RestartReason::Unreachable))
 }
 
 impl RestartReason {
     pub fn stop_method(&self) -> StopMethod {
         match self {
             Self::Upgrade | Self::ModelRemoved | Self::ModelMoved(_) | Self::MpsMembership(_) => StopMethod::Graceful,
-            Self::Stalled(_) => StopMethod::SafeKill,
+            Self::Stalled(_) | Self::Unreachable => StopMethod::SafeKill,
             Self::MpsServerFailed(_) | Self::MpsDaemonLost => StopMethod::Kill,
             Self::SharedGpuFault(_) => StopMethod::Wait,
         }
@@ -64,7 +67,8 @@ impl RestartReason {
     pub fn is_crash(&self) -> bool {
         match self {
             Self::Stalled(stall) => !stall.is_stopped,
-            Self::Upgrade
+            Self::Unreachable
+            | Self::Upgrade
             | Self::ModelRemoved
             | Self::ModelMoved(_)
             | Self::MpsMembership(_)
@@ -80,6 +84,7 @@ impl fmt::Display for RestartReason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Stalled(stall) => formatter.write_str(stall.cause()),
+            Self::Unreachable => formatter.write_str("could not be reached"),
             Self::Upgrade => formatter.write_str("upgraded"),
             Self::ModelRemoved => formatter.write_str("removed"),
             Self::ModelMoved(device) => write!(formatter, "its model is now on {device}"),

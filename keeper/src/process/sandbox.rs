@@ -78,7 +78,8 @@ impl Sandbox {
         let cache = self.weight_cache.clone().zip(Some(load.limits.weight_cache.0).filter(|&bytes| bytes > 0));
         fetcher
             .send(&FetchCommand { source: load.source.clone(), cache }, &[(handle::FETCH_LINK, fetchers_end.as_fd())]);
-        Ok((loader, fetcher))
+        // Until it has its command, it cannot have work on the GPU.
+        Ok((loader.under_mps(child::mps_pipes_in(environment)), fetcher))
     }
 
     fn command(&self, role: &str) -> Command {

@@ -56,6 +56,7 @@ impl Spawner {
             }
             _ => Child::spawn(role_name, environment, &self.events)?,
         };
+        let child = child.under_mps(role.mps_pipes());
         // A full disk must not keep a process from being replaced.
         if let Err(error) = self.socket_dir.label(&child.pid().to_string(), &serde_json::to_string(&role)?) {
             tracing::warn!("cannot record a child's role, so the next keeper will take its word for it: {error}");
@@ -74,9 +75,9 @@ impl Spawner {
     /// `own` has the orphan's role and heartbeat.
     pub fn adopt(&self, peer: Peer, own: &FdStore) -> io::Result<SupervisedProcess> {
         let lacks = || io::Error::other("an orphan lacks its role or its heartbeat");
-        let role = own.find_value(OWN_ROLE)?.ok_or_else(lacks)?;
+        let role: ChildRole = own.find_value(OWN_ROLE)?.ok_or_else(lacks)?;
         let heartbeat = Heartbeat::open(own.find(OWN_HEARTBEAT)?.ok_or_else(lacks)?.take(UNNAMED)?)?;
-        let child = Child::watch(peer, &self.events)?;
+        let child = Child::watch(peer, &self.events)?.under_mps(role.mps_pipes());
         child.send(&KeeperMessage::<()>::Adopt, &[(STDERR_HANDLE, io::stderr().as_fd())]);
         let process = self.supervise(child, role, heartbeat);
         self.send_fds(&process, "");
@@ -118,6 +119,11 @@ impl SupervisedProcess {
     pub fn is_dying_of_signal(&self) -> bool {
         let is_signal = |record: CrashRecord| ExitStatus::from_raw(record.status).signal().is_some();
         proc_stat::is_exiting(self.pid()) && self.heartbeat.crash_record().is_none_or(is_signal)
+    }
+
+    /// Whether it has missed a message, although it is not exiting.
+    pub fn is_unreachable(&self) -> bool {
+        self.child.is_unreachable() && !proc_stat::is_exiting(self.pid())
     }
 
     /// Gives it a new socket if its own has been deleted. It cannot make one from inside a sandbox.
@@ -164,7 +170,8 @@ impl SupervisedProcess {
 
 impl Drop for SupervisedProcess {
     fn drop(&mut self) {
-        self.role.mps_pipes().inspect(|pipes| self.child.leave_mps(pipes));
+        // While this waits, the next keeper must still be able to find it.
+        self.child.leave_mps();
         self.socket_dir.remove(&self.pid().to_string());
     }
 }

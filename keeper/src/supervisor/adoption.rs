@@ -50,7 +50,7 @@ pub fn adopt(supervisor: &mut Supervisor<'_>, orphans: Vec<Orphan>, has_fenced_a
     (0..server.instances.len()).for_each(|index| server.resume_instance(index));
     let drained: Vec<_> = server.spawner.fd_store.find_value(DRAINED)?.unwrap_or_default();
     server.gpus.iter_mut().for_each(|gpu| gpu.is_drained = drained.contains(&gpu.name));
-    server.gpus.iter_mut().for_each(|gpu| gpu.resume_after_adoption(&mut server.instances));
+    server.gpus.iter_mut().for_each(|gpu| gpu.resume_after_adoption(&mut server.instances, &server.spawner, now));
     if let Some(history) = server.spawner.fd_store.find_value(HISTORY)? {
         supervisor.status.resume(&history);
         continue_history(server, history, alone_since);
@@ -75,7 +75,7 @@ fn continue_history(server: &mut Server<'_>, history: Status, alone_since: Durat
             .gpus
             .iter_mut()
             .filter(|gpu| gpu.name == status.id)
-            .for_each(|gpu| gpu.faults = status.faults.clone().into());
+            .for_each(|gpu| gpu.mps.faults = status.faults.clone().into());
     }
     // These were leaving, and a gateway may shut their journals at any moment.
     for instance in server

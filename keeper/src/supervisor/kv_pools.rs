@@ -29,8 +29,9 @@ impl Server<'_> {
     /// Call it every tick.
     pub fn resize_and_park(&mut self, jobs: &mut MemoryJobs, now: Duration) {
         for index in 0..self.instances.len() {
-            let ModelInstance { memory: Some(memory), device: DeviceName::Cuda(_), identity, stats, .. } =
-                &mut self.instances[index]
+            let ModelInstance {
+                memory: Some(memory), device: DeviceName::Cuda(_), identity, stats, wake_failure, ..
+            } = &mut self.instances[index]
             else {
                 continue;
             };
@@ -40,7 +41,8 @@ impl Server<'_> {
             let pool = PoolState {
                 usage,
                 allocated_chunks: memory.allocation.as_ref().map(|allocation| allocation.chunk_sizes().len()),
-                has_requests,
+                // One that has failed to wake is sent no requests, and must try again all the same.
+                has_requests: has_requests || wake_failure.is_some(),
                 is_due_to_park: now - stats.busy_at >= identity.settings.park_after.unwrap_or(Duration::MAX),
                 is_within_extent: memory.journal.is_within_extent(),
                 spare_for: now - stats.full_at,

@@ -130,8 +130,9 @@ impl<'a> Supervisor<'a> {
         }
         let server = &mut self.server;
         self.memory_jobs.run(server, &mut self.placement, None, now);
+        let (gpus, hang_timeout) = (server.gpus.iter_mut(), server.settings.limits.hang_timeout);
         let gpu_pause =
-            server.gpus.iter_mut().filter_map(|gpu| gpu.maintain(&mut server.instances, &server.spawner, now)).min();
+            gpus.filter_map(|gpu| gpu.maintain(&mut server.instances, &server.spawner, hang_timeout, now)).min();
         let spawn_time = monotonic_now();
         if server.spawn_missing(spawn_time) {
             self.status.invalidate();
@@ -164,7 +165,7 @@ impl<'a> Supervisor<'a> {
         let server = &mut self.server;
         server.follow_moves();
         self.monitor.handle(event, &mut server.gpus, now);
-        server.gpus.iter_mut().for_each(|gpu| gpu.handle(event, &mut server.instances, now));
+        server.gpus.iter_mut().for_each(|gpu| gpu.handle(event, &mut server.instances, &server.spawner, now));
         match *event {
             Event::Stop(signals) => self.stop_signals = self.stop_signals.max(signals),
             Event::Reload => {

@@ -9,7 +9,7 @@ use standfast_control::DeviceName;
 use standfast_ipc::monotonic_now;
 use standfast_placement::{Demand, Device, DeviceId, Job, Move, Placer};
 
-use super::memory_jobs::{JobKind, MemoryJobs};
+use super::memory_jobs::MemoryJobs;
 use super::server::Server;
 use crate::gpu::Gpu;
 use crate::instances::memory::InstanceMemory;
@@ -126,7 +126,7 @@ impl GpuPlacement {
 pub fn start_move(server: &Server<'_>, jobs: &mut MemoryJobs, origin: u64, to: DeviceName) -> Receiver<Result<()>> {
     let (sender, answer) = mpsc::channel();
     let numbers = server.instances_of(origin).map(|instance| instance.identity.number).collect();
-    jobs.add_awaited(numbers, JobKind::Move(to), sender);
+    jobs.add_move(numbers, to, sender);
     answer
 }
 

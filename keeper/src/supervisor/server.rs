@@ -80,7 +80,7 @@ impl<'a> Server<'a> {
         }
         for index in 0..self.instances.len() {
             self.instances[index].executors.wants_standby =
-                self.gpu(self.instances[index].device).is_none_or(Gpu::has_room_for_standbys);
+                self.gpu(self.instances[index].device).is_none_or(|gpu| gpu.mps.has_room_for_standbys());
             while let Some(allocation_id) = self.instances[index].allocation_id()
                 && is_due(&self.instances[index].executors)
                 && self.spawn_executor(index, allocation_id, now)
@@ -97,7 +97,7 @@ impl<'a> Server<'a> {
     /// Says whether the device could take one now.
     pub fn spawn_executor(&mut self, index: usize, allocation_id: AllocationId, now: Duration) -> bool {
         let instance = &self.instances[index];
-        let place = |gpu: &Gpu| gpu.place(instance, &self.instances);
+        let place = |gpu: &Gpu| gpu.place(index, &self.instances);
         let Some(placement) = self.gpu(allocation_id.device).map_or(Some(Default::default()), place) else {
             return false;
         };

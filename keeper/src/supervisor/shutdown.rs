@@ -40,7 +40,7 @@ pub(super) fn stop_processes(supervisor: &mut Supervisor<'_>) {
     server.gateways.pair.members.retain(|member| member.stage == Stage::Active);
     server.gateways.pair.members.clear();
     supervisor.memory_jobs = MemoryJobs::default();
-    server.gpus.iter_mut().for_each(Gpu::close);
+    server.gpus.iter_mut().for_each(|gpu| gpu.close(&mut server.instances, &server.spawner, monotonic_now()));
     let deadline = monotonic_now() + MPS_SHUTDOWN_TIMEOUT;
     while !supervisor.server.gpus.iter().all(Gpu::is_closed) && monotonic_now() < deadline {
         supervisor.turn();

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
-use std::time::Instant;
 use std::{env, io, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -16,11 +15,12 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use standfast_control::{MpsCommand, Report};
-use standfast_ipc::KeeperChannel;
+use standfast_ipc::{KeeperChannel, monotonic_now};
 
-use super::adoption::UNKNOWN_CLIENT;
 use super::logs;
+use super::policy::UNKNOWN_CLIENT;
 use crate::gpu::POLL_PAUSE;
+use crate::process::awake_clock::AwakeClock;
 use crate::process::mps_control::{MpsControl, PIPES, PROGRAM, TIMEOUT, is_running};
 
 pub const LOGS: &str = "CUDA_MPS_LOG_DIRECTORY";
@@ -42,9 +42,10 @@ pub fn run_mps_manager(channel: &Arc<KeeperChannel>) -> Result<()> {
     let daemon = Command::new(PROGRAM).arg("-f").stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).spawn();
     let mut daemon =
         daemon.with_context(|| format!("cannot run {PROGRAM}; install NVIDIA's MPS programs, or put them on PATH"))?;
-    let (start, control) = (Instant::now(), MpsControl(&pipes));
+    let (mut clock, control) = (AwakeClock::default(), MpsControl(&pipes));
     while let Err(error) = control.servers() {
-        ensure!(daemon.try_wait()?.is_none() && start.elapsed() < TIMEOUT, "the MPS daemon did not start: {error:#}");
+        let may_start = daemon.try_wait()?.is_none() && clock.read(monotonic_now()) < TIMEOUT;
+        ensure!(may_start, "the MPS daemon did not start: {error:#}");
         thread::sleep(POLL_PAUSE);
     }
     let (events, inbox) = mpsc::channel();

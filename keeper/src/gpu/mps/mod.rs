@@ -3,12 +3,12 @@
 //! A fatal fault reaches every client of an MPS server, so a GPU that needs MPS has two *fault domains*, each with its
 //! own server. The active executors are in one and their standbys in the other. After a fault all of them fail over,
 //! and the emptied domain gets a new server.
+//!
+//! `policy/` makes the decisions, and `driver.rs` connects it to the real processes.
 
-pub mod adoption;
-pub mod domain;
-pub mod events;
+mod driver;
 pub mod logs;
 pub mod manager;
-pub mod membership;
+pub mod manager_handle;
+pub mod policy;
 pub mod private;
-pub mod suspects;

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use standfast_control::{DeviceName, GpuInfo, Limits, MpsCommand, Report};
 use standfast_ipc::SocketDir;
 
-use super::domain::MpsManager;
+use super::manager_handle::MpsManager;
 use crate::process::child::{Environment, Event};
 use crate::process::fd_store::FdStore;
 use crate::process::sandbox::Sandbox;

@@ -50,6 +50,7 @@ impl FailoverPair {
             stall: rule.and_then(|rule| {
                 process.poll_stall(now, rule.must_beat, timeout, timeout_factor * rule.timeout_factor)
             }),
+            is_unreachable: process.is_unreachable(),
             has_progressed: process.heartbeat.has_progressed(),
         };
         let health: Vec<_> = self.members.iter_mut().zip(rules).map(measure).collect();

@@ -45,7 +45,8 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Termination {
     Wanted,
-    PauseRequested(Duration),
+    /// At this reading of its GPU's `AwakeClock`.
+    Requested(Duration),
     Done,
 }
 

@@ -33,6 +33,7 @@ struct Process {
     has_had_lease: bool,
     has_progressed: bool,
     stall: Option<Stall>,
+    is_unreachable: bool,
     /// Whether its death was its own fault, once it is dead.
     death: Option<bool>,
     /// What the keeper has yet to hear of it. `None` is its exit.
@@ -76,7 +77,7 @@ impl Sim {
             let process = &self.processes[member.pid as usize];
             let rule = self.pair.watch_rule(member);
             let stall = process.stall.filter(|stall| rule.is_some_and(|rule| rule.must_beat || stall.is_stopped));
-            Health { stall, has_progressed: process.has_progressed }
+            Health { stall, is_unreachable: process.is_unreachable, has_progressed: process.has_progressed }
         };
         let health: Vec<_> = self.pair.members.iter().map(health).collect();
         for command in self.pair.handle_tick(&health, HANG_TIMEOUT, self.now) {
@@ -202,6 +203,19 @@ fn a_stalled_mps_client_is_terminated_through_mps_and_not_killed() {
     sim.run(3);
     assert_eq!(sim.commands, [(0, Blame)]);
     assert_eq!(sim.pair.members[0].termination, Some(Termination::Wanted));
+}
+
+#[test]
+fn an_unreachable_mps_client_is_terminated_through_mps_and_blamed_for_nothing() {
+    let mut sim = Sim { is_under_mps: true, ..Sim::new() };
+    sim.run(3);
+    sim.processes[0].is_unreachable = true;
+    sim.run(3);
+    assert_eq!(sim.pair.members[0].termination, Some(Termination::Wanted));
+    sim.end(0, false);
+    sim.run(2);
+    assert_eq!(sim.recoveries, ["could not be reached"]);
+    assert!(sim.commands.is_empty() && sim.blamed.is_empty() && sim.pair.crashes.count == 0);
 }
 
 #[test]

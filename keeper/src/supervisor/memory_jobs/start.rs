@@ -1,4 +1,4 @@
-//! Works out what a job needs, and sends a migrator for it.
+//! Begins an attempt at a job, and sends a migrator for the memory that its plan calls for.
 
 use std::os::fd::AsFd;
 use std::time::Duration;
@@ -6,27 +6,29 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use standfast_control::{DeviceName, MigrateCommand, handle};
 
-use super::{ATTEMPT_TIME_MAX, Attempt, JobKind, MemoryJob, Step};
+use super::attempt::{Attempt, Step};
+use super::driver::RunningAttempt;
+use super::plan::{Allocation, InstanceFacts, Plan, plan};
+use super::queue::{JobKind, MemoryJob};
 use crate::hardware::probe::{self, MemoryBlock};
-use crate::instances::kv_resizing::GrowReason;
+use crate::instances::allocation::DeviceAllocation;
 use crate::instances::memory::InstanceMemory;
 use crate::instances::{ModelInstance, sizing};
 use crate::process::child::Child;
+use crate::process::role::AllocationId;
 use crate::supervisor::placement::GpuPlacement;
 use crate::supervisor::server::Server;
 
-/// Memory is free only once every process has let go of it.
-const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
 /// Other GPUs that a move's copies may pass through.
 const VIA_GPUS_MAX: usize = 2;
 
 /// `None` if nothing is left to do.
-pub(super) fn begin(
+pub fn begin(
     server: &mut Server<'_>,
     placement: &mut GpuPlacement,
     job: &MemoryJob,
     now: Duration,
-) -> Result<Option<Attempt>> {
+) -> Result<Option<RunningAttempt>> {
     if let (JobKind::Wake, Some((&ModelInstance { index, .. }, InstanceMemory { allocation: None, .. }))) =
         (job.kind, server.find_by_number(job.instance_number))
     {
@@ -34,82 +36,87 @@ pub(super) fn begin(
         server.instances[index].set_device(device);
     }
     let (instance, memory) = server.find_by_number(job.instance_number).context("the model has been removed")?;
-    let (index, executors_bytes) = (instance.index, sizing::executors_bytes(&memory.loaded.facts));
-    let attempt = |device, step| Some(Attempt { index, device, step, deadline: now + ATTEMPT_TIME_MAX });
-    let timeout = if job.attempts > 1 { RELEASE_TIMEOUT } else { Duration::ZERO };
-    let mut command = MigrateCommand {
-        self_test: false,
-        weight_bytes: None,
-        chunks: Vec::new(),
-        headroom: 0,
-        timeout,
-        kv_transfer: None,
+    let (index, self_test_timeout) = (instance.index, server.settings.limits.self_test_timeout);
+    let running = |device, step| RunningAttempt {
+        attempt: Attempt::new(job.kind, device, step, self_test_timeout, now),
+        index,
+        allocation_id: AllocationId { number: memory.journal.migration_state().allocation_number, device },
+        migrator: None,
+        shared_weights: None,
     };
-    let (mut handles, mut weights) = (Vec::new(), None);
-    let (mut gpus, mut number) = (vec![instance.device], memory.journal.migration_state().allocation_number);
-    match (job.kind, &memory.allocation) {
-        (JobKind::Wake, Some(_)) | (JobKind::Grow(_), None) => return Ok(None),
-        (JobKind::Move(to), _) if to == instance.device => {
-            return Ok(attempt(to, Step::Settling).filter(|_| job.attempts > 1));
-        }
-        (JobKind::Move(to), None) => {
+    Ok(match plan(job.kind, job.attempts > 1, describe(server, job, instance, memory)) {
+        Plan::Nothing => None,
+        Plan::Settle => Some(running(instance.device, Step::Settling)),
+        Plan::AwaitOwnExecutors => Some(running(instance.device, Step::MakingRoom(vec![index]))),
+        Plan::Reassign(to) => {
             server.instances[index].set_device(to);
-            return server.try_store_instance(index).map(|()| None).map_err(Into::into);
+            server.try_store_instance(index)?;
+            None
         }
-        (JobKind::Grow(grow_reason), Some(allocation)) => {
-            if memory.chunks_in_use() < allocation.chunk_sizes().len() {
-                return Ok(None);
-            }
-            let total = server.gpu(instance.device).map_or(0, |gpu| gpu.memory_bytes);
-            let (bytes, headroom) = match grow_reason {
-                // A dead executor's successor may start before that one's memory is free.
-                GrowReason::Requests(bytes) => (bytes, executors_bytes / 2),
-                GrowReason::PrefixCache(bytes) => (bytes, sizing::gpu_spare_bytes(total).max(executors_bytes)),
-            };
-            (command.chunks, command.headroom) = (vec![bytes], headroom);
+        Plan::Allocate(allocation) => {
+            let mut running = running(allocation.device, Step::Allocating);
+            send_migrator(server, (instance, memory), job.kind, allocation, &mut running)?;
+            Some(running)
         }
-        (JobKind::Wake, None) if !instance.executors.members.is_empty() => {
-            return Ok(attempt(instance.device, Step::MakingRoom(vec![index])));
-        }
-        (JobKind::Wake, None) => {
-            weights = Some((memory.loaded.weights.as_fd(), memory.loaded.facts.weight_bytes));
-            (command.chunks, command.headroom) = (memory.chunking.sizes[..1].into(), executors_bytes);
-        }
-        (JobKind::Move(to), Some(allocation)) => {
-            let others = job.followers.iter().filter_map(|&instance_number| server.find_by_number(instance_number));
-            let others = others
-                .filter(|(other, _)| other.allocation_id().is_some_and(|allocation_id| allocation_id.device != to));
-            let others_need: u64 = others.map(|(_, other)| other.kv_bytes() + executors_bytes).sum();
-            number = memory.journal.begin_migration();
-            gpus.insert(0, to);
-            weights = Some((allocation.weights.0.as_fd(), allocation.weights.1));
-            (command.chunks, command.headroom) = (allocation.chunk_sizes(), executors_bytes + others_need);
-            command.kv_transfer = Some((number, memory.loaded.facts.page_bytes));
-            handles = vec![
-                (handle::JOURNAL, memory.journal.memory().as_fd()),
-                (handle::REQUEST_NOTIFIER, memory.request_notifier.as_fd()),
-            ];
-            handles.extend(allocation.chunk_handles());
-        }
+    })
+}
+
+fn describe(server: &Server<'_>, job: &MemoryJob, instance: &ModelInstance, memory: &InstanceMemory) -> InstanceFacts {
+    let (chunks, executors_bytes) =
+        (memory.allocation.as_ref().map(DeviceAllocation::chunk_sizes), sizing::executors_bytes(&memory.loaded.facts));
+    let is_elsewhere = |id: AllocationId| matches!(job.kind, JobKind::Move(to) if to != id.device);
+    let followers = job.followers.iter().filter_map(|&instance_number| server.find_by_number(instance_number));
+    let followers = followers.filter(|(follower, _)| follower.allocation_id().is_some_and(is_elsewhere));
+    InstanceFacts {
+        device: instance.device,
+        is_shrinking: chunks.as_ref().is_some_and(|chunks| memory.chunks_in_use() < chunks.len()),
+        chunks,
+        has_executors: !instance.executors.members.is_empty(),
+        first_chunk_bytes: memory.chunking.sizes[0],
+        executors_bytes,
+        gpu_bytes: server.gpu(instance.device).map_or(0, |gpu| gpu.memory_bytes),
+        followers_bytes: followers.map(|(_, follower)| follower.kv_bytes() + executors_bytes).sum(),
     }
-    let device = gpus[0];
-    let shared = weights_on(server, device, instance)
+}
+
+fn send_migrator(
+    server: &Server<'_>,
+    (instance, memory): (&ModelInstance, &InstanceMemory),
+    kind: JobKind,
+    Allocation { device, chunks, headroom, timeout }: Allocation,
+    running: &mut RunningAttempt,
+) -> Result<()> {
+    let self_test = !memory.loaded.facts.tested_gpus.contains(device);
+    let mut command = MigrateCommand { self_test, weight_bytes: None, chunks, headroom, timeout, kv_transfer: None };
+    let (mut handles, mut gpus) = (Vec::new(), vec![device]);
+    let weights = match (kind, &memory.allocation) {
+        (JobKind::Grow(_), _) => None,
+        (_, None) => Some((memory.loaded.weights.as_fd(), memory.loaded.facts.weight_bytes)),
+        (_, Some(old)) => {
+            running.allocation_id.number = memory.journal.begin_migration();
+            command.kv_transfer = Some((running.allocation_id.number, memory.loaded.facts.page_bytes));
+            gpus.push(instance.device);
+            handles.push((handle::JOURNAL, memory.journal.memory().as_fd()));
+            handles.push((handle::REQUEST_NOTIFIER, memory.request_notifier.as_fd()));
+            handles.extend(old.chunk_handles());
+            Some((old.weights.0.as_fd(), old.weights.1))
+        }
+    };
+    running.shared_weights = weights_on(server, device, instance)
         .map(|(handle, bytes)| handle.try_clone().map(|handle| (handle, *bytes)))
         .transpose()?;
-    if let Some((source, bytes)) = weights.filter(|_| shared.is_none()) {
+    if let Some((source, bytes)) = weights.filter(|_| running.shared_weights.is_none()) {
         command.weight_bytes = Some(bytes);
         handles.push((handle::WEIGHTS, source));
     }
-    if !memory.loaded.facts.tested_gpus.contains(device) {
-        command.self_test = true;
-        handles.push((handle::PROGRAM, memory.loaded.program.as_fd()));
-    }
+    handles.extend(self_test.then(|| (handle::PROGRAM, memory.loaded.program.as_fd())));
     let via_gpus = server.gpus.iter().filter(|gpu| !gpus.contains(&gpu.name) && !gpu.is_drained && gpus.len() > 1);
     let visible = gpus.iter().filter_map(|&name| server.gpu(name)).chain(via_gpus.take(VIA_GPUS_MAX));
     let environment = probe::environment_without_mps_of(visible.map(|gpu| &gpu.info));
     let migrator = Child::spawn("migrator", &environment, &server.spawner.events).context("cannot start a migrator")?;
     migrator.send(&command, &handles);
-    Ok(attempt(device, Step::Allocating { migrator, allocation: number, shared }))
+    running.migrator = Some(migrator);
+    Ok(())
 }
 
 fn weights_on<'a>(server: &'a Server<'_>, device: DeviceName, instance: &ModelInstance) -> Option<&'a MemoryBlock> {
