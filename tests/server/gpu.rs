@@ -196,7 +196,7 @@ fn a_neighbours_wild_write_changes_no_stream_and_is_traced_to_it() {
             [&executor, &other].into_iter().for_each(scramble_memory);
             // Whoever is not frozen is the first to know.
             if is_told_by_executors {
-                process::signal(mps_manager, Signal::STOP).unwrap();
+                freeze(mps_manager);
             }
             neighbour.fault();
             if is_told_by_executors {
@@ -273,9 +273,8 @@ fn daemons_that_were_left_behind_are_ended_by_the_next_server() {
     let first = start();
     let daemon = process::parent(settled(&first)[0].mps_server.unwrap()).unwrap();
     let mps_manager = process::parent(daemon).unwrap();
-    process::signal(first.command_pid(), Signal::STOP).unwrap();
-    process::signal(first.keeper_pid(), Signal::STOP).unwrap();
-    wait_for("the keeper to stop", || process::is_stopped(first.keeper_pid()).then_some(())).unwrap();
+    freeze(first.command_pid());
+    freeze(first.keeper_pid());
     kill(mps_manager);
     kill(first.keeper_pid());
     assert!(process::is_alive(daemon));

@@ -12,7 +12,9 @@ use crate::support::*;
 #[test]
 #[ignore = "needs scripts/soft-gpu"]
 fn a_gpu_is_the_default_where_one_is_usable() {
-    let launch = || model(TINY).args(["--device", "auto", "--max-model-len", "64"]);
+    let machine = Machine::new();
+    let launch =
+        || model(TINY).args(["--device", "auto", "--max-model-len", "64"]).env("SOFT_GPU_DIR", machine.0.path());
     assert_eq!(launch().start().unwrap().status().unwrap().models[0].device, Cuda(0));
     for (name, value, warning) in [("SOFT_GPU_CUDA_VERSION", "12010", "12.1"), ("SOFT_GPU_CAPABILITY", "75", "7.5")] {
         let server = launch().env(name, value).start().unwrap();
@@ -111,7 +113,9 @@ fn the_doctor_gives_a_verdict_and_a_remedy() {
         ("SOFT_GPU_VMM", "0", false, "BROKEN", ["cuda:0", "cannot export"]),
         ("SOFT_GPU_MEMORY_MIB", "100", false, "BROKEN", ["cuda:0 memory", "end other programs"]),
     ] {
-        let output = Command::new(BINARY).arg("doctor").env(name, value).output().unwrap();
+        let machine = Machine::new();
+        let output =
+            Command::new(BINARY).arg("doctor").env("SOFT_GPU_DIR", machine.0.path()).env(name, value).output().unwrap();
         let text = String::from_utf8(output.stdout).unwrap();
         let has_line =
             text.lines().any(|line| line.starts_with(verdict) && words.iter().all(|word| line.contains(word)));

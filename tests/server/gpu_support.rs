@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use serde_json::{Value, json};
 use standfast_control::{ModelStatus, Process, Role};
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Launch, Server, wait_for};
+use standfast_loadtest::{Events, Launch, Server, wait_for};
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -15,6 +15,7 @@ use crate::support::*;
 pub const ROWS: &str = "standfast_step_tokens_total";
 pub const PROMPT_TOKENS: usize = 70;
 pub const REPLY_TOKENS: usize = 300;
+pub const STORY_ROWS: f64 = (PROMPT_TOKENS + REPLY_TOKENS - 1) as f64;
 
 /// A machine of its own, so that tests do not share GPU memory.
 pub struct Machine(pub TempDir);
@@ -110,22 +111,51 @@ pub fn survives(server: &Server, expected: &[String], strike: impl FnOnce()) -> 
     let before = server.metric(ROWS).unwrap();
     let executors = || server.status().unwrap().processes.into_iter().filter(|process| process.role == Role::Executor);
     let frozen: Vec<_> = executors().collect();
-    let streams = frozen.iter().map(|executor| {
-        let model = executor.model.as_deref().unwrap();
-        let mut events = stream(&server.client, &story(model));
-        let first: Vec<_> = events.by_ref().take(5).map(Result::unwrap).collect();
-        freeze_at_work(executor.pid);
-        (first, events)
-    });
-    let streams: Vec<_> = streams.collect();
+    let start = |executor: &Process| FrozenStory::start(server, executor.model.as_deref().unwrap(), executor.pid);
+    let stories: Vec<_> = frozen.iter().map(start).collect();
+    let rows: f64 = stories.iter().map(|story| story.rows).sum();
     assert_eq!(server.metric("standfast_requests_running").unwrap(), 2.0, "a reply was over before the strike");
     strike();
     frozen.iter().for_each(|executor| _ = process::signal(executor.pid, Signal::CONT));
-    for (first, rest) in streams {
-        assert!(anonymous([first, drain(rest)].concat()) == expected);
+    for story in stories {
+        assert!(story.finish() == expected);
     }
     assert!(server.status().unwrap().models.iter().all(|model| model.loads == 1));
-    server.metric(ROWS).unwrap() - before - 2.0 * (PROMPT_TOKENS + REPLY_TOKENS - 1) as f64
+    server.metric(ROWS).unwrap() - before - rows
+}
+
+/// A story whose executor is frozen in mid-reply.
+pub struct FrozenStory {
+    first: Vec<String>,
+    rest: Events,
+    /// What it takes without a prefix cache, together with any stories that were over too soon.
+    pub rows: f64,
+}
+
+impl FrozenStory {
+    /// A client of MPS is frozen while its kernels run. If this thread is held up until the reply is over, it asks again.
+    pub fn start(server: &Server, model: &str, executor: u32) -> Self {
+        let is_running = || server.metric(&format!(r#"standfast_requests_running{{model="{model}"}}"#)).unwrap() == 1.0;
+        let mut rows = 0.0;
+        let try_once = || {
+            let mut rest = stream(&server.client, &story(model));
+            let first = rest.by_ref().take(5).map(Result::unwrap).collect();
+            rows += STORY_ROWS;
+            let is_frozen_or_over = || (try_freeze_at_work(executor) || !is_running()).then_some(());
+            wait_for("an executor to be at work", is_frozen_or_over).unwrap();
+            if is_running() {
+                return Some(Self { first, rest, rows });
+            }
+            process::signal(executor, Signal::CONT).unwrap();
+            drain(rest);
+            None
+        };
+        wait_for("a reply in progress", try_once).unwrap()
+    }
+
+    pub fn finish(self) -> Vec<String> {
+        anonymous([self.first, drain(self.rest)].concat())
+    }
 }
 
 pub fn undisturbed(server: &Server) -> Vec<String> {
@@ -141,19 +171,16 @@ pub fn freeze(pid: u32) {
     wait_for("a process to stop", || process::is_stopped(pid).then_some(())).unwrap();
 }
 
-/// A client of MPS is frozen while its kernels run.
-pub fn freeze_at_work(pid: u32) {
+/// Says whether it is frozen. A client of MPS goes on, unless its kernels were running.
+fn try_freeze_at_work(pid: u32) -> bool {
     let maps = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap();
     let flag = maps.lines().filter_map(|line| line.rsplit(' ').next()).find(|path| path.contains("/busy-"));
-    let is_busy = || flag.is_none_or(|flag| fs::read(flag).unwrap() == [1]);
-    let try_once = || {
-        process::signal(pid, Signal::STOP).unwrap();
-        while !process::is_stopped(pid) {
-            std::thread::yield_now();
-        }
-        is_busy().then_some(()).or_else(|| process::signal(pid, Signal::CONT).ok().and(None))
-    };
-    wait_for("an executor to be at work", try_once).unwrap();
+    freeze(pid);
+    let is_busy = flag.is_none_or(|flag| fs::read(flag).unwrap() == [1]);
+    if !is_busy {
+        process::signal(pid, Signal::CONT).unwrap();
+    }
+    is_busy
 }
 
 pub fn kill(pid: u32) {

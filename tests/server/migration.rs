@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use serde_json::json;
 use standfast_control::{DeviceName, Role};
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Events, Reply, Server, wait_for};
+use standfast_loadtest::{Reply, Server, wait_for};
 
 use crate::gpu_support::*;
 use crate::operator::*;
@@ -15,7 +15,6 @@ use crate::support::*;
 const STAGES: [&str; 6] =
     ["copying weights", "starting an executor", "copying pages", "ending a step", "copying the tail", "taking over"];
 const NO_CACHE: &str = "prefix_cache = 0\nkeeper_grace = '1h'";
-const STORY_ROWS: f64 = (PROMPT_TOKENS + REPLY_TOKENS - 1) as f64;
 
 fn migrate(server: &Server, model: &str, to: &str) -> Reply {
     operator(server).post("/admin/migrations", &json!({"model": model, "to": to})).unwrap()
@@ -32,20 +31,6 @@ fn settled_on(server: &Server, model: &str, gpu: usize) -> u32 {
         (are_there && own.len() == 2).then_some(executor.pid)
     };
     wait_for("the model to settle", look).unwrap()
-}
-
-/// A story whose first events have been read.
-struct Listener(Vec<String>, Events);
-
-impl Listener {
-    fn start(server: &Server) -> Self {
-        let mut events = stream(&server.client, &story("a"));
-        Self(events.by_ref().take(5).map(Result::unwrap).collect(), events)
-    }
-
-    fn finish(self) -> Vec<String> {
-        anonymous([self.0, drain(self.1)].concat())
-    }
 }
 
 /// A move of the model `a` that stands still at a stage, since whoever would end that is frozen or held by the driver.
@@ -129,9 +114,8 @@ fn kill_at_each_stage(victim: &str) {
                 continue;
             }
             let (to, executor) = ((from + 1) % count, settled_on(server, "a", from));
-            let (rows, listener) = (server.metric(ROWS).unwrap(), Listener::start(server));
-            freeze(executor);
-            assert_eq!(server.metric("standfast_requests_running").unwrap(), 1.0, "the reply was over too soon");
+            let (before, story) = (server.metric(ROWS).unwrap(), FrozenStory::start(server, "a", executor));
+            let rows = before + story.rows;
             let held = HeldMove::bring_to(stage, server, machine, executor, to);
             match victim {
                 "migrator" => kill(held.migrator),
@@ -147,8 +131,8 @@ fn kill_at_each_stage(victim: &str) {
                 }
                 (answer.join().unwrap(), format!("the {victim} died at `{stage}` on {count} GPUs"))
             });
-            assert!(listener.finish() == expected, "the stream changed when {context}");
-            let repeated = server.metric(ROWS).unwrap() - rows - STORY_ROWS;
+            assert!(story.finish() == expected, "the stream changed when {context}");
+            let repeated = server.metric(ROWS).unwrap() - rows;
             assert!(repeated <= 1.0, "{repeated} rows were computed again when {context}");
             if victim == "keeper" {
                 assert_eq!(migrate(server, "a", &format!("cuda:{to}")).status, 200, "{context}");

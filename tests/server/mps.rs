@@ -188,13 +188,15 @@ fn a_request_that_always_faults_fails_alone_in_an_exclusive_compute_mode() {
 #[ignore = "needs scripts/soft-gpu"]
 fn a_busy_client_that_stalls_is_terminated_before_the_kill_and_harms_no_other() {
     let machine = Machine::new();
-    let entry = |name| format!("[[models]]\nsource = '{TINY}'\nname = '{name}'\nmax_model_len = 512\n");
-    let server = machine.launch(launch()).config(entry("a") + &entry("b")).unwrap().start().unwrap();
+    let server = machine.two_models("").start().unwrap();
     let (expected, [executor, _, neighbour, _]) = (undisturbed(&server), settled(&server));
-    let events = stream(&server.client, &story("a"));
-    freeze_at_work(executor.pid);
+    let story = FrozenStory::start(&server, "a", executor.pid);
+    // No sooner, or the keeper could act on a freeze that has missed the kernels.
+    let config = fs::read_to_string(server.config_path()).unwrap();
+    fs::write(server.config_path(), config.replace(PATIENT, "")).unwrap();
+    command(&server, &["reload"]);
     wait_for("its end", || (!process::is_alive(executor.pid)).then_some(())).unwrap();
-    assert!(anonymous(drain(events)) == expected);
+    assert!(story.finish() == expected);
     assert_eq!(recoveries(&server, 1)[0], "executor stopped from outside");
     assert_eq!(settled(&server)[2], neighbour);
     let logs = mps_logs(&server);
@@ -208,8 +210,7 @@ fn a_busy_client_whose_link_is_full_is_terminated_before_the_kill_and_harms_no_o
     let machine = Machine::new();
     let server = machine.two_models("").start().unwrap();
     let (expected, [executor, _, neighbour, _]) = (undisturbed(&server), settled(&server));
-    let events = stream(&server.client, &story("a"));
-    freeze_at_work(executor.pid);
+    let story = FrozenStory::start(&server, "a", executor.pid);
     // Each of these sends the executor its model's handles again. The keeper resumes it for its termination.
     let (operator, unpin) = (operator(&server), json!({"model": "a", "to": "auto"}));
     let fill_link = || {
@@ -217,7 +218,7 @@ fn a_busy_client_whose_link_is_full_is_terminated_before_the_kill_and_harms_no_o
         (!process::is_stopped(executor.pid)).then_some(())
     };
     wait_for("its link to fail", fill_link).unwrap();
-    assert!(anonymous(drain(events)) == expected);
+    assert!(story.finish() == expected);
     assert_eq!(recoveries(&server, 1)[0], "executor could not be reached");
     assert_eq!(settled(&server)[2], neighbour);
     let logs = mps_logs(&server);

@@ -12,6 +12,7 @@ use super::memory_jobs::MemoryJobs;
 use super::server::Server;
 use crate::gpu::Gpu;
 use crate::handover::orphans::{DRAIN_GRACE, MPS_SHUTDOWN_TIMEOUT};
+use crate::process::awake_clock::AwakeClock;
 use crate::process::failover::FailoverPair;
 use crate::process::failover::member::Stage;
 use crate::process::fd_store::{COMPATIBILITY, DRAIN_COMPATIBILITY, DRAIN_END};
@@ -41,8 +42,8 @@ pub(super) fn stop_processes(supervisor: &mut Supervisor<'_>) {
     server.gateways.pair.members.clear();
     supervisor.memory_jobs = MemoryJobs::default();
     server.gpus.iter_mut().for_each(|gpu| gpu.close(&mut server.instances, &server.spawner, monotonic_now()));
-    let deadline = monotonic_now() + MPS_SHUTDOWN_TIMEOUT;
-    while !supervisor.server.gpus.iter().all(Gpu::is_closed) && monotonic_now() < deadline {
+    let mut clock = AwakeClock::default();
+    while !supervisor.server.gpus.iter().all(Gpu::is_closed) && clock.read(monotonic_now()) < MPS_SHUTDOWN_TIMEOUT {
         supervisor.turn();
     }
 }
