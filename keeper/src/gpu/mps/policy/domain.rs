@@ -9,6 +9,8 @@ pub struct FaultDomain {
     pub state: State,
     /// The present server, once it has confirmed a client.
     pub server: Option<u32>,
+    /// The present server has failed under a request. That can happen before any client is confirmed.
+    pub has_failed_at_work: bool,
     /// Daemons in a row that ended without having had a client.
     pub failed_starts: u32,
     /// Those whose kernels may still be running.
@@ -43,7 +45,14 @@ pub enum Cause {
 impl FaultDomain {
     pub fn new(uses_mps: bool, has_leftover: bool) -> Self {
         let state = if uses_mps { State::Down } else { State::WithoutMps };
-        Self { state, server: None, failed_starts: 0, dead_clients: Vec::new(), has_leftover }
+        Self {
+            state,
+            server: None,
+            has_failed_at_work: false,
+            failed_starts: 0,
+            dead_clients: Vec::new(),
+            has_leftover,
+        }
     }
 
     pub fn is_without_mps(&self) -> bool {

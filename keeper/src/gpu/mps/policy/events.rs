@@ -69,6 +69,8 @@ impl MpsPolicy {
     /// NVIDIA leaves a server's state undefined once a client has died with work in flight, so none is left to use it.
     fn restart_after_kills(&mut self, snapshot: &Snapshot<'_>, clients: &[Client]) {
         for Client { pid, domain, .. } in clients.iter().filter(|client| client.is_killed_at_work) {
+            let failed = &mut self.domains[*domain];
+            failed.has_failed_at_work |= failed.is_running();
             let error = format!("executor {pid} died in the middle of a step");
             self.restart_domain(*domain, &error, Cause::Kill, snapshot, clients);
         }
@@ -112,11 +114,11 @@ impl MpsPolicy {
                 }
             }
             Report::Client { pid, server } => match (snapshot.executor(pid), server) {
-                (None, _) => {}
-                (Some(_), Some(server)) => {
+                (executor, Some(server)) => {
                     (domain.server, domain.failed_starts) = (Some(server), 0);
-                    self.commands.push_back(Command::SetServer { pid, server });
+                    self.commands.extend(executor.map(|_| Command::SetServer { pid, server }));
                 }
+                (None, None) => {}
                 // The server works, so most likely this one is dying already.
                 (Some(&Executor { instance, .. }), None) if domain.server.is_some() => {
                     let crash = Command::CountCrash { instance, cause: NOT_A_CLIENT.into(), has_progressed: false };
@@ -192,6 +194,7 @@ impl MpsPolicy {
                 in_flight.push((*instance, tasks.clone()));
             }
         }
+        self.domains[index].has_failed_at_work |= !in_flight.is_empty();
         self.commands.extend(self.suspects.note_fault(&in_flight, snapshot));
         self.request_kv_checks(snapshot);
     }
@@ -217,11 +220,12 @@ impl MpsPolicy {
         let domain = &mut self.domains[index];
         domain.dead_clients.clear();
         let server = domain.server.take();
+        let has_had_client = std::mem::take(&mut domain.has_failed_at_work) || server.is_some();
         self.dying_servers.extend(owners.into_iter().filter_map(|instance| Some((server?, instance))));
         let State::Stopping { fault: Some(fault), .. } = std::mem::replace(&mut domain.state, State::Down) else {
             return;
         };
-        domain.failed_starts += u32::from(server.is_none());
+        domain.failed_starts = if has_had_client { 0 } else { domain.failed_starts + 1 };
         match domain.failed_starts {
             0 => self.record(fault),
             FAILED_STARTS_MAX.. => self.give_up_mps(index, &fault.error),

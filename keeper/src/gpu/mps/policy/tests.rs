@@ -390,6 +390,24 @@ fn after_three_failed_starts_a_domain_does_without_mps() {
 }
 
 #[test]
+fn a_server_that_fails_under_a_request_before_confirming_its_client_has_not_failed_to_start() {
+    let mut sim = Sim::serving(true);
+    let executor = sim.executors[0];
+    sim.executors.clear();
+    sim.manager_exit(0, false);
+    sim.policy.faults.clear();
+    for is_killed in [false, true].repeat(3) {
+        sim.start_managers();
+        (sim.executors, sim.busy, sim.killed) = (vec![executor], vec![A], Vec::from_iter(is_killed.then_some(A)));
+        sim.hear(A, gpu_fault());
+        sim.exit(A);
+        sim.hear_manager(0, Report::Client { pid: A, server: None });
+        sim.manager_exit(0, true);
+    }
+    assert_eq!((sim.policy.faults.len(), sim.policy.without_mps), (6, None));
+}
+
+#[test]
 fn a_new_keeper_keeps_the_fence_for_deaths_that_it_has_not_seen() {
     let mut sim = Sim::serving(false);
     sim.policy = MpsPolicy::new(DeviceName::Cuda(0), false, true, |_| false);
