@@ -31,10 +31,10 @@ pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
     let synthetic = command.source.strip_prefix("synthetic:");
     let (facts, [weights, program, tokenizer]) = if let Some(name) = synthetic {
         let (config, text) = synthetic::describe(name)?;
-        convert(&config, &text, &RandomTensors, None, command, gpu)?
+        convert(&config, &text, &RandomTensors, None, command, gpu, link)?
     } else if let Some(file) = files.find_gguf()? {
         let (config, text, tensors) = gguf::open(file)?;
-        convert(&config, &text, &tensors, Some(&files), command, gpu)?
+        convert(&config, &text, &tensors, Some(&files), command, gpu, link)?
     } else {
         let mut config = Config::read(&files)?;
         // Before the weights are downloaded. Any others of this shape take as much room.
@@ -42,11 +42,11 @@ pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
         let mut text = tokenizer_files::read(&files, config.family.is_encoder())?;
         config.pooling_config.iter().try_for_each(|pooling_config| pooling_config.apply_to(&mut text))?;
         if command.role == NodeRole::Front {
-            convert(&config, &text, &RandomTensors, None, command, gpu)?
+            convert(&config, &text, &RandomTensors, None, command, gpu, link)?
         } else {
             let mut checkpoint = Checkpoint::open(&files)?;
             config.tie_word_embeddings = config.tie_word_embeddings && checkpoint.tie_embeddings()?;
-            convert(&config, &text, &checkpoint, Some(&files), command, gpu)?
+            convert(&config, &text, &checkpoint, Some(&files), command, gpu, link)?
         }
     };
     let version = synthetic.is_none().then(|| files.finish()).transpose()?;
@@ -115,6 +115,7 @@ fn convert(
     cache: Option<&Files>,
     command: &LoadCommand,
     gpu: Option<Allocator>,
+    keeper: &Link,
 ) -> Result<(ModelFacts, [OwnedFd; 3])> {
     // Parsed here too, so that a bad tokenizer fails its own model and not the gateway.
     let parsed = Tokenizer::new(text)?;
@@ -131,7 +132,9 @@ fn convert(
     drop(parsed);
     let (program, packed) = plan(config, tensors, command, gpu.as_ref())?;
     if gpu.is_some() {
+        keeper.send(&Report::SelfTestStarted, &[])?;
         self_test(&program)?;
+        keeper.send(&Report::Passed, &[])?;
     }
     let workspace_bytes = |level| {
         let capacity = Capacity::new(&program, command.limits.batch(level).shape(), config.context_max(), BIASES_MAX);

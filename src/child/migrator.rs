@@ -32,9 +32,11 @@ pub fn handle_command(link: &Link, command: MigrateCommand, mut handles: Handles
         return Ok(link.send(&Report::NeedsMemory(lacking), &[])?);
     }
     if command.self_test {
+        link.send(&Report::SelfTestStarted, &[])?;
         standfast_models::self_test(
             &handles.take::<SharedMemory>(handle::PROGRAM)?.read_json::<ExecutorModel<Program>>()?.program,
         )?;
+        link.send(&Report::Passed, &[])?;
     }
     let made: Vec<_> = sizes.iter().map(|&bytes| copier.create(GOAL, bytes as usize)).collect::<Result<_, _>>()?;
     if let Some(bytes) = command.weight_bytes.map(|bytes| bytes as usize) {

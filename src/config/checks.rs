@@ -44,6 +44,7 @@ pub fn check_limits(limits: &Limits, config: &ConfigFile) -> Result<()> {
         ("request_timeout", is_timeout(limits.request_timeout, 1), "from 1 ms to 7 days"),
         ("client_timeout", is_timeout(limits.client_timeout, 1), "from 1 ms to 7 days"),
         ("reissue_timeout", is_timeout(limits.reissue_timeout, 1), "from 1 ms to 7 days"),
+        ("self_test_timeout", is_timeout(limits.self_test_timeout, 1), "from 1 ms to 7 days"),
         ("node_timeout", is_timeout(limits.node_timeout, 300), "at least 300 ms, and at most 7 days"),
         ("hang_timeout", limits.hang_timeout >= Duration::from_millis(500), "at least 500 ms"),
         ("store_grace", limits.store_grace >= Duration::from_secs(2), "at least 2 s"),

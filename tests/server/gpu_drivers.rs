@@ -132,3 +132,37 @@ fn a_gpu_takes_the_self_test_once_before_a_model_moves_there() {
     // Neither executors nor a return to the first GPU have repeated it.
     assert_eq!(server.log().unwrap().matches("passed its self-test").count(), 2);
 }
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn a_self_test_that_hangs_fails_the_load_or_the_wake_up() {
+    let (machine, limit) = (Machine::new(), "self_test_timeout = '200ms'");
+    fs::write(machine.0.path().join("hold-modules-0"), "").unwrap();
+    let causes = ["failed its self-test", "limits.self_test_timeout"];
+    refuses_to_start(machine.several_gpus(1, &[("a", "")], limit), &causes);
+
+    let server = machine.several_gpus(1, &[("a", "park_after = '1h'")], limit).start().unwrap();
+    assert_error(&server.client.post(TEXT, &short()).unwrap(), 503, "model_unavailable");
+    let error = model_status(&server, "a").error.unwrap();
+    assert!(causes.iter().all(|cause| error.contains(cause)), "{error}");
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn a_parked_model_that_fails_the_self_test_refuses_requests_until_it_has_another_gpu() {
+    let machine = Machine::new();
+    let launch = machine.several_gpus(2, &[("a", "park_after = '1h'\ndevice = 'cuda:0'")], "");
+    let server = launch.env("SOFT_GPU_WRONG_KERNEL", "attend").env("SOFT_GPU_WRONG_ON", "0").start().unwrap();
+    // The first one waits for the wake-up.
+    for _ in 0..2 {
+        assert_error(&server.client.post(TEXT, &short()).unwrap(), 503, "model_unavailable");
+    }
+    let status = model_status(&server, "a");
+    assert!(!status.ready && status.error.unwrap().contains("failed its self-test"));
+    assert_eq!(server.client.get("/ready").unwrap().status, 503);
+
+    let moved = operator(&server).post("/admin/migrations", &json!({"model": "a", "to": "cuda:1"})).unwrap();
+    assert_eq!(moved.status, 200, "{}", moved.text);
+    post(&server.client, &short());
+    assert_eq!(model_status(&server, "a").error, None);
+}

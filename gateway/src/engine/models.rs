@@ -8,6 +8,7 @@ use standfast_control::{BatchLimits, Fingerprint, InstanceInfo, ModelStatus, Rol
 use standfast_ipc::{Handles, SharedMemory};
 use standfast_journal::Journal;
 use standfast_tokenizer::Tokenizer;
+use tokio::sync::Notify;
 
 use super::journal_client::JournalClient;
 use crate::error::ApiError;
@@ -17,6 +18,7 @@ use crate::tenants::Billing;
 pub struct ModelRegistry {
     instances: ArcSwap<Vec<Arc<ModelInstance>>>,
     status: ArcSwap<Status>,
+    status_changed: Notify,
 }
 
 /// A model with one journal and one executor. A dedicated tenant has an instance of its own.
@@ -84,6 +86,19 @@ impl ModelRegistry {
         gone.iter().for_each(|model| model.client.stop());
         self.status.store(Arc::new(status));
         self.instances.store(Arc::new(kept));
+        self.status_changed.notify_waiters();
+    }
+
+    /// Returns once a parked instance has failed to wake, so that no executor will come for its queue.
+    pub async fn wake_failure(&self, instance_id: u64) {
+        let has_failed = |listed: &ModelStatus| listed.instance_id == instance_id && listed.parked && !listed.ready;
+        loop {
+            let changed = self.status_changed.notified();
+            if self.status.load().instances().any(has_failed) {
+                return;
+            }
+            changed.await;
+        }
     }
 
     pub fn remove_keeper_from_status(&self) {

@@ -157,12 +157,14 @@ impl RequestTracker {
     async fn leave_queue(&mut self) -> Result<(), ApiError> {
         let timeout = self.engine.control.limits().queue_timeout;
         let displaced = self.handle.upgrade().ok_or(ApiError::Failed)?.displaced.clone();
+        let (engine, instance_id) = (Arc::clone(&self.engine), self.info.instance_id);
         let progress = tokio::select! {
             biased;
             () = displaced.cancelled() => Err(ApiError::Overloaded("this model's queue is full, and this tenant has more than its share of it")),
             started = timeout_at(self.arrival + timeout, self.wait(|progress| progress.iter().find_map(|slot| *slot))) => {
                 started.unwrap_or(Err(ApiError::QueueTimeout(timeout)))
             }
+            () = engine.models.wake_failure(instance_id) => Err(ApiError::ModelFailed),
         }?;
         self.handle.upgrade().inspect(|handle| handle.token_counts().advance_read(0));
         if progress.generated == 0 && progress.end.is_some_and(|end| end != EndReason::Stuck) {
