@@ -88,6 +88,13 @@ static unsigned add_bf16x2(unsigned a, unsigned b) {
     return high << 16 | low;
 }
 
+static unsigned multiply_bf16x2(unsigned a, unsigned b) {
+    const auto product = [](unsigned a, unsigned b) {
+        return to_bf16((double)__uint_as_float(a) * __uint_as_float(b));
+    };
+    return product(a & 0xffff0000, b & 0xffff0000) << 16 | product(a << 16, b << 16);
+}
+
 static unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) { return (bits & mask) ^ flip; }
 
 static unsigned to_bf16x2(float low, float high) { return to_bf16(high) << 16 | to_bf16(low); }

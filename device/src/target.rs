@@ -38,7 +38,7 @@ impl Target {
     pub fn page_bytes(self, program: &Program) -> usize {
         match self {
             Self::Cpu => cpu::page_bytes(program),
-            Self::Cuda => cuda::layout::page_bytes(program),
+            Self::Cuda => cuda::page_layout::page_bytes(program),
         }
     }
 
@@ -46,7 +46,7 @@ impl Target {
     pub fn state_pages(self, program: &Program) -> usize {
         match self {
             Self::Cpu => cpu::state_pages(program),
-            Self::Cuda => cuda::layout::state_pages(program),
+            Self::Cuda => cuda::page_layout::state_pages(program),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use standfast_control::{
     BIASES_MAX, BatchChoice, DeviceSet, ExecutorModel, Fingerprint, LoadCommand, ModelFacts, NodeRole, Quantization,
@@ -92,12 +92,9 @@ fn plan<'a>(
 }
 
 fn check_fit(program: &Program, needed: ByteSize, command: &LoadCommand, gpu: Option<&Allocator>) -> Result<()> {
-    let head_dim = program.kv_layers.iter().map(|layer| layer.head_dim).max().unwrap_or(0);
-    ensure!(
-        !command.on_gpu || head_dim <= cuda::HEAD_DIM_MAX,
-        "head_dim is {head_dim}, but the GPU kernels take at most {}; use --device cpu",
-        cuda::HEAD_DIM_MAX
-    );
+    if let Some(problem) = cuda::unsupported(program).filter(|_| command.on_gpu) {
+        bail!("{problem}; use --device cpu");
+    }
     let Some(gpu) = gpu else {
         let available = ByteSize(command.memory_available_bytes);
         ensure!(needed <= available, "its weights need {needed} of memory, but only {available} is available");

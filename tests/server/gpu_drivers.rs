@@ -111,6 +111,9 @@ fn a_wrong_kernel_fails_the_self_test() {
     refuses_to_start(broken(model(TINY), "matmul_MMA_4").args(["--quantize", "q4_0"]), &causes);
     broken(model(TINY), "matmul_MMA_4").args(["--max-model-len", "64"]).start().unwrap();
     refuses_to_start(broken(model(&fixture("tiny-bert")), "layer_norm"), &causes);
+    for (name, kernel) in [("tiny-qwen3.5", "recur"), ("tiny-moe", "add_experts"), ("tiny-gemma-4", "map_rows")] {
+        refuses_to_start(broken(model(&format!("synthetic:{name}")), kernel), &causes);
+    }
     let automatic = model(TINY).args(["--device", "auto"]).env("SOFT_GPU_DIR", machine.0.path());
     refuses_to_start(automatic.env("SOFT_GPU_WRONG_KERNEL", "attend"), &causes);
 }

@@ -16,7 +16,18 @@ pub enum Finish {
     Store,
     Gate,
     Gelu,
+    Swish,
+    Sigmoid,
     Add,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Swish {
+    pub linear: f32,
+    pub cubic: f32,
+    pub limit: f32,
+    pub up_shift: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,12 +40,16 @@ pub struct MatmulArgs {
     pub from_squares: Address,
     pub to: Address,
     pub norm: NormOutput,
+    pub shares: Address,
+    pub swish: Swish,
     pub phase: u32,
     pub finish: u32,
+    pub is_narrow: u32,
     pub outputs: u32,
     pub groups: u32,
     pub in_features: u32,
     pub epsilon: f32,
+    pub factor: f32,
     pub ahead_bytes: u32,
     pub padding: u32,
 }
@@ -48,7 +63,9 @@ pub struct EmbedArgs {
     pub norm: NormOutput,
     pub checksums: Address,
     pub in_features: u32,
-    pub bits: u32,
+    pub kind: u32,
+    pub factor: f32,
+    pub padding: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -59,7 +76,7 @@ pub struct PositionArgs {
     pub bias: Address,
     pub to: Address,
     pub in_features: u32,
-    pub bits: u32,
+    pub kind: u32,
     pub first: u32,
     pub padding: u32,
 }
@@ -80,12 +97,42 @@ pub struct LayerNormArgs {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct KeepArgs {
+pub struct CopyArgs {
     pub step: Address,
     pub from: Address,
     pub to: Address,
     pub stride: u32,
-    pub is_narrow: u32,
+    pub is_from_narrow: u32,
+    pub is_to_narrow: u32,
+    pub from_phase: u32,
+    pub to_phase: u32,
+    pub padding: u32,
+}
+
+pub enum Mapping {
+    Unchanged,
+    Norm,
+    Scale,
+    Multiply,
+    SoftCap,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct MapArgs {
+    pub step: Address,
+    pub from: Address,
+    pub by: Address,
+    pub addend: Address,
+    pub to: Address,
+    pub narrow: Address,
+    pub norm: NormOutput,
+    pub phase: u32,
+    pub mapping: u32,
+    pub width: u32,
+    pub by_width: u32,
+    pub first_column: u32,
+    pub constant: f32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -96,6 +143,8 @@ pub struct AttentionArgs {
     pub frequencies: Address,
     pub query_scale: Address,
     pub key_scale: Address,
+    pub sinks: Address,
+    pub gates: Address,
     pub queries: Address,
     pub kv: Address,
     pub checksums: Address,
@@ -111,7 +160,70 @@ pub struct AttentionArgs {
     pub window: u32,
     pub epsilon: f32,
     pub scale: f32,
-    pub layer: u32,
+    pub cap: f32,
+    pub rope_pairs: u32,
+    pub rope_factor: f32,
+    pub stored_heads: u32,
+    pub normalizes_values: u32,
+    pub shape: u32,
+    pub page_group: u32,
+    pub layer_at: u32,
+    pub spare_lines: u32,
+    pub padding: u32,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct ExpertsArgs {
+    pub step: Address,
+    pub logits: Address,
+    pub scales: Address,
+    pub routes: Address,
+    pub counts: Address,
+    pub starts: Address,
+    pub shares: [Address; 2],
+    pub from: Address,
+    pub from_squares: Address,
+    pub sorted: Address,
+    pub sorted_squares: Address,
+    pub results: Address,
+    pub to: Address,
+    pub norm: NormOutput,
+    pub phase: u32,
+    pub count: u32,
+    pub chosen: u32,
+    pub normalizes: u32,
+    pub from_width: u32,
+    pub to_width: u32,
+    pub tile_rows: [u32; 2],
+    pub share_counts: [u32; 2],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct DeltaArgs {
+    pub step: Address,
+    pub qkvz: Address,
+    pub ba: Address,
+    pub convolution: Address,
+    pub decay: Address,
+    pub decay_bias: Address,
+    pub scale: Address,
+    pub key_inputs: Address,
+    pub strip_inputs: Address,
+    pub results: Address,
+    pub to: Address,
+    pub kv: Address,
+    pub checksums: Address,
+    pub page_lines: u32,
+    pub matrices_line: u32,
+    pub history_line: u32,
+    pub key_heads: u32,
+    pub value_heads: u32,
+    pub key_dim: u32,
+    pub value_dim: u32,
+    pub taps: u32,
+    pub epsilon: f32,
     pub padding: u32,
 }
 
@@ -130,8 +242,29 @@ pub enum Launch {
     Embed(EmbedArgs),
     AddPosition(PositionArgs),
     LayerNorm(LayerNormArgs),
-    Matmul { args: MatmulArgs, bits: u32 },
+    Map(MapArgs),
+    /// The kind of its weights is as in `weights.cuh`.
+    Matmul {
+        args: MatmulArgs,
+        kind: u32,
+    },
     Attention(AttentionArgs),
-    Keep(KeepArgs),
+    Experts {
+        args: ExpertsArgs,
+        matmuls: Box<[(MatmulArgs, u32); 2]>,
+    },
+    DeltaNet(DeltaArgs),
+    Copy(CopyArgs),
     Sample(SampleArgs),
+}
+
+impl Launch {
+    /// Each with the kind of its weights.
+    pub fn matmuls(&self) -> Vec<(MatmulArgs, u32)> {
+        match self {
+            Self::Matmul { args, kind } => vec![(*args, *kind)],
+            Self::Experts { matmuls, .. } => matmuls.to_vec(),
+            _ => Vec::new(),
+        }
+    }
 }

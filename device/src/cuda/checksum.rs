@@ -1,15 +1,14 @@
-//! Checksums of parts of KV pages, by the kernel in `checksum.cuh`.
+//! Checksums of parts of KV pages and of recurrent state, by the kernel in `checksum.cuh`.
 
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::{Address, Context, Function, Grid, Result};
-use super::layout;
+use super::page_layout::{self, LINE_BYTES};
 use crate::{PAGE_TOKENS, PagePart, Program};
 
 // As in `checksum.cuh`.
 const THREADS: u32 = 256;
 const BLOCK_VECTORS: u32 = 8192;
-const LINE_BYTES: usize = PAGE_TOKENS * 16;
 
 /// In one launch. It bounds the memory for them, and is 64 GiB of an 8B model's pages.
 const PARTS_MAX: usize = 1 << 14;
@@ -17,6 +16,7 @@ const PARTS_MAX: usize = 1 << 14;
 pub struct Checksums {
     kernel: Function,
     args: Args,
+    state_lines: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -24,7 +24,7 @@ pub struct Checksums {
 struct Args {
     parts: Address,
     kv: Address,
-    lines: u32,
+    page_lines: u32,
     padding: u32,
 }
 
@@ -35,14 +35,16 @@ struct Part {
     first: u8,
     count: u8,
     width_log2: u16,
+    lines: u32,
+    lines_before: u32,
     sum: u64,
 }
 
 impl Checksums {
-    pub fn new(context: &Context, kernel: Function, shape: &Program, kv: Address) -> Result<Self> {
+    pub fn new(context: &Context, kernel: Function, program: &Program, kv: Address) -> Result<Self> {
         let parts = context.allocate_zeroed(PARTS_MAX * size_of::<Part>())?;
-        let args = Args { parts, kv, lines: (layout::page_bytes(shape) / LINE_BYTES) as u32, padding: 0 };
-        let checksums = Self { kernel, args };
+        let args = Args { parts, kv, page_lines: (page_layout::page_bytes(program) / LINE_BYTES) as u32, padding: 0 };
+        let checksums = Self { kernel, args, state_lines: page_layout::state_lines(program) as u32 };
         // A kernel's first launch is its slowest. An empty part touches no page.
         checksums.of(context, &[PagePart { page: 0, positions: 0..0 }]).map(|_| checksums)
     }
@@ -54,13 +56,35 @@ impl Checksums {
             first: positions.start as u8,
             count: positions.len() as u8,
             width_log2: positions.len().next_power_of_two().ilog2() as u16,
+            lines: self.args.page_lines,
+            lines_before: 0,
             sum: 0,
         };
-        let mut parts: Vec<_> = parts.iter().map(encode).collect();
+        self.sums(context, parts.iter().map(encode).collect())
+    }
+
+    /// The end of a slot's last page is no part of it.
+    pub fn of_slots(&self, context: &Context, slots: &[&[u32]]) -> Result<Vec<u64>> {
+        let page_lines = self.args.page_lines;
+        let encode = |(lines_before, &page): (u32, &u32)| Part {
+            page,
+            first: 0,
+            count: PAGE_TOKENS as u8,
+            width_log2: PAGE_TOKENS.ilog2() as u16,
+            lines: page_lines.min(self.state_lines.saturating_sub(lines_before)),
+            lines_before,
+            sum: 0,
+        };
+        let parts = slots.iter().flat_map(|slot| (0..).step_by(page_lines as usize).zip(*slot)).map(encode);
+        let mut sums = self.sums(context, parts.collect())?.into_iter();
+        Ok(slots.iter().map(|slot| sums.by_ref().take(slot.len()).fold(0, u64::wrapping_add)).collect())
+    }
+
+    fn sums(&self, context: &Context, mut parts: Vec<Part>) -> Result<Vec<u64>> {
         for parts in parts.chunks_mut(PARTS_MAX) {
             context.upload(self.args.parts, parts)?;
             let widest = parts.iter().map(|part| part.width_log2).max().unwrap_or(0);
-            let blocks = [(self.args.lines << widest).div_ceil(BLOCK_VECTORS), parts.len() as u32];
+            let blocks = [(self.args.page_lines << widest).div_ceil(BLOCK_VECTORS), parts.len() as u32];
             // SAFETY: `Args` mirrors the kernel's parameter.
             unsafe {
                 context.launch(self.kernel, Grid { blocks, threads: THREADS, shared_bytes: 0 }, false, self.args)
@@ -78,8 +102,9 @@ mod tests {
     use super::*;
     use crate::cuda::Cuda;
     use crate::tests::cuda::open_concrete;
+    use crate::tests::families::{hybrid, like_gemma};
     use crate::tests::model::{VOCABULARY, model};
-    use crate::{Batch, Device, Format, InFlightWork, Span, Target};
+    use crate::{Batch, Device, Format, InFlightWork, PageGroups, Span, StateSave, StateSlots, Target};
 
     const PAGE: u32 = 3;
 
@@ -123,7 +148,7 @@ mod tests {
     fn checksums_add_up_follow_a_copy_and_show_any_flipped_bit_or_swap() {
         let mut rng = fastrand::Rng::with_seed(1);
         for mut gpu in gpus() {
-            let bytes = layout::page_bytes(&gpu.program);
+            let bytes = page_layout::page_bytes(&gpu.program);
             let (address, mut page) = (gpu.kv + u64::from(PAGE) * bytes as u64, vec![0u8; bytes]);
             rng.fill(&mut page);
             let sum_of = |gpu: &mut Cuda, contents: &[u8]| {
@@ -142,6 +167,41 @@ mod tests {
                 swapped.as_chunks_mut::<16>().0.swap(byte / 16, (byte + bytes / 2) % bytes / 16);
                 assert!(sum_of(&mut gpu, &flipped) != whole && sum_of(&mut gpu, &swapped) != whole, "byte {byte}");
             }
+        }
+    }
+
+    /// Not all groups fill their pages, and a slot ends within one.
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn the_checksums_of_each_page_group_and_each_save_are_those_of_their_pages() {
+        for model in [like_gemma(Target::Cuda, Format::Bf16), hybrid(Target::Cuda, Format::Bf16)] {
+            let (mut gpu, program) = (open_concrete(&model, 8), &model.program);
+            let (groups, slot_len) =
+                (PageGroups::new(&program.kv_layers).windows.len(), Target::Cuda.state_pages(program));
+            let (pages, bytes) =
+                (Vec::from_iter((0..(groups + 3 * slot_len) as u32).rev()), Target::Cuda.page_bytes(program));
+            let mut leftovers = vec![0u8; pages.len() * bytes];
+            fastrand::Rng::with_seed(2).fill(&mut leftovers);
+            gpu.context.upload(gpu.kv, &leftovers).unwrap();
+            let (table, slots) = (&pages[..groups], Vec::from_iter(pages[groups..].chunks(slot_len.max(1))));
+            let run = |gpu: &mut Cuda, positions: Range<usize>, state| {
+                let span =
+                    Span { tokens: &[1, 2, 3, 4, 5][positions.clone()], start: positions.start, pages: table, state };
+                gpu.run(&Batch { spans: vec![span], outputs: Vec::new() }).unwrap();
+                gpu.written_checksums().to_vec()
+            };
+            let saves = [2, 5].into_iter().zip(&slots).map(|(after, to)| StateSave { after, to }).collect();
+            let written = run(&mut gpu, 0..5, StateSlots { from: &[], saves });
+            let parts = (0..5).flat_map(|at| table.iter().map(move |&page| PagePart { page, positions: at..at + 1 }));
+            assert_eq!(gpu.checksums(&Vec::from_iter(parts)).unwrap(), written[..5 * groups]);
+            if slot_len == 0 {
+                continue;
+            }
+            run(&mut gpu, 2..5, StateSlots { from: slots[0], saves: vec![StateSave { after: 3, to: slots[2] }] });
+            let [early, late] = written[5 * groups..] else { panic!("each save has a checksum") };
+            assert_eq!(gpu.state_checksums(&slots).unwrap(), [early, late, late]);
+            gpu.context.upload(gpu.kv + u64::from(slots[2][slot_len - 1]) * bytes as u64, &[7u32]).unwrap();
+            assert!(early != late && gpu.state_checksums(&slots[2..]).unwrap() != [late]);
         }
     }
 

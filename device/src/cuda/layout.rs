@@ -1,14 +1,14 @@
-//! How matrices and KV pages lie in GPU memory.
+//! How matrices lie in GPU memory.
 //!
 //! A matrix is a run of *groups* of 32 weight rows: 32 outputs or, in a gated matrix, the gate and the up rows of 16.
 //! For each *slab* of 64 input features a group has four *panels* of eight rows, as shared memory wants them.
 //!
-//! In BF16 a panel's rows follow each other, swizzled as in `activations.cuh`. Levels are in two's complement, in the
-//! order of the lanes that unpack them, and the panel's scales follow them. `weights.cuh` reads both.
+//! In BF16 a panel's rows follow each other, swizzled as in `activations.cuh`. Levels are in two's complement or in
+//! E2M1, in the order of the lanes that unpack them, and the panel's scales follow them. `weights.cuh` reads both.
 
 use rayon::prelude::*;
 
-use crate::{ALIGNMENT_BYTES, BLOCK, Format, Matrix, Op, PAGE_TOKENS, Program, QuantBlock};
+use crate::{ALIGNMENT_BYTES, BLOCK, Format, Matrix, QuantBlock};
 
 pub const GROUP: usize = 32;
 pub const SLAB: usize = 64;
@@ -19,18 +19,18 @@ pub fn padded(width: usize) -> usize {
     width.next_multiple_of(SLAB)
 }
 
-/// To a size that attention has a kernel for.
-pub fn padded_head(head_dim: usize) -> usize {
-    head_dim.next_multiple_of(if head_dim <= 128 { 32 } else { 256 })
-}
-
 /// They cover the padding too, so that a matmul leaves zeros there.
 pub fn groups(matrix: &Matrix) -> usize {
     padded(matrix.out_features) / if matrix.is_gated() { GATED_OUTPUTS } else { GROUP }
 }
 
-pub fn weight_bits(matrix: &Matrix) -> usize {
-    matrix.format.descriptor().cuda.expect("the loader converts a format that has no CUDA kernel") as usize
+/// As `weights.cuh` has it.
+pub fn weight_kind(matrix: &Matrix) -> u32 {
+    matrix.format.descriptor().cuda.expect("the loader converts a format that has no CUDA kernel") as u32
+}
+
+fn weight_bits(matrix: &Matrix) -> usize {
+    matrix.format.quantized_bits().unwrap_or(16)
 }
 
 pub fn packed_bytes(matrix: &Matrix) -> usize {
@@ -53,44 +53,6 @@ fn panel_values(bits: usize) -> usize {
 
 fn scales_at(bits: usize) -> usize {
     PANEL * SLAB * bits / 16
-}
-
-/// The 16-bit values of one layer in one page.
-pub fn layer_values(shape: &Shape) -> usize {
-    shape.kv_heads * 2 * PAGE_TOKENS * padded_head(shape.head_dim)
-}
-
-#[derive(Clone, Copy)]
-pub struct Shape {
-    pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
-    pub is_causal: bool,
-}
-
-pub fn shape(program: &Program) -> Shape {
-    let heads = program
-        .ops
-        .iter()
-        .find_map(|op| if let Op::Attend { attention, .. } = op { Some(attention.heads) } else { None });
-    let crate::KvLayer { kv_heads, head_dim, .. } = program.kv_layers[0];
-    Shape {
-        layers: program.kv_layers.len(),
-        heads: heads.unwrap_or(kv_heads),
-        kv_heads,
-        head_dim,
-        is_causal: program.is_causal,
-    }
-}
-
-pub fn state_pages(_: &Program) -> usize {
-    0
-}
-
-pub fn page_bytes(program: &Program) -> usize {
-    let shape = &shape(program);
-    shape.layers * layer_values(shape) * size_of::<u16>()
 }
 
 pub fn pack<E: Send>(matrix: &Matrix, read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync) -> Result<Vec<u16>, E> {
@@ -120,7 +82,7 @@ pub fn pack_quantized<E: Send>(
         for (row, source) in sources(matrix, group) {
             read(source, &mut blocks)?;
             for (index, block) in blocks.iter().enumerate() {
-                put_block(panel(slabs, bits, row, index / 2), bits, row % PANEL, index % 2, block);
+                put_block(panel(slabs, bits, row, index / 2), matrix, row % PANEL, index % 2, block);
             }
         }
         Ok(())
@@ -143,11 +105,13 @@ fn panel(slabs: &mut [u16], bits: usize, row: usize, slab: usize) -> &mut [u16] 
 
 /// Lane 4g + t has steps 2t and 2t + 1 of every eight of row g. Such a pair lies at the same place in the two halves of
 /// a 32-bit word, so that one shift and one mask take out both. The four scales that a lane needs lie side by side.
-fn put_block(panel: &mut [u16], bits: usize, row: usize, block: usize, levels: &QuantBlock) {
+fn put_block(panel: &mut [u16], matrix: &Matrix, row: usize, block: usize, levels: &QuantBlock) {
+    let (bits, format) = (weight_bits(matrix), matrix.format);
     panel[scales_at(bits) + row / 2 * 4 + block * 2 + row % 2] = levels.scale.to_bits();
     for (step, &level) in (block * BLOCK..).zip(&levels.levels) {
         let (lane, pair) = (4 * row + step / 2 % 4, step / 8);
         let (word, shift) = (pair * bits / 16, pair * bits % 16);
-        panel[lane * bits + word * 2 + step % 2] |= (level as u16 & ((1 << bits) - 1)) << shift;
+        let code = if format == Format::Mxfp4 { format.code(level) } else { level as u8 };
+        panel[lane * bits + word * 2 + step % 2] |= (u16::from(code) & ((1 << bits) - 1)) << shift;
     }
 }

@@ -13,8 +13,10 @@ mod kv_range;
 #[allow(unsafe_code)]
 mod launch;
 pub(crate) mod layout;
+mod limits;
 mod lower;
 mod memory;
+pub(crate) mod page_layout;
 mod query_tiles;
 mod step;
 #[cfg(test)]
@@ -31,11 +33,11 @@ use std::sync::atomic::AtomicU32;
 use std::time::{Duration, Instant};
 
 pub use kv_range::KvRange;
-pub use launch::HEAD_DIM_MAX;
+pub use limits::unsupported;
 pub use memory::{Allocator, Description, GpuMemory, Upload, describe_gpus};
 pub use transfer::{PeerCopier, Region, Via};
 
-use self::args::Launch;
+use self::args::{Launch, MatmulArgs};
 use self::checksum::Checksums;
 use self::driver::{Access, Address, Context, Graph};
 use self::launch::Kernels;
@@ -53,11 +55,10 @@ pub struct Cuda {
     /// For steps of up to this many rows each, rising. A step with a prompt runs long enough to hide its launches.
     graphs: Vec<(usize, Graph)>,
     capacity: Capacity,
-    partials_max: usize,
     kv: Address,
     checksums: Checksums,
     words: Vec<u32>,
-    /// The checksum of each row of the last step.
+    /// The checksums of the last step.
     written: Vec<u64>,
     /// How long each stage of opening took.
     pub timings: Vec<(&'static str, Duration)>,
@@ -98,15 +99,20 @@ impl Cuda {
         lap("kernels");
         let workspace = context.allocate_zeroed(workspace_bytes(&program, &capacity))?;
         let lowered = lower(&program, &capacity, Bases { weights, kv, workspace });
-        context.upload(lowered.frequencies, &program.ropes[0].frequencies)?;
+        for (&place, rope) in lowered.ropes.iter().zip(&program.ropes).filter(|(_, rope)| !rope.frequencies.is_empty())
+        {
+            context.upload(place, &rope.frequencies)?;
+        }
         let checksums = Checksums::new(&context, kernels.checksum, &program, kv)?;
         context.wait()?;
         lap("workspace");
 
         let mut graphs = Vec::new();
-        for rows in (3..=capacity.sequences.next_power_of_two().ilog2().max(3)).map(|power| 1 << power) {
-            let extent = Extent::covering(rows);
-            let enqueue = || lowered.launches.iter().try_for_each(|launch| kernels.enqueue(&context, launch, extent));
+        // Experts get blocks for the most that a graph's rows can choose, and even the idle ones take time.
+        let lowest = if lowered.launches.iter().any(|launch| matches!(launch, Launch::Experts { .. })) { 0 } else { 3 };
+        for rows in (lowest..=capacity.sequences.next_power_of_two().ilog2().max(3)).map(|power| 1 << power) {
+            let extent = lowered.layout.covering(rows);
+            let enqueue = || lowered.launches.iter().try_for_each(|launch| kernels.enqueue(&context, launch, &extent));
             let graph = context.capture(enqueue)?;
             // A graph's first launch is its slowest. The zeroed step has no rows, so this one touches no KV page.
             context.replay(&graph)?;
@@ -114,7 +120,6 @@ impl Cuda {
         }
         context.wait()?;
         lap("graphs");
-        let partials_max = query_tiles::partials_max(&capacity, &layout::shape(&program));
         Ok((
             Self {
                 context,
@@ -125,7 +130,6 @@ impl Cuda {
                 capacity,
                 kv,
                 checksums,
-                partials_max,
                 words: Vec::new(),
                 written: Vec::new(),
                 timings,
@@ -144,32 +148,26 @@ impl Cuda {
     /// all. Says whether there is such a matmul.
     pub fn force_tile(&mut self, index: Option<usize>) -> bool {
         let tile = index.and_then(|index| self.kernels.tiles().nth(index));
-        let forced = |launch: &Launch| match *launch {
-            Launch::Matmul { args, bits } => {
-                tile.filter(|tile| tile.bits == bits).map(|tile| (args.weights, tile.into()))
-            }
-            _ => None,
+        let forced = |(args, kind): (MatmulArgs, u32)| {
+            tile.filter(|tile| tile.kind() == kind).map(|tile| (args.weights, tile.into()))
         };
-        self.kernels.forced = self.lowered.launches.iter().filter_map(forced).collect();
+        self.kernels.forced = self.lowered.launches.iter().flat_map(Launch::matmuls).filter_map(forced).collect();
         !self.kernels.forced.is_empty()
     }
 
     fn upload_step(&mut self, batch: &Batch<'_>) -> Result<Extent, CudaError> {
-        let (shape, vocabulary) = (&layout::shape(&self.program), self.program.result_width());
-        let budget = self.kernels.attention_budget(self.partials_max);
-        let extent = step::encode(batch, shape, vocabulary, budget, &mut self.words);
         assert!(batch.rows() <= self.capacity.rows && batch.outputs.len() <= self.capacity.sequences);
-        assert!(self.words.len() <= step::words_max(&self.capacity, shape, vocabulary));
+        let extent = self.lowered.layout.encode(batch, self.kernels.attention_blocks(), &mut self.words);
         self.context.upload(self.lowered.step, &self.words).map(|()| extent)
     }
 
     fn enqueue(&mut self, batch: &Batch<'_>) -> Result<(), CudaError> {
         let extent = self.upload_step(batch)?;
-        let may_replay = extent.tiles[1] == 0 && self.kernels.forced.is_empty();
+        let may_replay = extent.tiles.iter().all(|&[_, tall]| tall == 0) && self.kernels.forced.is_empty();
         match self.graphs.iter().find(|(rows, _)| may_replay && batch.rows() <= *rows) {
             Some((_, graph)) => self.context.replay(graph),
             None => {
-                self.lowered.launches.iter().try_for_each(|launch| self.kernels.enqueue(&self.context, launch, extent))
+                self.lowered.launches.iter().try_for_each(|launch| self.kernels.enqueue(&self.context, launch, &extent))
             }
         }
     }
@@ -188,7 +186,7 @@ impl Device for Cuda {
     fn replace_outputs(&mut self, batch: &Batch<'_>) -> Result<(), DeviceError> {
         let extent = self.upload_step(batch)?;
         let sampler = self.lowered.launches.last().expect("a decoder's last launch is its sampler");
-        Ok(self.kernels.enqueue(&self.context, sampler, extent)?)
+        Ok(self.kernels.enqueue(&self.context, sampler, &extent)?)
     }
 
     fn is_running(&mut self) -> Result<bool, DeviceError> {
@@ -196,13 +194,13 @@ impl Device for Cuda {
     }
 
     fn wait(&mut self, batch: &Batch<'_>) -> Result<Vec<Option<SampledToken>>, DeviceError> {
-        let (rows, vocabulary) = (batch.rows(), self.program.result_width());
-        self.written.resize(rows + batch.outputs.len() * size_of::<Choice>() / size_of::<u64>(), 0);
+        let (checksums, vocabulary) = (self.lowered.layout.checksums(batch), self.program.result_width());
+        self.written.resize(checksums + batch.outputs.len() * size_of::<Choice>() / size_of::<u64>(), 0);
         self.context.download(self.lowered.results, &mut self.written)?;
-        let choices: &[Choice] = bytemuck::cast_slice(&self.written[rows..]);
+        let choices: &[Choice] = bytemuck::cast_slice(&self.written[checksums..]);
         let sampled = choices.iter().zip(&batch.outputs).map(|(choice, output)| choice.decode(output, vocabulary));
         let sampled = sampled.collect();
-        self.written.truncate(rows);
+        self.written.truncate(checksums);
         Ok(sampled)
     }
 
@@ -221,7 +219,7 @@ impl Device for Cuda {
 
 impl InFlightWork for Cuda {
     fn copy_pages(&mut self, pairs: &[(u32, u32)]) -> Result<(), DeviceError> {
-        let bytes = layout::page_bytes(&self.program);
+        let bytes = page_layout::page_bytes(&self.program);
         let address = |page: u32| self.kv + u64::from(page) * bytes as u64;
         pairs.iter().try_for_each(|&(from, to)| self.context.copy(address(from), address(to), bytes))?;
         Ok(self.context.wait()?)
@@ -231,8 +229,8 @@ impl InFlightWork for Cuda {
         Ok(self.checksums.of(&self.context, parts)?)
     }
 
-    fn state_checksums(&mut self, _: &[&[u32]]) -> Result<Vec<u64>, DeviceError> {
-        todo!()
+    fn state_checksums(&mut self, slots: &[&[u32]]) -> Result<Vec<u64>, DeviceError> {
+        Ok(self.checksums.of_slots(&self.context, slots)?)
     }
 
     fn written_checksums(&self) -> &[u64] {

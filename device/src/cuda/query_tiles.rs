@@ -5,9 +5,8 @@ use std::iter;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::layout::Shape;
-use super::layout::padded_head;
-use crate::{Batch, Capacity};
+use super::page_layout::padded_head;
+use crate::{Batch, Capacity, KvLayer, PAGE_TOKENS};
 
 /// Queries in a short tile, which is one warp's, and in a tall one.
 pub const QUERIES: [usize; 2] = [16, 64];
@@ -31,57 +30,76 @@ pub struct QueryTile {
     first_partial: u32,
 }
 
-#[derive(Clone, Copy)]
-pub struct Budget {
-    /// How many blocks of each kind fill the GPU.
-    pub blocks: [u32; 2],
+/// Layers of one shape share their tiles.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Shape {
+    pub heads: usize,
+    pub layer: KvLayer,
+    is_causal: bool,
     /// How many results of one query in one segment there is room for.
-    pub partials: usize,
+    pub partials_max: usize,
+}
+
+impl Shape {
+    pub fn new(heads: usize, layer: KvLayer, is_causal: bool, capacity: &Capacity) -> Self {
+        let shape = Self { heads, layer, is_causal, partials_max: 0 };
+        let useful = capacity.rows * shape.sharing() * segment_starts(0, capacity.context as u32).count();
+        Self { partials_max: useful.min(PARTIALS_BYTES_MAX / partial_bytes(&shape)), ..shape }
+    }
+
+    fn sharing(&self) -> usize {
+        self.heads / self.layer.kv_heads
+    }
+}
+
+/// The first that a query reads, if it sees the positions before `visible`.
+pub fn first_page(visible: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| visible.saturating_sub(window) / PAGE_TOKENS)
 }
 
 /// `attention.cuh` agrees. Segments grow with the position, so that a long context has few results to fold.
-fn segment_starts(end: u32) -> impl Iterator<Item = u32> {
-    let next = |&start: &u32| Some(start + 256.max(1 << (start | 1).ilog2() >> 4));
-    iter::successors(Some(0), next).take_while(move |&start| start < end)
+fn segment_starts(first: u32, end: u32) -> impl Iterator<Item = u32> {
+    let next = |&start: &u32| Some((start + 1).next_multiple_of(256.max(1 << (start | 1).ilog2() >> 4)));
+    iter::successors(Some(first), next).take_while(move |&start| start < end)
 }
 
 /// Attention mixes the values of a wide head in slices. Gives their number in all KV heads, and their width.
 pub fn slices(kv_heads: usize, padded_dim: usize) -> (usize, usize) {
-    (kv_heads * padded_dim.div_ceil(128), padded_dim.min(128))
+    let width = if padded_dim < 512 { padded_dim.min(128) } else { 64 };
+    (kv_heads * padded_dim / width, width)
 }
 
 pub fn partial_bytes(shape: &Shape) -> usize {
-    let (slices, width) = slices(shape.kv_heads, padded_head(shape.head_dim));
+    let (slices, width) = slices(shape.layer.kv_heads, padded_head(shape.layer.head_dim));
     slices * (width + 4) * size_of::<f32>()
-}
-
-pub fn partials_max(capacity: &Capacity, shape: &Shape) -> usize {
-    let useful = capacity.rows * shape.heads / shape.kv_heads * segment_starts(capacity.context as u32).count();
-    useful.min(PARTIALS_BYTES_MAX / partial_bytes(shape))
 }
 
 /// Each split takes at least one partial.
 pub fn count_max(capacity: &Capacity, shape: &Shape) -> usize {
-    capacity.rows * (shape.heads / shape.kv_heads).div_ceil(QUERIES[0]) + partials_max(capacity, shape)
+    capacity.rows * shape.sharing().div_ceil(QUERIES[0]) + shape.partials_max
 }
 
 /// The short tiles and the tall ones, the longest first. One that would keep the others waiting is split into its
-/// segments, while there is room for their results.
-pub fn plan(batch: &Batch<'_>, shape: &Shape, budget: Budget) -> [Vec<QueryTile>; 2] {
+/// segments, while there is room for their results. So many `blocks` of each kind fill the GPU.
+pub fn plan(batch: &Batch<'_>, shape: &Shape, blocks: [u32; 2]) -> [Vec<QueryTile>; 2] {
     let (whole, mut partials) = (whole_tiles(batch, shape), 0);
     [0, 1].map(|kind| {
-        let positions: u64 = whole[kind].iter().map(|tile| u64::from(tile.end)).sum();
-        let per_block = (positions * shape.kv_heads as u64 / u64::from(budget.blocks[kind])) as u32;
+        let positions: u64 = whole[kind].iter().map(|tile| u64::from(tile.end - tile.start)).sum();
+        let per_block = (positions * shape.layer.kv_heads as u64 / u64::from(blocks[kind])) as u32;
         // Short tiles' blocks take theirs in fixed turns, which end together only if each has several.
         let longest = SPLIT_POSITIONS[kind].max(if kind == 0 { per_block / 2 } else { per_block * 2 });
         let mut tiles = Vec::new();
         for &tile in &whole[kind] {
-            let splits = segment_starts(tile.end).count() as u32;
-            if tile.end <= longest || splits == 1 || (partials + splits * tile.queries) as usize > budget.partials {
+            let starts = || segment_starts(tile.start, tile.end);
+            let splits = starts().count() as u32;
+            if tile.end - tile.start <= longest
+                || splits == 1
+                || (partials + splits * tile.queries) as usize > shape.partials_max
+            {
                 tiles.push(tile);
                 continue;
             }
-            let ranges = segment_starts(tile.end).zip(segment_starts(tile.end).skip(1).chain([tile.end]));
+            let ranges = starts().zip(starts().skip(1).chain([tile.end]));
             let part = |(split, (start, end))| QueryTile { start, end, split, splits, first_partial: partials, ..tile };
             tiles.extend((0..).zip(ranges).map(part));
             partials += splits * tile.queries;
@@ -92,19 +110,31 @@ pub fn plan(batch: &Batch<'_>, shape: &Shape, budget: Budget) -> [Vec<QueryTile>
 }
 
 fn whole_tiles(batch: &Batch<'_>, shape: &Shape) -> [Vec<QueryTile>; 2] {
-    let (sharing, mut tiles, mut first_row) = (shape.heads / shape.kv_heads, [Vec::new(), Vec::new()], 0);
+    let (sharing, mut tiles, mut first_row) = (shape.sharing(), [Vec::new(), Vec::new()], 0);
     for span in &batch.spans {
         let all_queries = span.tokens.len() * sharing;
         let kind = usize::from(all_queries > SHORT_SPAN_QUERIES);
         for first_query in (0..all_queries).step_by(QUERIES[kind]) {
             let queries = QUERIES[kind].min(all_queries - first_query);
-            let tokens = if shape.is_causal { (first_query + queries).div_ceil(sharing) } else { span.tokens.len() };
-            let [first_query, queries, end] = [first_query, queries, span.start + tokens].map(|count| count as u32);
-            tiles[kind].push(QueryTile { first_row, first_query, queries, end, splits: 1, ..QueryTile::zeroed() });
+            let visible =
+                |query: usize| span.start + if shape.is_causal { query / sharing + 1 } else { span.tokens.len() };
+            // Pages before every query's window would change no bit.
+            let start = first_page(visible(first_query), shape.layer.window) * PAGE_TOKENS;
+            let end = visible(first_query + queries - 1);
+            let [first_query, queries, start, end] = [first_query, queries, start, end].map(|count| count as u32);
+            tiles[kind].push(QueryTile {
+                first_row,
+                first_query,
+                queries,
+                start,
+                end,
+                splits: 1,
+                ..QueryTile::zeroed()
+            });
         }
         first_row += span.tokens.len() as u32;
     }
-    tiles.iter_mut().for_each(|tiles| tiles.sort_by_key(|tile| Reverse(tile.end)));
+    tiles.iter_mut().for_each(|tiles| tiles.sort_by_key(|tile| Reverse(tile.end - tile.start)));
     tiles
 }
 
@@ -120,15 +150,16 @@ mod tests {
         let (mut rng, tokens) = (fastrand::Rng::with_seed(1), [0; 100]);
         for _ in 0..300 {
             let sharing = rng.usize(1..=18);
-            let shape = Shape { layers: 1, heads: 2 * sharing, kv_heads: 2, head_dim: 64, is_causal: true };
+            let window = rng.bool().then(|| rng.usize(1..2000));
             let mut span = |_| {
                 let (longest, furthest) = (rng.choice([1, 5, 100]).unwrap(), 1 << rng.u32(..17));
                 Span { tokens: &tokens[..rng.usize(1..=longest)], start: rng.usize(..furthest), ..Span::default() }
             };
             let batch = Batch { spans: (0..4).map(&mut span).collect(), outputs: Vec::new() };
             let capacity = Capacity { rows: batch.rows(), sequences: 4, context: 70_000, adjustments: 0 };
-            let partials = partials_max(&capacity, &shape) >> rng.u32(..8);
-            let tiles = plan(&batch, &shape, Budget { blocks: [rng.u32(1..600); 2], partials }).concat();
+            let mut shape = Shape::new(2 * sharing, KvLayer { kv_heads: 2, head_dim: 64, window }, true, &capacity);
+            shape.partials_max >>= rng.u32(..8);
+            let (partials, tiles) = (shape.partials_max, plan(&batch, &shape, [rng.u32(1..600); 2]).concat());
             assert!(tiles.len() <= count_max(&capacity, &shape));
 
             let (mut ranges, mut taken) = (HashMap::<_, Vec<_>>::new(), HashSet::new());
@@ -142,7 +173,11 @@ mod tests {
             for (query, position) in positions.flat_map(|position| iter::repeat_n(position, sharing)).enumerate() {
                 let mut ranges = ranges.remove(&query).unwrap();
                 ranges.sort_unstable();
-                assert!(ranges[0].1 == 0 && ranges.windows(2).all(|pair| pair[0].2 == pair[1].1));
+                // The other queries of a tile may lie a tall tile's length before this one.
+                let (first, earliest) =
+                    (ranges[0].1 as usize, (position + 1).saturating_sub(window.unwrap_or(usize::MAX)));
+                assert!(first <= earliest && earliest < first + PAGE_TOKENS + QUERIES[1]);
+                assert!(ranges.windows(2).all(|pair| pair[0].2 == pair[1].1));
                 assert!(ranges.last().unwrap().2 as usize > position);
             }
             assert!(ranges.is_empty());

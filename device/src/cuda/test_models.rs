@@ -78,9 +78,10 @@ fn write_random(packed_weights: &mut WeightsWriter, matrix: &Matrix, rng: &mut f
         packed_weights.write_matrix(matrix, read).unwrap();
         return weights.into_iter().map(f64::from).collect();
     };
+    let level = |rng: &mut fastrand::Rng| matrix.format.level(rng.u8(..) >> (8 - bits));
     let mut block = |start: usize| QuantBlock {
         scale: f16::from_f32(random(rng) / (1 << (bits - 1)) as f32),
-        levels: std::array::from_fn(|step| if start + step < in_features { rng.i8(..) >> (8 - bits) } else { 0 }),
+        levels: std::array::from_fn(|step| if start + step < in_features { level(rng) } else { 0 }),
     };
     let rows: Vec<Vec<_>> = (0..rows).map(|_| (0..in_features).step_by(BLOCK).map(&mut block).collect()).collect();
     let read = |row: usize, out: &mut [QuantBlock]| {

@@ -8,14 +8,16 @@ use super::layout::{GROUP, SLAB, padded};
 use super::test_models::{mixed_model, table_model};
 use super::tiles::Tile;
 use super::*;
+use crate::tests::cuda::many_experts;
 use crate::tests::model::{Model, VOCABULARY, model};
-use crate::tests::reference::dot;
+use crate::tests::reference::{attend, dot};
 use crate::tests::{KV_PAGES, cuda, random_tokens};
-use crate::{Format, Output, Pick, Span, Target};
+use crate::{Format, Op, Output, Pick, Span, Target};
 
 /// Relative errors: of `f32` sums, of one rounding to BF16, and of that after several roundings to F16.
 const SUMMED: f64 = 1e-4;
 const ROUNDED: f64 = 0.004;
+const ATTENDED: f64 = 0.008;
 
 type Table = Vec<Vec<f64>>;
 
@@ -99,7 +101,7 @@ impl Bench<'_> {
         run();
         let (actual, tolerance) = match () {
             () if is(Finish::Add) => return self.check_stream(args.to, args.norm, &expected),
-            () if is(Finish::Gate) => (self.read_narrow(args.to, rows, stride), ROUNDED),
+            () if args.is_narrow != 0 => (self.read_narrow(args.to, rows, stride), ROUNDED),
             () => (self.read::<f32>(args.to, rows, stride), SUMMED),
         };
         actual.iter().zip(&expected).for_each(|(actual, expected)| assert_close(actual, expected, tolerance));
@@ -118,8 +120,18 @@ impl Bench<'_> {
                 };
                 self.check_stream(args.to, args.norm, &batch.spans[0].tokens.iter().map(row).collect());
             }
-            Launch::Keep(args) => {
-                let read = |address, rows| match args.is_narrow {
+            Launch::Attention(args) if args.query_scale == 0 => {
+                let op = |op: &Op| if let Op::Attend { attention, .. } = *op { Some(attention) } else { None };
+                // The layers of these models are all alike.
+                let attention = self.model.program.ops.iter().find_map(op).unwrap();
+                let qkv = self.read::<f32>(args.qkv, rows[0], args.qkv_stride as usize);
+                let actual = self.read_narrow(args.to, rows[0], padded((args.heads * args.head_dim) as usize));
+                for (actual, expected) in actual.iter().zip(attend(self.model, &attention, &qkv, (&qkv, &attention))) {
+                    assert_close(actual, &expected, ATTENDED);
+                }
+            }
+            Launch::Copy(args) => {
+                let read = |address, rows| match args.is_from_narrow {
                     0 => self.read::<f32>(address, rows, args.stride as usize),
                     _ => self.read_narrow(address, rows, args.stride as usize),
                 };
@@ -129,7 +141,8 @@ impl Bench<'_> {
             // The sampler has tests of its own, which it shares with the CPU's.
             Launch::Matmul { .. } | Launch::Sample(_) => {}
             // The tests of whole programs cover these.
-            Launch::AddPosition(_) | Launch::Attention(_) | Launch::LayerNorm(_) => {}
+            Launch::AddPosition(_) | Launch::LayerNorm(_) | Launch::Map(_) => {}
+            Launch::Attention(_) | Launch::Experts { .. } | Launch::DeltaNet(_) => {}
         }
     }
 }
@@ -151,7 +164,7 @@ fn check_each_launch(model: &Model, length: usize, rng: &mut fastrand::Rng) {
     let Launch::Embed(embed) = gpu.lowered.launches[0] else { panic!("a program begins with its embedding") };
     let bench = Bench { gpu: &gpu, model, weights: embed.norm.scale };
     for launch in &gpu.lowered.launches {
-        bench.check(launch, &batch, || gpu.kernels.enqueue(&gpu.context, launch, extent).unwrap());
+        bench.check(launch, &batch, || gpu.kernels.enqueue(&gpu.context, launch, &extent).unwrap());
     }
 }
 
@@ -168,7 +181,7 @@ fn each_kernel_agrees_with_its_plain_reference() {
 #[ignore = "needs a GPU"]
 fn each_quantized_kernel_agrees_with_its_plain_reference() {
     let mut rng = fastrand::Rng::with_seed(5);
-    for format in [Format::Q8_0, Format::Q4_0] {
+    for format in [Format::Q8_0, Format::Q4_0, Format::Mxfp4] {
         // With weights as the loader rounds them and with any at all.
         check_each_launch(&model(Target::Cuda, format, VOCABULARY, [70, 3, 1, 18]), 40, &mut rng);
         check_each_launch(&mixed_model(&[format], [45, 3, 3, 18]), 20, &mut rng);
@@ -179,15 +192,15 @@ fn each_quantized_kernel_agrees_with_its_plain_reference() {
 #[ignore = "needs a GPU"]
 fn a_deep_matmul_is_right_and_has_the_same_bits_in_every_tile() {
     let tokens: Vec<_> = random_tokens(&mut fastrand::Rng::with_seed(6)).into_iter().cycle().take(133).collect();
-    for (format, bits) in [(Format::Bf16, 16), (Format::Q8_0, 8), (Format::Q4_0, 4)] {
+    for format in [Format::Bf16, Format::Q8_0, Format::Q4_0, Format::Mxfp4] {
         // A forced tile has three stages. This depth takes them round more than once, and ends within one.
         let model = table_model(format, 1750);
         let mut gpu = cuda::open_concrete(&model, 64);
-        let [Launch::Embed(embed), Launch::Matmul { args, .. }, ..] = gpu.lowered.launches[..] else {
+        let [Launch::Embed(embed), Launch::Matmul { args, kind }, ..] = gpu.lowered.launches[..] else {
             panic!("a program begins with its embedding and a matmul")
         };
         let mut first = None;
-        let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.bits == bits);
+        let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind() == kind);
         // A tile's last rows are loaded in another way if it is the step's only one.
         let cases = tiles.flat_map(|(index, tile)| [3, tile.rows as usize + 5].map(|rows| (Some(index), rows)));
         for (tile, rows) in [(None, tokens.len())].into_iter().chain(cases) {
@@ -197,7 +210,7 @@ fn a_deep_matmul_is_right_and_has_the_same_bits_in_every_tile() {
             // So that no result is left over from the tile before.
             gpu.context.upload(args.to, &vec![f32::NAN; rows * padded(VOCABULARY)]).unwrap();
             for launch in &gpu.lowered.launches[..2] {
-                let run = || gpu.kernels.enqueue(&gpu.context, launch, extent).unwrap();
+                let run = || gpu.kernels.enqueue(&gpu.context, launch, &extent).unwrap();
                 if tile.is_none() { bench.check(launch, &batch, run) } else { run() }
             }
             let results = bench.read::<u32>(args.to, rows, padded(VOCABULARY));
@@ -215,12 +228,13 @@ fn a_prompt_has_the_same_bits_through_the_tall_kernels_as_a_token_at_a_time() {
     for format in [Format::Bf16, Format::Q8_0, Format::Q4_0] {
         for head_dim in [64, 128, 256] {
             let mut gpu = cuda::open_concrete(&model(Target::Cuda, format, VOCABULARY, [45, 2, 1, head_dim]), 8);
-            let alone = predict_last(&mut gpu, &tokens, 1, |extent| extent.tiles[1] == 0);
+            let alone = predict_last(&mut gpu, &tokens, 1, |extent| extent.tiles[0][1] == 0);
             let bits = format.quantized_bits().unwrap_or(16) as u32;
-            let tallest = |tile: &Tile| (tile.bits == bits).then_some((tile.rows, tile.outputs));
+            let tallest = |tile: &Tile| (tile.kind() == bits).then_some((tile.rows, tile.outputs));
             let (index, tile) = gpu.tiles().into_iter().enumerate().max_by_key(|(_, tile)| tallest(tile)).unwrap();
             assert!(tile.rows >= 128 && tile.outputs >= 128 && gpu.force_tile(Some(index)));
-            let together = predict_last(&mut gpu, &tokens, 140, |extent| extent.tiles[0] == 0 && extent.tiles[1] > 0);
+            let together =
+                predict_last(&mut gpu, &tokens, 140, |extent| extent.tiles[0][0] == 0 && extent.tiles[0][1] > 0);
             assert!(together == alone, "{format:?} with heads of {head_dim}");
         }
     }
@@ -231,28 +245,59 @@ fn a_prompt_has_the_same_bits_through_the_tall_kernels_as_a_token_at_a_time() {
 fn attention_has_the_same_bits_whether_a_long_context_is_split_or_not() {
     let mut gpu = cuda::open_concrete(&model(Target::Cuda, Format::Bf16, VOCABULARY, [16, 2, 1, 8]), 8);
     let (mut rng, pages) = (fastrand::Rng::with_seed(8), Vec::from_iter(0..KV_PAGES as u32));
-    let values = (0..KV_PAGES * layout::page_bytes(&gpu.program) / 2).map(|_| f16::from_f32(rng.f32() * 4.0 - 2.0));
+    let values =
+        (0..KV_PAGES * page_layout::page_bytes(&gpu.program) / 2).map(|_| f16::from_f32(rng.f32() * 4.0 - 2.0));
     gpu.context.upload(gpu.kv, &values.collect::<Vec<_>>()).unwrap();
     // Segments are longer here. The earlier pages are only read, so they may repeat.
     let start = 8670;
     let pages: Vec<_> = pages[3..].iter().cycle().take(start / 32).chain(&pages[..3]).copied().collect();
     let tokens = &random_tokens(&mut rng)[..40];
-    let mut results = Vec::new();
+    let (mut results, partials_max) = (Vec::new(), gpu.lowered.layout.shapes[0].partials_max);
     for (span_len, has_room) in [(40, true), (40, false), (10, true), (10, false)] {
-        gpu.partials_max =
-            if has_room { query_tiles::partials_max(&gpu.capacity, &layout::shape(&gpu.program)) } else { 0 };
+        gpu.lowered.layout.shapes[0].partials_max = if has_room { partials_max } else { 0 };
         let mut sampled = Vec::new();
         for (first, tokens) in (start..).step_by(span_len).zip(tokens.chunks(span_len)) {
             let output = |row| Output { row, pick: Pick::Given(0), logprobs: Some(20) };
             let outputs = (4..span_len).step_by(5).map(output).collect();
             let batch = Batch { spans: vec![Span { tokens, start: first, pages: &pages, ..Span::default() }], outputs };
-            let tiles = gpu.upload_step(&batch).unwrap().tiles[usize::from(span_len == 40)];
+            let tiles = gpu.upload_step(&batch).unwrap().tiles[0][usize::from(span_len == 40)];
             assert_eq!(tiles > 2, has_room);
             sampled.extend(gpu.run(&batch).unwrap().into_iter().map(Option::unwrap));
         }
         results.push(sampled);
     }
     assert!(results.iter().all(|sampled| *sampled == results[0]));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_llama_needs_no_launch_for_its_norms_or_to_convert_a_buffer() {
+    let gpu = cuda::open_concrete(&model(Target::Cuda, Format::Bf16, VOCABULARY, [45, 3, 1, 18]), 1);
+    // The embedding, four matmuls and attention in each layer, two kept buffers, the head and the sampler.
+    assert_eq!(gpu.lowered.launches.len(), 1 + 2 * 5 + 2 + 2);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn only_the_chosen_experts_get_blocks_and_any_tile_gives_the_same_bits() {
+    let tokens: Vec<_> = (0..40).map(|index| index % 4).collect();
+    let mut gpu = cuda::open_concrete(&many_experts(), 64);
+    let expected = predict_last(&mut gpu, &tokens, 40, |_| true);
+    let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind() == 16);
+    for (index, tile) in tiles {
+        gpu.force_tile(Some(index));
+        assert_eq!(predict_last(&mut gpu, &tokens, 40, |_| true), expected, "{tile}");
+        let routed = |launch: &Launch| if let Launch::Experts { args, .. } = *launch { Some(args) } else { None };
+        let args = gpu.lowered.launches.iter().find_map(routed).unwrap();
+        let (mut routes, mut shares) = (vec![[0u32; 3]; 40 * args.chosen as usize], [[0u32; 4]; 40]);
+        gpu.context.download(args.routes, &mut routes).unwrap();
+        gpu.context.download(args.shares[0], &mut shares).unwrap();
+        let mut chosen: Vec<_> = routes.iter().map(|&[expert, ..]| expert).collect();
+        chosen.sort_unstable();
+        let needed = chosen.chunk_by(u32::eq).flat_map(|rows| rows.chunks(tile.rows as usize));
+        let given = shares.iter().take_while(|share| share[2] > 0).map(|&[expert, _, rows, _]| (expert, rows as usize));
+        assert!(given.eq(needed.map(|rows| (rows[0], rows.len()))), "{tile}");
+    }
 }
 
 /// What follows the last token, which depends on all that came before. Every step must be `as_meant`.

@@ -5,6 +5,7 @@ use std::fmt;
 use self::Instruction::{Mma, Wgmma};
 use super::driver::Grid;
 use super::layout::{self, GROUP, SLAB};
+use crate::quant::CudaKernel;
 
 /// What a kernel keeps in shared memory before its stages, as in `pipeline.cuh`.
 pub const HEADER_BYTES: u32 = 1024;
@@ -22,6 +23,7 @@ pub enum Instruction {
 pub struct Tile {
     pub instruction: Instruction,
     pub bits: u32,
+    is_e2m1: bool,
     pub rows: u32,
     pub outputs: u32,
     warps: [u32; 2],
@@ -31,10 +33,19 @@ pub struct Tile {
 /// Those that `scripts/compile-kernels` has compiled for Hopper. Other GPUs have the ones with `mma`.
 pub fn compiled() -> impl Iterator<Item = Tile> {
     include_str!("compiled/tiles.txt").lines().map(|name| {
-        let numbers: Vec<_> = name.split(['_', 'x']).filter_map(|part| part.parse().ok()).collect();
+        let numbers: Vec<_> =
+            name.replace("E2M1", "4").split(['_', 'x']).filter_map(|part| part.parse().ok()).collect();
         let [bits, rows, outputs, row_warps, output_warps, slabs] = numbers[..] else { panic!("{name} is no tile") };
         let instruction = if name.starts_with("WGMMA") { Wgmma } else { Mma };
-        Tile { instruction, bits, rows, outputs, warps: [row_warps, output_warps], slabs }
+        Tile {
+            instruction,
+            bits,
+            is_e2m1: name.contains("E2M1"),
+            rows,
+            outputs,
+            warps: [row_warps, output_warps],
+            slabs,
+        }
     })
 }
 
@@ -68,6 +79,11 @@ impl Pick {
 }
 
 impl Tile {
+    /// Of the weights that it multiplies. It is their bits, unless they are four-bit floats.
+    pub fn kind(self) -> u32 {
+        if self.is_e2m1 { CudaKernel::E2m1 as u32 } else { self.bits }
+    }
+
     fn blocks(self, rows: u32, groups: u32) -> [u32; 2] {
         [rows.div_ceil(self.rows), groups.div_ceil(self.outputs / GROUP as u32)]
     }
@@ -85,9 +101,10 @@ impl Tile {
 
 impl fmt::Display for Tile {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { instruction, bits, rows, outputs, warps: [row_warps, output_warps], slabs } = *self;
+        let Self { instruction, bits, is_e2m1, rows, outputs, warps: [row_warps, output_warps], slabs } = *self;
         let instruction = if instruction == Mma { "MMA" } else { "WGMMA" };
-        write!(formatter, "{instruction}_{bits}_{rows}x{outputs}_{row_warps}x{output_warps}_{slabs}")
+        let kind = if is_e2m1 { "E2M1".into() } else { bits.to_string() };
+        write!(formatter, "{instruction}_{kind}_{rows}x{outputs}_{row_warps}x{output_warps}_{slabs}")
     }
 }
 
@@ -114,10 +131,12 @@ mod tests {
     fn tiles_grow_with_the_step_and_fit_every_gpu() {
         // An H100, an A100 and an L4.
         for (has_wgmma, multiprocessors, kib) in [(true, 132, 226), (false, 108, 162), (false, 58, 98)] {
-            for (bits, groups) in [4, 8, 16].into_iter().flat_map(|bits| [128, 896].map(|groups| (bits, groups))) {
+            for (kind, groups) in
+                [4, 8, 16, CudaKernel::E2m1 as u32].into_iter().flat_map(|kind| [(kind, 128), (kind, 896)])
+            {
                 let fits = |tile: &Tile| (has_wgmma || tile.instruction == Mma) && tile.shared_bytes_min() <= kib << 10;
                 let heights = [1, 16, 64, 256, 2048].map(|rows| {
-                    let tiles = compiled().filter(|tile| tile.bits == bits && fits(tile));
+                    let tiles = compiled().filter(|tile| tile.kind() == kind && fits(tile));
                     let pick = pick(tiles, rows, groups, multiprocessors, kib << 10);
                     assert!(pick.grid(rows, groups).shared_bytes <= kib << 10);
                     pick.tile.rows

@@ -40,7 +40,7 @@ impl Cuda {
     pub fn time(&mut self, batch: &Batch<'_>, part: Part, budget: Duration) -> Result<(Duration, usize)> {
         let extent = self.upload_step(batch)?;
         let launches: Vec<_> = self.lowered.launches.iter().filter(|launch| part.has(launch)).collect();
-        let enqueue = || launches.iter().try_for_each(|launch| self.kernels.enqueue(&self.context, launch, extent));
+        let enqueue = || launches.iter().try_for_each(|launch| self.kernels.enqueue(&self.context, launch, &extent));
         let graph = self.context.capture(enqueue)?;
         let run = |repeats: u32| {
             let start = Instant::now();
@@ -56,7 +56,7 @@ impl Cuda {
     /// For the first of the part's matmuls.
     pub fn picked(&self, part: Part, rows: usize) -> Option<Pick> {
         self.lowered.launches.iter().find_map(|launch| match launch {
-            Launch::Matmul { args, bits } if part.has(launch) => Some(self.kernels.pick(args, *bits, rows as u32)),
+            Launch::Matmul { args, kind } if part.has(launch) => Some(self.kernels.pick(args, *kind, rows as u32)),
             _ => None,
         })
     }

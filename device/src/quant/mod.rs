@@ -54,12 +54,13 @@ pub(crate) enum CpuKernel {
 }
 
 /// `cuda/layout.rs` packs the weights, `cuda/kernels/weights.cuh` unpacks them, and `cuda/tiles.rs` lists the
-/// instances of the kernel template. Each value is that template's `BITS`.
+/// instances of the kernel template. Each value is that template's `KIND`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CudaKernel {
     Bf16 = 16,
     Int8 = 8,
     Int4 = 4,
+    E2m1 = 32 + 4,
 }
 
 impl Format {
@@ -70,7 +71,7 @@ impl Format {
             Self::F16 => (F16, CpuKernel::F16, None),
             Self::Q8_0 => (ScaledInteger { bits: 8 }, CpuKernel::Int8, Some(CudaKernel::Int8)),
             Self::Q4_0 => (ScaledInteger { bits: 4 }, CpuKernel::Int4, Some(CudaKernel::Int4)),
-            Self::Mxfp4 => (ScaledE2m1, CpuKernel::E2m1, None),
+            Self::Mxfp4 => (ScaledE2m1, CpuKernel::E2m1, Some(CudaKernel::E2m1)),
         };
         FormatDescriptor { encoding, cpu, cuda }
     }

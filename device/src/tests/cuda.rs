@@ -1,10 +1,11 @@
 //! The CUDA kernels, on a GPU or under `scripts/soft-gpu`.
 
+use super::families::{HIDDEN, Network, families, hybrid, like_gemma, like_gpt_oss, wide_heads};
 use super::model::{Model, VOCABULARY, encoders, model, models, ornate};
 use super::{KV_PAGES, check_against_reference, check_encoder, feed, logprobs, random_tokens};
 use crate::cuda::test_models::mixed_model;
 use crate::cuda::{Allocator, Cuda, GpuMemory};
-use crate::{Batch, Capacity, Device, Format, Output, Pick, Span, Target};
+use crate::{Activation, Attention, Batch, Capacity, Device, Experts, Format, Op, Output, Pick, Span, Target};
 
 /// Steps of up to `sequences` rows replay a graph.
 pub fn open(model: &Model, sequences: usize) -> Box<dyn Device> {
@@ -29,6 +30,43 @@ pub fn all_models() -> impl Iterator<Item = Model> {
     models(Target::Cuda).chain([[40, 2, 1, 128], [40, 18, 1, 2], [1100, 1, 1, 64], [40, 2, 1, 200]].map(gpu_model))
 }
 
+/// More experts than a warp has lanes, all before the rows without an output are dropped.
+pub fn many_experts() -> Model {
+    let (mut net, count) = (Network::new(Target::Cuda, Format::Bf16, 3.0), 70);
+    let (normed, b) = (net.norm(), &mut net.builder);
+    let up = b.matrices(count, [70, HIDDEN], Activation::GeGlu, true);
+    let down = b.matrices(count, [HIDDEN, 70], Activation::None, false);
+    net.experts(normed, Experts { count, chosen: 4, normalizes: true, scales: None, up, down });
+    let (kv_layer, rope) = (net.builder.kv_layer(1, 8, None), net.builder.rope(4, 1.0));
+    let attended = net.attend(net.attention(kv_layer, 1, rope));
+    net.keep(&[attended]);
+    net.add(attended, 1.0);
+    net.finish(None)
+}
+
+/// What only larger sizes reach: each kernel of the delta net, and norms across blocks. Also the ops that must be
+/// lowered in a roundabout way.
+fn large_sizes() -> Model {
+    let mut net = Network::new(Target::Cuda, Format::Bf16, 3.0);
+    for (layer, dims) in [[128, 64], [130, 5]].into_iter().enumerate() {
+        let mixed = net.delta_net(layer, [1, 1], dims);
+        net.add(mixed, 1.0);
+    }
+    let (kv_layer, rope) = (net.builder.kv_layer(1, 200, Some(40)), net.builder.rope(32, 1.0));
+    let sinks = Some(net.builder.vector(2, -1.0, 4.0));
+    let attended = net.attend(Attention { is_gated: true, sinks, ..net.attention(kv_layer, 2, rope) });
+    net.keep(&[attended]);
+    let by = net.builder.vector(1, 0.7, 0.9);
+    net.builder.push(Op::Scale { buffer: attended, by });
+    let (wide, to, b) = (net.project(attended, 1100, Activation::Gelu), net.stream, &mut net.builder);
+    for scale in [1100, 100].map(|len| b.scale(len)) {
+        b.push(Op::Norm { from: wide, scale, epsilon: 1e-2, to: wide });
+    }
+    let matrix = b.matrix(HIDDEN, 1100, Activation::GeluTanh);
+    b.push(Op::ProjectAdd { from: wide, matrix, to });
+    net.finish(None)
+}
+
 /// Matmuls round their inputs to BF16.
 const TOLERANCE: f64 = 0.1;
 
@@ -40,6 +78,31 @@ fn whole_programs_agree_with_the_reference() {
     for model in all_models().chain([mixed]) {
         check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_newer_families_agree_with_the_reference() {
+    let (mut rng, gpu) = (fastrand::Rng::with_seed(1), Target::Cuda);
+    let quantized = [like_gemma(gpu, Format::Q4_0), like_gpt_oss(gpu, Format::Mxfp4), hybrid(gpu, Format::Q8_0)];
+    let sized = [wide_heads(gpu), many_experts(), large_sizes()];
+    for model in [families(gpu, Format::Bf16), quantized, sized].into_iter().flatten() {
+        check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_newer_families_have_the_same_bits_in_any_batch_with_any_chunks() {
+    check_same_bits_of_longer(families(Target::Cuda, Format::Bf16), 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn soak_every_op_and_size_has_the_same_bits_over_several_segments() {
+    let gpu = Target::Cuda;
+    check_same_bits([like_gemma(gpu, Format::Q8_0), like_gpt_oss(gpu, Format::Mxfp4), hybrid(gpu, Format::Q4_0)]);
+    check_same_bits([wide_heads(gpu), many_experts(), large_sizes()]);
 }
 
 #[test]
@@ -79,11 +142,15 @@ fn encoders_agree_with_the_reference() {
     }
 }
 
+/// One sequence is long enough for a second segment.
 fn check_same_bits(models: impl IntoIterator<Item = Model>) {
+    check_same_bits_of_longer(models, 220);
+}
+
+fn check_same_bits_of_longer(models: impl IntoIterator<Item = Model>, more_tokens: usize) {
     let mut rng = fastrand::Rng::with_seed(2);
     for model in models {
-        // The first is long enough for a second segment.
-        let sequences = [[random_tokens(&mut rng), vec![3; 220]].concat(), random_tokens(&mut rng)];
+        let sequences = [[random_tokens(&mut rng), vec![3; more_tokens]].concat(), random_tokens(&mut rng)];
         let mut single = open(&model, 1);
         let alone =
             sequences.chunks(1).flat_map(|sequence| feed(&mut *single, &model, sequence, &mut rng, |_| 1, logprobs));

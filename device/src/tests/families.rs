@@ -4,7 +4,7 @@ use super::builder::{Builder, Model};
 use super::model::VOCABULARY;
 use crate::{Activation, Attention, Buffer, DeltaNet, Experts, Format, HeadNorm, Matrix, Op, Target};
 
-const HIDDEN: usize = 45;
+pub const HIDDEN: usize = 45;
 const EPSILON: f32 = 1e-5;
 const EXPERTS: usize = 7;
 
@@ -108,17 +108,17 @@ pub fn wide_heads(target: Target) -> Model {
     net.finish(None)
 }
 
-struct Network {
-    builder: Builder,
+pub struct Network {
+    pub builder: Builder,
     table: Matrix,
-    stream: Buffer,
+    pub stream: Buffer,
     normed: Buffer,
     /// Routers read this, and not the stream, where a device's rounding would now and then choose another expert.
     routed_by: Buffer,
 }
 
 impl Network {
-    fn new(target: Target, format: Format, factor: f32) -> Self {
+    pub fn new(target: Target, format: Format, factor: f32) -> Self {
         let mut builder = Builder::new(target, format);
         let [stream, normed, routed_by] = [HIDDEN, HIDDEN, 9].map(|width| builder.buffer(width));
         let (table, exact) =
@@ -128,50 +128,50 @@ impl Network {
         Self { builder, table, stream, normed, routed_by }
     }
 
-    fn finish(mut self, soft_cap: Option<f32>) -> Model {
+    pub fn finish(mut self, soft_cap: Option<f32>) -> Model {
         let (from, logits) = (self.norm(), self.builder.buffer(VOCABULARY));
         self.builder.push(Op::Project { from, matrix: Matrix { factor: 0.9, ..self.table }, to: logits });
         self.builder.program.ops.extend(soft_cap.map(|cap| Op::SoftCap { buffer: logits, cap }));
         self.builder.finish(logits)
     }
 
-    fn keep(&mut self, buffers: &[Buffer]) {
+    pub fn keep(&mut self, buffers: &[Buffer]) {
         for &buffer in [self.stream, self.routed_by].iter().chain(buffers) {
             self.builder.push(Op::KeepOutputRows { buffer });
         }
     }
 
-    fn norm(&mut self) -> Buffer {
+    pub fn norm(&mut self) -> Buffer {
         let scale = self.builder.scale(HIDDEN);
         self.builder.push(Op::Norm { from: self.stream, scale, epsilon: EPSILON, to: self.normed });
         self.normed
     }
 
-    fn project(&mut self, from: Buffer, width: usize, activation: Activation) -> Buffer {
+    pub fn project(&mut self, from: Buffer, width: usize, activation: Activation) -> Buffer {
         let b = &mut self.builder;
         let (matrix, to) = (b.matrix(width, b.width(from), activation), b.buffer(width));
         b.push(Op::Project { from, matrix, to });
         to
     }
 
-    fn add(&mut self, from: Buffer, factor: f32) {
+    pub fn add(&mut self, from: Buffer, factor: f32) {
         let matrix = Matrix { factor, ..self.builder.matrix(HIDDEN, self.builder.width(from), Activation::None) };
         self.builder.push(Op::ProjectAdd { from, matrix, to: self.stream });
     }
 
-    fn attention(&self, kv_layer: usize, heads: usize, rope: usize) -> Attention {
+    pub fn attention(&self, kv_layer: usize, heads: usize, rope: usize) -> Attention {
         let scale = 0.8 / (self.builder.program.kv_layers[kv_layer].head_dim as f32).sqrt();
         let (head_norm, soft_cap, sinks) = (None, None, None);
         Attention { kv_layer, stores_kv: true, heads, rope, head_norm, scale, soft_cap, sinks, is_gated: false }
     }
 
-    fn head_norm(&mut self, kv_layer: usize, normalizes_values: bool) -> HeadNorm {
+    pub fn head_norm(&mut self, kv_layer: usize, normalizes_values: bool) -> HeadNorm {
         let head_dim = self.builder.program.kv_layers[kv_layer].head_dim;
         let [query_scale, key_scale] = [(); 2].map(|()| self.builder.scale(head_dim));
         HeadNorm { query_scale, key_scale, normalizes_values, epsilon: EPSILON }
     }
 
-    fn attend(&mut self, attention: Attention) -> Buffer {
+    pub fn attend(&mut self, attention: Attention) -> Buffer {
         let layer = self.builder.program.kv_layers[attention.kv_layer];
         let heads = attention.heads * (1 + usize::from(attention.is_gated))
             + 2 * layer.kv_heads * usize::from(attention.stores_kv);
@@ -183,14 +183,14 @@ impl Network {
     }
 
     /// The last two experts always tie.
-    fn experts(&mut self, from: Buffer, experts: Experts) {
+    pub fn experts(&mut self, from: Buffer, experts: Experts) {
         let b = &mut self.builder;
         let (matrix, router) = (b.exact_matrix(experts.count, b.width(self.routed_by)), b.buffer(experts.count));
         b.push(Op::Project { from: self.routed_by, matrix, to: router });
         b.push(Op::Experts { from, router, experts, to: self.stream });
     }
 
-    fn delta_net(&mut self, layer: usize, heads: [usize; 2], dims: [usize; 2]) -> Buffer {
+    pub fn delta_net(&mut self, layer: usize, heads: [usize; 2], dims: [usize; 2]) -> Buffer {
         let ([key_heads, value_heads], [key_dim, value_dim], taps) = (heads, dims, 4);
         let (channels, normed) = (2 * key_heads * key_dim + value_heads * value_dim, self.norm());
         let qkvz = self.project(normed, channels + value_heads * value_dim, Activation::None);

@@ -1,6 +1,8 @@
 //! Compares a GPU's kernels with the CPU's, on a tiny model like the one that the GPU is about to serve.
 
 mod model;
+mod ops;
+mod weights;
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -10,7 +12,10 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow, ensure};
 use standfast_device::cpu::{Kernels, Parts};
 use standfast_device::cuda::{Allocator, Cuda, GpuMemory};
-use standfast_device::{Batch, Capacity, Device, Output, PAGE_TOKENS, Pick, Program, SamplingInput, Span, Target};
+use standfast_device::{
+    Batch, Capacity, Device, Output, PAGE_TOKENS, PageGroups, Pick, Program, SamplingInput, Span, StateSave,
+    StateSlots, Target,
+};
 use standfast_ipc::{SealedBytes, SharedMemory};
 
 use self::model::TinyModel;
@@ -26,6 +31,8 @@ const TILE_PROMPT: usize = 133;
 const FAR: Range<usize> = 33 * PAGE_TOKENS..33 * PAGE_TOKENS + 34;
 /// Those whose next token is compared, wherever a step has them. The reply's last is drawn, and the others are scored.
 const CHECKED: [usize; 8] = [0, 1, 70, TILE_PROMPT - 1, PROMPT - 1, PROMPT, POSITIONS - 1, FAR.end - 1];
+/// Recurrent state is saved after this many tokens, each time to a slot of its own, since a later step begins there.
+const SAVED: [usize; 6] = [1, PROMPT - 20, PROMPT - 1, PROMPT, PROMPT + 1, FAR.end - 1];
 const SEQUENCE_PAGES: usize = POSITIONS.div_ceil(PAGE_TOKENS);
 const COPIES: usize = 2;
 const TOP_LOGPROBS: usize = 2;
@@ -42,12 +49,32 @@ struct Piece {
 
 impl Piece {
     /// Backwards, so that a kernel which ignores it shows.
-    fn page_table(&self) -> Vec<u32> {
+    fn page_table(&self, groups: u32) -> Vec<u32> {
         let page = |copy: usize, index: usize| ((copy + 1) * SEQUENCE_PAGES - 1 - index) as u32;
         let repeated = if self.start >= FAR.start { FAR.start / PAGE_TOKENS } else { 0 };
         let history = (0..repeated).map(|index| page(0, index % (PROMPT / PAGE_TOKENS)));
-        history.chain((0..SEQUENCE_PAGES).map(|index| page(self.copy, index))).collect()
+        let runs = history.chain((0..SEQUENCE_PAGES).map(|index| page(self.copy, index)));
+        runs.flat_map(|run| run * groups..(run + 1) * groups).collect()
     }
+
+    /// A far chunk goes on from the prompt's state.
+    fn state<'a>(&self, slots: &'a [u32]) -> StateSlots<'a> {
+        let slots = || SAVED.into_iter().zip(slots.chunks((slots.len() / SAVED.len()).max(1)));
+        let before = if self.start == FAR.start { PROMPT } else { self.start };
+        let from = slots().find(|&(tokens, _)| tokens == before).map_or(&[][..], |(_, slot)| slot);
+        let passed = slots().filter(|&(tokens, _)| self.start < tokens && tokens <= self.end);
+        StateSlots { from, saves: passed.map(|(tokens, to)| StateSave { after: tokens - self.start, to }).collect() }
+    }
+}
+
+/// The pages of all slots of recurrent state. They follow those of the keys and values.
+fn slot_pages(program: &Program, target: Target) -> Range<usize> {
+    let first = COPIES * SEQUENCE_PAGES * PageGroups::new(&program.kv_layers).windows.len();
+    first..first + SAVED.len() * target.state_pages(program)
+}
+
+fn kv_bytes(program: &Program, target: Target) -> usize {
+    slot_pages(program, target).end * target.page_bytes(program)
 }
 
 /// A row's position and how many tokens it sees, which is all that its result may depend on.
@@ -71,13 +98,13 @@ fn compare(real: &Program) -> Result<f32> {
     let (steps, tile_step) = (steps(real.is_causal), [Piece { copy: 0, start: 0, end: TILE_PROMPT }]);
     let (mut cpu, mut expected) = (open_cpu(&for_cpu)?, HashMap::new());
     for step in steps.iter().map(|(_, step)| &step[..]).chain([&tile_step[..]]) {
-        expected.extend(run(&mut *cpu, &for_cpu.program, &tokens, step)?);
+        expected.extend(run(&mut *cpu, Target::Cpu, &for_cpu.program, &tokens, step)?);
     }
 
     let (mut gpu, mut earlier) = (open_gpu(&for_gpu)?, HashMap::new());
     let mut largest = 0f32;
     let mut check = |gpu: &mut Cuda, step: &[Piece]| {
-        for (key @ (position, _), values) in run(gpu, &for_gpu.program, &tokens, step)? {
+        for (key @ (position, _), values) in run(gpu, Target::Cuda, &for_gpu.program, &tokens, step)? {
             for (value, cpu_value) in values.iter().zip(&expected[&key]) {
                 let difference = (value - cpu_value).abs();
                 ensure!(difference <= TOLERANCE, "position {position} gave {value:.3}, but {cpu_value:.3} on the CPU");
@@ -121,14 +148,22 @@ fn steps(is_causal: bool) -> Vec<(&'static str, Vec<Piece>)> {
 }
 
 /// Gives a decoder's log-probabilities at the checked positions, and all of an encoder's rows.
-fn run(device: &mut dyn Device, program: &Program, tokens: &[u32], step: &[Piece]) -> Result<Vec<(RowKey, Vec<f32>)>> {
-    let tables: Vec<_> = step.iter().map(Piece::page_table).collect();
+fn run(
+    device: &mut dyn Device,
+    target: Target,
+    program: &Program,
+    tokens: &[u32],
+    step: &[Piece],
+) -> Result<Vec<(RowKey, Vec<f32>)>> {
+    let groups = PageGroups::new(&program.kv_layers).windows.len() as u32;
+    let tables: Vec<_> = step.iter().map(|piece| piece.page_table(groups)).collect();
+    let slots: Vec<_> = slot_pages(program, target).rev().map(|page| page as u32).collect();
     let spans = step.iter().zip(&tables);
-    let spans = spans.map(|(&Piece { start, end, .. }, pages)| Span {
+    let spans = spans.map(|(piece @ &Piece { start, end, .. }, pages)| Span {
         tokens: &tokens[start..end],
         start,
         pages,
-        ..Span::default()
+        state: piece.state(&slots),
     });
     let mut batch = Batch { spans: spans.collect(), outputs: Vec::new() };
     let rows = step.iter().flat_map(|piece| (piece.start..piece.end).map(|position| (position, piece.end)));
@@ -155,18 +190,41 @@ fn run(device: &mut dyn Device, program: &Program, tokens: &[u32], step: &[Piece
 }
 
 fn open_cpu(model: &TinyModel) -> Result<Box<dyn Device>> {
-    let weights = Arc::new(SealedBytes::map(&model.write_weights(None)?.0.into())?);
-    let kv = SharedMemory::create("kv", COPIES * SEQUENCE_PAGES * Target::Cpu.page_bytes(&model.program))?;
+    let weights = Arc::new(SealedBytes::map(&model.weights.write(None)?.0.into())?);
+    let kv = SharedMemory::create("kv", kv_bytes(&model.program, Target::Cpu))?;
     let (program, thread_limit, on_progress) = (model.program.clone(), Box::new(|| 1), Arc::new(|| ()));
     Ok("auto".parse::<Kernels>()?.open(Parts { program, weights, kv, threads: 1, thread_limit, on_progress })?)
 }
 
 /// As an executor does: the weights and the pages are exported, and then imported.
 fn open_gpu(model: &TinyModel) -> Result<Cuda> {
-    let kv = Allocator::open()?.create(COPIES * SEQUENCE_PAGES * Target::Cuda.page_bytes(&model.program))?;
-    let (handle, bytes) = model.write_weights(Some(Allocator::open()?))?;
+    let kv = Allocator::open()?.create(kv_bytes(&model.program, Target::Cuda))?;
+    let (handle, bytes) = model.weights.write(Some(Allocator::open()?))?;
     let capacity = Capacity { rows: POSITIONS, sequences: CHECKED.len(), context: FAR.end, adjustments: 0 };
     let (gpu, mut range) = Cuda::open(model.program.clone(), capacity, &GpuMemory { handle, bytes }, kv.bytes, None)?;
     range.map(&[(0, kv)])?;
     Ok(gpu)
+}
+
+#[cfg(test)]
+mod tests {
+    use standfast_device::Format;
+
+    use super::*;
+    use crate::packed_weights::PackedWeights;
+    use crate::{families, synthetic};
+
+    /// The tiny models are as large as they get, which takes the software driver long.
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn soak_real_shapes_pass_with_room_to_spare() {
+        let shapes = [("qwen3.5-0.8b", None), ("gemma-4-1b", Some(Format::Q4_0)), ("moe-8b", Some(Format::Q8_0))];
+        for (name, format) in shapes {
+            let mut weights = PackedWeights::new(Target::Cuda, format, &synthetic::RandomTensors);
+            let program = families::plan(&synthetic::describe(name).unwrap().0, &mut weights).unwrap();
+            let (start, difference) = (Instant::now(), compare(&program).unwrap());
+            println!("{name}: {difference} in {:?}", start.elapsed());
+            assert!(difference < TOLERANCE * 0.7, "{name}");
+        }
+    }
 }

@@ -1,136 +1,255 @@
-//! A tiny model with seeded weights that needs the same kernels as a real one.
+//! A tiny model that needs the same kernels as a real one.
 //!
-//! It keeps the real model's ops, formats, head size, heads to a KV head and rope, and shrinks all else.
+//! It keeps the real model's ops, formats, head sizes, heads to a KV head and ropes, and shrinks all else.
 
-use std::collections::HashSet;
-use std::io;
-use std::mem::discriminant;
-use std::os::fd::OwnedFd;
+use std::collections::HashMap;
 
-use half::bf16;
-use standfast_device::cuda::Allocator;
 use standfast_device::{
-    ALIGNMENT_BYTES, Activation, Attention, Buffer, KvLayer, Matrix, Op, Program, QuantBlock, Target, Vector,
-    WeightsWriter,
+    Activation, Attention, Buffer, DeltaNet, Experts, Format, HeadNorm, KvLayer, Matrix, Op, Program, Target, Vector,
 };
+
+use super::ops::distinct_sublayers;
+use super::weights::Weights;
 
 /// A wider buffer keeps its odd end too.
 const WIDTH_MAX: usize = 512;
 /// More than the stages of any tile hold at once, so that they are filled again, as in a real model.
 const MLP_WIDTH_MAX: usize = 1700;
+const EXPERT_WIDTH_MAX: usize = 160;
 const WIDTH_UNIT: usize = 128;
-const KV_HEADS_MAX: usize = 2;
+/// Of the keys in all heads, unless one head is wider.
+const KEYS_WIDTH_MAX: usize = 256;
+const KEY_HEADS_MAX: usize = 2;
+const UNCHOSEN_EXPERTS_MAX: usize = 4;
+const NORM_PIECES_MAX: usize = 2;
 /// No whole number of pages.
 const WINDOW_MAX: usize = 100;
 /// Larger queries and keys make attention pick a few positions. An even mean of all would hide a wrong one.
 const QKV_GAIN: f32 = 1.4;
+/// Low enough to matter.
+const SOFT_CAP: f32 = 4.0;
 
 pub struct TinyModel {
     pub program: Program,
     /// Tokens are below this.
     pub vocabulary: usize,
-    target: Target,
-    /// Each with the standard deviation of its weights.
-    matrices: Vec<(Matrix, f32)>,
-    /// Each with the mean of its values.
-    vectors: Vec<(Vector, f32)>,
-    bytes: usize,
+    pub weights: Weights,
 }
 
 impl TinyModel {
-    /// For sequences of up to `positions` tokens. Each target gets the same weights.
+    /// For sequences of up to `positions` tokens.
     pub fn like(real: &Program, target: Target, positions: usize) -> Self {
-        let KvLayer { kv_heads: real_kv_heads, head_dim, .. } = real.kv_layers[0];
-        let (kv_heads, mut ops, mut kv_layers) =
-            (real_kv_heads.min(KV_HEADS_MAX), distinct_layers(&real.ops), Vec::new());
-        let (mut widths, mut layers): (Vec<_>, _) = (real.widths.iter().copied().map(shrink).collect(), 0);
-        let mut qkv_buffers = Vec::new();
-        for op in &mut ops {
-            if let Op::Project { matrix, to, .. } = op
-                && matrix.activation != Activation::None
-            {
-                widths[to.0] = real.widths[to.0].min(MLP_WIDTH_MAX);
-            }
-            if let Op::Attend { qkv, attention, to } = op {
-                let window = real.kv_layers[attention.kv_layer].window.map(|window| window.min(WINDOW_MAX));
-                kv_layers.push(KvLayer { kv_heads, head_dim, window });
-                let heads = attention.heads / real_kv_heads * kv_heads;
-                (attention.kv_layer, attention.heads) = (layers, heads);
-                (widths[qkv.0], widths[to.0]) = ((heads + 2 * kv_heads) * head_dim, heads * head_dim);
-                qkv_buffers.push(qkv.0);
-                layers += 1;
-            }
+        let vocabulary = if real.is_causal { shrink(real.result_width()) } else { WIDTH_UNIT };
+        let program = Program { ops: Vec::new(), widths: Vec::new(), kv_layers: Vec::new(), ..real.clone() };
+        let model = Self { program, vocabulary, weights: Weights::new(target) };
+        let (buffers, latest, kv_layers) = Default::default();
+        let mut shrinker = Shrinker { real, model, positions, buffers, latest, kv_layers, routes: None };
+        let ops = distinct_sublayers(real);
+        shrinker.look_up_routes(&ops);
+        for (index, op) in ops.iter().enumerate() {
+            let op = shrinker.op(*op, &ops[index + 1..]);
+            shrinker.model.program.ops.push(op);
         }
-        let vocabulary = if real.is_causal { widths[real.result.0] } else { WIDTH_UNIT };
-        let program = Program { ops: Vec::new(), widths, kv_layers, ..real.clone() };
-        let mut model = Self { program, vocabulary, target, matrices: Vec::new(), vectors: Vec::new(), bytes: 0 };
-        ops.iter_mut().for_each(|op| model.place_weights(op, &qkv_buffers, positions));
-        model.program.ops = ops;
-        model
+        shrinker.model.program.result = shrinker.latest[&real.result.0];
+        shrinker.model
+    }
+}
+
+struct Shrinker<'a> {
+    real: &'a Program,
+    model: TinyModel,
+    positions: usize,
+    /// By a real buffer and a width, since the layers that share a real buffer may shrink differently.
+    buffers: HashMap<(usize, usize), Buffer>,
+    /// Where each real buffer's values are.
+    latest: HashMap<usize, Buffer>,
+    /// The real one for each of the model's.
+    kv_layers: Vec<KvLayer>,
+    routes: Option<Buffer>,
+}
+
+impl Shrinker<'_> {
+    /// The two devices round differently, and so would now and then choose different experts. A table gives both the
+    /// very same logits in place of a router's.
+    fn look_up_routes(&mut self, ops: &[Op]) {
+        let Some(Op::Experts { experts, .. }) = ops.iter().find(|op| matches!(op, Op::Experts { .. })) else { return };
+        let TinyModel { program, vocabulary, weights } = &mut self.model;
+        let (format, activation, count) = (Format::Bf16, Activation::None, expert_count(experts));
+        let table = Matrix {
+            offset: 0,
+            out_features: *vocabulary,
+            in_features: count,
+            format,
+            bias: None,
+            activation,
+            factor: 1.0,
+        };
+        let to = *self.routes.insert(Buffer(program.widths.len()));
+        program.widths.push(count);
+        program.ops.push(Op::Embed { table: weights.matrices(table, 1, 0, 1.0), to });
     }
 
-    fn place_weights(&mut self, op: &mut Op, qkv_buffers: &[usize], positions: usize) {
-        let (widths, head_dim) = (self.program.widths.clone(), self.program.kv_layers[0].head_dim);
-        let width = |buffer: &Buffer| widths[buffer.0];
-        match op {
-            Op::Embed { table, to } => self.place_matrix(table, [self.vocabulary, width(to), 0], 1.0),
-            Op::AddPosition { table, first, to } => {
-                self.place_matrix(table, [*first + positions, width(to), width(to)], 1.0);
+    fn op(&mut self, mut op: Op, later: &[Op]) -> Op {
+        let is_first_keep = !matches!(self.model.program.ops.last(), Some(Op::KeepOutputRows { .. }));
+        match &mut op {
+            Op::Embed { table, to } => {
+                let width = self.write(to, self.width_for(*to, WIDTH_MAX, later));
+                let shaped = Matrix { out_features: self.model.vocabulary, in_features: width, ..*table };
+                *table = self.model.weights.matrices(shaped, 1, 0, 1.0);
             }
-            Op::Norm { from, scale, .. } => *scale = self.place_vector(width(from), 1.0),
-            Op::Attend { attention: Attention { head_norm: Some(norm), .. }, .. } => {
-                [norm.query_scale, norm.key_scale] = [(); 2].map(|()| self.place_vector(head_dim, QKV_GAIN));
+            Op::AddPosition { table, first, to } => {
+                let shaped = Matrix { out_features: *first + self.positions, in_features: self.read(to), ..*table };
+                *table = self.model.weights.matrices(shaped, 1, shaped.in_features, 1.0);
+            }
+            Op::Norm { from, scale, to, .. } => {
+                let width = self.norm(from, scale);
+                self.write(to, width);
+            }
+            Op::NormAdd { from, scale, to, .. } => {
+                self.norm(from, scale);
+                self.read(to);
             }
             Op::LayerNorm { buffer, scale, shift, .. } => {
-                [*scale, *shift] = [1.0, 0.0].map(|mean| self.place_vector(width(buffer), mean));
+                let width = self.read(buffer);
+                [*scale, *shift] = [1.0, 0.0].map(|mean| self.model.weights.vector(width, mean));
             }
-            Op::Project { from, matrix, to } | Op::ProjectAdd { from, matrix, to } => {
-                let gain = if qkv_buffers.contains(&to.0) { QKV_GAIN } else { 1.0 };
-                self.place_matrix(matrix, [width(to), width(from), width(to)], gain / (width(from) as f32).sqrt());
+            Op::Project { from, matrix, to } => {
+                let is_qkv = later.iter().any(|op| matches!(op, Op::Attend { qkv, .. } if qkv == to));
+                let most = if matrix.activation == Activation::None { WIDTH_MAX } else { MLP_WIDTH_MAX };
+                let (in_features, out_features) = (self.read(from), self.width_for(*to, most, later));
+                self.write(to, out_features);
+                self.matrices(matrix, 1, [out_features, in_features], if is_qkv { QKV_GAIN } else { 1.0 });
             }
-            Op::Attend { .. } | Op::KeepOutputRows { .. } => {}
-            _ => todo!(),
+            Op::ProjectAdd { from, matrix, to } => self.matrices(matrix, 1, [self.read(to), self.read(from)], 1.0),
+            Op::Scale { buffer, by } => {
+                self.read(buffer);
+                *by = self.model.weights.vector(1, 0.7);
+            }
+            Op::Multiply { buffer, by, first_column } => {
+                *first_column = self.read(by).saturating_sub(self.read(buffer)).min(*first_column);
+            }
+            Op::SoftCap { buffer, cap } => {
+                self.read(buffer);
+                *cap = SOFT_CAP;
+            }
+            Op::Attend { qkv, attention, to } => {
+                self.read(qkv);
+                let width = self.attention(attention);
+                self.write(to, width);
+            }
+            Op::Experts { from, router, experts, to } => {
+                *router = self.routes.expect("they were looked up");
+                self.experts(experts, [self.read(to), self.read(from)]);
+            }
+            Op::DeltaNet { qkvz, ba, net, to } => {
+                self.read(qkvz);
+                self.read(ba);
+                *net = self.delta_net(net);
+                self.write(to, net.value_heads * net.value_dim);
+            }
+            Op::KeepOutputRows { buffer } => {
+                self.read(buffer);
+                let routes = self.routes.filter(|_| is_first_keep);
+                self.model.program.ops.extend(routes.map(|buffer| Op::KeepOutputRows { buffer }));
+            }
         }
+        op
     }
 
-    fn place_matrix(&mut self, matrix: &mut Matrix, [out_features, in_features, bias_len]: [usize; 3], deviation: f32) {
-        let bias = matrix.bias.map(|_| self.place_vector(bias_len, 0.0));
-        *matrix = Matrix { offset: self.bytes, out_features, in_features, bias, ..*matrix };
-        self.bytes += self.target.packed_bytes(matrix).next_multiple_of(ALIGNMENT_BYTES);
-        self.matrices.push((*matrix, deviation));
+    /// Turns a real buffer into the model's, and gives its width. So does `write`.
+    fn read(&self, buffer: &mut Buffer) -> usize {
+        *buffer = self.latest[&buffer.0];
+        self.model.program.widths[buffer.0]
     }
 
-    fn place_vector(&mut self, len: usize, mean: f32) -> Vector {
-        let vector = Vector { offset: self.bytes, len };
-        self.bytes += (len * size_of::<f32>()).next_multiple_of(ALIGNMENT_BYTES);
-        self.vectors.push((vector, mean));
-        vector
+    fn write(&mut self, buffer: &mut Buffer, width: usize) -> usize {
+        let widths = &mut self.model.program.widths;
+        let own = *self.buffers.entry((buffer.0, width)).or_insert_with(|| {
+            widths.push(width);
+            Buffer(widths.len() - 1)
+        });
+        self.latest.insert(buffer.0, own);
+        self.read(buffer)
     }
 
-    /// The handle of its packed weights, and the size to map.
-    pub fn write_weights(&self, gpu: Option<Allocator>) -> io::Result<(OwnedFd, usize)> {
-        let (mut packed, mut rng) = (WeightsWriter::create(self.target, gpu, self.bytes)?, fastrand::Rng::with_seed(1));
-        for &(Vector { offset, len }, mean) in &self.vectors {
-            packed.write_vector(offset, &(0..len).map(|_| mean + (rng.f32() - 0.5) / 2.0).collect::<Vec<_>>())?;
+    /// The width that its next reader needs, if that has a need.
+    fn width_for(&self, buffer: Buffer, most: usize, later: &[Op]) -> usize {
+        let real = self.real.widths[buffer.0];
+        let needed = later.iter().find_map(|op| match op {
+            Op::Attend { qkv, attention, .. } if *qkv == buffer => {
+                let layer = self.real.kv_layers[attention.kv_layer];
+                Some(real / layer.kv_heads * key_heads(layer.kv_heads, layer.head_dim))
+            }
+            Op::DeltaNet { qkvz, ba, net, .. } if [*qkvz, *ba].contains(&buffer) => {
+                Some(real / net.key_heads * key_heads(net.key_heads, net.key_dim))
+            }
+            Op::Norm { from, scale, to, .. } | Op::NormAdd { from, scale, to, .. }
+                if [*from, *to].contains(&buffer) =>
+            {
+                (scale.len < real).then(|| real.min(NORM_PIECES_MAX * scale.len))
+            }
+            _ => None,
+        });
+        needed.unwrap_or(if most == WIDTH_MAX { shrink(real) } else { real.min(most) })
+    }
+
+    fn norm(&mut self, from: &mut Buffer, scale: &mut Vector) -> usize {
+        let (is_whole, width) = (scale.len == self.real.widths[from.0], self.read(from));
+        *scale = self.model.weights.vector(if is_whole { width } else { scale.len }, 1.0);
+        width
+    }
+
+    fn matrices(&mut self, first: &mut Matrix, count: usize, [out_features, in_features]: [usize; 2], gain: f32) {
+        let (shaped, rows) =
+            (Matrix { out_features, in_features, ..*first }, out_features << usize::from(first.is_gated()));
+        *first = self.model.weights.matrices(shaped, count, rows, gain / (in_features as f32).sqrt());
+    }
+
+    /// Gives the width of its result.
+    fn attention(&mut self, attention: &mut Attention) -> usize {
+        let TinyModel { program, weights, .. } = &mut self.model;
+        let real @ KvLayer { head_dim, .. } = self.real.kv_layers[attention.kv_layer];
+        let (kv_heads, window) = (key_heads(real.kv_heads, head_dim), real.window.map(|window| window.min(WINDOW_MAX)));
+        if attention.stores_kv {
+            program.kv_layers.push(KvLayer { kv_heads, head_dim, window });
+            self.kv_layers.push(real);
         }
-        for (matrix, deviation) in &self.matrices {
-            let seed = rng.u64(..);
-            let row = |row: usize| {
-                let mut rng = fastrand::Rng::with_seed(seed.wrapping_add(row as u64));
-                (0..matrix.in_features).map(move |_| (rng.f32() - 0.5) * 12f32.sqrt() * deviation)
-            };
-            match matrix.format.quantized_bits() {
-                None => packed.write_matrix(matrix, |index, out| {
-                    out.iter_mut().zip(row(index)).for_each(|(out, value)| *out = bf16::from_f32(value).to_bits());
-                    io::Result::Ok(())
-                }),
-                Some(bits) => packed.write_quantized(matrix, |index, out| {
-                    QuantBlock::of_row(&row(index).collect::<Vec<_>>(), bits, out);
-                    io::Result::Ok(())
-                }),
-            }?;
+        let (heads, mut scale) = (attention.heads / real.kv_heads * kv_heads, || weights.vector(head_dim, QKV_GAIN));
+        *attention = Attention {
+            kv_layer: self.kv_layers.iter().rposition(|&layer| layer == real).expect("one of its shape was kept"),
+            heads,
+            head_norm: attention.head_norm.map(|norm| HeadNorm { query_scale: scale(), key_scale: scale(), ..norm }),
+            scale: ((head_dim as f32).sqrt() * program.ropes[attention.rope].factor.powi(2)).recip(),
+            soft_cap: attention.soft_cap.map(|_| SOFT_CAP),
+            sinks: attention.sinks.map(|_| weights.vector(heads, SOFT_CAP)),
+            ..*attention
+        };
+        heads * head_dim
+    }
+
+    fn experts(&mut self, experts: &mut Experts, [to_width, from_width]: [usize; 2]) {
+        let (count, width) = (expert_count(experts), experts.up.out_features.min(EXPERT_WIDTH_MAX));
+        self.matrices(&mut experts.up, count, [width, from_width], 1.0);
+        self.matrices(&mut experts.down, count, [to_width, width], 1.0);
+        (experts.count, experts.scales) = (count, experts.scales.map(|_| self.model.weights.vector(count, 1.0)));
+    }
+
+    fn delta_net(&mut self, real: &DeltaNet) -> DeltaNet {
+        let (key_heads, weights) = (key_heads(real.key_heads, real.key_dim), &mut self.model.weights);
+        let value_heads = real.value_heads / real.key_heads * key_heads;
+        let channels = 2 * key_heads * real.key_dim + value_heads * real.value_dim;
+        DeltaNet {
+            layer: self.model.program.delta_nets().count(),
+            key_heads,
+            value_heads,
+            convolution: weights.vector(channels * real.taps, 0.5),
+            decay: weights.vector(value_heads, -0.3),
+            decay_bias: weights.vector(value_heads, -1.0),
+            scale: weights.vector(real.value_dim, 1.0),
+            // Large, so that the norm does not magnify the rounding of a result that is nearly zero.
+            epsilon: 0.02 / real.key_dim as f32,
+            ..*real
         }
-        packed.finish()
     }
 }
 
@@ -138,26 +257,10 @@ fn shrink(width: usize) -> usize {
     width.min(WIDTH_MAX + width % WIDTH_UNIT)
 }
 
-/// Cuts the ops before each attention, and keeps both ends, and the pieces with an op of a kind not kept before.
-fn distinct_layers(ops: &[Op]) -> Vec<Op> {
-    let pieces: Vec<_> = ops.chunk_by(|_, next| !matches!(next, Op::Attend { .. })).collect();
-    let kind = |op: &Op| {
-        let detail = match op {
-            Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => {
-                Some((matrix.format as usize, discriminant(&matrix.activation), matrix.bias.is_some()))
-            }
+fn key_heads(real: usize, dim: usize) -> usize {
+    real.min((KEYS_WIDTH_MAX / dim).clamp(1, KEY_HEADS_MAX))
+}
 
-            _ => None,
-        };
-        (discriminant(op), detail)
-    };
-    let (mut seen, mut kept) = (HashSet::new(), Vec::new());
-    for (index, piece) in pieces.iter().enumerate() {
-        let known = seen.len();
-        seen.extend(piece.iter().map(kind));
-        if seen.len() > known || index + 1 == pieces.len() {
-            kept.extend_from_slice(piece);
-        }
-    }
-    kept
+fn expert_count(real: &Experts) -> usize {
+    real.count.min(real.chosen + UNCHOSEN_EXPERTS_MAX)
 }

@@ -45,6 +45,17 @@ struct Octet {
         return vector && column < width ? load(vector + column) : Octet{};
     }
 
+    __device__ static Octet of_bf16(uint4 pairs) {
+        const auto low = [](u32 pair) { return __uint_as_float(pair << 16); };
+        const auto high = [](u32 pair) { return __uint_as_float(pair & 0xffff0000); };
+        return {{low(pairs.x), high(pairs.x), low(pairs.y), high(pairs.y), low(pairs.z), high(pairs.z), low(pairs.w),
+                 high(pairs.w)}};
+    }
+
+    __device__ static Octet of_unaligned(const float* values, u32 column, u32 width) {
+        return Octet{}.each(column, width, [&](float, u32 column) { return values[column]; });
+    }
+
     __device__ void store(float* to) const {
         ((float4*)to)[0] = make_float4(values[0], values[1], values[2], values[3]);
         ((float4*)to)[1] = make_float4(values[4], values[5], values[6], values[7]);
@@ -62,7 +73,26 @@ struct Octet {
         for (int index = 0; index < 8; index++) result.values[index] = combine(values[index], other.values[index]);
         return result;
     }
+
+    __device__ Octet times(float factor) const {
+        return with({}, [&](float value, float) { return value * factor; });
+    }
+
+    // Changes each value, given its column. The padding from `width` on becomes zero.
+    template <typename Change>
+    __device__ Octet each(u32 column, u32 width, Change change) const {
+        Octet result;
+#pragma unroll
+        for (int index = 0; index < 8; index++) {
+            result.values[index] = column + index < width ? change(values[index], column + index) : 0.0f;
+        }
+        return result;
+    }
 };
+
+// Kernels that work along rows have one block for each row and 1,024 columns, and one thread for each octet.
+constexpr int ROW_THREADS = 128;
+__device__ inline u32 own_column() { return 8 * (blockIdx.y * ROW_THREADS + threadIdx.x); }
 
 // RMS normalization is split across two kernels. The one that writes the residual stream also leaves it multiplied by
 // the norm's scale, with partial sums of squares. The next matmul divides its results by the root of their mean.

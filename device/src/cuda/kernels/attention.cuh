@@ -14,6 +14,24 @@ __device__ inline bool starts_segment(u32 position) {
     return (position & (max(256u, 0x80000000u >> __clz(position | 1) >> 4) - 1)) == 0;
 }
 
+// One query's slice of the result, a pair of dimensions at a time.
+struct Result {
+    const AttentionArgs& args;
+    u32 row, column, dimensions;
+    float factor;
+
+    // Apart from `write`, since the compiler may not move a load past a store.
+    __device__ void gate(u32 dimension, float& first, float& second) const {
+        const float* gates = args.gates + (u64)row * args.qkv_stride + column;
+        const float2 pair = dimension < dimensions ? *(const float2*)(gates + dimension) : make_float2(0.0f, 0.0f);
+        first *= sigmoid(pair.x), second *= sigmoid(pair.y);
+    }
+
+    __device__ void write(const Narrow& to, u32 dimension, float first, float second) const {
+        if (dimension < dimensions) to.at<u32>(row, column + dimension) = to_bf16x2(first * factor, second * factor);
+    }
+};
+
 // One warp's queries of a tile.
 template <int DIM>
 struct Queries {
@@ -28,16 +46,13 @@ struct Queries {
     __device__ u32 sharing() const { return args.heads / args.kv_heads; }
     __device__ u32 row(u32 index) const { return first_row + (first + index) / sharing(); }
     __device__ u32 head(u32 index) const { return slice / SLICES * sharing() + (first + index) % sharing(); }
-    __device__ u32 visible(u32 index) const { return args.step->at<Row>(args.step->rows_at)[row(index)].visible; }
+    __device__ u32 visible(u32 index) const { return args.step->row(row(index)).visible; }
 
-    // Gives a function that writes a pair of dimensions of one query's result.
-    __device__ auto writer(u32 index) const {
-        const Narrow to(args.to, args.step->rows[0]);
-        const u32 own_row = row(index), head_dim = args.head_dim, column = head(index) * head_dim;
-        const u32 skipped = slice % SLICES * SLICE;
-        return [=](u32 dimension, u32 pair) {
-            if (skipped + dimension < head_dim) to.at<u32>(own_row, column + skipped + dimension) = pair;
-        };
+    __device__ Result result(u32 index, Fold fold) const {
+        const u32 skipped = slice % SLICES * SLICE, column = head(index) * args.head_dim + skipped;
+        float weight = 1.0f;
+        if (args.sinks) fold.take(args.sinks[head(index)] * LOG2_E, 1.0f), weight = fold.own_weight;
+        return {args, row(index), column, args.head_dim - min(args.head_dim, skipped), weight * reciprocal(fold.total)};
     }
 };
 
@@ -102,11 +117,19 @@ __device__ inline void fold_partials(const Queries<DIM>& queries, const QueryTil
                 }
             }
         }
-        const auto write = queries.writer(index);
+        const Result result = queries.result(index, fold);
+        const Narrow to(queries.args.to, queries.args.step->rows[0]);
+        if (queries.args.gates) {
+#pragma unroll
+            for (u32 part = 0; part < PARTS; part++) {
+                result.gate(32 * part + 4 * lane, mixed[part].x, mixed[part].y);
+                result.gate(32 * part + 4 * lane + 2, mixed[part].z, mixed[part].w);
+            }
+        }
 #pragma unroll
         for (u32 part = 0; part < PARTS; part++) {
-            write(32 * part + 4 * lane, normalized(mixed[part].x, mixed[part].y, fold.total));
-            write(32 * part + 4 * lane + 2, normalized(mixed[part].z, mixed[part].w, fold.total));
+            result.write(to, 32 * part + 4 * lane, mixed[part].x, mixed[part].y);
+            result.write(to, 32 * part + 4 * lane + 2, mixed[part].z, mixed[part].w);
         }
     }
 }
@@ -149,13 +172,7 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
                                    u32 slice) {
     constexpr u32 KEYS_BYTES = 2 * PAGE_TOKENS * DIM, SLICES = Queries<DIM>::SLICES;
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, end = tile.end;
-    const u32 pages_at = args.step->at<Row>(args.step->rows_at)[tile.first_row].pages_at;
-    // Pages before every query's window would change no bit. One page is always taken, to leave a result.
-    u32 start = tile.start;
-    if (args.window != NONE) {
-        const u32 visible = Queries<DIM>{args, tile.first_row, tile.first_query, 1, slice}.visible(0);
-        start = max(start, min(visible - min(visible, args.window), end - 1) / PAGE_TOKENS * PAGE_TOKENS);
-    }
+    const u32 pages_at = args.step->row(tile.first_row, args.page_group).pages_at, start = tile.start;
     // The half page that lies so many after the keys of the page at `position`.
     const auto copy = [&](u32 position, u32 ahead) {
         const u32 page = position / PAGE_TOKENS + ahead / 2, is_values = ahead % 2;
@@ -205,6 +222,7 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
             };
             float scores[4][4] = {};
             softmax.template score<WARPS>(scores, pipeline.take(), refill(0));
+            if (args.cap != 0.0f) softmax.cap(scores, args.cap);
             softmax.mask(scores, position, args.window);
             uint4 weights[2];
             softmax.weigh(weights, scores, args.scale);
@@ -225,12 +243,21 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
 #pragma unroll
     for (int side = 0; side < 2; side++) {
         if (8 * side + lane / 4 >= written.count) continue;
-        const auto write = written.writer(8 * side + lane / 4);
-        const float total = side ? folded.header().w : folded.header().y;
+        const float4 header = folded.header();
+        const Result result =
+            written.result(8 * side + lane / 4, side ? Fold{header.z, header.w} : Fold{header.x, header.y});
+        const Narrow to(args.to, args.step->rows[0]);
+        if (args.gates) {
+#pragma unroll
+            for (int octet = 0; octet < slice_of(DIM) / 8; octet++) {
+                result.gate(8 * octet + lane % 4 * 2, softmax.mixed[octet][2 * side],
+                            softmax.mixed[octet][2 * side + 1]);
+            }
+        }
 #pragma unroll
         for (int octet = 0; octet < slice_of(DIM) / 8; octet++) {
             const float* pair = &softmax.mixed[octet][2 * side];
-            write(8 * octet + lane % 4 * 2, normalized(pair[0], pair[1], total));
+            result.write(to, 8 * octet + lane % 4 * 2, pair[0], pair[1]);
         }
     }
 }
@@ -245,8 +272,8 @@ __device__ inline void attend(const AttentionArgs& args) {
     wait_for_previous_kernel();
     let_next_kernel_start();
 #pragma unroll 1
-    for (u32 turn = blockIdx.x; turn < args.step->tile_counts[IS_TALL] * slices; turn += gridDim.x) {
-        const QueryTile& tile = args.step->at<QueryTile>(args.step->tiles_at[IS_TALL])[turn / slices];
+    for (u32 turn = blockIdx.x; turn < args.step->tiles(args.shape).counts[IS_TALL] * slices; turn += gridDim.x) {
+        const QueryTile& tile = args.step->at<QueryTile>(args.step->tiles(args.shape).at[IS_TALL])[turn / slices];
         attend_tile<DIM, WARPS>(args, pipeline, tile, turn % slices);
         if (IS_TALL) break;
     }
@@ -261,3 +288,4 @@ ATTEND(64)
 ATTEND(96)
 ATTEND(128)
 ATTEND(256)
+ATTEND(512)

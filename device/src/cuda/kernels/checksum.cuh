@@ -16,13 +16,15 @@ struct PagePart {
     u32 page;
     unsigned char first, count;  // Positions within the page.
     u16 width_log2;              // Neighbouring threads share a line: the least power of two that covers `count`.
+    u32 lines;                   // From the start of the page.
+    u32 lines_before;            // In the earlier pages of a slot of recurrent state, or zero.
     u64 sum;                     // Zero beforehand.
 };
 
 struct ChecksumArgs {
     PagePart* parts;
     const uint4* kv;
-    u32 lines;
+    u32 page_lines;
 };
 
 __device__ inline u64 weigh_vector(uint4 words, u32 place) {
@@ -38,10 +40,11 @@ KERNEL(checksum, ChecksumArgs, CHECKSUM_THREADS, 4) {
     const PagePart* part = args.parts + blockIdx.y;
     const u32 shift = part->width_log2, offset = threadIdx.x & ((1 << shift) - 1), position = part->first + offset;
     const u32 first_line = blockIdx.x * CHECKSUM_BLOCK_VECTORS >> shift, stride = CHECKSUM_THREADS >> shift;
-    if (first_line >= args.lines) return;
-    const uint4* page = args.kv + (u64)part->page * args.lines * PAGE_TOKENS;
-    const u32 end = offset < part->count ? min(args.lines, first_line + (CHECKSUM_BLOCK_VECTORS >> shift)) : 0;
+    if (first_line >= part->lines) return;
+    const uint4* page = args.kv + (u64)part->page * args.page_lines * PAGE_TOKENS;
+    const u32 end = offset < part->count ? min(part->lines, first_line + (CHECKSUM_BLOCK_VECTORS >> shift)) : 0;
 
+    const u32 lines_before = part->lines_before;
     u64 sum = 0;
 #pragma unroll 1
     for (u32 line = first_line + (threadIdx.x >> shift); line < end; line += CHECKSUM_LOADS * stride) {
@@ -53,7 +56,7 @@ KERNEL(checksum, ChecksumArgs, CHECKSUM_THREADS, 4) {
         }
 #pragma unroll
         for (int i = 0; i < CHECKSUM_LOADS; i++)
-            sum += weigh_vector(words[i], (line + i * stride) * PAGE_TOKENS + position);
+            sum += weigh_vector(words[i], (lines_before + line + i * stride) * PAGE_TOKENS + position);
     }
     sum = warp_sum(sum);
     if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = sum;

@@ -50,6 +50,13 @@ __device__ inline unsigned add_bf16x2(unsigned a, unsigned b) {
     return sum;
 }
 
+// As a * b - 0. It keeps subnormal inputs.
+__device__ inline unsigned multiply_bf16x2(unsigned a, unsigned b) {
+    unsigned product;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+    return product;
+}
+
 // (bits & mask) ^ flip, in one instruction. Its table is the same function of 0xf0, 0xcc and 0xaa.
 __device__ inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) {
     unsigned result;

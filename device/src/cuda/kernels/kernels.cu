@@ -9,7 +9,10 @@
 
 #include "attention.cuh"
 #include "checksum.cuh"
+#include "delta_net.cuh"
 #include "embed.cuh"
+#include "experts.cuh"
+#include "map.cuh"
 #include "matmul.cuh"
 #include "norm.cuh"
 #include "sample.cuh"

@@ -11,8 +11,9 @@
 enum Instruction { MMA, WGMMA };
 
 // A block computes ROWS x OUTPUTS with ROW_WARPS x OUTPUT_WARPS warps. A stage holds SLABS of input features.
-template <Instruction INSTRUCTION, int BITS, int ROWS, int OUTPUTS, int ROW_WARPS, int OUTPUT_WARPS, int SLABS>
+template <Instruction INSTRUCTION, int KIND, int ROWS, int OUTPUTS, int ROW_WARPS, int OUTPUT_WARPS, int SLABS>
 struct Matmul {
+    static constexpr int BITS = bits_of(KIND);
     static constexpr int THREADS = ROW_WARPS * OUTPUT_WARPS * WARP, GROUPS = OUTPUTS / GROUP;
     // A warp's share, in fragments of 16 rows and in panels.
     static constexpr int FRAGMENTS = (ROWS / ROW_WARPS + 15) / 16, PANELS = OUTPUTS / OUTPUT_WARPS / PANEL;
@@ -34,7 +35,7 @@ struct Matmul {
     }
 
     // A tile of eight rows has each of them twice in its fragment.
-    __device__ static void load(Operands<BITS, FRAGMENTS, PANELS>& to, const char* stage, u32 slab, int block,
+    __device__ static void load(Operands<KIND, FRAGMENTS, PANELS>& to, const char* stage, u32 slab, int block,
                                 u32 height) {
         const u32 lane = threadIdx.x % WARP, first = first_panel_of_warp();
         const char* rows = stage + (slab * height + first_row_of_warp()) * SLAB_ROW_BYTES;
@@ -55,7 +56,7 @@ struct Matmul {
     template <int COUNT>
     __device__ static void multiply_slabs(Sums& sums, const char* stage, u32 first_slab, u32 height) {
         constexpr int VECTORS = 2 * FRAGMENTS + PANELS, AHEAD = VECTORS <= 3 ? 3 : VECTORS <= 6 ? 1 : 0;
-        Operands<BITS, FRAGMENTS, PANELS> operands[2 * COUNT];
+        Operands<KIND, FRAGMENTS, PANELS> operands[2 * COUNT];
 #pragma unroll
         for (int block = 0; block < 2 * COUNT + AHEAD; block++) {
             if (block < 2 * COUNT) load(operands[block], stage, first_slab + block / 2, block % 2, height);
@@ -110,18 +111,29 @@ struct Matmul {
 
     using Stages = Pipeline<HAS_COPY_WARP ? WARP : THREADS, INPUTS_BYTES + SLABS * GROUPS * GROUP_BYTES>;
 
+    // An expert's share is known only once the kernels before have ended, so its weights cannot come early.
+    __device__ static Share find_share(const MatmulArgs& args) {
+        const u32 all_rows = args.step->rows[args.phase], first_row = blockIdx.x * ROWS;
+        if (!args.shares || all_rows == 0) {
+            return {0, first_row, min(all_rows - min(all_rows, first_row), (u32)ROWS), all_rows};
+        }
+        wait_for_previous_kernel();
+        return args.shares[blockIdx.x];
+    }
+
     // This block's part. Rows and groups beyond the last hold leftovers, which reach only their own unused sums.
     // Rows vary fastest in the grid, so that the blocks that read the same weights run together.
     const MatmulArgs& args;
-    const u32 all_rows = args.step->rows[args.phase], first_row = blockIdx.x * ROWS;
-    const u32 rows = min(all_rows - first_row, (u32)ROWS), height = round_up(rows, 8);
+    const Share share = find_share(args);
+    const u32 all_rows = share.all_rows, first_row = share.first_row, rows = share.rows, height = round_up(rows, 8);
+    const u32 first_group = share.expert * args.groups + blockIdx.y * GROUPS;
     const u32 groups = min(args.groups - blockIdx.y * GROUPS, (u32)GROUPS);
     const u32 all_slabs = round_up(args.in_features, SLAB) / SLAB, rounds = (all_slabs + SLABS - 1) / SLABS;
 
     __device__ u32 slabs_in(u32 round) const { return SLABS == 1 ? 1 : min(all_slabs - round * SLABS, (u32)SLABS); }
 
     __device__ const char* weights_of(u32 group, u32 slab) const {
-        return args.weights + (u64)((blockIdx.y * GROUPS + group) * all_slabs + slab) * GROUP_BYTES;
+        return args.weights + (u64)((first_group + group) * all_slabs + slab) * GROUP_BYTES;
     }
 
     __device__ void copy_weights(u32 round, u32 stage) const {
@@ -201,7 +213,7 @@ struct Matmul {
     }
 
     __device__ void run() const {
-        if (first_row >= all_rows) return wait_for_previous_kernel();
+        if (rows == 0) return wait_for_previous_kernel();
         Stages pipeline(THREADS / WARP);
         if (HAS_COPY_WARP && threadIdx.x >= THREADS) {
             fill_all(pipeline);
@@ -221,16 +233,16 @@ struct Matmul {
         meet();
         hand_over(sums, shared_sums);
         meet();
-        finish<ROWS, OUTPUTS, THREADS>(args, shared_sums, factors, first_row, rows);
+        finish<ROWS, OUTPUTS, THREADS>(args, shared_sums, factors, share);
     }
 };
 
 // Two blocks fit a multiprocessor's registers, except of the tallest tiles.
-#define MATMUL(instruction, bits, rows, outputs, row_warps, output_warps, slabs)                                    \
-    KERNEL(matmul_##instruction##_##bits##_##rows##x##outputs##_##row_warps##x##output_warps##_##slabs, MatmulArgs, \
+#define MATMUL(instruction, kind, rows, outputs, row_warps, output_warps, slabs)                                    \
+    KERNEL(matmul_##instruction##_##kind##_##rows##x##outputs##_##row_warps##x##output_warps##_##slabs, MatmulArgs, \
            (row_warps * output_warps + (instruction == WGMMA || rows < 128)) * WARP,                                \
-           rows * outputs > 128 * 128 || (bits < 16 && (rows > 32 || outputs > 64)) ? 1 : 2) {                      \
-        Matmul<instruction, bits, rows, outputs, row_warps, output_warps, slabs>{args}.run();                       \
+           rows * outputs > 128 * 128 || (kind != 16 && (rows > 32 || outputs > 64)) ? 1 : 2) {                     \
+        Matmul<instruction, kind, rows, outputs, row_warps, output_warps, slabs>{args}.run();                       \
     }
 
 #include "tiles.cuh"

@@ -27,7 +27,7 @@ struct SampleArgs {
     const Step* step;
     const float* logits;
     u32* scratch;  // As large as the logits.
-    u64* results;  // The rows' checksums, and right after them the choices, so that one copy takes both.
+    u64* results;  // The step's checksums, and right after them the choices, so that one copy takes both.
     u32 vocabulary, stride;
 };
 
@@ -208,7 +208,7 @@ KERNEL(sample, SampleArgs, SAMPLE_THREADS, 1) {
     const Output output = args.step->at<Output>(args.step->outputs_at)[blockIdx.x];
     const float* logits = args.logits + (u64)blockIdx.x * args.stride;
     const u32 vocabulary = args.vocabulary;
-    Scored* scored = ((Choice*)(args.results + args.step->rows[0]))[blockIdx.x].tokens;
+    Scored* scored = ((Choice*)(args.results + args.step->checksums))[blockIdx.x].tokens;
 
     u64 highest = best(logits, vocabulary, ~0ull);
     const u32 chosen = highest >> 32 == NONE ? NONE : choose(args, output, logits, token_of(highest));

@@ -24,12 +24,8 @@ struct Fold {
     __device__ float mix(float own, float other) const { return fmaf(other, other_weight, own * own_weight); }
 };
 
-__device__ inline u32 normalized(float first, float second, float total) {
-    return to_bf16x2(first * reciprocal(total), second * reciprocal(total));
-}
-
 // Of the values' dimensions, how many one warp has registers for. A wider head is mixed in slices, by different blocks.
-__device__ constexpr int slice_of(int dim) { return dim < 128 ? dim : 128; }
+__device__ constexpr int slice_of(int dim) { return dim < 128 ? dim : dim < 512 ? 128 : 64; }
 
 // The running softmax over one segment.
 template <int DIM>
@@ -59,6 +55,12 @@ struct Softmax {
 #pragma unroll
             for (int j = 0; j < 4; j++) mma_f16(scores[j], queries[2 * part + 1], loaded[j].z, loaded[j].w);
         }
+    }
+
+    __device__ static void cap(float (&scores)[4][4], float cap) {
+#pragma unroll
+        for (int index = 0; index < 16; index++)
+            scores[index / 4][index % 4] = soft_capped(scores[index / 4][index % 4], cap);
     }
 
     __device__ void mask(float (&scores)[4][4], u32 first_position, u32 window) const {

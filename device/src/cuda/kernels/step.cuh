@@ -12,23 +12,51 @@ constexpr int PAGE_TOKENS = 32;
 constexpr u32 NONE = 0xffffffff;
 constexpr float LOG2_E = 1.44269504f;
 
-// Fields that end in `_at` count 32-bit words from the start of the step.
+// As one page group sees it.
+struct Row {
+    u32 token, position;
+    u32 pages_at;  // Of its sequence's page 0, modulo 2^32. The pages before a window are left out.
+    u32 visible;   // The end of the positions that its queries see.
+};
+
+// The short tiles of queries for one shape of attention, and the tall ones.
+struct QueryTiles {
+    u32 counts[2], at[2];
+};
+
+// Fields that end in `_at` count 32-bit words from the start of the step. Each shape's `QueryTiles` follow it.
 struct Step {
     // Rows before and after those without an output are dropped.
     u32 rows[2];
-    // Short tiles of queries, and tall ones.
-    u32 tile_counts[2], tiles_at[2];
     u32 rows_at, outputs_at;
+    u32 page_groups;
+    u32 checksums;  // One for each row and page group, and then one for each save.
+    u32 state_spans, state_spans_at, state_rows_at, saves_at;
 
     template <typename T>
     __device__ const T* at(u32 word) const {
         return (const T*)((const u32*)this + word);
     }
+
+    __device__ const Row& row(u32 row, u32 group = 0) const { return at<Row>(rows_at)[row * page_groups + group]; }
+    __device__ const QueryTiles& tiles(u32 shape) const { return ((const QueryTiles*)(this + 1))[shape]; }
 };
 
-struct Row {
-    u32 token, position, pages_at;
-    u32 visible;  // The end of the positions that its queries see.
+// These three are there only for a program with recurrent state. A slot is a list of pages.
+struct StateSpan {
+    u32 first_row, rows;
+    u32 from_at;  // NONE if the state is zero.
+    u32 first_save;
+};
+
+struct StateRow {
+    u32 first_row, from_at;  // Those of its span.
+    u32 save;                // May be NONE.
+};
+
+// In the order of their rows. One more, whose row is NONE, ends them.
+struct Save {
+    u32 row, to_at;
 };
 
 // Queries of one span that share a KV head, and the positions that one block takes for them. A span's queries are
@@ -47,6 +75,7 @@ struct SamplingParams {
     u32 top_k;
     float top_p, min_p;
 };
+static_assert(sizeof(SamplingParams) == 28, "step.rs checks the same size");
 
 struct Output {
     u32 row;
@@ -74,6 +103,22 @@ template <typename T>
 __device__ inline T warp_sum(T value) {
     for (int distance = WARP / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
+}
+
+template <typename T>
+__device__ inline T warp_max(T value) {
+    for (int distance = WARP / 2; distance > 0; distance /= 2) {
+        const T other = __shfl_xor_sync(ALL_LANES, value, distance);
+        value = other > value ? other : value;
+    }
+    return value;
+}
+
+__device__ inline float sigmoid(float value) { return reciprocal(1.0f + power_of_two(-LOG2_E * value)); }
+
+// `cap * tanh(value / cap)`
+__device__ inline float soft_capped(float value, float cap) {
+    return cap * fmaf(2.0f, sigmoid(value * (2.0f * reciprocal(cap))), -1.0f);
 }
 
 // Over the four lanes 4g to 4g + 3.

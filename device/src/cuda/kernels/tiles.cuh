@@ -1,5 +1,5 @@
-// The matmul's tiles: the instruction, a weight's bits, the rows and the outputs of a block, its warps along each of
-// those, and the slabs in a stage.
+// The matmul's tiles: the instruction, the kind of weights, the rows and the outputs of a block, its warps along each
+// of those, and the slabs in a stage.
 
 MATMUL(MMA, 16, 8, 32, 1, 4, 4)
 MATMUL(MMA, 16, 16, 32, 1, 4, 4)
@@ -17,6 +17,9 @@ MATMUL(MMA, 4, 16, 128, 1, 8, 2)
 MATMUL(MMA, 4, 32, 32, 2, 4, 4)
 MATMUL(MMA, 4, 64, 64, 1, 8, 2)
 MATMUL(MMA, 4, 128, 128, 2, 4, 1)
+MATMUL(MMA, E2M1, 8, 32, 1, 4, 8)
+MATMUL(MMA, E2M1, 16, 128, 1, 8, 2)
+MATMUL(MMA, E2M1, 128, 128, 2, 4, 1)
 #ifdef DEFINE_WGMMA
 MATMUL(WGMMA, 16, 64, 32, 4, 1, 4)
 MATMUL(WGMMA, 16, 64, 128, 4, 1, 1)

@@ -1,4 +1,5 @@
-// Packed weights (`layout.rs`), and how they become operands of `mma`. BITS is 16 for BF16, or 8 or 4 for levels.
+// Packed weights (`layout.rs`), and how they become operands of `mma`. A KIND of weights is 16 for BF16, 8 or 4
+// for levels in two's complement, or E2M1.
 //
 // A level is exact in BF16, but its product with a scale is not. So the tensor cores multiply the bare levels, and the
 // scale is applied to the f32 sum of their block.
@@ -9,6 +10,10 @@
 constexpr u32 PANEL = 8;
 // Input features that share a scale.
 constexpr u32 BLOCK = 32;
+
+// Four-bit floats. Their levels are twice their values.
+constexpr u32 E2M1 = 32 + 4;
+__device__ constexpr u32 bits_of(u32 kind) { return kind % 32; }
 
 // In one slab.
 __device__ constexpr u32 values_bytes(u32 bits) { return PANEL * SLAB * bits / 8; }
@@ -21,10 +26,13 @@ __device__ constexpr u32 group_bytes(u32 bits) { return GROUP / PANEL * panel_by
 //
 // From 128 (0x4300) to 256, BF16 counts in ones. So seven bits that are put into its fraction are converted already,
 // and a subtraction, which is exact, takes the 128 away.
-template <int BITS>
+template <int KIND>
 __device__ inline u32 widen_pair(u32 word, int pair) {
-    const u32 bits = word >> pair * BITS;
-    if constexpr (BITS == 8) {
+    const u32 bits = word >> pair * bits_of(KIND);
+    if constexpr (KIND == E2M1) {
+        // With its exponent at the low end of BF16's, it is the level over 2^127 (0x7f00).
+        return multiply_bf16x2(mask_and_flip(bits << 6, 0x01c001c0, bits << 12 & 0x80008000), 0x7f007f00);
+    } else if constexpr (KIND == 8) {
         // The sign bit is worth -128. It lands in the exponent, where it turns -128 (0xc300) into -256.
         return add_bf16x2(mask_and_flip(bits, 0x007f007f, 0x43004300), mask_and_flip(bits, 0x00800080, 0xc300c300));
     } else {
@@ -34,8 +42,9 @@ __device__ inline u32 widen_pair(u32 word, int pair) {
 }
 
 // A lane's share of one block of a panel in shared memory.
-template <int BITS>
+template <int KIND>
 struct Weights {
+    static constexpr int BITS = bits_of(KIND);
     uint4 words;
     u32 scales;  // For lane 4g + t, those of weight rows 2t and 2t + 1.
 
@@ -62,16 +71,17 @@ struct Weights {
         if constexpr (BITS == 16) {
             return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
         } else {
-            return widen_pair<BITS>(index * BITS < 16 ? words.x : words.y, index % (16 / BITS));
+            return widen_pair<KIND>(index * BITS < 16 ? words.x : words.y, index % (16 / BITS));
         }
     }
 };
 
 // What a warp needs for one block of input features: FRAGMENTS of 16 rows, each in two halves, and PANELS.
-template <int BITS, int FRAGMENTS, int PANELS>
+template <int KIND, int FRAGMENTS, int PANELS>
 struct Operands {
+    static constexpr int BITS = bits_of(KIND);
     uint4 inputs[FRAGMENTS][2];
-    Weights<BITS> weights[PANELS];
+    Weights<KIND> weights[PANELS];
 
     __device__ void multiply(float (&sums)[FRAGMENTS][PANELS][4]) const {
 #pragma unroll
@@ -98,7 +108,8 @@ struct Operands {
 };
 
 // A single weight, exactly.
-__device__ inline float weight_at(const char* weights, u32 bits, u32 in_features, u32 row, u32 column) {
+__device__ inline float weight_at(const char* weights, u32 kind, u32 in_features, u32 row, u32 column) {
+    const u32 bits = bits_of(kind);
     const u64 slab = (u64)(row / GROUP) * (round_up(in_features, SLAB) / SLAB) + column / SLAB;
     const char* panel = weights + slab * group_bytes(bits) + row % GROUP / PANEL * panel_bytes(bits);
     const u32 g = row % PANEL, pair = column % SLAB / 8;
@@ -106,5 +117,7 @@ __device__ inline float weight_at(const char* weights, u32 bits, u32 in_features
     const u16* words = (const u16*)panel + (4 * g + column / 2 % 4) * bits;
     const u32 at_top = (u32)words[pair * bits / 16 * 2 + column % 2] >> pair * bits % 16 << (32 - bits);
     const u16* scales = (const u16*)(panel + values_bytes(bits));
-    return from_f16(scales[g / 2 * 4 + column % SLAB / BLOCK * 2 + g % 2]) * ((int)at_top >> (32 - bits));
+    const float level =
+        kind == E2M1 ? __uint_as_float(widen_pair<E2M1>(at_top >> 28, 0) << 16) : (int)at_top >> (32 - bits);
+    return from_f16(scales[g / 2 * 4 + column % SLAB / BLOCK * 2 + g % 2]) * level;
 }
