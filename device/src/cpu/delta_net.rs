@@ -146,6 +146,7 @@ impl Head<'_> {
     }
 
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
     fn recur<S: Simd>(&self, simd: S, Scratch { mixed, gates, strip, .. }: &mut Scratch) {
         let (net, [_, key, value, width]) = (self.layer.net, head_columns(self.layer.net));
         strip.shape(net.key_dim, STRIP_COLUMNS);
@@ -230,6 +231,7 @@ fn panels(values: &mut [f32]) -> &mut [[Lanes; 2]] {
 
 /// Decays a strip and writes to it under `key`. In the same pass, reads it with `query` and with the next token's key.
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
 fn step<S: Simd>(
     simd: S,
     strip: &mut [[Lanes; 2]],

@@ -178,3 +178,16 @@ pub fn rotate(head: &mut [f32], turns: &[f32]) {
         (*first, *second) = (*first * cosine - *second * sine, *second * cosine + *first * sine);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::simd::Portable;
+
+    #[test]
+    fn a_soft_cap_does_not_hide_what_is_no_number() {
+        let mut values = [[f32::NAN; LANES], [f32::INFINITY; LANES], [-1e30; LANES]];
+        soft_cap(Portable::<false>, &mut values, 1.0, 30.0);
+        assert!(values[0][0].is_nan() && values[1][0].is_nan() && values[2][0] == -30.0);
+    }
+}

@@ -1,5 +1,7 @@
 //! Matmuls of activations with packed matrices. One task computes one group of outputs for every row of a run.
 
+use std::cell::RefCell;
+
 use super::disjoint::Disjoint;
 use super::quant_matmul::{Quantized, STRIP_ROWS};
 use super::rows::{Rows, Run};
@@ -35,8 +37,10 @@ pub struct Scratch {
     gathered: Quantized,
 }
 
-#[repr(align(64))]
-struct StripSums([[[f32; LANES]; 2]; STRIP_ROWS]);
+thread_local! {
+    /// Not on the stack, where all of a strip would have to be cleared for the few rows that an expert has.
+    static STRIP_SUMS: RefCell<Rows> = RefCell::default();
+}
 
 /// One group of one run's matrix.
 struct Task<'a> {
@@ -123,23 +127,31 @@ impl Matmul<'_> {
         };
         let (stride, to) = (to.stride(), Disjoint::new(to.values_mut()));
         self.each_task(pool, |task| {
-            simd.enter(
-                #[inline(always)]
-                || {
-                    let (rows, inputs) = (&task.run.rows, inputs.of(task.run));
-                    if rows.len() == 1 {
+            let (rows, inputs) = (&task.run.rows, inputs.of(task.run));
+            if rows.len() == 1 {
+                return simd.enter(
+                    #[inline(always)]
+                    || {
                         let sums = inputs.multiply_one::<S, BITS, E2M1>(simd, task.lines);
-                        return self.finish(simd, &task, rows.start, &[sums], (&to, stride));
-                    }
-                    for first in (0..rows.len()).step_by(STRIP_ROWS) {
-                        let (strip, mut sums) =
-                            (first..rows.len().min(first + STRIP_ROWS), StripSums([[[0.0; LANES]; 2]; STRIP_ROWS]));
-                        let sums = &mut sums.0[..strip.len()];
-                        inputs.multiply::<S, BITS, E2M1>(simd, strip, task.lines, sums);
-                        self.finish(simd, &task, rows.start + first, sums, (&to, stride));
-                    }
-                },
-            );
+                        self.finish(simd, &task, rows.start, &[sums], (&to, stride));
+                    },
+                );
+            }
+            STRIP_SUMS.with_borrow_mut(|sums| {
+                for first in (0..rows.len()).step_by(STRIP_ROWS) {
+                    let strip = first..rows.len().min(first + STRIP_ROWS);
+                    sums.shape(strip.len(), 2 * LANES);
+                    sums.values_mut().fill(0.0);
+                    let sums = sums.values_mut().as_chunks_mut().0.as_chunks_mut().0;
+                    simd.enter(
+                        #[inline(always)]
+                        || {
+                            inputs.multiply::<S, BITS, E2M1>(simd, strip, task.lines, sums);
+                            self.finish(simd, &task, rows.start + first, sums, (&to, stride));
+                        },
+                    );
+                }
+            });
         });
     }
 

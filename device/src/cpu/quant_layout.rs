@@ -54,12 +54,13 @@ impl ActivationBlock {
 /// One output's weights in a group that is still zero there. `output` counts from the group's first.
 pub fn pack_row(group: &mut [Line], format: Format, output: usize, blocks: &[QuantBlock]) {
     let bits = format.quantized_bits().expect("the matrix is quantized");
+    let places: [_; QUADS] = std::array::from_fn(|quad| place(bits, output, 4 * quad));
     for (lines, block) in group.chunks_mut(block_lines(bits)).zip(blocks) {
         lines[0].0[output] = block.scale.to_bits();
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(lines);
-        for (step, &level) in block.levels.iter().enumerate() {
-            let (byte, shift) = place(bits, output, step);
-            bytes[byte] |= format.code(level) << shift;
+        let words: &mut [u32] = bytemuck::cast_slice_mut(lines);
+        let codes = block.levels.map(|level| format.code(level));
+        for (&codes, &(byte, shift)) in codes.as_chunks().0.iter().zip(&places) {
+            words[byte / 4] |= u32::from_ne_bytes(codes) << shift;
         }
     }
 }

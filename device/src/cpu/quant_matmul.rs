@@ -18,6 +18,8 @@ use crate::BLOCK;
 pub const STRIP_ROWS: usize = 64;
 /// How far ahead weights are fetched. It runs on into the next group, which is usually the thread's next task.
 const AHEAD_BYTES: usize = 8192;
+/// More rows need the first cache for themselves, and hide the wait for the second.
+const NEAR_ROWS_MAX: usize = 32;
 /// With fewer, handing the rounding to other threads takes longer than doing it.
 const SHARED_ROWS_MIN: usize = 8;
 
@@ -120,7 +122,7 @@ impl QuantizedRun<'_> {
     pub fn multiply_one<S: Simd, const BITS: usize, const E2M1: bool>(&self, simd: S, group: &[Line]) -> [Lanes; 2] {
         let mut sums = [[[0.0; LANES]; 2]];
         for (lines, block) in group.chunks_exact(block_lines(BITS)).zip(self.blocks) {
-            let (scales, weights) = open::<S, BITS, E2M1>(simd, lines, S::ONE_ROW_AHEAD_BYTES);
+            let (scales, weights) = open::<S, BITS, E2M1>(simd, lines, S::ONE_ROW_AHEAD_BYTES, false);
             add::<S, BITS, E2M1, 1>(simd, &weights, scales, std::array::from_ref(block), &mut sums);
         }
         sums[0]
@@ -136,7 +138,7 @@ impl QuantizedRun<'_> {
         sums: &mut [[Lanes; 2]],
     ) {
         for (lines, blocks) in group.chunks_exact(block_lines(BITS)).zip(self.blocks.chunks_exact(self.rows)) {
-            let (scales, weights) = open::<S, BITS, E2M1>(simd, lines, AHEAD_BYTES);
+            let (scales, weights) = open::<S, BITS, E2M1>(simd, lines, AHEAD_BYTES, self.rows <= NEAR_ROWS_MAX);
             let ((fours, rest), (four_sums, rest_sums)) =
                 (blocks[rows.clone()].as_chunks::<4>(), sums.as_chunks_mut::<4>());
             for (blocks, sums) in fours.iter().zip(four_sums) {
@@ -161,19 +163,24 @@ fn open<S: Simd, const BITS: usize, const E2M1: bool>(
     simd: S,
     lines: &[Line],
     ahead_bytes: usize,
+    is_near: bool,
 ) -> ([S::Vector; 2], [S::Unpacked; 2]) {
     let (halves, panels) = (lines[0].0.as_chunks::<LANES>().0, lines[1..].as_chunks::<BITS>().0);
     let scales = [simd.widen_f16(&halves[0]), simd.widen_f16(&halves[1])];
     let ahead = lines.as_ptr().wrapping_byte_add(ahead_bytes);
-    for line in 0..BITS {
-        simd.prefetch(ahead.wrapping_add(line).cast());
-    }
+    fetch(simd, ahead, 0..BITS, is_near);
     let first = simd.unpack(&panels[0]);
-    for line in BITS..block_lines(BITS) {
-        simd.prefetch(ahead.wrapping_add(line).cast());
-    }
+    fetch(simd, ahead, BITS..block_lines(BITS), is_near);
     let second = simd.unpack(&panels[1]);
     (scales, if E2M1 { [simd.look_up_e2m1(first), simd.look_up_e2m1(second)] } else { [first, second] })
+}
+
+#[inline(always)]
+fn fetch<S: Simd>(simd: S, first: *const Line, lines: Range<usize>, is_near: bool) {
+    for line in lines {
+        let address = first.wrapping_add(line).cast();
+        if is_near { simd.prefetch_near(address) } else { simd.prefetch(address) }
+    }
 }
 
 #[inline(always)]

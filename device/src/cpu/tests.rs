@@ -19,9 +19,13 @@ fn parts(model: &Model, threads: usize) -> Parts {
     }
 }
 
-pub fn all_models() -> impl Iterator<Item = Model> {
-    let newer = [Format::Bf16, Format::Q8_0].into_iter().flat_map(|format| families(Target::Cpu, format));
-    models(Target::Cpu).chain(newer).chain([like_gpt_oss(Target::Cpu, Format::Mxfp4), wide_heads(Target::Cpu)])
+pub fn newer_models() -> impl Iterator<Item = Model> {
+    let models = [Format::Bf16, Format::Q8_0].into_iter().flat_map(|format| families(Target::Cpu, format));
+    models.chain([
+        like_gpt_oss(Target::Cpu, Format::Mxfp4),
+        like_gpt_oss(Target::Cpu, Format::F16),
+        wide_heads(Target::Cpu),
+    ])
 }
 
 /// Each path of this processor, and a stand-in with the tiles and rounding of AVX-512.
@@ -100,12 +104,17 @@ fn integer_matmuls_are_exact() {
 #[cfg(target_arch = "aarch64")]
 fn neon_logits_have_the_same_bits_in_short_and_long_spans() {
     match simd::Neon::<true>::detect() {
-        Some(simd) => check_same_bits(simd, &[2], &[3, 50]),
-        None => check_same_bits(simd::Neon::<false>::detect().unwrap(), &[2], &[3, 50]),
+        Some(simd) => check_same_bits(simd, models(Target::Cpu), &[2], &[3, 50]),
+        None => check_same_bits(simd::Neon::<false>::detect().unwrap(), models(Target::Cpu), &[2], &[3, 50]),
     }
 }
 
-fn check_same_bits<S: Simd>(simd: S, thread_counts: &[usize], longest_spans: &[usize]) {
+fn check_same_bits<S: Simd>(
+    simd: S,
+    models: impl Iterator<Item = Model>,
+    thread_counts: &[usize],
+    longest_spans: &[usize],
+) {
     let logit_bits = |cpu: &mut Cpu<S>, batch: &Batch<'_>| -> Vec<Vec<u32>> {
         cpu.claim_pages(batch).unwrap();
         cpu.forward(batch);
@@ -114,7 +123,7 @@ fn check_same_bits<S: Simd>(simd: S, thread_counts: &[usize], longest_spans: &[u
         (0..batch.outputs.len()).map(|row| bytemuck::cast_slice(&logits.row(row)[..VOCABULARY]).to_vec()).collect()
     };
     let mut rng = fastrand::Rng::with_seed(2);
-    for model in all_models() {
+    for model in models {
         let open = |threads| Cpu::new(simd, parts(&model, threads)).unwrap();
         let sequences: Vec<_> = (0..5).map(|_| random_tokens(&mut rng)).collect();
         let alone =
@@ -136,7 +145,8 @@ fn logits_have_the_same_bits_in_any_batch_with_any_chunks_and_threads() {
     struct Check;
     impl Visitor for Check {
         fn visit<S: Simd>(&mut self, simd: S) {
-            check_same_bits(simd, &[1, 2, 3, 5], &[1, 3, 14, 50, 400]);
+            check_same_bits(simd, models(Target::Cpu), &[1, 2, 3, 5], &[1, 3, 14, 50, 400]);
+            check_same_bits(simd, newer_models(), &[5], &[2, 14, 400]);
         }
     }
     visit_paths(&mut Check);

@@ -8,8 +8,10 @@ pub mod model;
 pub mod reference;
 mod sampling;
 
-use self::model::{Model, VOCABULARY, encoders};
-use crate::{Batch, Device, NO_PAGE, Output, PAGE_TOKENS, PageGroups, Pick, Span, StateSave, StateSlots, Target, cpu};
+use self::model::{Model, VOCABULARY, encoders, models};
+use crate::{
+    Batch, Device, Format, NO_PAGE, Output, PAGE_TOKENS, PageGroups, Pick, Span, StateSave, StateSlots, Target, cpu,
+};
 
 pub const KV_PAGES: usize = 256;
 
@@ -106,7 +108,7 @@ fn check_against_reference(
 #[test]
 fn every_cpu_path_agrees_with_the_reference() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for model in cpu::tests::all_models() {
+    for model in models(Target::Cpu).chain(cpu::tests::newer_models()) {
         for (name, mut device) in cpu::tests::devices(&model) {
             // KV is kept in F16 everywhere. The BF16 dot product also rounds its inputs to eight bits.
             // Matmuls with integers round them four times as coarsely. `cpu::tests` checks those alone, and closely.
@@ -115,6 +117,19 @@ fn every_cpu_path_agrees_with_the_reference() {
             check_against_reference(&name, &mut *device, &model, random_tokens(&mut rng), tolerance);
         }
     }
+}
+
+#[test]
+fn a_step_with_recurrent_state_can_be_repeated() {
+    let (model, mut rng) = (families::hybrid(Target::Cpu, Format::Bf16), fastrand::Rng::with_seed(6));
+    let (sequences, (_, mut device)) =
+        ([(); 2].map(|()| random_tokens(&mut rng)), cpu::tests::devices(&model).remove(0));
+    let twice = |device: &mut (dyn Device + 'static), batch: &Batch<'_>| {
+        let first = logprobs(device, batch);
+        assert_eq!(logprobs(device, batch), first);
+        first
+    };
+    feed(&mut *device, &model, &sequences, &mut rng, |rng| rng.usize(..=9), twice);
 }
 
 /// Each sequence also has the same bits alone as beside the others.

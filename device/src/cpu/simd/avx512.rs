@@ -85,6 +85,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_dpbf16_ps(sums, transmute::<Line, __m512bh>(*line), pairs)
         };
         prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        prefetch_near(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 
     #[inline(always)]

@@ -93,4 +93,10 @@ pub trait Simd: Copy + Send + Sync + 'static {
     /// A hint, which may name any address.
     #[inline(always)]
     fn prefetch(self, _address: *const u8) {}
+
+    /// The same into the first cache, on paths where that has been seen to pay.
+    #[inline(always)]
+    fn prefetch_near(self, address: *const u8) {
+        self.prefetch(address);
+    }
 }
