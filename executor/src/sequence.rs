@@ -71,11 +71,6 @@ impl Sequence {
         }
     }
 
-    pub fn push(&mut self, token: u32) {
-        self.tokens.push(token);
-        self.proposer.iter_mut().for_each(|proposer| proposer.follow(&self.tokens));
-    }
-
     fn catch_up(&mut self) {
         for &token in &self.tokens[std::mem::replace(&mut self.followed, self.tokens.len())..] {
             self.penalties.count(token);
@@ -142,9 +137,15 @@ impl Sequence {
         self.proposer.get_or_insert_with(|| NgramProposer::new(&self.tokens, tokens_max));
     }
 
+    /// A full batch asks for no drafts, so then this can wait until the device works.
+    pub fn update_proposer(&mut self) {
+        self.proposer.iter_mut().for_each(|proposer| proposer.follow(&self.tokens));
+    }
+
     /// The token that may follow `draft`, and its chance.
     pub fn propose(&mut self, draft: &[u32]) -> Option<(u32, f32)> {
         self.start_proposer();
+        self.update_proposer();
         self.proposer.as_ref()?.propose(&self.tokens, draft)
     }
 

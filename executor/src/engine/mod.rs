@@ -324,6 +324,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         for work in &running.work {
             let sequence = self.scheduler.sequence_mut(work.sequence);
             sequence.hash_pages();
+            sequence.update_proposer();
             let ends_prefill = work.tokens > 1 && work.tokens == sequence.uncached();
             if self.config.speculates && ends_prefill && sequence.request.max_tokens > 1 {
                 sequence.start_proposer();
@@ -410,7 +411,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
             if !logprobs.is_empty() {
                 self.writer.append_logprobs(sequence.slot_ref.slot, sequence.tokens.len(), logprobs);
             }
-            sequence.push(*token);
+            sequence.tokens.push(*token);
             let end = self.config.end_after(sequence, *token);
             if end.is_some() || work.draft.get(index) != Some(token) {
                 return end;

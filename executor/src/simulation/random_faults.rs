@@ -116,7 +116,7 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
             }
         };
         // The others arrive during the step, or after one that had no work.
-        if step % 2 == 0 {
+        if step.is_multiple_of(2) {
             submit();
         }
         match rng.u8(..12) {

@@ -34,8 +34,12 @@ impl NgramProposer {
         proposer
     }
 
-    /// Takes note of the last of `tokens`. It has seen the others.
+    /// Takes note of those of `tokens` that it has not seen.
     pub fn follow(&mut self, tokens: &[u32]) {
+        (self.links.len()..tokens.len()).for_each(|last| self.follow_last(&tokens[..=last]));
+    }
+
+    fn follow_last(&mut self, tokens: &[u32]) {
         let last = tokens.len() - 1;
         self.link(tokens, last);
         let continued = self.continuation.and_then(|(position, matched)| {
@@ -89,7 +93,7 @@ mod tests {
     /// The draft tokens after `tokens`, of which the first `prompt` were there from the start.
     fn drafts(tokens: &[u32], prompt: usize, count: usize) -> (Vec<u32>, f32) {
         let mut proposer = NgramProposer::new(&tokens[..prompt], 4096);
-        (prompt..tokens.len()).for_each(|last| proposer.follow(&tokens[..=last]));
+        proposer.follow(tokens);
         let mut draft = Vec::new();
         let chance = proposer.propose(tokens, &draft).map_or(0.0, |(_, chance)| chance);
         (0..count).for_each(|_| draft.extend(proposer.propose(tokens, &draft).map(|(token, _)| token)));
