@@ -7,10 +7,11 @@ use std::time::SystemTime;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::fcntl_dupfd_cloexec;
-use rustix::net::{SocketFlags, accept_with, sockopt};
+use rustix::net::sockopt;
 use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 
+use crate::accept::accept_then;
 use crate::{Handles, Link, NamedFd, SharedMemory};
 
 /// Only the bytes in use take memory.
@@ -29,26 +30,33 @@ pub struct Connection {
 
 impl Connection {
     pub fn accept(listener: &TcpListener) -> io::Result<Self> {
-        Self::accept_and_send(listener, &[], |_| ()).map(|(connection, _)| connection)
+        Self::accept_and_send(listener, [], None, |_| ()).map(|(connection, [])| connection)
     }
 
-    /// Sends it over each link in turn until one fails, with the `message` for its id. Also returns how many took it.
+    /// Sends it over each link, with the `message` for its id, and over `fallback` if the first link does not take it.
+    /// That happens even if this process dies meanwhile. Also returns which links are known to have taken it.
     ///
-    /// Until the first has it, this process's death would reset the client. So all else is done beforehand, and the
-    /// send is the next system call after the accept. A lack of descriptors then leaves the client waiting, too.
-    pub fn accept_and_send<M: Serialize>(
+    /// All that can fail is done beforehand, so that a lack of descriptors leaves the client waiting.
+    pub fn accept_and_send<M: Serialize, const LINKS: usize>(
         listener: &TcpListener,
-        links: &[&Link],
+        links: [Option<&Link>; LINKS],
+        fallback: Option<&Link>,
         message: impl FnOnce(u64) -> M,
-    ) -> io::Result<(Self, usize)> {
+    ) -> io::Result<(Self, [bool; LINKS])> {
         let connection_log = SharedMemory::create("connection-log", CONNECTION_LOG_BYTES)?;
         // The kernel never gives two sockets the same cookie, so any new one will do.
         let id = sockopt::socket_cookie(UnixDatagram::unbound()?)?;
-        let json = serde_json::to_vec(&message(id))?;
-        let socket = accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)?;
-        let connection = Self { id, socket: socket.into(), connection_log };
-        let sent = links.iter().take_while(|link| link.send_json(&json, &connection.handles()).is_ok()).count();
-        Ok((connection, sent))
+        let (message, mut sent) = (Link::encode_short(&message(id), &[SOCKET, LOG])?, [false; LINKS]);
+        let socket = accept_then(listener, &mut |socket| {
+            let send = |link: Option<&Link>| {
+                link.is_some_and(|link| link.send_encoded(&message, &[socket, connection_log.as_fd()]).is_ok())
+            };
+            sent = links.map(send);
+            if sent.first() == Some(&false) {
+                send(fallback);
+            }
+        })?;
+        Ok((Self { id, socket: socket.into(), connection_log }, sent))
     }
 
     pub fn handles(&self) -> [NamedFd<'_>; 2] {
@@ -96,21 +104,35 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_connection_outlives_its_acceptor_and_goes_no_further_than_a_link_that_fails() {
+    fn a_connection_goes_over_every_link_and_to_the_fallback_only_if_the_first_fails() {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let [(first, heir), (broken, _), (last, unreached)] = [(); 3].map(|()| Link::pair().unwrap());
+        let pair = |()| Link::pair().map(|(ours, theirs)| (ours, Link::from(theirs))).unwrap();
+        let [(sound, sound_end), (broken, _), (fallback, fallback_end)] = [(); 3].map(pair);
         rustix::net::shutdown(&broken, rustix::net::Shutdown::Both).unwrap();
-        let heir = Link::from(heir);
-        let ids = [(); 2].map(|()| {
+        let cases = [
+            ([&sound, &broken], [true, false], &[&sound_end][..]),
+            ([&broken, &sound], [false, true], &[&sound_end, &fallback_end][..]),
+        ];
+        let ids = cases.map(|(links, expected, ends)| {
             let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-            let (accepted, sent) = Connection::accept_and_send(&listener, &[&first, &broken, &last], |id| id).unwrap();
-            let (id, handles) = heir.try_receive().unwrap().unwrap();
-            assert_eq!((id, sent), (accepted.id, 1));
-            drop(accepted);
-            Connection::from_handles(id, handles).unwrap().socket.write_all(b"!").unwrap();
-            assert_eq!(client.read(&mut [0]).unwrap(), 1);
+            let (Connection { id, .. }, sent) =
+                Connection::accept_and_send(&listener, links.map(Some), Some(&fallback), |id| id).unwrap();
+            assert_eq!(sent, expected);
+            for end in ends {
+                let (received, handles) = end.try_receive::<u64>().unwrap().unwrap();
+                Connection::from_handles(received, handles).unwrap().socket.write_all(b"!").unwrap();
+                assert_eq!((received, client.read(&mut [0]).unwrap()), (id, 1));
+            }
+            assert!(!fallback_end.wait(Default::default()).unwrap());
             id
         });
-        assert!(ids[0] != ids[1] && !Link::from(unreached).wait(Default::default()).unwrap());
+        assert_ne!(ids[0], ids[1]);
+    }
+
+    #[test]
+    fn with_no_client_there_is_the_listeners_own_error() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        listener.set_nonblocking(true).unwrap();
+        assert_eq!(Connection::accept(&listener).err().unwrap().kind(), io::ErrorKind::WouldBlock);
     }
 }

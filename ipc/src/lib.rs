@@ -3,6 +3,8 @@
 //!
 //! This crate knows nothing of models or requests.
 
+#[allow(unsafe_code)]
+mod accept;
 mod connection;
 #[allow(unsafe_code)]
 mod crash_record;

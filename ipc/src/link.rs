@@ -42,18 +42,27 @@ impl Link {
 
     /// Never waits: it fails with `WouldBlock` if the peer has left hundreds of messages unread.
     pub fn send(&self, message: &impl Serialize, handles: &[NamedFd<'_>]) -> io::Result<()> {
-        self.send_json(&serde_json::to_vec(message)?, handles)
+        let json = serde_json::to_vec(message)?;
+        let memory = (json.len() > INLINE_BYTES_MAX).then(|| SharedMemory::sealed("message", &json)).transpose()?;
+        let names = handles.iter().map(|&(name, _)| name);
+        let bytes = encode(names, if memory.is_some() { IN_MEMORY } else { &json });
+        let handles: Vec<_> = memory.iter().map(AsFd::as_fd).chain(handles.iter().map(|&(_, handle)| handle)).collect();
+        self.send_encoded(&bytes, &handles)
     }
 
-    pub(crate) fn send_json(&self, json: &[u8], handles: &[NamedFd<'_>]) -> io::Result<()> {
-        let memory = (json.len() > INLINE_BYTES_MAX).then(|| SharedMemory::sealed("message", json)).transpose()?;
-        let names = names_line(handles);
-        let handles: Vec<_> = memory.iter().map(AsFd::as_fd).chain(handles.iter().map(|&(_, handle)| handle)).collect();
+    /// A short message with its handles' names, for [`Self::send_encoded`].
+    pub(crate) fn encode_short(message: &impl Serialize, names: &[&str]) -> io::Result<Vec<u8>> {
+        let json = serde_json::to_vec(message)?;
+        assert!(json.len() <= INLINE_BYTES_MAX, "the message is not short");
+        Ok(encode(names.iter().copied(), &json))
+    }
+
+    /// It allocates nothing.
+    pub(crate) fn send_encoded(&self, bytes: &[u8], handles: &[BorrowedFd<'_>]) -> io::Result<()> {
         let mut space = [MaybeUninit::uninit(); ANCILLARY_BYTES];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
-        assert!(ancillary.push(SendAncillaryMessage::ScmRights(&handles)), "too many handles for one message");
-        let body = IoSlice::new(if memory.is_some() { IN_MEMORY } else { json });
-        sendmsg(&self.0, &[IoSlice::new(&names), body], &mut ancillary, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
+        assert!(ancillary.push(SendAncillaryMessage::ScmRights(handles)), "too many handles for one message");
+        sendmsg(&self.0, &[IoSlice::new(bytes)], &mut ancillary, SendFlags::DONTWAIT | SendFlags::NOSIGNAL)?;
         Ok(())
     }
 
@@ -104,10 +113,11 @@ impl Link {
     }
 }
 
-fn names_line(handles: &[NamedFd<'_>]) -> Vec<u8> {
+/// The line of names, and then the body.
+fn encode<'a>(names: impl Iterator<Item = &'a str> + Clone, body: &[u8]) -> Vec<u8> {
     let mut line = Vec::new();
-    if handles.iter().any(|&(name, _)| name != UNNAMED) {
-        for (name, _) in handles {
+    if names.clone().any(|name| name != UNNAMED) {
+        for name in names {
             assert!(is_valid_name(name), "{name:?} cannot name a handle");
             line.push(if line.is_empty() { NAMES_MARK } else { b',' });
             line.extend(name.bytes());
@@ -115,6 +125,7 @@ fn names_line(handles: &[NamedFd<'_>]) -> Vec<u8> {
         line.push(b'\n');
     }
     assert!(line.len() <= NAMES_BYTES_MAX, "the handles' names are too long for one message");
+    line.extend(body);
     line
 }
 

@@ -24,6 +24,8 @@ pub struct Acceptor {
     pub listeners: [TcpListener; 2],
     /// The queue that the standby reads.
     duplicates: Link,
+    /// The queue that the active gateway reads, whichever that is. Unlike a gateway's own link, it outlives this keeper.
+    inbox: Link,
     /// Tells the thread that the links have changed.
     notifier: Notifier,
     state: Mutex<State>,
@@ -56,10 +58,11 @@ struct ActiveGateway {
 }
 
 impl Acceptor {
-    pub fn start(listeners: [TcpListener; 2], duplicates: Link, held_max: usize) -> io::Result<Arc<Self>> {
+    pub fn start(listeners: [TcpListener; 2], duplicates: Link, inbox: Link, held_max: usize) -> io::Result<Arc<Self>> {
         let acceptor = Arc::new(Self {
             listeners,
             duplicates,
+            inbox,
             notifier: Notifier::new()?,
             state: Mutex::new(State { held_max, ..State::default() }),
         });
@@ -125,7 +128,7 @@ impl Acceptor {
         state.read_gateways();
         for ((listener, port), watched) in listeners.iter().zip(Port::BOTH).zip(&watched) {
             if !watched.revents().is_empty() && state.is_accepting() {
-                state.accept(listener, port, &self.duplicates)?;
+                state.accept(listener, port, &self.duplicates, &self.inbox)?;
             }
         }
         state.send()?;
@@ -155,10 +158,10 @@ impl State {
         self.active.as_ref().is_some_and(|active| !active.outbox.is_empty())
     }
 
-    fn accept(&mut self, listener: &TcpListener, port: Port, duplicates: &Link) -> io::Result<()> {
+    fn accept(&mut self, listener: &TcpListener, port: Port, duplicates: &Link, inbox: &Link) -> io::Result<()> {
         let Some(active) = &mut self.active else { return Ok(()) };
-        let links = &[&*active.link, duplicates][..if self.standbys.is_empty() { 1 } else { 2 }];
-        match Connection::accept_and_send(listener, links, |id| ConnectionHandoff::Connection {
+        let links = [Some(&*active.link), Some(duplicates).filter(|_| !self.standbys.is_empty())];
+        match Connection::accept_and_send(listener, links, Some(inbox), |id| ConnectionHandoff::Connection {
             id,
             port,
             blame: Blame::default(),
@@ -167,9 +170,9 @@ impl State {
                 Ok(())
             }
             accepted => {
-                let (connection, sent) = accepted?;
-                active.outbox.extend((sent < 1).then_some(Some(connection.id)));
-                self.to_duplicate.extend((sent < 2).then_some(connection.id));
+                let (connection, [has_active_got_it, has_standby_got_it]) = accepted?;
+                active.outbox.extend((!has_active_got_it).then_some(Some(connection.id)));
+                self.to_duplicate.extend((!has_standby_got_it).then_some(connection.id));
                 self.held.insert(connection.id, HeldConnection::new(connection, port));
                 Ok(())
             }

@@ -24,7 +24,7 @@ impl Footprint {
             ([server.pids()?, vec![server.command_pid()]].concat(), server.metric("standfast_kv_pages_used")? as u64);
         let (mut last, mut repeats) = (0, 0);
         let descriptors = wait_for("the descriptors to settle", || {
-            let count = pids.iter().flat_map(|&pid| process::handles(pid)).flatten().count();
+            let count = pids.iter().flat_map(|&pid| process::descriptor_count(pid)).sum::<usize>();
             repeats = if std::mem::replace(&mut last, count) == count { repeats + 1 } else { 0 };
             (repeats == 100).then_some(count)
         })?;

@@ -1,6 +1,6 @@
 //! Signals to, and figures about, the processes of a server that we started.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::OsString;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -84,6 +84,22 @@ pub fn memory_bytes(pid: u32, field: &str) -> Result<u64> {
 pub fn handles(pid: u32) -> Result<Vec<(String, PathBuf)>> {
     let describe = |entry: fs::DirEntry| Some((fs::read_link(entry.path()).ok()?.display().to_string(), entry.path()));
     Ok(fs::read_dir(format!("/proc/{pid}/fd"))?.flatten().filter_map(describe).collect())
+}
+
+/// How many descriptors it has, for finding leaks. Those for one SQLite file count once, as do those for one process,
+/// because SQLite keeps spare ones while a file is locked, and a pidfd may have been passed more than once.
+pub fn descriptor_count(pid: u32) -> Result<usize> {
+    let identity = |(target, path): (String, PathBuf)| {
+        if target.contains("pidfd") {
+            let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{}", path.file_name()?.display())).ok()?;
+            // Each one for a process that has gone counts, since they all show -1.
+            let process = info.lines().find(|line| line.starts_with("Pid:") && !line.ends_with("-1"));
+            Some(process.map_or_else(|| path.display().to_string(), String::from))
+        } else {
+            Some(if target.contains("/standfast.db") { target } else { path.display().to_string() })
+        }
+    };
+    Ok(handles(pid)?.into_iter().filter_map(identity).collect::<HashSet<_>>().len())
 }
 
 /// The name of each memfd that it holds, and the memory behind that.

@@ -41,9 +41,13 @@ pub struct Server {
 
 impl Launch {
     pub fn new(binary: impl AsRef<OsStr>) -> Result<Self> {
+        Self::with_folders_in(binary, &std::env::temp_dir())
+    }
+
+    pub fn with_folders_in(binary: impl AsRef<OsStr>, parent: &Path) -> Result<Self> {
         let mut command = Command::new(binary);
         command.arg("serve").process_group(0);
-        Ok(Self { command, folder: tempfile::tempdir()? })
+        Ok(Self { command, folder: tempfile::tempdir_in(parent)? })
     }
 
     pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -204,8 +208,12 @@ impl Server {
         self.launch.folder.path().join(CONFIG)
     }
 
+    pub fn log_path(&self) -> PathBuf {
+        self.launch.log_path()
+    }
+
     pub fn log(&self) -> Result<String> {
-        Ok(fs::read_to_string(self.launch.log_path())?)
+        Ok(fs::read_to_string(self.log_path())?)
     }
 
     /// Runs the command again, as a service manager would after its end, and returns once the new keeper serves.

@@ -11,8 +11,10 @@ use standfast_loadtest::{Client, Server, wait_for};
 use crate::checkpoints::Folder;
 use crate::cluster_support::freeze;
 use crate::connections::{kill_gateway, raw_replies, request};
-use crate::operator::{add_tenant, command, operator};
+use crate::operator::{add_tenant, operator, set_limits};
 use crate::support::*;
+
+const HASTY: &str = "request_timeout = '100ms'\nclient_timeout = '1s'";
 
 fn scored(choices: usize, tokens: usize) -> Value {
     let fields = json!({"n": choices, "max_tokens": tokens, "ignore_eos": true, "seed": 1});
@@ -144,24 +146,59 @@ fn many_choices_do_not_lengthen_the_steps_that_a_quiet_tenant_waits_for() {
     assert!(rows >= 33.0 * 20.0 && rows / steps <= 8.0, "{rows} rows in {steps} steps");
 }
 
-#[test]
-fn a_tenant_that_leaves_much_output_unread_is_refused_until_it_reads() {
-    let server = serve(Folder::reciting(&[&"x".repeat(9000)]));
-    let [greedy, other] = ["greedy", "other"].map(|name| add_tenant(&server, name, json!({})));
-    // Each reply has 9 MB, which no socket's buffers take, and the bound is 16 MiB.
+/// Its token 2 has 9,000 bytes.
+fn wordy_server() -> Server {
+    let folder = Folder::reciting(&[&"x".repeat(9000)]);
+    model(&folder).config("limits.client_timeout = '1h'").unwrap().start().unwrap()
+}
+
+/// For a reply of 9 MB, which no socket's buffers take.
+fn ask_for_long_text(client: &Client, socket: &mut TcpStream) {
     let body = json!({"tokens": vec![2; 1000]}).to_string();
-    let head = format!("POST /detokenize HTTP/1.0\r\nAuthorization: Bearer {}", greedy.key);
+    let head = format!("POST /detokenize HTTP/1.0\r\nAuthorization: Bearer {}", client.key);
+    socket.write_all(format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).as_bytes()).unwrap();
+}
+
+#[test]
+fn a_tenant_that_leaves_much_output_unread_is_refused_until_it_reads_also_by_the_next_gateway() {
+    let server = wordy_server();
+    let [greedy, other] = ["greedy", "other"].map(|name| add_tenant(&server, name, json!({})));
+    // The bound is 16 MiB.
     let [first, _second] = [(); 2].map(|()| {
-        let mut socket = connect(&greedy, &format!("{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len()));
+        let mut socket = connect(&greedy, "");
+        ask_for_long_text(&greedy, &mut socket);
         assert_eq!(status_line(&mut socket), "HTTP/1.0 200");
         socket
     });
-    let refusal = greedy.post(TEXT, &short()).unwrap();
-    assert_error(&refusal, 503, "overloaded");
-    assert!(refusal.text.contains("unread"), "{}", refusal.text);
-    post(&other, &short());
+    let assert_refused = || {
+        let refusal = greedy.post(TEXT, &short()).unwrap();
+        assert_error(&refusal, 503, "overloaded");
+        assert!(refusal.text.contains("unread"), "{}", refusal.text);
+        post(&other, &short());
+    };
+    assert_refused();
+    kill_gateway(&server);
+    recoveries(&server, 1);
+    assert_refused();
     assert!(std::io::read_to_string(first).unwrap().len() > 9_000_000);
     post(&greedy, &short());
+}
+
+#[test]
+fn a_reply_from_the_tokenizer_that_is_not_read_in_time_is_dropped() {
+    let server = wordy_server();
+    let client = add_tenant(&server, "a", json!({"max_concurrent": 1}));
+    // It keeps the timeout for a standstill with which it was opened.
+    let mut unread = connect(&client, "HEAD /health HTTP/1.1\r\n\r\n");
+    unread.peek(&mut [0]).unwrap();
+    set_limits(&server, HASTY);
+    ask_for_long_text(&client, &mut unread);
+    let mut start = [0; 4096];
+    unread.read_exact(&mut start).unwrap();
+    assert!(String::from_utf8_lossy(&start).contains("HTTP/1.0 200"));
+    let is_free = || client.post("/detokenize", &json!({"tokens": [2]})).ok().filter(|reply| reply.status == 200);
+    wait_for("its place", is_free).unwrap();
+    assert!(std::io::read_to_string(unread).unwrap().len() < 8_000_000, "it was sent the whole reply");
 }
 
 #[test]
@@ -171,11 +208,10 @@ fn a_client_that_reads_too_slowly_is_dropped_although_it_keeps_reading() {
     let mut slow = connect(&server.client, &request("1.1", "Connection: close\r\n", &scored(16, 450)));
     assert_eq!(status_line(&mut slow), "HTTP/1.1 200");
     // Only now, so that a busy machine has had time to make it. The connection keeps its timeout for a standstill.
-    std::fs::write(server.config_path(), "limits = { request_timeout = '100ms', client_timeout = '1s' }").unwrap();
-    command(&server, &["reload"]);
+    set_limits(&server, HASTY);
     let read_a_little = || {
         slow.read_exact(&mut [0; 4096]).expect("it was sent the whole reply");
-        (server.metric("standfast_requests_open").unwrap() == 0.0).then_some(())
+        (server.metric("standfast_requests_open").ok()? == 0.0).then_some(())
     };
     wait_for("its slots to be freed", read_a_little).unwrap();
     let rest = std::io::read_to_string(slow).unwrap();
@@ -273,12 +309,8 @@ fn a_tenants_slow_work_leaves_an_encoder_to_the_others() {
     let schema = json!({"name": "slow", "schema": {"type": "object", "patternProperties": patterns}});
     let slow = with(&chat("a"), json!({"response_format": {"type": "json_schema", "json_schema": schema}}));
     let waiting = Vec::from_iter((0..4).map(|_| send_unread(&greedy, &slow)));
-    let gateway = server.pid(Role::Gateway).unwrap();
-    let is_checking = || {
-        let threads = std::fs::read_dir(format!("/proc/{gateway}/task")).ok()?.flatten();
-        threads.filter_map(|thread| std::fs::read(thread.path().join("children")).ok()).find(|pids| !pids.is_empty())
-    };
-    wait_for("a schema's check", is_checking).unwrap();
+    // Stopped, it cannot end before the other's request, however slow that is.
+    process::signal(wait_for("a schema's check", || schema_checker(&server)).unwrap(), Signal::STOP).unwrap();
     post(&other, &with(&short(), json!({"user": "x".repeat(9000)})));
     for socket in waiting {
         socket.set_nonblocking(true).unwrap();

@@ -1,5 +1,6 @@
 //! The real binary, with real processes and sockets.
 
+mod accepting;
 mod accounts;
 mod adoption;
 mod api;

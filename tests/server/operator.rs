@@ -32,6 +32,14 @@ pub fn fails(server: &Server, arguments: &[&str]) -> String {
     run(&server.state_dir(), arguments).unwrap_err()
 }
 
+/// Changes the limits of a server that has a configuration file. A short timeout that comes only now cannot strike the
+/// requests that set the scene.
+#[track_caller]
+pub fn set_limits(server: &Server, limits: &str) {
+    std::fs::write(server.config_path(), format!("[limits]\n{limits}")).unwrap();
+    command(server, &["reload"]);
+}
+
 pub fn admin_token(server: &Server) -> String {
     std::fs::read_to_string(server.state_dir().join("admin.token")).unwrap()
 }

@@ -1,9 +1,15 @@
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::{env, fs};
 
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use serde_json::{Value, json};
+use standfast_control::Role;
 use standfast_loadtest::{Client, Events, Launch, Reply, Server, TIMEOUT, wait_for};
+use standfast_sandbox::DRIVER_PATHS;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_standfast");
 pub const TINY: &str = "synthetic:tiny";
@@ -16,15 +22,41 @@ pub const EMBEDDINGS: &str = "/v1/embeddings";
 /// A limit for tests that freeze a process themselves.
 pub const PATIENT: &str = "hang_timeout = '1h'";
 
+/// Where servers keep their state: in memory, if there is room. A server refuses work once a sync has taken a second,
+/// as it can on a disk that other tests are writing to.
+pub fn quick_disk() -> PathBuf {
+    const MEMORY: &str = "/dev/shm";
+    let has_room = rustix::fs::statvfs(MEMORY).is_ok_and(|disk| disk.f_bavail * disk.f_frsize > 4 << 30);
+    // A GPU's sandbox must leave all of that folder to the driver.
+    if has_room && env::var_os(DRIVER_PATHS).is_none() { MEMORY.into() } else { env::temp_dir() }
+}
+
+/// No other test has it. It is below the ports that the kernel hands out, so that it stays free between two uses.
+pub fn free_port() -> u16 {
+    static NEXT: LazyLock<AtomicU16> = LazyLock::new(|| fastrand::u16(10_000..30_000).into());
+    let mut ports = std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed));
+    // It does not listen: another test's child could inherit it for a moment, and would then keep the port busy.
+    let can_bind = |&port: &u16| {
+        let socket = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None).unwrap();
+        net::sockopt::set_socket_reuseaddr(&socket, true).unwrap();
+        net::bind(&socket, &SocketAddr::from(([127, 0, 0, 1], port))).is_ok()
+    };
+    ports.find(can_bind).unwrap()
+}
+
+pub fn launch_of(program: impl AsRef<Path>) -> Launch {
+    Launch::with_folders_in(program.as_ref(), &quick_disk()).unwrap()
+}
+
 pub fn launch() -> Launch {
-    Launch::new(BINARY).unwrap()
+    launch_of(BINARY)
 }
 
 /// The command, after `prefix` in a script in `folder`.
 pub fn in_shell(folder: &Path, prefix: &str) -> Launch {
     // The launch's first argument names it.
-    std::fs::write(folder.join("serve"), format!("{prefix} exec {BINARY} serve \"$@\"")).unwrap();
-    Launch::new("sh").unwrap().in_folder(folder)
+    fs::write(folder.join("serve"), format!("{prefix} exec {BINARY} serve \"$@\"")).unwrap();
+    launch_of("sh").in_folder(folder)
 }
 
 pub fn model(source: &(impl AsRef<Path> + ?Sized)) -> Launch {
@@ -59,7 +91,7 @@ pub fn fixture(name: &str) -> PathBuf {
 }
 
 pub fn read_json(path: impl AsRef<Path>) -> Value {
-    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }
 
 /// `base`, with the fields of `changes` put over it.
@@ -75,7 +107,23 @@ pub fn chat(content: &str) -> Value {
 
 #[track_caller]
 pub fn wait_for_metric(server: &Server, series: &str, value: f64) {
-    wait_for(series, || (server.metric(series).unwrap() == value).then_some(())).unwrap();
+    wait_for(series, || (server.metric(series).ok()? == value).then_some(())).unwrap();
+}
+
+/// A gateway's lines are written by another thread, and a keeper's may follow what they tell of.
+#[track_caller]
+pub fn wait_for_log(server: &Server, text: &str) {
+    wait_for(text, || server.log().unwrap().contains(text).then_some(())).unwrap();
+}
+
+/// The gateway's child that is compiling a schema, if there is one.
+pub fn schema_checker(server: &Server) -> Option<u32> {
+    let threads = fs::read_dir(format!("/proc/{}/task", server.pid(Role::Gateway).unwrap())).unwrap().flatten();
+    let children: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
+    let is_checker = |pid: &&str| {
+        fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains("schema-checker"))
+    };
+    children.split_whitespace().find(is_checker).map(|pid| pid.parse().unwrap())
 }
 
 /// Waits until there are at least `count`, and gives the role and the cause of each.
@@ -137,6 +185,18 @@ pub fn route(body: &Value) -> &'static str {
 #[track_caller]
 pub fn post(client: &Client, body: &Value) -> Value {
     let reply = client.post(route(body), body).unwrap();
+    assert_eq!(reply.status, 200, "{}", reply.text);
+    reply.json
+}
+
+/// For a server whose files have been harmed. It rightly refuses work until it has mended them, and its processes
+/// notice the harm at different times, so `/ready` may still say 200 before a refusal.
+#[track_caller]
+pub fn post_once_mended(client: &Client, body: &Value) -> Value {
+    let attempt = || {
+        Some(client.post(route(body), body).unwrap()).filter(|reply| reply.json["error"]["code"] != "store_unavailable")
+    };
+    let reply = wait_for("the server to take work", attempt).unwrap();
     assert_eq!(reply.status, 200, "{}", reply.text);
     reply.json
 }

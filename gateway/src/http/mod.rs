@@ -23,7 +23,7 @@ use crate::api::{Cursor, DEFAULT_DIALECT, PendingReply};
 use crate::control::Control;
 use crate::engine::Engine;
 use crate::error::ApiError;
-use crate::transport::{Handler, Rejection, Request, Response, ResumeState, Service};
+use crate::transport::{Handler, Rejection, Request, Response, ResumeState, Service, TenantCounters};
 
 /// How long a browser may rely on the answer to its preflight request.
 const PREFLIGHT_MAX_AGE: Duration = Duration::from_mins(10);
@@ -68,6 +68,11 @@ impl Handler for HttpHandler {
 
     fn restore(&self, saved: <PendingReply as ResumeState>::Saved, cursor: Option<Cursor>) -> io::Result<PendingReply> {
         PendingReply::restore(&self.engine, saved, cursor)
+    }
+
+    fn tenant_counters(&self, tenant_id: u64) -> TenantCounters {
+        let tenant = self.admin.api.tenants.resources.of_id(tenant_id);
+        TenantCounters { connections: tenant.connections.clone(), unsent_bytes: tenant.unsent_bytes.clone() }
     }
 
     fn on_takeover_complete(&self) {

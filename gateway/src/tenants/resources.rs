@@ -25,7 +25,8 @@ const CORES_PER_BLOCKING_THREAD: usize = 4;
 pub struct ResourceTable {
     activity: Arc<Activity>,
     blocking_threads_each: usize,
-    tenants: Mutex<HashMap<String, Arc<TenantResources>>>,
+    /// By [`tenant_id`].
+    tenants: Mutex<HashMap<u64, Arc<TenantResources>>>,
 }
 
 pub struct TenantResources {
@@ -59,8 +60,12 @@ impl ResourceTable {
     }
 
     pub fn of(&self, tenant: &str) -> Arc<TenantResources> {
+        self.of_id(tenant_id(tenant))
+    }
+
+    pub fn of_id(&self, id: u64) -> Arc<TenantResources> {
         let mut tenants = self.tenants.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(known) = tenants.get(tenant) {
+        if let Some(known) = tenants.get(&id) {
             return Arc::clone(known);
         }
         // Unused entries are dropped only when the table would grow, which spreads the cost.
@@ -70,7 +75,7 @@ impl ResourceTable {
             });
         }
         let fresh = TenantResources {
-            pacer: Arc::new(Pacer::new(tenant_id(tenant), Arc::clone(&self.activity))),
+            pacer: Arc::new(Pacer::new(id, Arc::clone(&self.activity))),
             blocking_threads: Arc::new(Semaphore::new(self.blocking_threads_each)),
             connections: SharedCounter::default(),
             tokenizing: SharedCounter::default(),
@@ -79,7 +84,7 @@ impl ResourceTable {
             tokenizing_bytes: SharedCounter::default(),
             unchecked_bytes: SharedCounter::default(),
         };
-        Arc::clone(tenants.entry(tenant.into()).or_insert(Arc::new(fresh)))
+        Arc::clone(tenants.entry(id).or_insert(Arc::new(fresh)))
     }
 }
 

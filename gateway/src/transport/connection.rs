@@ -29,7 +29,7 @@ use super::exchange::{Exchange, HEAD_BYTES_MAX, State};
 use super::log::Stage;
 use super::permits::ConnectionPermit;
 use super::socket::LoggedSocket;
-use super::{Handler, Rejection, Request, Response, ResponseBody, ResumeState, Service, Transport};
+use super::{Handler, Rejection, Request, Response, ResponseBody, ResumeState, Service, TenantCounters, Transport};
 use crate::control::Control;
 use crate::counter::{CounterGuard, SharedCounter};
 
@@ -117,7 +117,13 @@ impl<R: ResumeState> HttpConnection<R> {
         }
         let peer = Owner::peer(peer);
         let (registration, evicted) = transport.permits.table.register(port, id, permit);
-        let (evicted, sending, repeating) = (Some(evicted), Sending::default(), Some(stage));
+        let mut sending = Sending::default();
+        if let Some(id) = socket.checkpoint().tenant.filter(|_| socket.has_unsent_output()) {
+            let TenantCounters { connections, unsent_bytes } = handler.tenant_counters(id);
+            let arrival = inherited.as_ref().map(|(_, admitted)| admitted.admitted_at());
+            sending = Sending { unsent_bytes: Some(unsent_bytes), arrival, held: vec![connections.hold(1)] };
+        }
+        let (evicted, repeating) = (Some(evicted), Some(stage));
         let mut this =
             Self { control, id, socket, service, timeout, peer, registration, evicted, sending, inherited, repeating };
         // Any other connection may be in the middle of a request or a reply, which its first poll will show.
@@ -137,7 +143,9 @@ impl<R: ResumeState> HttpConnection<R> {
     }
 
     async fn serve_requests(&mut self) -> io::Result<()> {
-        self.socket.flush().await?;
+        // What an earlier gateway has recorded and not sent.
+        self.flush().await?;
+        self.sending = Sending::default();
         while self.socket.checkpoint().stage != Stage::Closing {
             self.exchange().await?;
             // A client without a key that does not read its reply counts as idle, and so can be evicted.
@@ -235,10 +243,12 @@ impl<R: ResumeState> HttpConnection<R> {
     /// dropped.
     async fn flush(&mut self) -> io::Result<()> {
         let _unsent = self.sending.unsent_bytes.as_ref().map(|counter| counter.hold(self.socket.output_bytes()));
-        let Some(arrival) = self.sending.arrival else { return self.socket.flush().await };
+        // A tenant's reply that needs no admission is recorded whole, so this is its only flush.
+        let start = self.sending.arrival.or_else(|| self.sending.unsent_bytes.is_some().then(monotonic_now));
+        let Some(start) = start else { return self.socket.flush().await };
         let limits = self.control.limits();
         let allowed = limits.request_timeout.saturating_add(limits.client_timeout);
-        let left = allowed.saturating_sub(monotonic_now().saturating_sub(arrival));
+        let left = allowed.saturating_sub(monotonic_now().saturating_sub(start));
         tokio::time::timeout(left, self.socket.flush()).await?
     }
 

@@ -3,6 +3,9 @@
 //!
 //! The keeper and the active gateway put each connection in one queue, which the current standby reads. No message is
 //! needed when a connection ends: it is shut down then, which every holder sees.
+//!
+//! In the other direction the same pair of sockets is the *inbox*, which the active gateway reads. A connection goes
+//! there if the process that has accepted it might die with no gateway knowing of it.
 
 use std::collections::HashMap;
 use std::io;
@@ -22,7 +25,7 @@ const QUEUE: u64 = 0;
 const STOP: u64 = u64::MAX;
 
 pub struct Duplicates {
-    sender: Link,
+    sender: Arc<Link>,
     receiver: Link,
     /// By connection id, with the time at which each arrived.
     held: HashMap<u64, (Port, Connection, Instant)>,
@@ -39,7 +42,7 @@ impl DuplicateCollector {
         let (stop, watched) = (Arc::new(Notifier::new()?), epoll::create(CreateFlags::CLOEXEC)?);
         epoll::add(&watched, &receiver, EventData::new_u64(QUEUE), EventFlags::IN)?;
         epoll::add(&watched, &*stop, EventData::new_u64(STOP), EventFlags::IN)?;
-        let duplicates = Duplicates { sender, receiver, held: HashMap::new() };
+        let duplicates = Duplicates { sender: Arc::new(sender), receiver, held: HashMap::new() };
         let thread = thread::Builder::new().name("duplicates".into()).spawn(move || duplicates.collect(&watched))?;
         Ok(Self { stop, thread })
     }
@@ -54,6 +57,16 @@ impl Duplicates {
     /// The queue that the next standby reads.
     pub fn queue(&self) -> &Link {
         &self.sender
+    }
+
+    /// The end at which the inbox is written.
+    pub fn inbox(&self) -> &Link {
+        &self.receiver
+    }
+
+    /// The end at which the inbox is read.
+    pub fn inbox_reader(&self) -> Arc<Link> {
+        Arc::clone(&self.sender)
     }
 
     /// Queues a connection for the next standby. If the queue is full, the standby gets it from the next keeper.

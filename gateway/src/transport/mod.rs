@@ -39,6 +39,7 @@ pub use self::server::Server;
 use self::tls::Certificate;
 
 use crate::control::Control;
+use crate::counter::SharedCounter;
 
 pub type Request = hyper::Request<Incoming>;
 pub type Response = hyper::Response<ResponseBody>;
@@ -69,10 +70,18 @@ pub trait Handler {
         saved: <Self::Reply as ResumeState>::Saved,
         cursor: Option<<Self::Reply as ResumeState>::Cursor>,
     ) -> io::Result<Self::Reply>;
+    /// For the id that [`Exchange::note_caller`] was given, in this gateway or an earlier one.
+    fn tenant_counters(&self, tenant_id: u64) -> TenantCounters;
     /// All connections of the earlier gateway have arrived.
     fn on_takeover_complete(&self);
     /// Called at each heartbeat.
     fn on_tick(&self);
+}
+
+/// What a connection counts against while it sends a tenant's reply.
+pub struct TenantCounters {
+    pub connections: SharedCounter,
+    pub unsent_bytes: SharedCounter,
 }
 
 /// What the application needs to answer a request that it has admitted, without reading the request again.

@@ -86,6 +86,7 @@ impl<H: Handler> Server<H> {
         duplicates: Duplicates,
         on_inherited: impl FnOnce(),
     ) -> io::Result<()> {
+        let inbox = watch(duplicates.inbox_reader(), Interest::READABLE)?;
         self.duplicates = Some(duplicates);
         let (transport, mut beats) = (Arc::clone(&self.transport), interval(BEAT_INTERVAL));
         beats.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -118,6 +119,9 @@ impl<H: Handler> Server<H> {
                         keeper.handoff.offer(connection.id);
                     }
                     self.serve(connection, port, Blame::default());
+                }
+                received = inbox.async_io(Interest::READABLE, |inbox| inbox.try_receive()) => {
+                    received?.into_iter().for_each(|(message, handles)| self.receive_from_inbox(message, handles));
                 }
                 () = client_waits(watched.as_ref()), if !is_accepting && accept_deadline.is_none() => {
                     self.keeper.iter_mut().for_each(|keeper| keeper.accept_deadline = Some(Instant::now() + ACCEPT_TIMEOUT));
@@ -158,8 +162,8 @@ impl<H: Handler> Server<H> {
         match message {
             ConnectionHandoff::Connection { id, .. } if self.connections.contains_key(&id) => {}
             ConnectionHandoff::Connection { id, port, blame } => match Connection::from_handles(id, handles) {
-                // Its duplicate may have been resumed and finished meanwhile.
-                Ok(connection) if !self.has_inherited && connection.has_ended() => self.release(id),
+                // It may have come as a duplicate or through the inbox, and have been finished meanwhile.
+                Ok(connection) if connection.has_ended() => self.release(id),
                 Ok(connection) => {
                     // The keeper also sends it to the standby, but may be slower than the first reply.
                     let duplicates = self.duplicates.as_ref().filter(|_| self.has_inherited);
@@ -173,6 +177,19 @@ impl<H: Handler> Server<H> {
             },
             ConnectionHandoff::Complete => self.finish_inheriting(),
             ConnectionHandoff::Release { .. } => {}
+        }
+    }
+
+    /// Most are known already, since their accepter is alive.
+    fn receive_from_inbox(&mut self, message: ConnectionHandoff, handles: Handles) {
+        if let ConnectionHandoff::Connection { id, port, blame } = message
+            && !self.connections.contains_key(&id)
+            && let Ok(connection) = Connection::from_handles(id, handles)
+            && !connection.has_ended()
+        {
+            self.duplicates.iter().for_each(|duplicates| duplicates.send(port, &connection));
+            self.keeper.iter_mut().for_each(|keeper| keeper.handoff.offer(id));
+            self.serve(connection, port, blame);
         }
     }
 
@@ -248,18 +265,18 @@ async fn end_of_drain(control: &Control) {
     sleep(ABORT_GRACE).await;
 }
 
-/// Accepts a connection, and at once sends duplicates to the standby and the keeper. Also returns whether both have
-/// them.
+/// Accepts a connection, and at once sends duplicates to the standby and the keeper. Also returns whether the keeper
+/// has got one. Another goes to the inbox, since a successor may have taken over before they are sent.
 async fn accept(
     listeners: Option<&[AsyncFd<Arc<TcpListener>>; 2]>,
     duplicates: Option<&Duplicates>,
     to_keeper: Option<Arc<Link>>,
 ) -> (Port, Connection, bool) {
     let Some([public, admin]) = listeners else { return pending().await };
-    let links: Vec<_> = duplicates.map(Duplicates::queue).into_iter().chain(to_keeper.as_deref()).collect();
+    let links = [duplicates.map(Duplicates::inbox), duplicates.map(Duplicates::queue), to_keeper.as_deref()];
     let accept = |listener: &TcpListener, port| {
         let message = |id| ConnectionHandoff::Connection { id, port, blame: Blame::default() };
-        Connection::accept_and_send(listener, &links, message).map(|(new, sent)| (port, new, sent == 2))
+        Connection::accept_and_send(listener, links, None, message).map(|(new, [.., is_sent])| (port, new, is_sent))
     };
     loop {
         let accepted = tokio::select! {

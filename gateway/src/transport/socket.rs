@@ -95,6 +95,10 @@ impl<C: ResumeCursor> LoggedSocket<C> {
         self.output.len()
     }
 
+    pub fn has_unsent_output(&self) -> bool {
+        self.flushed_bytes < self.output.len()
+    }
+
     /// The id is recorded with the next checkpoint.
     pub fn note_tenant(&mut self, id: u64) {
         self.checkpoint.tenant = Some(id);
@@ -145,7 +149,7 @@ impl<C: ResumeCursor> LoggedSocket<C> {
     }
 
     pub async fn flush(&mut self) -> io::Result<()> {
-        while self.flushed_bytes < self.output.len() {
+        while self.has_unsent_output() {
             let write = |connection: &Arc<Connection>| (&connection.socket).write(&self.output[self.flushed_bytes..]);
             self.flushed_bytes += self.connection.async_io(Interest::WRITABLE, write).await?;
         }

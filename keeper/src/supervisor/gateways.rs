@@ -16,7 +16,8 @@ use crate::process::failover::FailoverPair;
 use crate::process::fd_store::{FdStore, USAGE};
 use crate::process::supervised::SupervisedProcess;
 
-/// Both ends of the queue in which the standby gateway gets the connections.
+/// Both ends of the queue in which the standby gateway gets the connections. In the other direction it is the active
+/// gateway's inbox.
 const DUPLICATES: &str = "gateway/duplicates";
 
 pub struct Gateways {
@@ -50,6 +51,7 @@ impl Gateways {
             acceptor: Acceptor::start(
                 listeners,
                 duplicates.take(handle::DUPLICATES_SENDER)?,
+                duplicates.take(handle::DUPLICATES_RECEIVER)?,
                 settings.connections.total,
             )?,
             settings,

@@ -1,6 +1,6 @@
 //! The clients, which send the cases over and over and judge each reply.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -23,8 +23,6 @@ pub struct Target {
     run: Mutex<Arc<Run>>,
     /// Whether each stream has yet to get something.
     waiting: Vec<AtomicBool>,
-    /// How many new connections may still be reset.
-    resets: AtomicUsize,
     is_over: AtomicBool,
 }
 
@@ -56,8 +54,6 @@ pub struct Reply {
 pub enum Ending {
     Complete,
     HungUp,
-    /// Its connection was lost with the process that had just accepted it.
-    Reset,
     /// It came too late for a draining server.
     Refused,
     /// A drain's timeout has ended it, with an error that says so.
@@ -68,7 +64,7 @@ pub enum Ending {
 impl Target {
     pub fn new(url: &str, streams: usize) -> Self {
         let waiting = (0..streams).map(|_| AtomicBool::new(true)).collect();
-        Self { run: Mutex::new(Run::new(url)), waiting, resets: AtomicUsize::new(0), is_over: AtomicBool::new(false) }
+        Self { run: Mutex::new(Run::new(url)), waiting, is_over: AtomicBool::new(false) }
     }
 
     /// From now on, each stream counts as waiting until it gets something.
@@ -78,19 +74,6 @@ impl Target {
 
     pub fn waiting_streams(&self) -> usize {
         self.waiting.iter().filter(|waits| waits.load(Ordering::Relaxed)).count()
-    }
-
-    /// A process that dies just after accepting a connection takes that one with it, unread.
-    pub fn allow_a_reset(&self) {
-        self.resets.fetch_add(1, Ordering::Relaxed);
-    }
-
-    pub fn allow_no_resets(&self) {
-        self.resets.store(0, Ordering::Relaxed);
-    }
-
-    fn take_reset(&self) -> bool {
-        self.resets.try_update(Ordering::Relaxed, Ordering::Relaxed, |left| left.checked_sub(1)).is_ok()
     }
 
     pub fn draining(&self, drain: Fault) {
@@ -150,8 +133,7 @@ pub async fn run(
                 let on_chunk =
                     || target.waiting.get(index).into_iter().for_each(|waits| waits.store(false, Ordering::Relaxed));
                 let received = connection.send(&expected.body, hang_up, on_chunk).await;
-                let is_new = !is_kept || replies.last().is_none_or(|last: &Reply| last.ending != Ending::Complete);
-                let ending = ending(&received, run.drain.get().copied(), || is_new && target.take_reset());
+                let ending = ending(&received, run.drain.get().copied());
                 let events = received.events.iter().map(|(_, event)| event.as_str());
                 let has_tokens = |count: &usize| case.tokens_sent.get(*count).is_none_or(|sent| *sent.start() > 0);
                 let counted = received.events.iter().zip(1..).filter(|(_, count)| !is_streamed || has_tokens(count));
@@ -168,7 +150,7 @@ pub async fn run(
                 });
                 match ending {
                     Ending::Complete => usual = sent.elapsed(),
-                    Ending::HungUp | Ending::Reset => {}
+                    Ending::HungUp => {}
                     // A server that has gone would otherwise be asked thousands of times a second.
                     Ending::Failed(_) => sleep(Duration::from_millis(100)).await,
                     // Its port is free now, and may soon be another program's.
@@ -186,14 +168,13 @@ pub async fn run(
 }
 
 /// A drain may turn a request away. Once it has admitted one, only its timeout may end that, and with an error.
-fn ending(received: &Received, drain: Option<Fault>, may_be_reset: impl FnOnce() -> bool) -> Ending {
+fn ending(received: &Received, drain: Option<Fault>) -> Ending {
     let is_admitted = received.id.as_ref().is_some_and(|id| id.starts_with("cmpl-"));
     let is_shutdown = |error: &str| error.contains("\"shutting_down\"");
     match &received.end {
         End::Whole => Ending::Complete,
         End::HungUp => Ending::HungUp,
         End::Broken(_) if drain.is_some() && received.id.is_none() => Ending::Refused,
-        End::Broken(_) if received.id.is_none() && may_be_reset() => Ending::Reset,
         End::Error(error) if drain.is_some() && !is_admitted && is_shutdown(error) => Ending::Refused,
         End::Error(error) if drain == Some(Fault::DrainTimeout) && is_shutdown(error) => Ending::Cut,
         End::Error(cause) | End::Broken(cause) => {
@@ -213,7 +194,7 @@ fn expected_bill(
     let sent = case.tokens_sent.get(received.events.len()).filter(|_| is_streamed).cloned().unwrap_or(0..=0);
     let completion_tokens = match &received.end {
         End::Whole => Some(all..=all),
-        _ if matches!(ending, Ending::Refused | Ending::Reset) => None,
+        _ if *ending == Ending::Refused => None,
         End::Error(_) if received.events.is_empty() && !is_streamed => None,
         End::Error(_) => Some(sent),
         // More may have been on its way.
@@ -238,7 +219,7 @@ mod tests {
         let ending = |id: Option<&str>, end, drain| {
             let mut received = Received::default();
             (received.id, received.end) = (id.map(String::from), end);
-            ending(&received, drain, || false)
+            ending(&received, drain)
         };
         let (reset, shutdown) = (|| End::Broken("reset".into()), || End::Error(r#""code":"shutting_down""#.into()));
         assert_eq!(ending(None, reset(), Some(Fault::Drain)), Ending::Refused);

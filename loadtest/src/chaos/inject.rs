@@ -14,7 +14,7 @@ use crate::process::{self, Signal};
 use crate::{Client, Server};
 
 /// A server that has not recovered by then has failed.
-const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
+pub const RECOVERY_TIMEOUT: Duration = Duration::from_secs(60);
 const POLL_PAUSE: Duration = Duration::from_millis(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 

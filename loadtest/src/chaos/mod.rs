@@ -75,12 +75,12 @@ pub struct Outcome {
 pub struct Counts {
     pub completed: usize,
     pub hung_up: usize,
-    /// Unread, by the death of the process that had just accepted it.
-    pub reset: usize,
     /// By a drain.
     pub refused: usize,
     pub cut: usize,
     pub failed: usize,
+    /// Those of the failed that got no byte of a reply.
+    pub reset: usize,
     pub wrong: usize,
     pub bills: usize,
     pub wrong_bills: usize,
@@ -134,7 +134,7 @@ pub fn run(server: &mut Server, plan: &Plan) -> Result<Outcome> {
         target.finish();
         (runner, end, load.join().expect("the clients do not panic"))
     });
-    let (logs, inspection) = (logs?, runner.and_then(|()| inspect(server).context("after the last round")));
+    let (logs, inspection) = (logs?, runner.and_then(|()| inspect(server, before).context("after the last round")));
     let windows = windows(&record, &logs, start, end);
     Ok(judge(plan.seed, logs, windows, before, inspection))
 }
@@ -155,8 +155,13 @@ fn footprint_at_rest(server: &Server) -> Result<Footprint> {
     Ok(footprint)
 }
 
-fn inspect(server: &Server) -> Result<Inspection> {
-    let (footprint, status) = (footprint_at_rest(server)?, server.status()?);
+fn inspect(server: &Server, before: Footprint) -> Result<Inspection> {
+    // A process that the machine holds up closes its handles late. Only what stays is a leak.
+    let (start, mut footprint) = (Instant::now(), footprint_at_rest(server)?);
+    while footprint.descriptors > before.descriptors && start.elapsed() < inject::RECOVERY_TIMEOUT {
+        footprint = footprint_at_rest(server)?;
+    }
+    let status = server.status()?;
     let mut bills = ledger::read(&inject::operator(server)?)?;
     bills.retain(|bill| bill.tenant != REFERENCE);
     let has_loaded_again = status.models.iter().any(|model| model.loads != 1);
@@ -209,13 +214,14 @@ fn judge(
     }));
 
     let count = |ending| replies.iter().filter(|reply| reply.ending == ending).count();
+    let is_reset = |reply: &&&Reply| matches!(reply.ending, Ending::Failed(_)) && reply.expected_bill.id.is_none();
     let counts = Counts {
         completed: count(Ending::Complete),
         hung_up: count(Ending::HungUp),
-        reset: count(Ending::Reset),
         refused: count(Ending::Refused),
         cut: count(Ending::Cut),
         failed: failures.len(),
+        reset: replies.iter().filter(is_reset).count(),
         wrong: differences.len(),
         bills: inspection.as_ref().map_or(0, |inspection| inspection.bills.len()),
         wrong_bills: mismatches.len(),
@@ -265,12 +271,11 @@ impl Inspection {
 
 impl Counts {
     fn summary(&self, faults: usize) -> String {
-        let Self { completed, hung_up, reset, refused, cut, failed, wrong, bills, wrong_bills } = self;
+        let Self { completed, hung_up, refused, cut, failed, wrong, bills, wrong_bills, .. } = self;
         let drained =
             if refused + cut > 0 { format!(" Drains refused {refused} and cut {cut}.") } else { String::new() };
-        let reset = if *reset > 0 { format!(", {reset} reset unread") } else { String::new() };
         format!(
-            "{faults} faults. {completed} replies completed, {failed} failed, {wrong} wrong, {hung_up} left early{reset}.\
+            "{faults} faults. {completed} replies completed, {failed} failed, {wrong} wrong, {hung_up} left early.\
              {drained} {bills} bills, {wrong_bills} wrong."
         )
     }

@@ -97,7 +97,7 @@ impl<'a> FaultRunner<'a> {
         // As planned, until it is known better.
         let start = Instant::now();
         record.rounds.push(steps.iter().map(|step| (step.fault, start + step.delay)).collect());
-        let injected = round.inject_all(|fault| self.prepare_fault(fault, server, steps.len() == 1))?;
+        let injected = round.inject_all(|fault| self.prepare_fault(fault, server))?;
         record.rounds.pop();
         record.rounds.push(injected);
 
@@ -121,17 +121,10 @@ impl<'a> FaultRunner<'a> {
             let waiting = self.target.waiting_streams();
             ensure!(waiting == 0, "{waiting} get nothing");
             Ok(())
-        })?;
-        self.target.allow_no_resets();
-        Ok(())
+        })
     }
 
-    fn prepare_fault(&self, fault: Fault, server: &Server, is_alone: bool) -> Result<()> {
-        // The gateway accepts connections only while there is no keeper.
-        let is_gateways = matches!(fault, Fault::KillGateway | Fault::StopGateway) && !is_alone;
-        if is_gateways || matches!(fault, Fault::KillKeeper | Fault::StopKeeper) {
-            self.target.allow_a_reset();
-        }
+    fn prepare_fault(&self, fault: Fault, server: &Server) -> Result<()> {
         match fault {
             Fault::KillExecutor | Fault::StopExecutor if self.plan.breaks_recovery => inject::lose_kv_pages(server),
             Fault::Reload => self.edit(server, |config| config.reloads += 1),

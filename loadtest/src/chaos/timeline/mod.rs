@@ -27,7 +27,6 @@ pub struct Window {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Incident {
     Drained,
-    Reset,
     Failed,
     Wrong,
 }
@@ -79,7 +78,6 @@ impl Incident {
             _ if reply.difference.is_some() => Some(Self::Wrong),
             Ending::Failed(_) => Some(Self::Failed),
             Ending::Refused | Ending::Cut => Some(Self::Drained),
-            Ending::Reset => Some(Self::Reset),
             Ending::Complete | Ending::HungUp => None,
         };
         let mut all = Vec::from_iter(log.replies.iter().filter_map(|reply| Some((of(reply)?, reply.ended_ms))));
@@ -91,7 +89,6 @@ impl Incident {
     fn names(self) -> (&'static str, char) {
         match self {
             Self::Drained => ("refused or cut by a drain", '/'),
-            Self::Reset => ("new connection reset unread", 'r'),
             Self::Failed => ("failed request", '!'),
             Self::Wrong => ("wrong reply", 'X'),
         }

@@ -259,7 +259,6 @@ impl Shape {
 fn colour(incident: Incident) -> RGBColor {
     match incident {
         Incident::Drained => RGBColor(130, 80, 223),
-        Incident::Reset => RGBColor(191, 57, 137),
         Incident::Failed => BLACK,
         Incident::Wrong => BAD,
     }
