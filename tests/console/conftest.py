@@ -26,6 +26,10 @@ class Server:
     def start(self, admin_address):
         command = [os.environ["STANDFAST"], "serve", "--model", MODEL, "--device", "cpu", "--threads", "1"]
         command += ["--listen", "127.0.0.1:0", "--admin-listen", admin_address, "--state-dir", self.state_dir]
+        # A reply without an end must outlast its test, and so must the processes that have lost their keeper.
+        config = self.state_dir / "standfast.toml"
+        config.write_text('cpu_kernels = "portable"\nlimits.keeper_grace = "1h"\n')
+        command += ["--config", config]
         self.command = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
         banner = ""
         while "\ncurl " not in banner:

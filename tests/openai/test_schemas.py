@@ -55,8 +55,12 @@ def test_a_hundred_answers_validate_and_kills_inside_them_change_no_byte(server)
             value = json.loads("".join(content or "" for content, _ in events))
             jsonschema.validate(value, SCHEMAS[subject], format_checker=jsonschema.FormatChecker())
 
+        # An answer may be over before a kill comes, so there are further rounds until enough have been hit.
         inside = 0
-        for first in range(0, len(CASES), 10):
+        for sent in range(0, 10 * len(CASES), 10):
+            if sent >= len(CASES) and inside >= 100:
+                break
+            first = sent % len(CASES)
             begun = queue.Queue()
             answers = [
                 pool.submit(answer, server, *case, lambda begun=begun: begun.put(1))

@@ -70,7 +70,7 @@ fn a_key_ends_when_it_expires_or_is_revoked_also_for_a_standby_that_has_slept_th
 
 #[test]
 fn a_tenant_can_be_added_before_the_first_start_and_lets_the_server_listen_anywhere() {
-    let folder = tempfile::tempdir().unwrap();
+    let folder = tempfile::tempdir_in(quick_disk()).unwrap();
     let state = folder.path().join("new");
     run(&state, &["tenant", "add", "early"]).unwrap();
     let key = run(&state, &["key", "issue", "early"]).unwrap();
@@ -181,7 +181,7 @@ fn a_lost_spool_loses_no_bill_and_a_lost_store_does_not_open_the_server() {
     let mut server = serve(TINY);
     let client = add_tenant(&server, "a", json!({}));
     fs::remove_file(server.state_dir().join("usage.spool")).unwrap();
-    post(&client, &short());
+    post_once_mended(&client, &short());
     stop(&mut server);
     assert_eq!(command_json(&server, &["usage"])["tenants"]["a"]["requests"], 1);
     fs::remove_file(server.state_dir().join("standfast.db")).unwrap();

@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use standfast_control::{FORMAT, Role};
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Events, Launch, Server, wait_for};
+use standfast_loadtest::{Events, Server, wait_for};
 
 use crate::checkpoints::Folder;
 use crate::support::*;
@@ -36,14 +36,25 @@ fn kill_keeper(server: &Server) {
     wait_for("the keeper's end", || (!process::is_alive(keeper)).then_some(())).unwrap();
 }
 
+/// The stream keeps the old processes in their drain until the new keeper has found them at it.
+fn run_again_during_drain(server: &mut Server, endless: Events) {
+    let log = server.log_path();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let is_found = || fs::read_to_string(&log).unwrap().contains("they were shutting down");
+            wait_for("the drain to be found", || is_found().then_some(())).unwrap();
+            drop(endless);
+        });
+        server.run_again().unwrap();
+    });
+}
+
 /// Its checkpoint has been deleted.
 fn serve_from(binary: &Path, limits: &str) -> Server {
     let folder = Folder::tiny_llama();
     folder.edit("config.json", json!({"max_position_embeddings": 4096}));
-    let launch = Launch::new(binary)
-        .unwrap()
-        .args(["--cpu-kernels", "portable", "--threads", "1", "--model"])
-        .args([folder.as_ref()]);
+    let launch =
+        launch_of(binary).args(["--cpu-kernels", "portable", "--threads", "1", "--model"]).args([folder.as_ref()]);
     launch.config(format!("[limits]\n{limits}")).unwrap().start().unwrap()
 }
 
@@ -166,10 +177,8 @@ fn a_keeper_that_dies_in_a_drain_is_followed_by_a_fresh_server() {
     process::signal(server.keeper_pid(), Signal::TERM).unwrap();
     wait_for("the port to close", || std::net::TcpStream::connect(&address).err()).unwrap();
     kill_keeper(&server);
-    drop(endless);
-    server.run_again().unwrap();
+    run_again_during_drain(&mut server, endless);
     check();
-    assert!(server.log().unwrap().contains("they were shutting down"));
     post(&server.client, &json!({"prompt": "a", "max_tokens": 1}));
 }
 
@@ -253,12 +262,18 @@ fn signals_in_the_middle_of_upgrades_are_heeded_and_drop_no_stream() {
         process::signal(keeper, Signal::USR2).unwrap();
         thread::sleep(Duration::from_micros(rng.u64(..3000)));
     }
-    // One that comes in the very instant before the old program ends is lost with it.
+    // One that comes in the very instant before the old program ends is lost with it. A second would stop the server
+    // at once, so it is sent only if the keeper has heeded many later signals and is still not draining.
+    let count = |text| server.log().unwrap().matches(text).count();
+    let mut reloads_at_term = None;
     wait_for("the drain", || {
-        let is_draining = server.log().unwrap().contains("finishing the replies");
-        if !is_draining {
+        let (reloads, is_draining) = (count("is reloaded"), count("finishing the replies") > 0);
+        if !is_draining && reloads_at_term.is_none_or(|before| reloads > before + 10) {
             process::signal(keeper, Signal::TERM).unwrap();
-            thread::sleep(Duration::from_secs(3));
+            reloads_at_term = Some(reloads);
+        } else if !is_draining {
+            let _ = process::signal(keeper, Signal::HUP);
+            thread::sleep(Duration::from_millis(100));
         }
         is_draining.then_some(())
     })
@@ -280,14 +295,8 @@ fn processes_that_were_sent_away_are_not_adopted_afterwards() {
     // It is closed once the gateway drains.
     idle.read_to_end(&mut Vec::new()).unwrap();
     other.kill().and_then(|()| other.wait()).unwrap();
-    thread::scope(|scope| {
-        scope.spawn(|| {
-            thread::sleep(Duration::from_millis(500));
-            drop(endless);
-        });
-        server.run_again().unwrap();
-    });
-    assert!(!pids.into_iter().any(process::is_alive) && server.log().unwrap().contains("they were shutting down"));
+    run_again_during_drain(&mut server, endless);
+    assert!(!pids.into_iter().any(process::is_alive));
 }
 
 #[test]

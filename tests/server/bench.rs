@@ -178,8 +178,8 @@ fn a_server_that_is_down_or_mute_is_reported_without_playing_out_the_trace() {
     let (_file, trace) = file("timestamp_s,input_length,output_length\n0,5,5\n86400,5,5");
     let mute = Mock::start(|_| Response::Stalled(String::new()));
     // Nothing can listen on port 0.
-    for (url, cause) in [("127.0.0.1:0", "cannot connect"), (&mute.url, "timeout")] {
-        let flags = format!("--url {url} --trace {trace} --timeout 200ms");
+    for (url, timeout, cause) in [("127.0.0.1:0", "5m", "cannot connect"), (&mute.url, "200ms", "timeout")] {
+        let flags = format!("--url {url} --trace {trace} --timeout {timeout}");
         let report = report(&flags);
         assert_eq!((counts(&report), causes(&report)), ([0, 2], vec![(cause, 2)]));
         let Outcome { output, errors, .. } = bench(&flags);
@@ -210,19 +210,22 @@ fn each_way_to_fail_is_told_apart() {
     let finish = || event(json!({"choices": [{"finish_reason": "stop"}]}));
     let mock = Mock::with_model(json!({"id": "first"}), move |call| match call.key.as_str() {
         "k-cut" => Response::Cut(piece()),
-        "k-stall" => Response::Stalled(piece()),
+        "k-stall" if call.is_load() => Response::Stalled(piece()),
         "k-early" => Response::Whole(200, piece() + "data: [DONE]\n\n"),
         "k-error" => Response::Whole(200, piece() + &event(json!({"error": {"message": "lost"}}))),
         // These two are untidy, but complete.
         "k-linger" => Response::Stalled(piece() + &finish() + "data: [DONE]\n\n"),
         _ => Response::Whole(200, piece() + finish().trim_end()),
     });
-    let keys = ["terse", "linger", "cut", "stall", "early", "error"].map(|name| format!("--tenant {name}=k-{name}"));
-    let report = report(&format!("--url {} --requests 6 --warmup 0 --timeout 3s {}", mock.url, keys.join(" ")));
+    let keys = ["terse", "linger", "cut", "early", "error"].map(|name| format!("--tenant {name}=k-{name}"));
+    // By itself, so that the others have no short timeout.
+    let stalled = report(&format!("--url {} --requests 1 --warmup 0 --timeout 1s --key k-stall", mock.url));
+    assert_eq!((counts(&stalled), causes(&stalled)), ([0, 1], vec![("timeout", 1)]));
+    let report = report(&format!("--url {} --requests 5 --warmup 0 {}", mock.url, keys.join(" ")));
     let causes: Vec<_> = report["tenants"].as_array().unwrap().iter().map(|tenant| causes(tenant).pop()).collect();
-    let failures = ["transport error", "timeout", "unfinished stream", "error event"].map(|cause| Some((cause, 1)));
+    let failures = ["transport error", "unfinished stream", "error event"].map(|cause| Some((cause, 1)));
     assert_eq!(causes, [&[None, None][..], &failures].concat());
-    assert_eq!((counts(&report), &report["output_tokens"]), ([2, 4], &json!(2)));
+    assert_eq!((counts(&report), &report["output_tokens"]), ([2, 3], &json!(2)));
 }
 
 #[test]

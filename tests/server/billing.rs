@@ -148,18 +148,25 @@ fn a_gateway_that_dies_at_any_write_of_a_bill_leaves_the_budget_exact() {
 
 #[test]
 fn a_hang_up_pays_for_what_was_made_a_timeout_for_what_was_sent_and_a_refusal_for_nothing() {
-    let server = serve_slowly("max_running = 1\nqueue_timeout = '200ms'\nrequest_timeout = '2s'");
+    let server = serve_slowly("max_running = 1");
     let client = add_tenant(&server, "a", json!({}));
-    let timed_out = stream(&client, &counted());
+    let mut leaver = stream(&client, &with(&endless(), json!({"return_token_ids": true})));
+    leaver.nth(10).unwrap().unwrap();
+    set_limits(&server, "max_running = 1\nqueue_timeout = '200ms'");
     assert_error(&client.post(TEXT, &short()).unwrap(), 503, "queue_timeout");
     assert_error(&client.post(TEXT, &json!({})).unwrap(), 400, "invalid_value");
-    let events = drain(timed_out);
+    drop(leaver);
+    wait_for_metric(&server, "standfast_requests_open", 0.0);
+
+    set_limits(&server, "max_running = 1");
+    let mut timed_out = stream(&client, &counted());
+    let start: Vec<_> = timed_out.by_ref().take(5).map(Result::unwrap).collect();
+    set_limits(&server, "max_running = 1\nrequest_timeout = '200ms'");
+    let events = [start, drain(timed_out)].concat();
     assert_ends_in_error(&events, "request_timeout");
-    stream(&client, &with(&endless(), json!({"return_token_ids": true}))).nth(10).unwrap().unwrap();
-    wait_for_metric(&server, "standfast_requests_running", 0.0);
 
     let rows = ledger(&server);
-    let [failed, hung_up] = &rows[..] else { panic!("{rows:?}") };
+    let [hung_up, failed] = &rows[..] else { panic!("{rows:?}") };
     assert_eq!((&failed["outcome"], tokens(&failed["id"], failed)), (&json!("failed"), sent(&events)));
     let (prompt, completion) = tokens(&hung_up["id"], hung_up).1;
     assert!(hung_up["outcome"] == "hung_up" && prompt >= 9 && completion >= 10, "{hung_up}");
@@ -171,6 +178,7 @@ fn a_drain_bills_the_tokens_that_went_out_against_the_budget_and_nothing_for_an_
     let key = issue_key(&server, "a", json!({}));
     let client = server.client.with_key(&key);
     let mut unstreamed = send_unread(&client, &endless());
+    wait_for_metric(&server, "standfast_requests_open", 1.0);
     // Once it has said five letters, it always holds the last five back, in case the stop string follows.
     let held = with(&endless(), json!({"prompt": [1, 2], "logit_bias": {"97": 100}, "stop": "aaaaab"}));
     let [(mut choices, mut counted), (mut letters, mut held)] =
@@ -217,7 +225,7 @@ fn a_long_unstreamed_reply_is_made_no_further_than_its_stop_string_and_is_paid_f
 fn a_stream_whose_node_is_lost_is_billed_as_far_as_it_came() {
     let token = Token::new(SECRET);
     let worker = token.worker(TINY).start().unwrap();
-    let front = token.front(TINY, &[&worker]).config("limits.reissue_timeout = '200ms'").unwrap().start().unwrap();
+    let front = token.front_with(TINY, &[&worker], "limits.reissue_timeout = '200ms'").start().unwrap();
     nodes(&front, 1, 0);
     let mut events = stream(&add_tenant(&front, "a", json!({})), &counted());
     let start: Vec<_> = events.by_ref().take(20).map(Result::unwrap).collect();

@@ -10,7 +10,7 @@ use standfast_loadtest::wait_for;
 use crate::support::*;
 
 fn chaos(arguments: &str) -> Output {
-    Command::new(BINARY).arg("chaos").args(arguments.split(' ')).output().unwrap()
+    Command::new(BINARY).arg("chaos").args(arguments.split(' ')).env("TMPDIR", quick_disk()).output().unwrap()
 }
 
 #[track_caller]
@@ -20,19 +20,20 @@ fn outcome(arguments: &str) -> Value {
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
-/// What it prints, its errors, and its picture.
-fn drawn(arguments: &str, exit_code: i32) -> [String; 3] {
+/// Whether it has passed, with what it prints, its errors, and its picture.
+fn drawn(arguments: &str) -> (bool, [String; 3]) {
     let folder = tempfile::tempdir().unwrap();
     let picture = folder.path().join("chaos.svg");
     let output = chaos(&format!("{arguments} --svg {}", picture.display()));
     let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert_eq!(output.status.code(), Some(exit_code), "{text}{errors}");
-    [text, errors, std::fs::read_to_string(picture).unwrap()]
+    assert!(matches!(output.status.code(), Some(0 | 1)) && picture.exists(), "{text}{errors}");
+    (output.status.success(), [text, errors, std::fs::read_to_string(picture).unwrap()])
 }
 
 #[test]
 fn every_kind_of_fault_is_survived_and_drawn() {
-    let [text, _, picture] = drawn("--seed 1 --faults 10 --every 200ms --tokens 60", 0);
+    let (has_passed, [text, errors, picture]) = drawn("--seed 1 --faults 10 --every 200ms --tokens 60");
+    assert!(has_passed, "{text}{errors}");
     for row in ["none (control)", "E  kill executor", "k  stop keeper", "U  upgrade", "M  replace model", "stream 4"] {
         assert!(text.contains(row), "{row} in {text}");
     }
@@ -68,9 +69,12 @@ fn soak_a_thousand_faults_two_at_once() {
 
 #[test]
 fn a_broken_recovery_is_caught_and_looks_failed() {
-    let [text, errors, picture] = drawn("--seed 3 --faults 3 --every 200ms --only kill-executor --break-recovery", 1);
+    // Nothing is broken if each fault finds the executor between requests.
+    let run = || Some(drawn("--seed 3 --faults 3 --every 200ms --only kill-executor --break-recovery"));
+    let (_, [text, errors, picture]) = wait_for("a failure", || run().filter(|(has_passed, _)| !has_passed)).unwrap();
     assert!(errors.contains("wrong replies: ") && errors.contains("--seed 3"), "{errors}");
-    assert!(text.lines().any(|line| line.starts_with("stream ") && line.contains('X')), "{text}");
+    let is_client = |line: &&str| ["stream ", "unstreamed "].iter().any(|title| line.trim_start().starts_with(title));
+    assert!(text.lines().filter(is_client).any(|line| line.contains('X')), "{text}");
     assert!(text.lines().last().unwrap().starts_with("FAILED: "), "{text}");
     assert!(["FAILED: ", "wrong replies: ", "wrong reply"].iter().all(|label| picture.contains(label)));
 }
@@ -92,9 +96,8 @@ while True:
         time.sleep(0.02)
 "#;
 
-#[test]
-fn a_bill_that_is_wrong_by_one_token_is_caught() {
-    let folder = tempfile::tempdir().unwrap();
+fn chaos_with_an_overcharge() -> Output {
+    let folder = tempfile::tempdir_in(quick_disk()).unwrap();
     let mut python = Command::new("python3");
     let mut editor = python.args(["-c", OVERCHARGE]).arg(folder.path()).stdout(Stdio::piped()).spawn().unwrap();
     editor.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
@@ -102,6 +105,14 @@ fn a_bill_that_is_wrong_by_one_token_is_caught() {
     let output = Command::new(BINARY).args(arguments).env("TMPDIR", folder.path()).output().unwrap();
     editor.kill().unwrap();
     editor.wait().unwrap();
+    output
+}
+
+#[test]
+fn a_bill_that_is_wrong_by_one_token_is_caught() {
+    // No bill is wrong if the editor comes after that request.
+    let output =
+        wait_for("a failure", || Some(chaos_with_an_overcharge()).filter(|run| !run.status.success())).unwrap();
     let errors = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.code() == Some(1) && errors.contains("- wrong bills: 1, "), "{errors}");
 }

@@ -17,6 +17,7 @@ use tempfile::NamedTempFile;
 use crate::support::*;
 
 pub const SECRET: &str = "a-secret-of-the-nodes";
+pub const PATIENT_FRONT: &str = "limits.node_timeout = '5m'";
 pub const REISSUES: &str = "standfast_reissues_total";
 pub const RUNNING: &str = "standfast_requests_running";
 
@@ -40,6 +41,15 @@ impl Token {
     }
 
     pub fn front(&self, source: impl AsRef<Path>, workers: &[&Server]) -> Launch {
+        self.front_with(source, workers, "")
+    }
+
+    /// It does not take a worker that the machine holds up for one that has gone.
+    pub fn front_with(&self, source: impl AsRef<Path>, workers: &[&Server], config: &str) -> Launch {
+        self.impatient_front(source, workers).config(format!("{PATIENT_FRONT}\n{config}")).unwrap()
+    }
+
+    pub fn impatient_front(&self, source: impl AsRef<Path>, workers: &[&Server]) -> Launch {
         self.given_to(model(&source)).args(workers.iter().flat_map(|worker| ["--node", &worker.client.url]))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 
@@ -54,16 +53,10 @@ fn run(home: &Path, admin: &str, arguments: &[&str]) -> String {
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
-/// Below the ports that the kernel hands out, so that nobody takes it between two starts.
-fn free_address() -> String {
-    let mut addresses = std::iter::repeat_with(|| format!("127.0.0.1:{}", fastrand::u16(10_000..30_000)));
-    addresses.find(|address| TcpListener::bind(address).is_ok()).unwrap()
-}
-
 #[test]
 fn a_server_that_changes_an_address_keeps_its_tenants_and_its_ledger_and_a_second_one_has_its_own() {
-    let folder = tempfile::tempdir().unwrap();
-    let (home, addresses) = (folder.path(), [(); 6].map(|()| free_address()));
+    let folder = tempfile::tempdir_in(quick_disk()).unwrap();
+    let (home, addresses) = (folder.path(), [(); 6].map(|()| format!("127.0.0.1:{}", free_port())));
     let [listen, first, second, third, other_listen, other_admin] = addresses.each_ref().map(String::as_str);
     let server = Bare::start(home, [listen, first]).unwrap();
     run(home, first, &["tenant", "add", "acme"]);

@@ -37,12 +37,12 @@ fn wait_for_ready(server: &Server, status: u16) {
 
 #[track_caller]
 fn assert_refuses(server: &Server, client: &Client, path: &Path) {
-    wait_for_ready(server, 503);
-    assert_eq!(client.post(TEXT, &short()).unwrap().status, 503);
     let path = path.to_str().unwrap();
+    let refusal = || Some(server.client.get("/ready").unwrap()).filter(|reply| reply.text.contains(path));
+    assert_eq!(wait_for("/ready to name the path", refusal).unwrap().status, 503);
+    assert_eq!(client.post(TEXT, &short()).unwrap().status, 503);
     let names_it = || server.log().unwrap().lines().any(|line| line.contains(" ERROR ") && line.contains(path));
     wait_for("the path in the log", || names_it().then_some(())).unwrap();
-    assert!(server.client.get("/ready").unwrap().text.contains(path));
 }
 
 #[test]
@@ -118,14 +118,15 @@ fn a_disk_that_stalls_or_fails_refuses_new_requests_and_holds_up_no_reply() {
         replace(&server, Role::Gateway);
         fs::remove_file(fault).unwrap();
         wait_for_ready(&server, 200);
-        all.extend([told(&post(&client, &short()))]);
+        all.extend([told(&post_once_mended(&client, &short()))]);
         assert_ledger(&operator(&server), &all);
     }
 }
 
 #[test]
 fn a_store_or_spool_that_is_deleted_replaced_or_cut_short_is_written_again_whole() {
-    let mut server = serve(TINY);
+    // On a real disk, which uses a deleted file's inode again.
+    let mut server = Launch::new(BINARY).unwrap().args(["--model", TINY]).start().unwrap();
     let (key, state) = (issue_key(&server, "a", json!({})), server.state_dir());
     let (client, admin, mut all) = (server.client.with_key(&key), operator(&server), Told::new());
     let old = tempfile::tempdir_in(state.parent().unwrap()).unwrap();
@@ -139,7 +140,11 @@ fn a_store_or_spool_that_is_deleted_replaced_or_cut_short_is_written_again_whole
         &|| remove(&[DATABASE]),
         &|| remove(&["standfast.db-wal"]),
         &|| fs::rename(old.path().join(DATABASE), state.join(DATABASE)).unwrap(),
-        &|| remove(&["standfast.db-shm", "standfast.db-wal", DATABASE, SPOOL]),
+        // The server may have begun to clear the others away by the time that their turn comes.
+        &|| {
+            remove(&["standfast.db-shm"]);
+            ["standfast.db-wal", DATABASE, SPOOL].iter().for_each(|name| _ = fs::remove_file(state.join(name)));
+        },
         // In one step, since the server would be making files while they were being deleted.
         &|| {
             fs::rename(&state, old.path().join("gone"))
@@ -154,7 +159,7 @@ fn a_store_or_spool_that_is_deleted_replaced_or_cut_short_is_written_again_whole
         wait_for("the standby to open the new file", || has_followed().then_some(())).unwrap();
         let repairs = || server.log().unwrap().matches("is written again").count();
         let before = repairs();
-        all.extend([told(&post(&client, &short()))]);
+        all.extend([told(&post_once_mended(&client, &short()))]);
         mishap();
         let reply = client.post(TEXT, &short()).unwrap();
         assert!([200, 503].contains(&reply.status), "{}", reply.text);
@@ -174,10 +179,10 @@ fn a_store_or_spool_that_is_deleted_replaced_or_cut_short_is_written_again_whole
         assert_eq!(set_aside, usize::from((5..7).contains(&round)));
     }
     server.with_standby(Role::Gateway).unwrap();
-    all.extend([told(&post(&client, &short()))]);
+    all.extend([told(&post_once_mended(&client, &short()))]);
     server.kill_all();
     server.run_again().unwrap();
-    all.extend([told(&post(&server.client.with_key(&key), &short()))]);
+    all.extend([told(&post_once_mended(&server.client.with_key(&key), &short()))]);
     assert_ledger(&operator(&server), &all);
     assert_eq!(command_json(&server, &["tenant", "list"])["tenants"].as_array().unwrap().len(), 1 + mishaps.len());
 }
@@ -188,7 +193,7 @@ fn a_state_directory_that_is_read_only_or_a_store_that_is_overwritten_stops_new_
     // Root may write anywhere, unless it gives that up.
     let wrapper = if rustix::process::geteuid().is_root() { "setpriv --bounding-set -dac_override" } else { "" };
     fs::write(folder.path().join("serve"), format!("exec {wrapper} {BINARY} serve \"$@\"")).unwrap();
-    let mut server = Launch::new("sh").unwrap().in_folder(folder.path()).args(["--model", TINY]).start().unwrap();
+    let mut server = launch_of("sh").in_folder(folder.path()).args(["--model", TINY]).start().unwrap();
     let (key, state) = (issue_key(&server, "a", json!({})), server.state_dir());
     for path in [state.clone(), state.join(DATABASE), state.join(SPOOL)] {
         let permissions = fs::metadata(&path).unwrap().permissions();
@@ -196,7 +201,7 @@ fn a_state_directory_that_is_read_only_or_a_store_that_is_overwritten_stops_new_
         assert_refuses(&server, &server.client.with_key(&key), &path);
         fs::set_permissions(&path, permissions).unwrap();
         wait_for_ready(&server, 200);
-        post(&server.client.with_key(&key), &short());
+        post_once_mended(&server.client.with_key(&key), &short());
     }
 
     // Then the log is empty, and has no copy of the pages.

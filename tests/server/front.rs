@@ -23,11 +23,18 @@ fn long() -> Value {
 
 /// The first events of a stream, the rest, and the pid of the executor that is frozen between them.
 fn hold(front: &Server, worker: &Server, body: &Value) -> (Vec<String>, Events, u32) {
-    let mut events = stream(&front.client, body);
-    let first = events.by_ref().take(5).map(Result::unwrap).collect();
-    let executor = freeze(worker);
-    assert!(worker.metric(RUNNING).unwrap() > 0.0, "the stream was too short");
-    (first, events, executor)
+    let attempt = || {
+        let mut events = stream(&front.client, body);
+        let first = events.by_ref().take(5).map(Result::unwrap).collect();
+        let executor = freeze(worker);
+        if worker.metric(RUNNING).unwrap() > 0.0 {
+            return Some((first, events, executor));
+        }
+        process::signal(executor, Signal::CONT).unwrap();
+        drain(events);
+        None
+    };
+    wait_for("a stream that is caught before its end", attempt).unwrap()
 }
 
 /// Without what names one request.
@@ -70,8 +77,8 @@ fn a_front_without_weights_answers_as_its_worker_does() {
         }
     }
     let worker = token.given_to(launch()).config(config(&whole)).unwrap().start().unwrap();
-    let front =
-        token.given_to(launch()).args(["--node", &worker.client.url]).config(config(&bare)).unwrap().start().unwrap();
+    let front = token.given_to(launch()).args(["--node", &worker.client.url]);
+    let front = front.config(format!("{PATIENT_FRONT}\n{}", config(&bare))).unwrap().start().unwrap();
 
     let schema = json!({"type": "object", "properties": {"days": {"enum": [1, 2]}}, "required": ["days"], "additionalProperties": false});
     let tools = json!([{"type": "function", "function": {"name": "f", "parameters": schema}}]);
@@ -105,8 +112,7 @@ fn a_front_without_weights_answers_as_its_worker_does() {
 fn a_stream_outlives_any_process_of_its_front_or_its_worker_and_a_hang_up_frees_the_worker() {
     let token = Token::new(SECRET);
     let worker = token.worker(TINY).start().unwrap();
-    // So that only a death makes it reissue.
-    let mut front = token.front(TINY, &[&worker]).config("limits.node_timeout = '1m'").unwrap().start().unwrap();
+    let mut front = token.front(TINY, &[&worker]).start().unwrap();
     let strings = json!({"type": "array", "items": {"type": "string", "minLength": 50, "maxLength": 50}, "minItems": 30, "maxItems": 30});
     let format = json!({"type": "json_schema", "json_schema": {"name": "a", "schema": strings}});
     let body = with(&chat("a"), json!({"seed": 1, "presence_penalty": 1, "response_format": format}));
@@ -139,7 +145,7 @@ fn a_stream_leaves_a_worker_that_hangs_without_a_keeper_or_whose_drain_is_over()
     let launch = || model(TINY).args(["--cpu-kernels", "portable", "--threads", "1"]);
     let config = format!("[limits]\n{PATIENT}\ndrain_timeout = '1ms'");
     let mut workers = [(); 3].map(|()| token.given_to(launch()).config(&config).unwrap().start().unwrap());
-    let front = token.front(TINY, &workers.each_ref()).start().unwrap();
+    let front = token.impatient_front(TINY, &workers.each_ref()).start().unwrap();
     let expected = anonymous(drain(stream(&workers[0].client, &long())));
     nodes(&front, 3, 0);
 
@@ -166,8 +172,7 @@ fn half_a_stream_fails_rather_than_go_on_with_other_numerics() {
     let token = Token::new(SECRET);
     let (mut worker, mut other) =
         (token.worker(TINY).start().unwrap(), token.worker(TINY).args(["--quantize", "q8_0"]).start().unwrap());
-    let front =
-        token.front(TINY, &[&worker, &other]).config("limits.reissue_timeout = '500ms'").unwrap().start().unwrap();
+    let front = token.front_with(TINY, &[&worker, &other], "limits.reissue_timeout = '500ms'").start().unwrap();
     let numerics = nodes(&front, 2, 0).into_iter().map(|node| node.numerics).collect::<Vec<_>>();
     assert_ne!(numerics[0], numerics[1]);
 
@@ -180,7 +185,8 @@ fn half_a_stream_fails_rather_than_go_on_with_other_numerics() {
     // The successor knows the stream's numerics from the journal.
     replace(&front, Role::Executor);
     assert_ends_in_error(&drain(events), "generation_failed");
-    assert!(front.log().unwrap().contains("no node with its numerics"));
+    wait_for_log(&front, "no node with its numerics");
+    nodes(&front, 1, 1);
     assert_eq!(other.metric("standfast_steps_total").unwrap(), 0.0);
     assert_eq!(
         ask(&front.client, &with(&short(), json!({"seed": 1}))),

@@ -6,6 +6,7 @@ use serde_json::json;
 use standfast_control::Role;
 use standfast_loadtest::wait_for;
 
+use crate::operator::set_limits;
 use crate::support::*;
 
 const RUNNING: &str = "standfast_requests_running";
@@ -51,8 +52,9 @@ fn a_full_queue_is_a_503_and_empties_again() {
 
 #[test]
 fn a_request_that_waits_too_long_is_a_503() {
-    let server = serve_slowly("max_running = 1\nqueue_timeout = '2s'");
+    let server = serve_slowly("max_running = 1");
     let _running = stream(&server.client, &endless());
+    set_limits(&server, "max_running = 1\nqueue_timeout = '200ms'");
     let reply = server.client.post(TEXT, &with(&endless(), json!({"stream": true}))).unwrap();
     assert_error(&reply, 503, "queue_timeout");
     wait_for_metric(&server, WAITING, 0.0);
@@ -60,8 +62,10 @@ fn a_request_that_waits_too_long_is_a_503() {
 
 #[test]
 fn a_request_that_runs_too_long_ends_in_an_error() {
-    let server = serve_slowly("request_timeout = '2s'");
-    assert_ends_in_error(&drain(stream(&server.client, &endless())), "request_timeout");
+    let server = serve_slowly("");
+    let events = stream(&server.client, &endless());
+    set_limits(&server, "request_timeout = '200ms'");
+    assert_ends_in_error(&drain(events), "request_timeout");
     assert_error(&server.client.post(TEXT, &endless()).unwrap(), 504, "request_timeout");
     wait_for_metric(&server, RUNNING, 0.0);
 }

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
-use standfast_control::Role;
+use standfast_control::{Role, Status};
 use standfast_journal::Journal;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::wait_for;
@@ -105,22 +105,34 @@ fn a_process_that_keeps_crashing_backs_off_and_shows_it_until_it_is_well() {
         process::signal(pid, Signal::ABORT).unwrap();
         wait_for("a death to be noticed", || (!server.pids().ok()?.contains(&pid)).then_some(())).unwrap();
     };
-    (0..7).for_each(|_| crash(Role::Executor));
+    (0..6).for_each(|_| crash(Role::Executor));
 
-    let status =
-        wait_for("the count", || server.status().ok().filter(|status| status.backoffs[0].crashes == 7)).unwrap();
-    assert_eq!((status.backoffs[0].delay_ms, backoff("executor"), backoff("gateway")), (800, 0.8, 0.0));
+    // A back-off may be over before it has been seen everywhere. The next one is twice as long.
+    let mut crashes = 6_u32;
+    let look = || {
+        crash(Role::Executor);
+        crashes += 1;
+        let is_on = |status: &Status| {
+            !status.models[0].ready && status.backoffs.iter().any(|backoff| backoff.crashes == crashes)
+        };
+        Some(server.status().unwrap()).filter(is_on)?;
+        let (seconds, ready) = (["executor", "gateway"].map(backoff), server.client.get("/ready").unwrap());
+        let output = Command::new(BINARY).args(["status", "--admin-listen", &server.admin.url]).output().unwrap();
+        Some(server.status().unwrap()).filter(is_on).map(|status| (status, seconds, ready, output.stdout))
+    };
+    let (status, seconds, ready, printed) = wait_for("a back-off", look).unwrap();
+    let delay_ms = (800_u64 << (crashes - 7)).min(10_000);
+    assert_eq!((status.backoffs[0].delay_ms, seconds), (delay_ms, [delay_ms as f64 / 1000.0, 0.0]));
     assert!(status.models[0].error.as_ref().unwrap().contains("SIGABRT"));
-    assert_error(&server.client.get("/ready").unwrap(), 503, "model_unavailable");
-    let output = Command::new(BINARY).args(["status", "--admin-listen", &server.admin.url]).output().unwrap();
-    assert!(String::from_utf8(output.stdout).unwrap().contains("BACKING OFF"));
+    assert_error(&ready, 503, "model_unavailable");
+    assert!(String::from_utf8(printed).unwrap().contains("BACKING OFF"));
 
     wait_for_metric(&server, "standfast_backoff_seconds", 0.0);
     assert_eq!(server.client.get("/ready").unwrap().status, 200);
     // After progress, the count starts again.
     post(&server.client, &json!({"prompt": "a", "max_tokens": 2, "ignore_eos": true}));
     crash(Role::Executor);
-    recoveries(&server, 14);
+    recoveries(&server, 6 + crashes as usize + 1);
     assert!(server.status().unwrap().backoffs.is_empty());
 }
 

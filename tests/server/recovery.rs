@@ -137,7 +137,7 @@ fn kills_change_nothing_in_a_crowd_with_stop_strings_split_characters_and_preemp
 #[test]
 fn deaths_leak_no_handle_in_the_keeper() {
     let server = serve_slowly(PATIENT);
-    let handles = || process::handles(server.keeper_pid()).unwrap().len();
+    let handles = || process::descriptor_count(server.keeper_pid()).unwrap();
     let before = handles();
     (0..20).for_each(|_| _ = strike(&server, Victims::Executor));
     wait_for("the handles to be closed", || (handles() <= before).then_some(())).unwrap();

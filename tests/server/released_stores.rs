@@ -14,7 +14,7 @@ fn stored(name: &str) -> PathBuf {
 }
 
 fn check(name: &str, launch: Launch) {
-    let state = tempfile::tempdir().unwrap();
+    let state = tempfile::tempdir_in(quick_disk()).unwrap();
     for file in ["standfast.db", "usage.spool"] {
         fs::copy(stored(name).join(file), state.path().join(file)).unwrap();
     }

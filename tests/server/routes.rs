@@ -3,8 +3,10 @@
 use serde_json::{Value, json};
 use standfast_control::Role;
 use standfast_loadtest::Client;
+use standfast_loadtest::process::{self, Signal};
 
 use crate::checkpoints::Folder;
+use crate::cluster_support::freeze;
 use crate::connections::{raw_replies, request};
 use crate::operator::{add_tenant, command, replace};
 use crate::support::*;
@@ -53,7 +55,8 @@ fn a_model_is_found_by_its_id_but_only_by_those_who_may_use_it() {
 #[test]
 fn only_listed_origins_get_cors_headers_also_from_the_next_gateway() {
     let launch = model(TINY).args(["--cpu-kernels", "portable"]);
-    let server = launch.config("cors_origins = ['https://a.example']").unwrap().start().unwrap();
+    let server =
+        launch.config(format!("cors_origins = ['https://a.example']\nlimits.{PATIENT}")).unwrap().start().unwrap();
     let headers = |origin| format!("Origin: https://{origin}.example\r\nConnection: close\r\n");
     let preflight = |origin| {
         let asks = "Access-Control-Request-Method: POST\r\nAccess-Control-Request-Headers: authorization";
@@ -64,13 +67,14 @@ fn only_listed_origins_get_cors_headers_also_from_the_next_gateway() {
     assert!(!preflight("b").contains("allow-origin"));
     assert!(raw_replies(connect(&server.client, &request("1.1", &headers("a"), &json!({})))).contains(allowed));
 
-    let socket =
-        connect(&server.client, &request("1.1", &headers("a"), &with(&endless(), json!({"max_tokens": 4000}))));
-    wait_for_metric(&server, "standfast_requests_running", 1.0);
+    let executor = freeze(&server);
+    let socket = connect(&server.client, &request("1.1", &headers("a"), &short()));
+    wait_for_metric(&server, "standfast_requests_open", 1.0);
     replace(&server, Role::Gateway);
+    process::signal(executor, Signal::CONT).unwrap();
     assert!(raw_replies(socket).contains(allowed));
 
-    std::fs::write(server.config_path(), "cors_origins = ['*']").unwrap();
+    std::fs::write(server.config_path(), format!("cors_origins = ['*']\nlimits.{PATIENT}")).unwrap();
     command(&server, &["reload"]);
     assert!(preflight("b").contains("allow-origin: https://b.example"));
     refuses_to_start(model(TINY).args(["--cors-origin", "https://A.example/"]), &["written as https://a.example"]);

@@ -132,12 +132,7 @@ fn a_schema_that_takes_too_long_to_compile_is_refused_and_leaves_nothing_running
     // Each pair of them is checked for an overlap.
     let patterns = Map::from_iter((0..1000).map(|index| (format!("^a{index}$"), json!({}))));
     let body = asking(json!({"type": "object", "patternProperties": patterns}));
-    let tasks = format!("/proc/{}/task", server.pid(Role::Gateway).unwrap());
-    let checker = || {
-        let threads = std::fs::read_dir(&tasks).unwrap().flatten();
-        let children = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok());
-        children.collect::<String>().split_whitespace().next().map(|pid| pid.parse::<u32>().unwrap())
-    };
+    let checker = || schema_checker(&server);
     let ask_known = || assert_eq!(ask(&server.client, &asking(json!({"const": 7}))).text.trim(), "7");
     ask_known();
     std::thread::scope(|scope| {

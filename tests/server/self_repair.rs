@@ -13,7 +13,7 @@ use rustix::fs::{CWD, Mode, OFlags, mkfifoat};
 use serde_json::{Value, json};
 use standfast_control::{Role, Status};
 use standfast_loadtest::process::{self, Signal};
-use standfast_loadtest::{Launch, Server, wait_for};
+use standfast_loadtest::{Server, wait_for};
 
 use crate::operator::{admin_token, command, run};
 use crate::support::*;
@@ -205,7 +205,8 @@ fn a_recovery_goes_on_with_the_last_good_configuration_and_says_so() {
     let assert_unchanged = |server: &Server, cause: &str| {
         let error = wait_for("the notice", || server.status().ok()?.config_error.filter(|error| error.contains(cause)));
         let error = error.unwrap();
-        assert!(server.log().unwrap().contains(&error) && command(server, &["status"]).contains(&error));
+        wait_for_log(server, &error);
+        assert!(command(server, &["status"]).contains(&error));
         post(&server.client.with_key("second"), &short());
         assert_error(&server.client.with_key("first").get("/v1/models").unwrap(), 401, "invalid_api_key");
     };
@@ -245,11 +246,11 @@ fn a_keeper_that_keeps_crashing_is_replaced_ever_more_slowly() {
 
 #[test]
 fn a_rerun_waits_for_a_port_that_a_dead_keepers_child_still_holds() {
-    let state = tempfile::tempdir().unwrap();
+    let state = tempfile::tempdir_in(quick_disk()).unwrap();
     let launch = || model(TINY).args(["--state-dir"]).args([state.path()]);
     launch().start().unwrap().kill_all();
     // In place of a gateway that is still starting, and so has no adoption socket.
-    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
+    let holder = TcpListener::bind(("127.0.0.1", free_port())).unwrap();
     let address = holder.local_addr().unwrap().to_string();
     thread::scope(|scope| {
         let starting = scope.spawn(|| launch().args(["--listen", &address]).start().unwrap());
@@ -360,7 +361,7 @@ fn what_is_deleted_from_the_state_directory_is_made_again() {
     }
     assert_eq!(fs::metadata(state.join("admin.token")).unwrap().permissions().mode() & 0o777, 0o600);
     refuses_to_start(model(TINY).args(["--state-dir"]).args([&state]), &["another standfast"]);
-    post(&server.client.with_key("key"), &short());
+    post_once_mended(&server.client.with_key("key"), &short());
     assert_still_served(&mut idle);
 }
 
@@ -376,6 +377,7 @@ fn a_keeper_can_die_before_it_has_repaired_a_deleted_state_directory() {
         process::signal(pids[0], Signal::KILL).unwrap();
     });
     assert_eq!(whole(&server, &pids[..1])[1..], pids[1..]);
+    post_once_mended(&server.client, &short());
     witness.sees(&server, || kill_together(&pids[1..3]));
     whole(&server, &pids[1..3]);
     assert_eq!(admin_token(&server), token);
@@ -406,7 +408,7 @@ fn a_keeper_that_hangs_in_a_reload_is_replaced_and_the_next_one_finishes_that() 
 fn serve_without_privileges(folder: &Path) -> Server {
     let prefix = if rustix::process::geteuid().is_root() { "setpriv --bounding-set -dac_override" } else { "" };
     fs::write(folder.join("serve"), format!("exec {prefix} {BINARY} serve \"$@\"")).unwrap();
-    Launch::new("sh").unwrap().in_folder(folder).args(["--model", TINY]).start().unwrap()
+    launch_of("sh").in_folder(folder).args(["--model", TINY]).start().unwrap()
 }
 
 #[test]
@@ -423,9 +425,10 @@ fn a_read_only_state_directory_refuses_new_work_by_name_until_it_is_writable() {
         assert_error(&reply, 503, "store_unavailable");
         assert!(reply.text.contains(path), "{}", reply.text);
     }
-    assert!(server.log().unwrap().contains(path) && server.status().unwrap().state_dir_error.unwrap().contains(path));
+    wait_for_log(&server, path);
+    assert!(server.status().unwrap().state_dir_error.unwrap().contains(path));
     set_mode(0o700, 200);
-    post(&server.client, &short());
+    post_once_mended(&server.client, &short());
 }
 
 #[test]

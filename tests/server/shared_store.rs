@@ -268,7 +268,7 @@ fn the_ledger_is_exact_through_kills_a_crash_of_the_store_and_a_partition() {
     postgres.stop();
     all.extend([told(&post(&servers[1].client.with_key(&key), &short()))]);
     restart(&mut servers[1]);
-    assert!(servers[1].log().unwrap().contains("bills wait in the state directory"));
+    wait_for_log(&servers[1], "bills wait in the state directory");
     all.extend([told(&post(&servers[1].client.with_key(&key), &short()))]);
     assert_eq!(command_json(&servers[1], &["tenant", "list"])["tenants"].as_array().unwrap().len(), 1);
     assert!(fails(&servers[1], &["usage"]).contains("PostgreSQL is unavailable"));

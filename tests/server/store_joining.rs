@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use standfast_control::Role;
-use standfast_loadtest::{Launch, Server, wait_for};
+use standfast_loadtest::{Launch, Server};
 
 use crate::operator::*;
 use crate::shared_store::{flush, wait_for_key};
@@ -42,7 +42,7 @@ fn usage(server: &Server) -> Vec<String> {
 
 #[test]
 fn a_state_directory_brings_its_tenants_keys_and_usage_and_again_if_the_store_loses_them() {
-    let (postgres, folder) = (Postgres::start(), tempfile::tempdir().unwrap());
+    let (postgres, folder) = (Postgres::start(), tempfile::tempdir_in(quick_disk()).unwrap());
     // PostgreSQL takes such a name neither as text nor into an index.
     let name: String = std::iter::repeat_with(fastrand::alphanumeric).take(4000).collect();
     let config = format!("[[models]]\nsource = '{TINY}'\nname = \"\\u0000{name}\"");
@@ -106,7 +106,7 @@ fn a_state_directory_brings_its_tenants_keys_and_usage_and_again_if_the_store_lo
 
 #[test]
 fn of_two_that_join_at_once_with_one_name_the_later_loses_its_keys_and_a_copy_keeps_them() {
-    let (postgres, [folder, copy]) = (Postgres::start(), [(); 2].map(|()| tempfile::tempdir().unwrap()));
+    let (postgres, [folder, copy]) = (Postgres::start(), [(); 2].map(|()| tempfile::tempdir_in(quick_disk()).unwrap()));
     let issue = |folder: &Path, name| run(folder, &["key", "issue", name]).unwrap().trim().to_owned();
     let [of_namesake, of_own] = ["both", "own"].map(|name| {
         run(folder.path(), &["tenant", "add", name]).unwrap();
@@ -157,7 +157,7 @@ fn a_bad_store_is_refused_with_its_cause_and_without_its_password() {
 
     postgres.sql("INSERT INTO standfast.versions VALUES (99)");
     refuses(with_store(&url), "version 99 of the schema");
-    wait_for("a word of it", || server.log().unwrap().contains("version 99 of the schema").then_some(())).unwrap();
+    wait_for_log(&server, "version 99 of the schema");
     restart_keeper(&mut server);
     post(&server.client.with_key(&key), &short());
     assert!(!server.log().unwrap().contains("sesame"));

@@ -1,7 +1,6 @@
 //! A real PostgreSQL in a temporary folder.
 
 use std::fs::{self, File};
-use std::net::TcpListener;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
@@ -27,9 +26,7 @@ pub struct Postgres {
 
 impl Postgres {
     pub fn start() -> Self {
-        // Below those that the kernel hands out, so that nobody takes it during an outage.
-        let mut ports = std::iter::repeat_with(|| fastrand::u16(10_000..30_000));
-        Self::start_at("127.0.0.1", ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap(), &[])
+        Self::start_at("127.0.0.1", free_port(), &[])
     }
 
     /// `wrapper` is a command that executes the rest of its arguments, such as `nsenter --net=FILE`.

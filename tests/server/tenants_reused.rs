@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use standfast_loadtest::{Client, Server};
 
-use crate::cluster_support::{SECRET, Token};
+use crate::cluster_support::{PATIENT_FRONT, SECRET, Token};
 use crate::operator::*;
 use crate::shared_store::wait_for_key;
 use crate::store_joining::{SQLITE_SCHEMA_2, sqlite};
@@ -34,13 +34,13 @@ fn hits(client: &Client) -> [bool; 2] {
 fn a_name_that_returns_to_the_file_or_comes_from_another_front_finds_an_empty_cache_on_the_worker() {
     let token = Token::new(SECRET);
     let worker = token.worker(TINY).start().unwrap();
-    let [front, other] = [(); 2].map(|()| token.front(TINY, &[&worker]).config(config("a")).unwrap().start().unwrap());
+    let [front, other] = [(); 2].map(|()| token.front_with(TINY, &[&worker], &config("a")).start().unwrap());
     let new_hits = |server: &Server, name| hits(&server.client.with_key(&new_key(server, name)));
     assert_eq!(new_hits(&front, "a"), [false, true]);
     assert_eq!(new_hits(&front, "a"), [true, true]);
     assert_eq!(new_hits(&other, "a"), [false, true]);
     for name in ["b", "a"] {
-        fs::write(front.config_path(), config(name)).unwrap();
+        fs::write(front.config_path(), format!("{PATIENT_FRONT}\n{}", config(name))).unwrap();
         command(&front, &["reload"]);
     }
     assert_eq!(new_hits(&front, "a"), [false, true]);
