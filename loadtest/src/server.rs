@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,6 +22,9 @@ use crate::{Client, wait_for};
 const STATE: &str = "state";
 const KEEPER_SOCKET: &str = "keeper";
 const CONFIG: &str = "standfast.toml";
+
+/// Held from a signal until this process ends.
+static INTERRUPTED: Mutex<()> = Mutex::new(());
 
 /// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and folders of its own.
 pub struct Launch {
@@ -65,6 +69,7 @@ impl Launch {
         let (mut signals, folder) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, self.folder.path().to_owned());
         thread::spawn(move || {
             for signal in signals.forever() {
+                let _interrupted = INTERRUPTED.lock();
                 end_processes(&folder.join(STATE));
                 let _ = fs::remove_dir_all(&folder);
                 let _ = emulate_default_handler(signal);
@@ -137,6 +142,13 @@ impl Launch {
 
     fn log_path(&self) -> PathBuf {
         self.folder.path().join("log")
+    }
+}
+
+impl Drop for Launch {
+    /// The first deaths after a signal make the caller fail. It must not exit before the other processes are ended.
+    fn drop(&mut self) {
+        drop(INTERRUPTED.lock());
     }
 }
 

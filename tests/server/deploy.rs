@@ -5,6 +5,7 @@ use std::os::unix::fs::symlink;
 use std::os::unix::net::UnixDatagram;
 use std::process::Command;
 
+use rustix::io::{read, retry_on_intr};
 use serde_json::json;
 use standfast_control::Role;
 use standfast_loadtest::process::{self, Signal};
@@ -45,7 +46,7 @@ fn systemd_is_told_of_readiness_and_of_life() {
     socket.set_read_timeout(Some(TIMEOUT)).unwrap();
     let launch = in_shell(folder.path(), "WATCHDOG_PID=$$").env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "1000000");
     let starting = std::thread::spawn(|| launch.args(["--model", TINY]).start().unwrap());
-    let mut hear = || socket.recv(&mut message).map(|length| message[..length].to_vec()).unwrap();
+    let mut hear = || retry_on_intr(|| read(&socket, &mut message)).map(|length| message[..length].to_vec()).unwrap();
     while hear() != b"READY=1\n" {}
     (0..3).for_each(|_| assert_eq!(hear(), b"WATCHDOG=1\n"));
     // The main process goes on answering, and systemd hears nothing of a keeper's death.
