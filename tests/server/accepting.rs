@@ -47,6 +47,7 @@ fn wait_for_end(pid: u32) {
 }
 
 #[test]
+#[ignore = "needs permission to trace other processes"]
 fn the_keeper_its_helper_or_the_keeper_and_the_gateway_can_die_as_the_keeper_accepts() {
     for victims in [&[Role::Keeper][..], &[], &[Role::Keeper, Role::Gateway]] {
         let server = serve_slowly(PATIENT);
@@ -64,6 +65,7 @@ fn the_keeper_its_helper_or_the_keeper_and_the_gateway_can_die_as_the_keeper_acc
 }
 
 #[test]
+#[ignore = "needs permission to trace other processes"]
 fn a_gateway_can_die_as_it_accepts_in_the_keepers_place() {
     let server = serve_slowly(PATIENT);
     let (gateway, _) = server.with_standby(Role::Gateway).unwrap();
