@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::Mutex;
 use std::thread;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,6 +22,9 @@ use crate::{Client, wait_for};
 const STATE: &str = "state";
 const KEEPER_SOCKET: &str = "keeper";
 const CONFIG: &str = "standfast.toml";
+
+/// Held from a signal until this process ends.
+static INTERRUPTED: Mutex<()> = Mutex::new(());
 
 /// A `standfast serve` command. Unless told otherwise, it gets the CPU, free ports and folders of its own.
 pub struct Launch {
@@ -41,9 +45,13 @@ pub struct Server {
 
 impl Launch {
     pub fn new(binary: impl AsRef<OsStr>) -> Result<Self> {
+        Self::with_folders_in(binary, &std::env::temp_dir())
+    }
+
+    pub fn with_folders_in(binary: impl AsRef<OsStr>, parent: &Path) -> Result<Self> {
         let mut command = Command::new(binary);
         command.arg("serve").process_group(0);
-        Ok(Self { command, folder: tempfile::tempdir()? })
+        Ok(Self { command, folder: tempfile::tempdir_in(parent)? })
     }
 
     pub fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -61,6 +69,7 @@ impl Launch {
         let (mut signals, folder) = (Signals::new([SIGHUP, SIGINT, SIGTERM])?, self.folder.path().to_owned());
         thread::spawn(move || {
             for signal in signals.forever() {
+                let _interrupted = INTERRUPTED.lock();
                 end_processes(&folder.join(STATE));
                 let _ = fs::remove_dir_all(&folder);
                 let _ = emulate_default_handler(signal);
@@ -136,6 +145,13 @@ impl Launch {
     }
 }
 
+impl Drop for Launch {
+    /// The first deaths after a signal make the caller fail. It must not exit before the other processes are ended.
+    fn drop(&mut self) {
+        drop(INTERRUPTED.lock());
+    }
+}
+
 fn client(banner: &str, path: &str) -> Result<Client> {
     let url = banner.split_whitespace().find_map(|word| word.strip_suffix(path));
     url.map(Client::new).context("the banner lacks an address")
@@ -204,8 +220,12 @@ impl Server {
         self.launch.folder.path().join(CONFIG)
     }
 
+    pub fn log_path(&self) -> PathBuf {
+        self.launch.log_path()
+    }
+
     pub fn log(&self) -> Result<String> {
-        Ok(fs::read_to_string(self.launch.log_path())?)
+        Ok(fs::read_to_string(self.log_path())?)
     }
 
     /// Runs the command again, as a service manager would after its end, and returns once the new keeper serves.
