@@ -10,6 +10,7 @@ mod gpu;
 pub mod handle;
 mod model;
 mod node;
+mod paging;
 mod report;
 mod settings;
 mod status;
@@ -25,6 +26,7 @@ pub use gateway::{Access, ConnectionHandoff, ConnectionLimits, GatewayCommand, G
 pub use gpu::{DeviceName, DeviceSet, GpuCommand, GpuInfo, GpuUsage, KvChunk, KvCommand, MigrateCommand, MpsCommand};
 pub use model::{ExecutorModel, Fingerprint, ModelFacts, Pooling};
 pub use node::{ASSIGNMENTS_PATH, NODES_MAX, NodeRole, NodeStatus, NodeToken, OFFERS_PATH, Offer};
+pub use paging::Paging;
 pub use report::{Change, Origin, Report};
 pub use settings::{BIASES_MAX, INSTANCES_MAX, Limits, ModelSettings, NO_FREE_INSTANCE, Quantization, StoreUrl};
 pub use status::{

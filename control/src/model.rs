@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BatchChoice, DeviceSet};
+use crate::{BatchChoice, DeviceSet, Paging};
 
 /// What the keeper must know of a model to give it memory.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -15,6 +15,7 @@ pub struct ModelFacts {
     pub page_tokens: usize,
     /// Zero on a front.
     pub page_bytes: u64,
+    pub paging: Paging,
     pub batch: BatchChoice,
     /// The GPUs that have passed the self-test with this model.
     pub tested_gpus: DeviceSet,

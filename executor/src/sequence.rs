@@ -169,7 +169,7 @@ impl Sequence {
 
     pub fn progress(&self) -> Progress {
         let (cached, reused) = (self.cached, self.reused.unwrap_or(0));
-        Progress { generated: self.generated(), cached, reused, pages: self.pages.len(), end: None }
+        Progress { generated: self.generated(), cached, reused, pages: self.pages.len(), ..Progress::default() }
     }
 
     /// How to draw the next token, had those of `draft` been drawn first.
@@ -189,15 +189,22 @@ impl Sequence {
 
 #[cfg(test)]
 mod tests {
-    use standfast_journal::{Journal, JournalDims, SamplingParams};
+    use standfast_journal::{Journal, JournalDims, Paging, SamplingParams};
 
     use super::*;
 
     #[test]
     fn repetition_counts_the_prompt_but_presence_and_frequency_only_the_reply() {
-        let slot_ref = Journal::create(JournalDims { slots: 1, context: 1, pages: 1, page_tokens: 1, vector_len: 0 })
-            .unwrap()
-            .slot_ref(0);
+        let slot_ref = Journal::create(JournalDims {
+            slots: 1,
+            context: 1,
+            pages: 1,
+            page_tokens: 1,
+            paging: Paging::PLAIN,
+            vector_len: 0,
+        })
+        .unwrap()
+        .slot_ref(0);
         let request = Request {
             sampling: SamplingParams {
                 presence_penalty: 0.5,

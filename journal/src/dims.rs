@@ -1,5 +1,7 @@
 //! How much a journal holds.
 
+use crate::{Paging, STATE_SLOTS_MAX};
+
 /// The most texts, and the most tokens, in one request to an encoder.
 pub const INPUTS_MAX: usize = 2048;
 pub const INPUT_TOKENS_MAX: usize = 300_000;
@@ -14,6 +16,7 @@ pub struct JournalDims {
     pub context: usize,
     pub pages: usize,
     pub page_tokens: usize,
+    pub paging: Paging,
     /// The length of an encoder's embeddings. Zero for a model that generates.
     pub vector_len: usize,
 }
@@ -21,6 +24,16 @@ pub struct JournalDims {
 impl JournalDims {
     pub(crate) fn slot_tokens(self) -> usize {
         if self.vector_len > 0 { INPUT_TOKENS_MAX } else { self.context }
+    }
+
+    /// In the longest page table.
+    pub(crate) fn table_entries(self) -> usize {
+        self.context.div_ceil(self.page_tokens) * self.paging.groups()
+    }
+
+    /// Those, and the state slots' entries.
+    pub(crate) fn slot_entries(self) -> usize {
+        self.table_entries() + STATE_SLOTS_MAX * self.paging.state_pages
     }
 
     /// How many output rows a slot has, and the words in each: a position's log-probabilities, or a checksum and an

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// "stndfst" and the format's version.
-const FORMAT: u64 = u64::from_le_bytes(*b"stndfst7");
+const FORMAT: u64 = u64::from_le_bytes(*b"stndfst8");
 /// A value that damage is unlikely to write.
 const SHUT: u64 = u64::from_le_bytes(*b"shutshut");
 
@@ -276,9 +276,9 @@ impl Journal {
         self.bytes.records(self.layout.slot_data(slot).start + self.layout.tokens, self.dims().slot_tokens())
     }
 
+    /// With the state slots after it.
     pub(crate) fn page_table(&self, slot: usize) -> &[AtomicU64] {
-        let JournalDims { context, page_tokens, .. } = self.dims();
-        self.bytes.records(self.layout.slot_data(slot).start + self.layout.page_table, context.div_ceil(page_tokens))
+        self.bytes.records(self.layout.slot_data(slot).start + self.layout.page_table, self.dims().slot_entries())
     }
 
     /// Empty if there is no such row.

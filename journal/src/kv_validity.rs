@@ -45,9 +45,10 @@ impl Writer<'_> {
         let (journal, records) = (self.journal, self.journal.page_records());
         for slot in 0..journal.dims().slots {
             let progress = journal.progress(slot).unwrap_or_default();
-            let table = journal.page_table(slot).iter().take(progress.pages);
-            let exposed = table.skip(progress.cached / journal.dims().page_tokens);
-            for record in exposed.filter_map(|page| records.get(page.load(Relaxed) as usize)) {
+            let unfilled = journal.pages_of(slot, progress, progress.cached / journal.dims().page_tokens..usize::MAX);
+            let spares = progress.states.spares().flat_map(|state| journal.state_entries(slot, state));
+            let exposed = unfilled.chain(spares.map(|(_, entry)| entry.load(Relaxed) as u32));
+            for record in exposed.filter_map(|page| records.get(page as usize)) {
                 journal.set(&record.quarantined_by, self.takeover);
             }
         }

@@ -40,7 +40,7 @@ impl Layout {
         let slot_data = (checksums + checksums_bytes).next_multiple_of(SLOT_ALIGNMENT_BYTES);
         let tokens = REQUEST_BYTES_MAX;
         let page_table = tokens + dims.slot_tokens() * size_of::<AtomicU64>();
-        let page_table_bytes = dims.context.div_ceil(dims.page_tokens) * size_of::<AtomicU64>();
+        let page_table_bytes = dims.slot_entries() * size_of::<AtomicU64>();
         let (outputs, (rows, row_words)) = (page_table + page_table_bytes, dims.output_rows());
         let slot_bytes = (outputs + rows * row_words * size_of::<AtomicU64>()).next_multiple_of(SLOT_ALIGNMENT_BYTES);
         Self { dims, page_records, checksums, slot_data, slot_bytes, tokens, page_table, outputs }

@@ -17,6 +17,7 @@ mod records;
 mod remote;
 mod request;
 mod share_table;
+mod states;
 #[cfg(test)]
 mod tests;
 mod usage;
@@ -33,6 +34,8 @@ pub use records::Counters;
 pub use remote::{Assignment, ResultBatch, Rows, numerics_digest};
 pub use request::{EndReason, Progress, Request, RequestNumber, SlotRef, UsageCounter};
 pub use share_table::{ShareSlot, ShareTable};
+pub use standfast_control::Paging;
 pub use standfast_sampling::SamplingParams;
+pub use states::{HeldStates, STATE_SLOTS_MAX};
 pub use usage_state::{SpoolHeader, TenantUsage, TokenBucket, UsageState};
 pub use writer::{Fenced, Writer};

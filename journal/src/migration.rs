@@ -109,13 +109,14 @@ impl Journal {
         })
     }
 
-    /// The other pages that hold positions of some request. It is exact only during a pause.
+    /// The other pages that hold positions or the state of some request. It is exact only during a pause.
     pub fn partial_pages(&self) -> Vec<u32> {
         let mut pages = Vec::new();
         for slot in 0..self.dims().slots {
             let progress = self.progress(slot).unwrap_or_default();
-            let in_use = progress.pages.min(progress.cached.div_ceil(self.dims().page_tokens));
-            pages.extend(self.page_table(slot).iter().take(in_use).map(|page| page.load(Relaxed) as u32));
+            pages.extend(self.pages_of(slot, progress, 0..progress.cached.div_ceil(self.dims().page_tokens)));
+            let state = progress.states.current().into_iter().flat_map(|state| self.state_entries(slot, state));
+            pages.extend(state.map(|(_, entry)| entry.load(Relaxed) as u32));
         }
         pages.retain(|&page| self.page_records().get(page as usize).is_some_and(|record| record.prefix().is_none()));
         pages
@@ -149,10 +150,18 @@ impl Writer<'_> {
 mod tests {
     use super::MigrationStage::*;
     use super::*;
-    use crate::{JournalDims, PrefixHash, Request};
+    use crate::{JournalDims, Paging, PrefixHash, Request};
 
     fn journal() -> Journal {
-        Journal::create(JournalDims { slots: 1, context: 64, pages: 4, page_tokens: 32, vector_len: 0 }).unwrap()
+        Journal::create(JournalDims {
+            slots: 1,
+            context: 64,
+            pages: 4,
+            page_tokens: 32,
+            paging: Paging::PLAIN,
+            vector_len: 0,
+        })
+        .unwrap()
     }
 
     fn paused(journal: &Journal) -> u32 {

@@ -4,12 +4,14 @@
 //! writes it, and any number of requests may read it.
 
 use std::cmp::Reverse;
+use std::ops::Range;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use sha2::{Digest, Sha256};
 
 use crate::records::PageRecord;
-use crate::{Request, SlotRef, Writer};
+use crate::{Journal, Progress, Request, SlotRef, Writer};
 
 /// Names a tenant's tokens, up to the end of a page. It is a cryptographic hash, because a tenant that could forge
 /// another's would read that one's pages.
@@ -30,6 +32,16 @@ impl PrefixHash {
         Self::of(hasher.chain_update(bytemuck::cast_slice(page)))
     }
 
+    /// Names one group's page of the run that ends here.
+    pub fn of_group(self, group: usize) -> Self {
+        Self([self.0[0], self.0[1] ^ group as u64])
+    }
+
+    /// Names one page of the recurrent state after these tokens.
+    pub fn of_state(self, part: usize) -> Self {
+        Self([self.0[0], self.0[1] ^ !(part as u64)])
+    }
+
     fn of(hasher: Sha256) -> Self {
         Self(bytemuck::pod_read_unaligned(&hasher.finalize()[..size_of::<Self>()]))
     }
@@ -43,36 +55,64 @@ impl PageRecord {
     }
 }
 
+impl Journal {
+    /// The pages that a request holds for these runs, as far as its table goes.
+    pub(crate) fn pages_of(&self, slot: usize, progress: Progress, runs: Range<usize>) -> impl Iterator<Item = u32> {
+        let (dims, table) = (self.dims(), self.page_table(slot));
+        let entry = |run: usize| run.saturating_mul(dims.paging.groups()).min(progress.pages).min(dims.table_entries());
+        let held = dims.paging.held(entry(runs.start)..entry(runs.end), progress.cached / dims.page_tokens);
+        held.map(|index| table[index].load(Relaxed) as u32)
+    }
+}
+
 impl Writer<'_> {
-    /// Writes the entries of a page table from `known` on. The pages from `full` on are about to be written.
-    pub fn append_pages(&mut self, slot_ref: SlotRef, pages: &[u32], known: usize, full: usize) {
-        let journal = self.journal;
-        for (index, &page) in pages.iter().enumerate().skip(known) {
-            if index >= full {
-                self.unpublish(page);
+    /// Writes the entries of a page table from `known` on. The pages after the `full_runs` are about to be written.
+    pub fn append_pages(&mut self, slot_ref: SlotRef, pages: &[u32], known: usize, full_runs: usize) {
+        let (table, paging) = (self.journal.page_table(slot_ref.slot), self.journal.dims().paging);
+        for index in paging.held(known..pages.len(), full_runs) {
+            if index >= full_runs * paging.groups() {
+                self.unpublish(pages[index]);
             }
-            let record = &journal.page_records()[page as usize];
-            journal.set(&record.request_number, slot_ref.request_number.0);
-            journal.set(&record.index, index as u64);
-            journal.set(&journal.page_table(slot_ref.slot)[index], page.into());
+            self.enter(slot_ref, index, &table[index], pages[index]);
         }
     }
 
-    /// The first `count` pages of a table, if their records agree. `full` has the prefixes of those that are full.
+    pub(crate) fn enter(&self, slot_ref: SlotRef, index: usize, entry: &AtomicU64, page: u32) {
+        let record = &self.journal.page_records()[page as usize];
+        self.journal.set(&record.request_number, slot_ref.request_number.0);
+        self.journal.set(&record.index, index as u64);
+        self.journal.set(entry, page.into());
+    }
+
+    /// The pages that it holds of a table's first `count` entries, if their records agree. `full` has the prefix of each
+    /// full run.
     pub fn recover_pages(&self, slot_ref: SlotRef, count: usize, full: &[PrefixHash]) -> Option<Vec<u32>> {
-        let recover = |(index, page): (usize, u32)| {
-            let record = self.journal.page_records().get(page as usize)?;
-            let agrees = match record.prefix() {
-                Some(prefix) => full.get(index) == Some(&prefix),
-                None => {
-                    (record.request_number.load(Relaxed), record.index.load(Relaxed))
-                        == (slot_ref.request_number.0, index as u64)
-                }
-            };
-            agrees.then_some(page)
+        let (dims, groups) = (self.journal.dims(), self.journal.dims().paging.groups());
+        let table = self.journal.page_table(slot_ref.slot)[..dims.table_entries()].get(..count)?;
+        let recover = |index: usize| {
+            let expected = full.get(index / groups).map(|prefix| prefix.of_group(index % groups));
+            self.recover_page(slot_ref, index, table[index].load(Relaxed) as u32, expected)
         };
-        let table = self.journal.page_table(slot_ref.slot).get(..count)?;
-        table.iter().map(|page| page.load(Relaxed) as u32).enumerate().map(recover).collect()
+        dims.paging.held(0..count, full.len()).map(recover).collect()
+    }
+
+    /// `expected` is the prefix that it may have.
+    pub(crate) fn recover_page(
+        &self,
+        slot_ref: SlotRef,
+        index: usize,
+        page: u32,
+        expected: Option<PrefixHash>,
+    ) -> Option<u32> {
+        let record = self.journal.page_records().get(page as usize)?;
+        let agrees = match record.prefix() {
+            Some(prefix) => expected == Some(prefix),
+            None => {
+                (record.request_number.load(Relaxed), record.index.load(Relaxed))
+                    == (slot_ref.request_number.0, index as u64)
+            }
+        };
+        agrees.then_some(page)
     }
 
     /// Call it after the commit that has filled the page.

@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use standfast_ipc::Record;
 
-use crate::{EndReason, JournalDims, Progress, RequestNumber, UsageCounter};
+use crate::{EndReason, JournalDims, Paging, Progress, RequestNumber, UsageCounter};
 
 #[repr(C)]
 pub struct Header {
     // Written once, by the keeper.
     pub format: AtomicU64,
-    dims: [AtomicU64; 5],
+    dims: [AtomicU64; 9],
     /// Written by the keeper: a takeover whose predecessors have no work left on the device.
     pub ended_before: AtomicU64,
     /// Written by the keeper: see [`crate::Extent`].
@@ -86,8 +86,8 @@ pub struct SlotRecord {
 pub struct ProgressRecord {
     /// The step whose commit makes this copy visible. Zero means never.
     pub step: AtomicU64,
-    /// Generated tokens, cached positions, reused ones, pages, and the end.
-    fields: [AtomicU64; 5],
+    /// Generated tokens, cached positions, reused ones, pages, states, and the end.
+    fields: [AtomicU64; 6],
     /// Covers the fields above and the request number.
     checksum: AtomicU64,
 }
@@ -98,7 +98,7 @@ pub struct PageRecord {
     /// The request that last took it, and its place in that one's table.
     pub request_number: AtomicU64,
     pub index: AtomicU64,
-    /// While it is full: a hash of the tenant, and of all the tokens up to its end.
+    /// While it is full: a hash of the tenant, and of all the tokens up to its end. See [`crate::PrefixHash`].
     pub prefix: [AtomicU64; 2],
     /// Raised before each time that it gets a prefix.
     pub version: AtomicU64,
@@ -115,13 +115,18 @@ unsafe impl Record for PageRecord {}
 
 impl Header {
     pub fn dims(&self) -> JournalDims {
-        let [slots, context, pages, page_tokens, vector_len] =
+        let [slots, context, pages, page_tokens, vector_len, full_groups, window_groups, window_runs, state_pages] =
             self.dims.each_ref().map(|field| field.load(Relaxed) as u32 as usize);
-        JournalDims { slots, context, pages, page_tokens: page_tokens.clamp(1, u16::MAX.into()), vector_len }
+        let [full_groups, window_groups] = [full_groups, window_groups].map(|groups| groups.min(u8::MAX.into()));
+        let paging = Paging { full_groups, window_groups, window_runs, state_pages };
+        JournalDims { slots, context, pages, page_tokens: page_tokens.clamp(1, u16::MAX.into()), paging, vector_len }
     }
 
-    pub fn set_dims(&self, JournalDims { slots, context, pages, page_tokens, vector_len }: JournalDims) {
-        for (field, value) in self.dims.iter().zip([slots, context, pages, page_tokens, vector_len]) {
+    pub fn set_dims(&self, JournalDims { slots, context, pages, page_tokens, paging, vector_len }: JournalDims) {
+        let Paging { full_groups, window_groups, window_runs, state_pages } = paging;
+        let values =
+            [slots, context, pages, page_tokens, vector_len, full_groups, window_groups, window_runs, state_pages];
+        for (field, value) in self.dims.iter().zip(values) {
             field.store(u32::try_from(value).expect("a journal's dimensions fit in 32 bits").into(), Relaxed);
         }
     }
@@ -159,7 +164,7 @@ impl ProgressRecord {
     pub fn load(&self, request_number: RequestNumber, committed_step: u64) -> Option<Progress> {
         let (step, fields) = (self.step.load(Relaxed), self.fields.each_ref().map(|field| field.load(Relaxed)));
         let is_intact = self.checksum.load(Relaxed) == checksum_of([request_number.0, step].into_iter().chain(fields));
-        let [generated, cached, reused, pages, end] = fields.map(|field| field as usize);
+        let [generated, cached, reused, pages, states, end] = fields.map(|field| field as usize);
         let end = [EndReason::Stop, EndReason::Length, EndReason::Closed, EndReason::Failed, EndReason::Stuck]
             .into_iter()
             .find(|&known| known as usize == end);
@@ -168,6 +173,7 @@ impl ProgressRecord {
             cached,
             reused,
             pages,
+            states: bytemuck::cast(states as u64),
             end,
         })
     }
@@ -175,8 +181,9 @@ impl ProgressRecord {
     /// The step goes first, which hides the rest until its commit.
     pub fn store(&self, set: impl Fn(&AtomicU64, u64), step: u64, request_number: RequestNumber, progress: Progress) {
         let end = progress.end.map_or(0, |end| end as usize);
-        let fields =
-            [progress.generated, progress.cached, progress.reused, progress.pages, end].map(|field| field as u64);
+        let states = bytemuck::cast::<_, u64>(progress.states) as usize;
+        let fields = [progress.generated, progress.cached, progress.reused, progress.pages, states, end]
+            .map(|field| field as u64);
         set(&self.step, step);
         self.fields.iter().zip(fields).for_each(|(cell, field)| set(cell, field));
         set(&self.checksum, checksum_of([request_number.0, step].into_iter().chain(fields)));

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use standfast_sampling::SamplingParams;
 
+use crate::HeldStates;
+
 /// What the executor needs besides the prompt. Together they determine every token of the reply.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
@@ -97,6 +99,7 @@ pub struct Progress {
     pub reused: usize,
     /// The length of the page table.
     pub pages: usize,
+    pub states: HeldStates,
     /// Once this is set, the executor is done with the slot.
     pub end: Option<EndReason>,
 }

@@ -4,8 +4,15 @@ use std::thread;
 use super::*;
 
 fn journal_with_two_requests() -> Journal {
-    let journal =
-        Journal::create(JournalDims { slots: 2, context: 10_000, pages: 8, page_tokens: 2, vector_len: 0 }).unwrap();
+    let journal = Journal::create(JournalDims {
+        slots: 2,
+        context: 10_000,
+        pages: 8,
+        page_tokens: 2,
+        paging: Paging::PLAIN,
+        vector_len: 0,
+    })
+    .unwrap();
     journal.submit(0, &Request::default(), &[5, 6, 7]);
     journal.submit(1, &Request::default(), &[8]);
     journal
@@ -120,4 +127,28 @@ fn a_large_request_gives_its_memory_back() {
     journal.trim(1).unwrap();
     assert!(journal.memory().allocated().unwrap() <= before);
     assert_eq!(journal.tokens(0, 0..3).unwrap(), [5, 6, 7]);
+}
+
+#[test]
+fn a_move_copies_what_a_step_reads_and_a_quarantine_takes_what_it_writes() {
+    let paging = Paging { full_groups: 1, window_groups: 1, window_runs: 1, state_pages: 2 };
+    let journal =
+        Journal::create(JournalDims { slots: 1, context: 8, pages: 16, page_tokens: 2, paging, vector_len: 0 })
+            .unwrap();
+    let (slot_ref, mut writer) = (journal.submit(0, &Request::default(), &[1; 7]), Writer::take_over(&journal));
+    writer.append_pages(slot_ref, &[0, 1, 2, 3, 4, 5, 6, 7], 0, 0);
+    writer.append_state(slot_ref, 0, &[10, 11], false);
+    writer.append_state(slot_ref, 2, &[12, 13], false);
+    let states = HeldStates { slots: 0b101, current: 0b100 };
+    let progress = Progress { cached: 5, pages: 8, states, ..Progress::default() };
+    writer.stage(slot_ref, progress);
+    writer.commit().unwrap();
+    assert_eq!(journal.partial_pages(), [0, 2, 3, 4, 5, 12, 13]);
+    assert_eq!(writer.quarantine_exposed_pages(), [4, 5, 6, 7, 10, 11]);
+
+    let full = [PrefixHash::empty(&Request::default()); 2];
+    assert_eq!(writer.recover_state(slot_ref, progress, &full), Some(vec![12, 13]));
+    writer.publish(13, full[1].of_state(1));
+    assert_eq!(writer.recover_state(slot_ref, progress, &full), None, "it is the state at another position");
+    assert_eq!(writer.recover_state(slot_ref, Progress { cached: 4, ..progress }, &full), Some(vec![12, 13]));
 }

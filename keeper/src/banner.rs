@@ -49,7 +49,7 @@ pub fn print(server: &Server<'_>, public: SocketAddr, admin: SocketAddr, needs_k
         let sizes = format!(
             ", KV memory up to {} ({} tokens), weights {}",
             ByteSize(memory.kv_bytes_max()),
-            dims.pages * dims.page_tokens,
+            dims.pages / dims.paging.full_groups.max(1) * dims.page_tokens,
             ByteSize(facts.weight_bytes),
         );
         let (place, sizes) = if is_front { ("its nodes".into(), "") } else { (device.to_string(), &*sizes) };

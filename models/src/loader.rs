@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use standfast_control::{
-    BIASES_MAX, BatchChoice, DeviceSet, ExecutorModel, Fingerprint, LoadCommand, ModelFacts, NodeRole, Quantization,
-    Report, handle,
+    BIASES_MAX, BatchChoice, DeviceSet, ExecutorModel, Fingerprint, LoadCommand, ModelFacts, NodeRole, Paging,
+    Quantization, Report, handle,
 };
 use standfast_device::cuda::{self, Allocator};
-use standfast_device::{Capacity, Format, PAGE_TOKENS, Program, Target, WeightsWriter};
+use standfast_device::{Capacity, Format, PAGE_TOKENS, PageGroups, Program, Target, WeightsWriter};
 use standfast_ipc::{Link, SharedMemory};
 use standfast_tokenizer::{Tokenizer, TokenizerSources};
 
@@ -147,6 +147,11 @@ fn convert(
         context_max: config.context_max(),
         page_tokens: PAGE_TOKENS,
         page_bytes: target(command).page_bytes(&program) as u64,
+        paging: Paging::new(
+            &PageGroups::new(&program.kv_layers).windows,
+            PAGE_TOKENS,
+            target(command).state_pages(&program),
+        ),
         batch: BatchChoice { level: 0, workspace_bytes: std::array::from_fn(workspace_bytes) },
         tested_gpus: DeviceSet::default(),
         has_chat_template: text.chat_template.is_some(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use standfast_control::{Fingerprint, Limits, ModelFacts, NodeToken, Offer, RelayCommand};
 use standfast_journal::{
-    Assignment, EndReason, Journal, JournalDims, Progress, Request, ResultBatch, Rows, SlotRef, Writer,
+    Assignment, EndReason, Journal, JournalDims, Paging, Progress, Request, ResultBatch, Rows, SlotRef, Writer,
 };
 
 use crate::dispatcher::{AttemptId, Dispatcher, Event, LOSSES_MAX, Outcome, Transport};
@@ -54,8 +54,15 @@ impl Work {
 }
 
 fn submitted(vector_len: usize, request: &Request, tokens: &[u32]) -> (Journal, SlotRef) {
-    let journal =
-        Journal::create(JournalDims { slots: 1, context: 1024, pages: 1, page_tokens: 32, vector_len }).unwrap();
+    let journal = Journal::create(JournalDims {
+        slots: 1,
+        context: 1024,
+        pages: 1,
+        page_tokens: 32,
+        paging: Paging::PLAIN,
+        vector_len,
+    })
+    .unwrap();
     let slot_ref = journal.submit(0, request, tokens);
     (journal, slot_ref)
 }
@@ -100,6 +107,7 @@ fn command() -> RelayCommand {
         context_max: 1024,
         page_tokens: 32,
         page_bytes: 0,
+        paging: Paging::PLAIN,
         batch: Default::default(),
         tested_gpus: Default::default(),
         has_chat_template: false,

@@ -82,7 +82,14 @@ struct Gpu {
 
 impl Gpu {
     fn new() -> Self {
-        let dims = JournalDims { slots: SLOTS, context: 8192, pages: PAGES, page_tokens: PAGE_TOKENS, vector_len: 0 };
+        let dims = JournalDims {
+            slots: SLOTS,
+            context: 8192,
+            pages: PAGES,
+            page_tokens: PAGE_TOKENS,
+            paging: Paging::PLAIN,
+            vector_len: 0,
+        };
         let memory = Memory { journal: Journal::create(dims).unwrap(), heartbeat: Heartbeat::create(SLOTS).unwrap() };
         Self { memory, record: Rc::default(), submitted: Cell::new(0) }
     }

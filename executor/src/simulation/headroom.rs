@@ -119,7 +119,14 @@ fn a_tenant_that_is_held_back_can_still_start_a_request() {
 
 #[test]
 fn an_encoders_steps_are_short_beside_a_quiet_tenant_and_full_otherwise() {
-    let dims = JournalDims { slots: 3, context: CONTEXT, pages: 64, page_tokens: PAGE_TOKENS, vector_len: 1 };
+    let dims = JournalDims {
+        slots: 3,
+        context: CONTEXT,
+        pages: 64,
+        page_tokens: PAGE_TOKENS,
+        paging: Paging::PLAIN,
+        vector_len: 1,
+    };
     let (journal, heartbeat) = (Journal::create(dims).unwrap(), Heartbeat::create(3).unwrap());
     let hardware = Rc::new(RefCell::new(Hardware::default()));
     let encoder = Encoder {

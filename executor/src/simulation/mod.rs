@@ -19,7 +19,7 @@ use std::sync::mpsc::{Receiver, channel};
 use standfast_control::{Limits, Task};
 use standfast_device::PAGE_TOKENS;
 use standfast_grammar::{GrammarMatcher, TokenTrie};
-use standfast_journal::{EndReason, Extent, Heartbeat, Journal, JournalDims, Request, SamplingParams};
+use standfast_journal::{EndReason, Extent, Heartbeat, Journal, JournalDims, Paging, Request, SamplingParams};
 
 use self::hardware::{
     DAMAGE, Death, Hardware, HashingDevice, POISON, VOCABULARY, after_write, as_process, cell_of, score,
@@ -57,9 +57,15 @@ fn memory(pages: usize) -> Memory {
 }
 
 fn memory_with(slots: usize, pages: usize) -> Memory {
-    let mut journal =
-        Journal::create(JournalDims { slots, context: CONTEXT, pages, page_tokens: PAGE_TOKENS, vector_len: 0 })
-            .unwrap();
+    let mut journal = Journal::create(JournalDims {
+        slots,
+        context: CONTEXT,
+        pages,
+        page_tokens: PAGE_TOKENS,
+        paging: Paging::PLAIN,
+        vector_len: 0,
+    })
+    .unwrap();
     journal.observe_writes(after_write);
     Memory { journal, heartbeat: Heartbeat::create(slots).unwrap() }
 }

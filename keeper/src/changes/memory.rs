@@ -88,7 +88,8 @@ pub fn share_weights(supervisor: &mut Supervisor<'_>, base: usize, index: usize)
         loaded.facts = candidate[0].facts;
         let mut dims = sizing::dims(&settings, &loaded.facts, &supervisor.server.settings.limits, budget)?;
         if settings.kv_memory.is_none() {
-            dims.pages = dims.pages.min(DEDICATED_CONTEXTS * context.div_ceil(dims.page_tokens));
+            let context_pages = sizing::pages_for(context, &loaded.facts, &supervisor.server.settings.limits);
+            dims.pages = dims.pages.min(DEDICATED_CONTEXTS * context_pages);
         }
         let pool = sizing::fixed(dims, &loaded.facts);
         InstanceMemory::create(loaded, pool, *device, environment.as_ref())

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use standfast_control::{ModelFacts, ModelStatus, NodeRole, RelayCommand};
+use standfast_control::{ModelFacts, ModelStatus, NodeRole, Paging, RelayCommand};
 use standfast_journal::JournalDims;
 
 use super::ModelInstance;
@@ -12,7 +12,8 @@ use crate::settings::Settings;
 
 /// Its journal has no use for pages, and so no memory limits its context.
 pub fn dims(facts: &ModelFacts, slots: usize, context: usize) -> JournalDims {
-    JournalDims { slots, context, pages: 1, page_tokens: facts.page_tokens, vector_len: facts.vector_len }
+    let ModelFacts { page_tokens, vector_len, .. } = *facts;
+    JournalDims { slots, context, pages: 1, page_tokens, paging: Paging::PLAIN, vector_len }
 }
 
 pub fn start_relay(instance: &ModelInstance, server: &Settings, spawner: &Spawner) -> io::Result<SupervisedProcess> {

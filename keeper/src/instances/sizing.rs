@@ -1,6 +1,6 @@
 //! Chooses a model's context length and KV memory, and the number of connections.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use standfast_control::{ConnectionLimits, INSTANCES_MAX, Limits, ModelFacts, ModelSettings};
 use standfast_journal::JournalDims;
@@ -70,7 +70,7 @@ pub fn fixed(dims: JournalDims, facts: &ModelFacts) -> (JournalDims, Chunking) {
 
 /// A pool that starts as large as `share`, and may grow until it has the GPU to itself.
 pub fn elastic(share: JournalDims, facts: &ModelFacts, limits: &Limits, gpu_bytes: u64) -> (JournalDims, Chunking) {
-    let context_pages = share.context.div_ceil(share.page_tokens) as u64;
+    let context_pages = pages_for(share.context, facts, limits) as u64;
     let room = gpu_bytes.saturating_sub(facts.weight_bytes + executors_bytes(facts)) / facts.page_bytes;
     let running = limits.batch(facts.batch.level).running() as u64;
     let pages = room.min(context_pages * running).clamp(share.pages as u64, PAGES_MAX);
@@ -78,10 +78,16 @@ pub fn elastic(share: JournalDims, facts: &ModelFacts, limits: &Limits, gpu_byte
     (JournalDims { pages: pages as usize, ..share }, Chunking::elastic(floor, start, ceiling))
 }
 
+/// The most pages that a request of so many `tokens` needs at once.
+pub fn pages_for(tokens: usize, facts: &ModelFacts, limits: &Limits) -> usize {
+    let (_, prompt_chunk) = limits.batch(facts.batch.level).shape();
+    facts.paging.pages_max(tokens.div_ceil(facts.page_tokens), prompt_chunk.div_ceil(facts.page_tokens))
+}
+
 /// The pool always holds one whole context, so that any request that is admitted can be finished.
 pub fn dims(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, budget: Budget) -> Result<JournalDims> {
-    let ModelFacts { context_max, page_tokens, page_bytes, vector_len, .. } = *facts;
-    let bytes_for = |tokens: usize| ByteSize(tokens.div_ceil(page_tokens) as u64 * page_bytes);
+    let ModelFacts { context_max, page_tokens, page_bytes, paging, vector_len, .. } = *facts;
+    let bytes_for = |tokens: usize| ByteSize(pages_for(tokens, facts, limits) as u64 * page_bytes);
     let context = settings.max_model_len.map(usize::from);
     let (context_least, context_most) = (context.unwrap_or(1), context.unwrap_or(context_max));
     ensure!(
@@ -111,7 +117,10 @@ pub fn dims(settings: &ModelSettings, facts: &ModelFacts, limits: &Limits, budge
         context_least.next_multiple_of(page_tokens)
     );
     let pages = (kv_memory.0 / page_bytes).min(PAGES_MAX) as usize;
-    Ok(JournalDims { slots, context: context_most.min(pages * page_tokens), pages, page_tokens, vector_len })
+    let lengths = (1..=context_most.div_ceil(page_tokens)).map(|runs| context_most.min(runs * page_tokens));
+    let context = lengths.take_while(|&tokens| pages_for(tokens, facts, limits) <= pages).last();
+    let context = context.context("its recurrent state needs more KV pages than a pool can have")?;
+    Ok(JournalDims { slots, context, pages, page_tokens, paging, vector_len })
 }
 
 /// Connections must never take the descriptors that replacing a process needs. Each takes two.
@@ -137,6 +146,8 @@ pub fn connections(descriptors: u64, models: usize, limits: &Limits) -> Result<C
 
 #[cfg(test)]
 mod tests {
+    use standfast_control::Paging;
+
     use super::*;
 
     /// For a model of 320 tokens at most, with 1,000 bytes in a page of 32.
@@ -155,6 +166,22 @@ mod tests {
         assert_eq!(size(None, None, 1 << 40), Ok((320, 640)));
         assert_eq!(size(None, Some(3_500), 8_000), Ok((96, 3)));
         assert_eq!(size(Some(200), None, 8_000), Ok((200, 7)));
+    }
+
+    #[test]
+    fn windows_take_no_more_as_the_context_grows_and_state_takes_two_slots() {
+        let context = |paging, pages: u64| {
+            let facts =
+                ModelFacts { context_max: 6400, page_tokens: 32, page_bytes: 1, paging, ..ModelFacts::default() };
+            let settings = ModelSettings { kv_memory: Some(ByteSize(pages)), ..ModelSettings::default() };
+            dims(&settings, &facts, &Limits::default(), Budget::on_cpu(pages, 1)).ok().map(|dims| dims.context / 32)
+        };
+        // A window's 4 runs, the one that is being filled, and a chunk's 8.
+        let windows = Paging { window_groups: 5, window_runs: 4, ..Paging::PLAIN };
+        assert_eq!([5, 60, 165, 900].map(|pages| context(windows, pages)), [None, Some(10), Some(100), Some(200)]);
+        assert_eq!(context(Paging { full_groups: 0, ..windows }, 65), Some(200));
+        let state = Paging { state_pages: 20, ..Paging::PLAIN };
+        assert_eq!([40, 43].map(|pages| context(state, pages)), [None, Some(3)]);
     }
 
     #[test]
