@@ -11,6 +11,7 @@ mod sequence;
 #[cfg(test)]
 mod simulation;
 mod speculation;
+mod states;
 
 use std::io::ErrorKind;
 use std::sync::{Arc, mpsc};

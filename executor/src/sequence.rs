@@ -2,12 +2,13 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::mpsc::{Receiver, TryRecvError};
 
-use standfast_device::{LogitAdjustment, PAGE_TOKENS, SamplingInput};
+use standfast_device::{LogitAdjustment, NO_PAGE, PAGE_TOKENS, SamplingInput};
 use standfast_grammar::GrammarMatcher;
-use standfast_journal::{PrefixHash, Progress, Request, SlotRef};
+use standfast_journal::{Paging, PrefixHash, Progress, Request, SlotRef};
 use standfast_sampling::{Penalties, uniform};
 
 use crate::speculation::NgramProposer;
+use crate::states::StateTable;
 
 /// A request as the executor works on it. All of it derives from the journal.
 pub struct Sequence {
@@ -20,10 +21,14 @@ pub struct Sequence {
     pub cached: usize,
     /// How many positions came from the prefix cache. `None` until it has begun.
     pub reused: Option<usize>,
+    pub paging: Paging,
     /// Its page table, which is empty while it waits.
     pub pages: Vec<u32>,
-    /// How many of those this executor has offered to the prefix cache.
+    pub states: StateTable,
+    /// How many of its runs this executor has offered to the prefix cache.
     pub published: usize,
+    /// After how many runs it parts from all that the prefix cache had when it was admitted.
+    pub branch: usize,
     /// An executor has crashed while working on it, so it runs alone until it has come further.
     pub is_suspect: bool,
     /// The scheduler's number for its tenant.
@@ -48,7 +53,7 @@ pub enum GrammarState {
 }
 
 impl Sequence {
-    pub fn new(slot_ref: SlotRef, request: Request, prompt: &[u32], reply: &[u32]) -> Self {
+    pub fn new(slot_ref: SlotRef, paging: Paging, request: Request, prompt: &[u32], reply: &[u32]) -> Self {
         let mut penalties = Penalties::new(request.sampling, prompt);
         prompt.iter().rev().take(request.replied_tokens).chain(reply).for_each(|&token| penalties.count(token));
         Self {
@@ -58,8 +63,11 @@ impl Sequence {
             prompt_len: prompt.len(),
             cached: 0,
             reused: None,
+            paging,
             pages: Vec::new(),
+            states: StateTable::default(),
             published: 0,
+            branch: 0,
             is_suspect: false,
             account: 0,
             last_step: 0,
@@ -117,13 +125,13 @@ impl Sequence {
         if self.is_scoring() { self.cached + 1..self.prompt_len.min(self.cached + tokens + 1) } else { 0..0 }
     }
 
-    /// One for each of the first `pages`, which its tokens must fill.
-    pub fn prefixes(&mut self, pages: usize) -> &[PrefixHash] {
-        for page in self.prefixes.len()..pages {
+    /// One for each of the first `runs`, which its tokens must fill.
+    pub fn prefixes(&mut self, runs: usize) -> &[PrefixHash] {
+        for run in self.prefixes.len()..runs {
             let before = self.prefixes.last().copied().unwrap_or_else(|| PrefixHash::empty(&self.request));
-            self.prefixes.push(before.then(&self.tokens[page * PAGE_TOKENS..][..PAGE_TOKENS]));
+            self.prefixes.push(before.then(&self.tokens[run * PAGE_TOKENS..][..PAGE_TOKENS]));
         }
-        &self.prefixes[..pages]
+        &self.prefixes[..runs]
     }
 
     /// Makes the prefixes of all its full pages before they are asked for.
@@ -158,9 +166,39 @@ impl Sequence {
         self.tokens.len() - self.cached
     }
 
-    /// The number of pages that no later step writes.
-    pub fn full_pages(&self) -> usize {
+    /// How many runs of [`PAGE_TOKENS`] positions its tokens reach into.
+    pub fn runs(&self) -> usize {
+        self.tokens.len().div_ceil(PAGE_TOKENS)
+    }
+
+    /// That of its last token.
+    pub fn last_run(&self) -> usize {
+        self.runs() - 1
+    }
+
+    /// The number of runs that no later step writes.
+    pub fn full_runs(&self) -> usize {
         self.cached / PAGE_TOKENS
+    }
+
+    /// Its table's entries after those.
+    pub fn unfilled(&self) -> Range<usize> {
+        self.full_runs() * self.paging.groups()..self.pages.len()
+    }
+
+    /// Those of its table, and then those of its state slots.
+    pub fn held_pages(&self) -> impl Iterator<Item = u32> {
+        self.pages.iter().copied().filter(|&page| page != NO_PAGE).chain(self.states.pages())
+    }
+
+    /// The number of those.
+    pub fn pages_held(&self) -> usize {
+        let passed = self.paging.window_start(self.full_runs()) * self.paging.window_groups;
+        self.pages.len() - passed + self.states.count() * self.paging.state_pages
+    }
+
+    pub fn forget_pages(&mut self) {
+        (self.pages, self.states, self.cached, self.published) = (Vec::new(), StateTable::default(), 0, 0);
     }
 
     pub fn is_running(&self) -> bool {
@@ -169,7 +207,14 @@ impl Sequence {
 
     pub fn progress(&self) -> Progress {
         let (cached, reused) = (self.cached, self.reused.unwrap_or(0));
-        Progress { generated: self.generated(), cached, reused, pages: self.pages.len(), ..Progress::default() }
+        Progress {
+            generated: self.generated(),
+            cached,
+            reused,
+            pages: self.pages.len(),
+            states: self.states.held(),
+            end: None,
+        }
     }
 
     /// How to draw the next token, had those of `draft` been drawn first.
@@ -189,7 +234,7 @@ impl Sequence {
 
 #[cfg(test)]
 mod tests {
-    use standfast_journal::{Journal, JournalDims, Paging, SamplingParams};
+    use standfast_journal::{Journal, JournalDims, SamplingParams};
 
     use super::*;
 
@@ -215,7 +260,7 @@ mod tests {
             logit_bias: vec![(9, 3.0)],
             ..Request::default()
         };
-        let input = Sequence::new(slot_ref, request, &[1, 2], &[2, 3]).sampling_input(&[3]);
+        let input = Sequence::new(slot_ref, Paging::PLAIN, request, &[1, 2], &[2, 3]).sampling_input(&[3]);
         let adjustments: Vec<_> = input.adjustments.iter().map(|a| (a.token, a.penalty, a.bias)).collect();
         assert_eq!(adjustments, [(1, 2.0, 0.0), (2, 2.0, -0.75), (3, 2.0, -1.0), (9, 1.0, 3.0)]);
     }

@@ -7,6 +7,7 @@
 mod blame;
 mod dims;
 mod heartbeat;
+mod held_states;
 mod journal;
 mod kv_validity;
 mod layout;
@@ -26,6 +27,7 @@ mod writer;
 
 pub use dims::{Extent, INPUT_TOKENS_MAX, INPUTS_MAX, JournalDims, TOP_LOGPROBS_MAX};
 pub use heartbeat::Heartbeat;
+pub use held_states::{HeldStates, STATE_SLOTS_MAX};
 pub use journal::{Damaged, Journal};
 pub use layout::{REQUEST_BYTES_MAX, WRITER_THREADS_MAX};
 pub use migration::{MigrationStage, MigrationState};
@@ -36,6 +38,5 @@ pub use request::{EndReason, Progress, Request, RequestNumber, SlotRef, UsageCou
 pub use share_table::{ShareSlot, ShareTable};
 pub use standfast_control::Paging;
 pub use standfast_sampling::SamplingParams;
-pub use states::{HeldStates, STATE_SLOTS_MAX};
 pub use usage_state::{SpoolHeader, TenantUsage, TokenBucket, UsageState};
 pub use writer::{Fenced, Writer};

@@ -48,8 +48,12 @@ impl Machine {
 
     /// A server on `count` GPUs, with a model for each entry: its name, and further settings.
     pub fn several_gpus(&self, count: usize, models: &[(&str, &str)], limits: &str) -> Launch {
+        self.several_gpus_with(TINY, count, models, limits)
+    }
+
+    pub fn several_gpus_with(&self, source: &str, count: usize, models: &[(&str, &str)], limits: &str) -> Launch {
         let entry = |(name, settings): &(&str, &str)| {
-            format!("[[models]]\nsource = '{TINY}'\nname = '{name}'\nmax_model_len = 512\n{settings}\n")
+            format!("[[models]]\nsource = '{source}'\nname = '{name}'\nmax_model_len = 512\n{settings}\n")
         };
         let config = models.iter().map(entry).collect::<String>() + &format!("[limits]\n{limits}\n{PATIENT}");
         let launch = self.launch(launch()).env("SOFT_GPU_COUNT", count.to_string()).args(["--no-speculation"]);

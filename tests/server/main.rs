@@ -66,3 +66,4 @@ mod tls;
 mod tls_support;
 mod tools;
 mod weight_cache;
+mod windows_and_state;

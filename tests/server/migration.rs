@@ -167,6 +167,23 @@ victims! {
 
 #[test]
 #[ignore = "needs scripts/soft-gpu"]
+fn windows_recurrent_state_and_snapshots_go_along_with_a_model() {
+    for source in crate::windows_and_state::SOURCES {
+        let machine = Machine::new();
+        let server = machine.several_gpus_with(source, 2, &[("a", "")], "").start().unwrap();
+        let (expected, executor) = (undisturbed(&server), settled_on(&server, "a", 0));
+        let (rows, listener) = (server.metric(ROWS).unwrap(), Listener::start(&server));
+        freeze(executor);
+        assert_eq!(server.metric("standfast_requests_running").unwrap(), 1.0, "the reply was over too soon");
+        assert_eq!(HeldMove::bring_to("ending a step", &server, &machine, executor, 1).release(), Some(200));
+        assert!(listener.finish() == expected && undisturbed(&server) == expected, "{source}");
+        // Both have found two pages of their prompt in the cache, and nothing was computed again.
+        assert_eq!(server.metric(ROWS).unwrap() - rows, 2.0 * (STORY_ROWS - 64.0), "{source}");
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
 fn streams_and_the_prefix_cache_go_along_with_a_model_round_any_number_of_gpus() {
     for (count, links) in [(2, ""), (4, "0-1,1-2,2-3")] {
         let machine = Machine::new();

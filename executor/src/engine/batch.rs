@@ -1,6 +1,6 @@
 //! Turns the scheduler's plan into a device's batch.
 
-use standfast_device::{Output, Pick, SamplingInput, Span};
+use standfast_device::{Output, Pick, SamplingInput, Span, StateSave, StateSlots};
 
 use crate::scheduler::{Plan, ScheduledSequence, Scheduler};
 use crate::sequence::Sequence;
@@ -18,9 +18,10 @@ pub fn tokens(scheduler: &Scheduler, plan: &Plan) -> Vec<u32> {
 
 pub fn spans<'a>(scheduler: &'a Scheduler, plan: &Plan, mut tokens: &'a [u32]) -> Vec<Span<'a>> {
     let span = |work: &ScheduledSequence| {
-        let Sequence { cached, pages, .. } = &scheduler.sequences()[work.sequence];
+        let sequence @ Sequence { cached, pages, states, .. } = &scheduler.sequences()[work.sequence];
         let tokens = tokens.split_off(..work.rows()).expect("each row has a token");
-        Span { tokens, start: *cached, pages, ..Span::default() }
+        let saves = work.saves(sequence).map(|(after, slot)| StateSave { after, to: states.slot(slot) }).collect();
+        Span { tokens, start: *cached, pages, state: StateSlots { from: states.current(), saves } }
     };
     plan.work.iter().map(span).collect()
 }

@@ -3,11 +3,11 @@
 
 use std::collections::BTreeMap;
 
-use standfast_control::{BIASES_MAX, WEIGHTS};
-use standfast_journal::{Damaged, Journal, Progress, RequestNumber, SlotRef};
+use standfast_journal::{Journal, Progress, RequestNumber};
 
 use super::EngineConfig;
-use crate::sequence::{GrammarState, Sequence};
+use super::restore::read_sequence;
+use crate::sequence::Sequence;
 
 pub struct Intake<'a> {
     journal: &'a Journal,
@@ -80,34 +80,4 @@ impl<'a> Intake<'a> {
             }
         }
     }
-}
-
-/// The sequence has no pages yet.
-pub fn read_sequence(
-    journal: &Journal,
-    config: &EngineConfig,
-    slot_ref: SlotRef,
-    progress: Progress,
-) -> Result<Sequence, Damaged> {
-    let (request, prompt_len) = (journal.request(slot_ref.slot)?, journal.prompt_len(slot_ref.slot));
-    let tokens = journal.tokens(slot_ref.slot, 0..prompt_len + progress.generated)?;
-    let mut named_tokens = tokens.iter().chain(request.logit_bias.iter().map(|(token, _)| token));
-    let is_valid = prompt_len > request.replied_tokens
-        && progress.generated < request.max_tokens
-        && request.max_tokens <= journal.dims().context - prompt_len
-        && request.logprobs.is_none_or(|top| top <= standfast_journal::TOP_LOGPROBS_MAX)
-        && (request.logprobs.is_some() || !request.scores_prompt)
-        && WEIGHTS.contains(&request.weight)
-        && request.logit_bias.len() <= BIASES_MAX
-        && named_tokens.all(|&token| (token as usize) < config.vocabulary);
-    if !is_valid {
-        return Err(Damaged);
-    }
-    let (prompt, reply) = tokens.split_at(prompt_len);
-    let mut sequence = Sequence::new(slot_ref, request, prompt, reply);
-    if let Some(grammar) = sequence.request.grammar.take() {
-        let reply = &tokens[prompt_len - sequence.request.replied_tokens..];
-        sequence.grammar = GrammarState::Compiling((config.compiler)(&sequence.request.tenant, &grammar, reply));
-    }
-    Ok(sequence)
 }

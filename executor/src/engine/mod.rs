@@ -7,25 +7,25 @@ pub mod grammar_compiler;
 mod intake;
 mod metering;
 mod request_check;
+mod restore;
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use standfast_control::{Limits, Verdict};
-use standfast_device::{Batch, Device, DeviceError, Output, PAGE_TOKENS, SampledToken};
-use standfast_journal::{
-    Damaged, EndReason, Extent, Fenced, Heartbeat, Journal, PrefixHash, Progress, SlotRef, Writer,
-};
+use standfast_device::{Batch, Device, DeviceError, Output, SampledToken};
+use standfast_journal::{EndReason, Extent, Fenced, Heartbeat, HeldStates, Journal, Progress, SlotRef, Writer};
 
 use self::checksums::PageChecker;
 pub use self::embedding::{EmbeddingEngine, Encoder};
 use self::grammar_compiler::Compiler;
-use self::intake::{Intake, read_sequence};
+use self::intake::Intake;
 use self::metering::Bookkeeping;
 pub use self::metering::MeteredDevice;
 use self::request_check::check_request;
+use self::restore::restore;
 use crate::runtime::kv_mapping::AwaitMapping;
-use crate::scheduler::{KvPagePool, Plan, ScheduledSequence, Scheduler, Tuning};
+use crate::scheduler::{KvPagePool, Plan, Published, ScheduledSequence, Scheduler, Tuning};
 use crate::sequence::Sequence;
 
 pub struct EngineConfig {
@@ -55,7 +55,7 @@ pub struct Engine<'a, F> {
     /// The size of the KV pool that the scheduler was last given.
     extent: Option<Extent>,
     /// Pages that the step under way has filled.
-    filled: Vec<(u32, PrefixHash)>,
+    filled: Published,
     announce: F,
     /// The last step's outputs. Masks and penalties take time to free, so that waits until the next step is running.
     spent_outputs: Vec<Output>,
@@ -78,7 +78,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         let scheduler = Scheduler::new(pool, &config.limits, config.tuning);
         // The last executor may have died between a commit and its announcement.
         announce();
-        let checker = PageChecker::new(dims.pages, &writer);
+        let checker = PageChecker::new(dims, &writer);
         let mut engine = Self {
             journal,
             heartbeat,
@@ -125,6 +125,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.apply_extent()?;
         self.read_journal();
         let mut plan = self.scheduler.schedule();
+        self.scheduler.add_snapshots(&mut plan);
         if self.config.speculates {
             self.scheduler.add_drafts(&mut plan);
         }
@@ -165,7 +166,12 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         // No commit is needed: an entry is as good with its old page as with the new one.
         for sequence in self.scheduler.sequences() {
-            self.writer.append_pages(sequence.slot_ref, &sequence.pages, sequence.full_pages(), sequence.full_pages());
+            self.writer.append_pages(
+                sequence.slot_ref,
+                &sequence.pages,
+                sequence.unfilled().start,
+                sequence.full_runs(),
+            );
         }
         Ok(())
     }
@@ -221,7 +227,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.heartbeat.begin(0, self.journal.task(slot_ref.slot, progress, 0));
         let read_ahead = read_ahead.filter(|sequence| sequence.slot_ref == slot_ref && recorded.is_none());
-        match read_ahead.map_or_else(|| self.restore(slot_ref, progress), Ok) {
+        match read_ahead.map_or_else(|| restore(self.journal, &self.writer, &self.config, slot_ref, progress), Ok) {
             Ok(mut sequence) => {
                 sequence.reused = recorded.map(|progress| progress.reused);
                 self.add_sequence(sequence, progress);
@@ -233,21 +239,6 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.heartbeat.finish(0);
         self.heartbeat.beat();
-    }
-
-    fn restore(&self, slot_ref: SlotRef, progress: Progress) -> Result<Sequence, Damaged> {
-        let mut sequence = read_sequence(self.journal, &self.config, slot_ref, progress)?;
-        let tokens = sequence.tokens.len();
-        // If its page table fails any check, a sequence starts without pages and prefills again.
-        let covered = if progress.cached + 1 == tokens { progress.cached } else { tokens };
-        if progress.cached < tokens
-            && (covered.div_ceil(PAGE_TOKENS)..=tokens.div_ceil(PAGE_TOKENS)).contains(&progress.pages)
-            && let Some(pages) =
-                self.writer.recover_pages(slot_ref, progress.pages, sequence.prefixes(progress.cached / PAGE_TOKENS))
-        {
-            (sequence.pages, sequence.cached) = (pages, progress.cached);
-        }
-        Ok(sequence)
     }
 
     fn add_sequence(&mut self, sequence: Sequence, recorded: Progress) {
@@ -264,10 +255,14 @@ impl<'a, F: Fn()> Engine<'a, F> {
             self.writer.stage(sequence.slot_ref, sequence.progress());
         }
         for work in &plan.work {
-            let sequence @ Sequence { slot_ref, pages, .. } = &sequences[work.sequence];
-            if pages.len() > work.pages_before {
-                self.writer.append_pages(*slot_ref, pages, work.pages_before, sequence.full_pages());
-                self.writer.stage(*slot_ref, sequence.progress());
+            let sequence = self.scheduler.sequence_mut(work.sequence);
+            let (slot_ref, current) = (sequence.slot_ref, sequence.states.held().current());
+            let has_new_states = sequence.states.record_new(|state, pages| {
+                self.writer.append_state(slot_ref, state, pages, current == Some(state));
+            });
+            if has_new_states || sequence.pages.len() > work.pages_before {
+                self.writer.append_pages(slot_ref, &sequence.pages, work.pages_before, sequence.full_runs());
+                self.writer.stage(slot_ref, sequence.progress());
             }
         }
         self.journal.counters().preemptions.fetch_add(plan.preempted.len() as u64, Relaxed);
@@ -377,8 +372,9 @@ impl<'a, F: Fn()> Engine<'a, F> {
     fn apply(&mut self, plan: &Plan, sampled: Option<Vec<Option<SampledToken>>>) {
         let (mut rest, mut ended) = (sampled.as_deref(), Vec::new());
         for work in &plan.work {
+            let start = self.scheduler.sequences()[work.sequence].cached;
             let end = rest.as_mut().map_or(Some(EndReason::Failed), |rest| self.advance(work, rest));
-            self.filled.extend(self.scheduler.publish(work.sequence));
+            self.scheduler.finish_work(work, start, &mut self.filled);
             let sequence = &self.scheduler.sequences()[work.sequence];
             match end {
                 None => self.writer.stage(sequence.slot_ref, sequence.progress()),
@@ -425,7 +421,8 @@ impl<'a, F: Fn()> Engine<'a, F> {
     fn end(&mut self, slot_ref: SlotRef, progress: Progress, end: EndReason) {
         self.scheduler.remove(slot_ref.slot);
         self.intake.forget(slot_ref.slot);
-        self.writer.stage(slot_ref, Progress { cached: 0, pages: 0, end: Some(end), ..progress });
+        let states = HeldStates::default();
+        self.writer.stage(slot_ref, Progress { cached: 0, pages: 0, states, end: Some(end), ..progress });
     }
 
     fn commit(&mut self) -> Result<(), Fenced> {

@@ -3,18 +3,45 @@
 use std::collections::BinaryHeap;
 
 use standfast_device::PAGE_TOKENS;
+use standfast_journal::STATE_SLOTS_MAX;
 
 use super::fair_share::DECODE_TOKEN_COST;
 use super::{Plan, Scheduler};
 
 /// Bounds what one wrong draft token wastes, and so the longest pause in a stream.
 const DRAFT_TOKENS_MAX: usize = 15;
+const _: () = assert!(2 + DRAFT_TOKENS_MAX <= STATE_SLOTS_MAX, "each draft token's state has a slot");
+/// Draft tokens' states take at most this fraction of the available pages, since they may push out the prefix cache.
+const STATE_PAGES_DIVISOR: usize = 4;
+
+/// What a draft token costs besides its row.
+#[derive(Clone, Copy, Default)]
+pub struct DraftCosts {
+    /// Saving the recurrent state after it.
+    pub save_rows: f32,
+    /// The share of a row's weights that are routed experts.
+    pub expert_share: f32,
+    /// The chance that a row does not take a given expert.
+    pub expert_miss: f32,
+}
+
+impl DraftCosts {
+    /// The time of a step, if reading one row's weights takes `weight_rows`. More rows bring in more experts.
+    fn step_rows(self, rows: usize, drafted: usize, weight_rows: f32) -> f32 {
+        let further_experts =
+            (self.expert_miss - self.expert_miss.powi((rows + drafted) as i32)) / (1.0 - self.expert_miss);
+        let weights = weight_rows * (1.0 + self.expert_share * further_experts);
+        (rows + drafted) as f32 + weights + drafted as f32 * self.save_rows
+    }
+}
 
 impl Scheduler {
     pub fn add_drafts(&mut self, plan: &mut Plan) {
         let rows: usize = plan.work.iter().map(|work| work.tokens).sum();
-        // In rows. Some of the weights' reading hides behind the arithmetic, so half is the cautious figure.
-        let (mut cost, mut gain) = ((rows + self.tuning.saturating_rows / 2) as f32, rows as f32);
+        // Some of the weights' reading hides behind the arithmetic, so half is the cautious figure.
+        let (costs, weight_rows) = (self.tuning.draft_costs, (self.tuning.saturating_rows / 2) as f32);
+        let cost = |drafted| costs.step_rows(rows, drafted, weight_rows);
+        let (mut drafted, mut gain, mut pages_left) = (0, rows as f32, self.pool.available() / STATE_PAGES_DIVISOR);
         // Each draft token needs an output, and a device has room for so many.
         let mut outputs_left = self.running_max.saturating_sub(plan.outputs());
         let eligible = if outputs_left > 0 { 0..plan.work.len() } else { 0..0 };
@@ -24,14 +51,16 @@ impl Scheduler {
             && let Some(Candidate { chance_bits, work, token }) = candidates.pop()
         {
             let chance = f32::from_bits(chance_bits);
-            if chance * cost <= gain {
+            let state_pages = self.sequences[plan.work[work].sequence].paging.state_pages;
+            if chance * cost(drafted) <= gain * (cost(drafted + 1) - cost(drafted)) || state_pages > pages_left {
                 return;
             }
             if plan.room_for(&self.sequences[plan.work[work].sequence], DECODE_TOKEN_COST) == 0 {
                 continue;
             }
             outputs_left -= 1;
-            (cost, gain) = (cost + 1.0, gain + chance);
+            (drafted, gain, pages_left) = (drafted + 1, gain + chance, pages_left - state_pages);
+            self.take_state_slot(plan.work[work].sequence);
             plan.use_room(&self.sequences[plan.work[work].sequence], 1, DECODE_TOKEN_COST);
             plan.work[work].draft.push(token);
             let share = &mut self.shares[self.sequences[plan.work[work].sequence].account];
@@ -44,7 +73,7 @@ impl Scheduler {
     fn next_candidate(&mut self, plan: &Plan, index: usize, chance: f32) -> Option<Candidate> {
         let (work, sequence) = (&plan.work[index], &mut self.sequences[plan.work[index].sequence]);
         // A draft token must fit in the pages that its sequence holds, so that it never causes a preemption.
-        let room = (sequence.pages.len() * PAGE_TOKENS - sequence.tokens.len())
+        let room = (sequence.runs() * PAGE_TOKENS - sequence.tokens.len())
             .min(sequence.request.max_tokens - sequence.generated() - 1)
             .min(DRAFT_TOKENS_MAX);
         if sequence.uncached() > 1 || sequence.is_suspect || work.draft.len() >= room {

@@ -12,7 +12,7 @@ pub const QUIET_STEPS_KEPT: u64 = 128;
 const VOCABULARY_PASS_ROWS: f64 = 0.25;
 
 /// The time of a step, in rows at the start of a sequence.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct RowCosts {
     /// A step with this many takes about twice as long as one with a single row, at most.
     pub cheap_rows: usize,
@@ -20,6 +20,11 @@ pub struct RowCosts {
     pub positions_per_row: f64,
     /// The same for a row that is its sequence's only one.
     pub positions_per_decode: f64,
+    /// This share of the attention sees no more positions than `window`.
+    pub windowed_share: f64,
+    pub window: usize,
+    /// What a stream's recurrent state adds to its row.
+    pub state_rows: f64,
 }
 
 pub struct Headroom {
@@ -36,9 +41,13 @@ impl RowCosts {
         let has_outputs = sequence.uncached() == 1 || sequence.is_scoring();
         let passes = [sequence.request.logprobs.is_some(), !matches!(sequence.grammar, GrammarState::Unconstrained)];
         let passes = passes.into_iter().filter(|&is_needed| is_needed && has_outputs).count();
-        let positions = if sequence.uncached() == 1 { self.positions_per_decode } else { self.positions_per_row };
+        let (positions, state_rows) = match sequence.uncached() {
+            1 => (self.positions_per_decode, self.state_rows),
+            _ => (self.positions_per_row, 0.0),
+        };
+        let seen = sequence.cached as f64 - sequence.cached.saturating_sub(self.window) as f64 * self.windowed_share;
         // Whole rows only, since a short context's attention is part of every row.
-        1.0 + (sequence.cached as f64 / positions).floor() + passes as f64 * VOCABULARY_PASS_ROWS
+        1.0 + (seen / positions + state_rows).floor() + passes as f64 * VOCABULARY_PASS_ROWS
     }
 }
 

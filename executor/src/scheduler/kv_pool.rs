@@ -109,16 +109,29 @@ impl KvPagePool {
         }
     }
 
-    /// The pages for the longest run of these that is cached.
-    pub fn find(&self, prefixes: &[PrefixHash]) -> Vec<u32> {
-        prefixes.iter().map_while(|prefix| self.cache.get(prefix).copied()).collect()
+    pub fn has_cache(&self) -> bool {
+        self.idle_max > 0
+    }
+
+    pub fn find(&self, prefix: PrefixHash) -> Option<u32> {
+        self.cache.get(&prefix).copied()
+    }
+
+    /// Frees the page with this prefix, if it is idle.
+    pub fn evict(&mut self, prefix: PrefixHash) {
+        if let Some(page) = self.find(prefix)
+            && self.unlist(page)
+        {
+            self.forget(page);
+            self.free.insert(page);
+        }
     }
 
     /// Adds a held, full page to the prefix cache, replacing any with the same prefix. Returns whether the journal must
     /// be told.
     pub fn publish(&mut self, page: u32, prefix: PrefixHash) -> bool {
         // Without a cache the journal is still told, so that a move can copy the page while the executor works.
-        if self.idle_max > 0
+        if self.has_cache()
             && let Some(twin) = self.cache.insert(prefix, page)
             && self.unlist(twin)
         {

@@ -4,17 +4,20 @@
 mod drafts;
 mod fair_share;
 mod headroom;
+mod holdings;
 mod kv_pool;
 mod next_step;
 mod planner;
+mod prefix_cache;
 mod tuning;
 
 use std::collections::BTreeMap;
 
 use standfast_control::Limits;
-use standfast_device::{PAGE_TOKENS, PagePart};
-use standfast_journal::{PrefixHash, SlotRef};
+use standfast_journal::SlotRef;
 
+#[cfg(test)]
+pub use self::drafts::DraftCosts;
 pub use self::fair_share::{FairShare, PREFILL_TOKEN_COST};
 use self::headroom::Headroom;
 pub use self::headroom::QUIET_STEPS_KEPT;
@@ -23,6 +26,7 @@ pub use self::headroom::RowCosts;
 pub use self::kv_pool::KvPagePool;
 use self::next_step::NextStep;
 use self::planner::{Planner, RecentQuiet};
+pub use self::prefix_cache::Published;
 pub use self::tuning::Tuning;
 use crate::sequence::Sequence;
 
@@ -78,13 +82,24 @@ pub struct ScheduledSequence {
     pub tokens: usize,
     /// Draft tokens that follow those, and are verified in the same step.
     pub draft: Vec<u32>,
-    /// How many pages it held before this plan.
+    /// After how many of its `tokens` its recurrent state is saved for the prefix cache, besides after all of them.
+    pub snapshots: Vec<usize>,
+    /// The length of its page table before this plan.
     pub pages_before: usize,
 }
 
 impl ScheduledSequence {
+    pub fn new(sequence: usize, tokens: usize, pages_before: usize) -> Self {
+        Self { sequence, tokens, draft: Vec::new(), snapshots: Vec::new(), pages_before }
+    }
+
     pub fn rows(&self) -> usize {
         self.tokens + self.draft.len()
+    }
+
+    /// After how many rows the step writes which of the sequence's state slots. A commit may end after any draft token.
+    pub fn saves(&self, sequence: &Sequence) -> impl Iterator<Item = (usize, usize)> + use<'_> {
+        self.snapshots.iter().copied().chain(self.tokens..=self.rows()).zip(sequence.states.held().spares())
     }
 }
 
@@ -133,84 +148,20 @@ impl Scheduler {
         youngest.into_iter().map(|(account, slot_ref)| (slot_ref, self.shares[account].served))
     }
 
-    /// Adds a new sequence, or a recovered one with what its tenant has been `served`. It keeps the pages that it
-    /// brings only if it can hold all of them.
+    /// Adds a new sequence, or a recovered one with what its tenant has been `served`.
     pub fn add(&mut self, mut sequence: Sequence, served: Option<f64>) -> &Sequence {
         sequence.account = self.shares.join(&sequence.request.tenant, sequence.request.weight, served);
-        let claimed = sequence.pages.iter().take_while(|&&page| self.pool.hold(page)).count();
-        if claimed < sequence.pages.len() {
-            self.pool.release(&sequence.pages[..claimed]);
-            (sequence.pages, sequence.cached) = (Vec::new(), 0);
-        }
+        self.hold_recovered(&mut sequence);
         let index =
             self.sequences.partition_point(|other| other.slot_ref.request_number < sequence.slot_ref.request_number);
         self.sequences.insert_mut(index, sequence)
     }
 
-    /// Offers a sequence's full pages to the prefix cache. Returns those that the journal does not show there yet.
-    pub fn publish(&mut self, index: usize) -> Vec<(u32, PrefixHash)> {
-        let (sequence, mut unpublished) = (&mut self.sequences[index], Vec::new());
-        for index in sequence.published..sequence.full_pages() {
-            let (page, prefix) = (sequence.pages[index], sequence.prefixes(index + 1)[index]);
-            unpublished.extend(self.pool.publish(page, prefix).then_some((page, prefix)));
-        }
-        sequence.published = sequence.full_pages();
-        unpublished
-    }
-
     pub fn remove(&mut self, slot: usize) {
         if let Some(index) = self.sequences.iter().position(|sequence| sequence.slot_ref.slot == slot) {
-            let sequence = self.sequences.remove(index);
-            self.pool.release(&sequence.pages);
-            self.shares.leave(sequence.account);
+            self.preempt(index);
+            self.shares.leave(self.sequences.remove(index).account);
         }
-    }
-
-    /// Withholds the `quarantined` pages, and gives each sequence fresh ones for all that it has yet to write.
-    /// Returns the old parts that hold some of its positions, each with its fresh page. `None` if too few are free.
-    pub fn leave_quarantine(&mut self, quarantined: &[u32]) -> Option<Vec<(PagePart, u32)>> {
-        quarantined.iter().for_each(|&page| self.pool.withhold(page));
-        let needed: usize = self.sequences.iter().map(|sequence| sequence.pages.len() - sequence.full_pages()).sum();
-        if needed > self.pool.available() {
-            return None;
-        }
-        let mut copies = Vec::new();
-        for sequence in &mut self.sequences {
-            for index in sequence.full_pages()..sequence.pages.len() {
-                let old = std::mem::replace(&mut sequence.pages[index], self.pool.take());
-                self.pool.release(&[old]);
-                self.pool.withhold(old);
-                let part = PagePart { page: old, positions: 0..sequence.cached.saturating_sub(index * PAGE_TOKENS) };
-                copies.extend((!part.positions.is_empty()).then_some((part, sequence.pages[index])));
-            }
-        }
-        Some(copies)
-    }
-
-    pub fn end_quarantine(&mut self) {
-        self.pool.end_quarantine();
-    }
-
-    /// Takes every sequence's pages away, and empties the prefix cache. The plan has no work.
-    pub fn preempt_all(&mut self) -> Plan {
-        let preempted: Vec<_> = (0..self.sequences.len()).filter(|&index| self.sequences[index].is_running()).collect();
-        preempted.iter().for_each(|&index| self.preempt(index));
-        self.pool.forget_all();
-        // What a prompt had found in the cache was of no use to it.
-        self.sequences
-            .iter_mut()
-            .filter(|sequence| sequence.generated() == 0)
-            .for_each(|sequence| sequence.reused = None);
-        Plan { preempted, ..Plan::default() }
-    }
-
-    /// Makes the pool end at page `extent`. Sequences that reach beyond lose their pages. The plan has no work.
-    pub fn resize(&mut self, extent: u32) -> Plan {
-        let reaches_beyond = |&index: &usize| self.sequences[index].pages.iter().any(|&page| page >= extent);
-        let preempted: Vec<_> = (0..self.sequences.len()).filter(reaches_beyond).collect();
-        preempted.iter().for_each(|&index| self.preempt(index));
-        self.pool.resize(extent);
-        Plan { preempted, ..Plan::default() }
     }
 
     /// Plans one forward pass: for the oldest sequence that is suspected of a crash, alone, or else for all that are
@@ -235,49 +186,5 @@ impl Scheduler {
         self.steps += 1;
         self.shares.lift();
         self.recent_quiet.take_if(|quiet| self.steps > quiet.until_step || self.sequences.is_empty());
-    }
-
-    /// The cached pages that a waiting sequence could begin with. Its last token is always computed, for the logits.
-    fn reusable(&mut self, index: usize) -> Vec<u32> {
-        let sequence = &mut self.sequences[index];
-        let pages = if sequence.is_scoring() { 0 } else { (sequence.tokens.len() - 1) / PAGE_TOKENS };
-        self.pool.find(sequence.prefixes(pages))
-    }
-
-    /// Whether another choice of its request is computing pages that it could then share.
-    fn awaits_sibling(&self, index: usize) -> bool {
-        let sequence = &self.sequences[index];
-        let is_computing = |other: &Sequence| {
-            other.request.id == sequence.request.id
-                && other.is_running()
-                && other.published < (other.prompt_len - 1) / PAGE_TOKENS
-                && other.tokens[..other.prompt_len] == sequence.tokens[..sequence.prompt_len]
-        };
-        sequence.request.repeats_prompt && self.sequences[..index].iter().any(is_computing)
-    }
-
-    fn reuse(&mut self, index: usize, pages: Vec<u32>) {
-        assert!(pages.iter().all(|&page| self.pool.hold(page)), "a cached page can be shared");
-        let sequence = &mut self.sequences[index];
-        (sequence.cached, sequence.published, sequence.pages) = (pages.len() * PAGE_TOKENS, pages.len(), pages);
-        sequence.reused.get_or_insert(sequence.cached);
-    }
-
-    /// A sequence gets the pages for its whole prompt at once, so prompts cannot starve each other halfway.
-    fn take_missing_pages(&mut self, index: usize) {
-        for _ in 0..self.pages_missing(index) {
-            self.sequences[index].pages.push(self.pool.take());
-        }
-    }
-
-    fn pages_missing(&self, index: usize) -> usize {
-        let sequence = &self.sequences[index];
-        sequence.tokens.len().div_ceil(PAGE_TOKENS) - sequence.pages.len()
-    }
-
-    fn preempt(&mut self, index: usize) {
-        let sequence = &mut self.sequences[index];
-        self.pool.release(&std::mem::take(&mut sequence.pages));
-        (sequence.cached, sequence.published) = (0, 0);
     }
 }

@@ -15,8 +15,8 @@ use crate::sequence::Sequence;
 pub struct NextStep {
     assumed: Vec<Standing>,
     plan: Plan,
-    /// For each page that the plan needs, the sequence that gets it.
-    promised_pages: Vec<usize>,
+    /// The sequences that may need pages for it, in the order in which they get them.
+    takers: Vec<usize>,
     /// As the plan leaves them.
     shares: FairShare,
     recent_quiet: Option<RecentQuiet>,
@@ -61,18 +61,20 @@ impl Scheduler {
         let planned = Planner::plan_tentatively(self);
         self.steps -= 1;
         let (shares, recent_quiet) = (replace(&mut self.shares, shares), replace(&mut self.recent_quiet, recent_quiet));
-        let ((plan, promised_pages), assumed) = (planned?, self.sequences.iter().map(Standing::of).collect());
-        Some(NextStep { assumed, plan, promised_pages, shares, recent_quiet })
+        let ((plan, takers), assumed) = (planned?, self.sequences.iter().map(Standing::of).collect());
+        Some(NextStep { assumed, plan, takers, shares, recent_quiet })
     }
 
     /// The plan that was made ahead, unless something has turned out otherwise.
     pub(super) fn adopt_next_step(&mut self) -> Option<Plan> {
-        let NextStep { assumed, plan, promised_pages, shares, recent_quiet } = self.next_step.take()?;
-        if promised_pages.len() > self.pool.available() || !self.sequences.iter().map(Standing::of).eq(assumed) {
+        let NextStep { assumed, plan, takers, shares, recent_quiet } = self.next_step.take()?;
+        if !self.sequences.iter().map(Standing::of).eq(assumed)
+            || takers.iter().map(|&index| self.pages_missing(index)).sum::<usize>() > self.pool.available()
+        {
             return None;
         }
         (self.steps, self.shares, self.recent_quiet) = (self.steps + 1, shares, recent_quiet);
-        promised_pages.into_iter().for_each(|index| self.sequences[index].pages.push(self.pool.take()));
+        takers.into_iter().for_each(|index| self.take_missing_pages(index));
         plan.work.iter().for_each(|work| self.sequences[work.sequence].last_step = self.steps);
         #[cfg(test)]
         super::PLANS_ADOPTED.set(super::PLANS_ADOPTED.get() + 1);

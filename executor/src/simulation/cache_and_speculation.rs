@@ -6,16 +6,6 @@ fn caching<'a>(memory: &'a Memory, idle_pages_max: usize) -> Sim<'a> {
     Sim { idle_pages_max, ..Sim::new(memory, 8, 200) }
 }
 
-impl Sim<'_> {
-    /// Answers one request, and says how much of its prompt was cached.
-    fn reused(&mut self, request: &Request, prompt: &[u32]) -> usize {
-        self.journal.submit(0, request, prompt);
-        self.run_until_idle();
-        assert_eq!(self.reply(0), Some(undisturbed(request, prompt)));
-        self.journal.progress(0).unwrap().reused
-    }
-}
-
 #[test]
 fn a_tenant_reuses_its_own_whole_pages_even_after_a_kill_but_not_after_a_fault() {
     let memory = memory(30);

@@ -169,12 +169,16 @@ fn a_request_for_a_check_that_comes_during_a_check_repeats_it() {
         fn written_checksums(&self) -> &[u64] {
             &[7]
         }
+
+        fn state_checksums(&mut self, _: &[&[u32]]) -> Result<Vec<u64>, DeviceError> {
+            unreachable!()
+        }
     }
     let Memory { journal, .. } = &memory(5);
     let (mut device, mut writer) = (Unlucky(journal, 7), Writer::take_over(journal));
-    let mut checker = PageChecker::new(5, &writer);
+    let mut checker = PageChecker::new(journal.dims(), &writer);
     journal.request_kv_check();
-    let work = [ScheduledSequence { sequence: 0, tokens: 1, draft: Vec::new(), pages_before: 1 }];
-    let spans = [Span { tokens: &[1], start: 0, pages: &[2] }];
+    let work = [ScheduledSequence::new(0, 1, 1)];
+    let spans = [Span { tokens: &[1], start: 0, pages: &[2], ..Span::default() }];
     assert!(!checker.check_step(&mut device, &mut writer, &spans, &work).unwrap());
 }

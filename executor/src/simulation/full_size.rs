@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use standfast_device::{
-    Activation, Attention, Batch, Buffer, Device, DeviceError, Format, InFlightWork, Matrix, Op, PagePart, Program,
-    SampledToken, Target,
+    Activation, Attention, Batch, Buffer, Device, DeviceError, Format, InFlightWork, KvLayer, Matrix, Op, PagePart,
+    Program, SampledToken, Target,
 };
 use standfast_ipc::thread_time;
 
@@ -70,7 +70,11 @@ impl InFlightWork for InstantDevice {
     }
 
     fn written_checksums(&self) -> &[u64] {
-        &[1; 4096]
+        &[1; 16_384]
+    }
+
+    fn state_checksums(&mut self, slots: &[&[u32]]) -> Result<Vec<u64>, DeviceError> {
+        Ok(vec![1; slots.len()])
     }
 }
 
@@ -82,27 +86,48 @@ struct Gpu {
 
 impl Gpu {
     fn new() -> Self {
-        let dims = JournalDims {
-            slots: SLOTS,
-            context: 8192,
-            pages: PAGES,
-            page_tokens: PAGE_TOKENS,
-            paging: Paging::PLAIN,
-            vector_len: 0,
-        };
+        Self::with(Paging::PLAIN)
+    }
+
+    fn with(paging: Paging) -> Self {
+        let dims =
+            JournalDims { slots: SLOTS, context: 8192, pages: PAGES, page_tokens: PAGE_TOKENS, paging, vector_len: 0 };
         let memory = Memory { journal: Journal::create(dims).unwrap(), heartbeat: Heartbeat::create(SLOTS).unwrap() };
         Self { memory, record: Rc::default(), submitted: Cell::new(0) }
     }
 
     fn take_over(&self) -> Engine<'_, fn()> {
         let (format, activation) = (Format::Bf16, Activation::None);
-        let matrix = Matrix { offset: 0, out_features: 1_832_192, in_features: 4096, format, bias: None, activation };
+        let matrix = Matrix {
+            offset: 0,
+            out_features: 1_832_192,
+            in_features: 4096,
+            format,
+            bias: None,
+            activation,
+            factor: 1.0,
+        };
+        let attend = |kv_layer| {
+            let attention = Attention {
+                kv_layer,
+                stores_kv: true,
+                heads: 32,
+                rope: 0,
+                head_norm: None,
+                scale: 1.0,
+                soft_cap: None,
+                sinks: None,
+                is_gated: false,
+            };
+            Op::Attend { qkv: Buffer(0), attention, to: Buffer(0) }
+        };
         let program = Program {
-            ops: vec![Op::Project { from: Buffer(0), matrix, to: Buffer(0) }],
+            ops: (0..32).map(attend).chain([Op::Project { from: Buffer(0), matrix, to: Buffer(0) }]).collect(),
             widths: Vec::new(),
             result: Buffer(0),
-            attention: Attention { layers: 32, heads: 32, kv_heads: 8, head_dim: 128, is_causal: true },
-            rope_frequencies: Vec::new(),
+            is_causal: true,
+            kv_layers: vec![KvLayer { kv_heads: 8, head_dim: 128, window: None }; 32],
+            ropes: Vec::new(),
         };
         let (max_running, prompt_chunk) = (256.try_into().ok(), 2048.try_into().ok());
         let limits = Limits { max_running, prompt_chunk, ..Limits::default() };
@@ -203,16 +228,27 @@ fn soak_the_hosts_time_between_steps_and_in_a_takeover() {
             println!("  with a prompt of 8,000 tokens: first step {first:?}, slowest of the next {later:?}");
         }
     }
-    let gpu = Gpu::new();
-    let mut engine = gpu.take_over();
-    for _ in 0..2 {
-        gpu.submit(0..256, &request("a", 1), 1000);
-        gpu.steps(&mut engine, 130);
+    let windows = Paging { window_groups: 5, window_runs: 32, ..Paging::PLAIN };
+    for paging in [Paging::PLAIN, windows, Paging { state_pages: 75, ..Paging::PLAIN }] {
+        let gpu = Gpu::with(paging);
+        let mut engine = gpu.take_over();
+        for _ in 0..2 {
+            gpu.submit(0..256, &request("a", 1), 1000);
+            gpu.steps(&mut engine, 130);
+        }
+        gpu.submit(0..64, &request("a", 1000), 1000);
+        gpu.steps(&mut engine, 40);
+        let decodes = median(gpu.steps(&mut engine, 32).gaps);
+        let take_over = |_| {
+            let mut engine = gpu.take_over();
+            let step = gpu.steps(&mut engine, 1);
+            gpu.memory.journal.declare_ended_before(engine.takeover());
+            assert!((1..128).contains(&step.rows[0]));
+            step.gaps[0]
+        };
+        let pause = median((0..11).map(take_over).collect());
+        let counters = gpu.memory.journal.counters();
+        let [streams, idle] = [&counters.running, &counters.pages_idle].map(|count| count.load(Relaxed));
+        println!("{paging:?}, {streams} streams, {idle} idle pages: decodes {decodes:?}, a takeover {pause:?}");
     }
-    gpu.submit(0..64, &request("a", 1000), 1000);
-    gpu.steps(&mut engine, 40);
-    let takeovers = (0..11).map(|_| gpu.steps(&mut gpu.take_over(), 1)).inspect(|step| assert!(step.rows[0] < 128));
-    let pause = median(takeovers.map(|step| step.gaps[0]).collect());
-    let idle = gpu.memory.journal.counters().pages_idle.load(Relaxed);
-    println!("a takeover with 64 streams and {idle} idle pages: {pause:?}");
 }

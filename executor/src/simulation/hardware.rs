@@ -9,6 +9,9 @@ use std::rc::Rc;
 use standfast_device::{
     Batch, Device, DeviceError, InFlightWork, Output, PAGE_TOKENS, PagePart, Pick, SampledToken, Span,
 };
+use standfast_journal::Paging;
+
+use super::model::{cell_of, cells_of, finish_row, gather, next_state, spread, stored, window};
 
 pub const VOCABULARY: usize = 200;
 /// Computing it crashes the executor. It is never drawn.
@@ -46,6 +49,7 @@ pub fn as_process<T>(work: impl FnOnce() -> T) -> Result<T, Death> {
 /// What outlives an executor, besides the journal.
 #[derive(Default)]
 pub struct Hardware {
+    pub paging: Paging,
     pub kv: Vec<u32>,
     /// The span lengths of each batch.
     pub batches: Vec<Vec<usize>>,
@@ -72,6 +76,14 @@ pub struct Hardware {
     pub positions_summed: usize,
     /// A broken recovery: checksums are all alike.
     pub hides_damage: bool,
+    /// The same, for those of states alone.
+    pub hides_damage_to_state: bool,
+    /// A broken device: its windows are longer than the paging says.
+    pub extra_window: usize,
+    /// A broken device: it also updates the state that it has read.
+    pub overwrites_state: bool,
+    /// A broken device: every save of a span gets its last state.
+    pub saves_only_last_state: bool,
 }
 
 pub struct HashingDevice {
@@ -84,17 +96,6 @@ impl HashingDevice {
     pub fn new(hardware: &Rc<RefCell<Hardware>>) -> Self {
         Self { hardware: Rc::clone(hardware), written_checksums: Vec::new(), polls_left: 0 }
     }
-}
-
-pub fn cell_of(pages: &[u32], position: usize) -> usize {
-    pages[position / PAGE_TOKENS] as usize * PAGE_TOKENS + position % PAGE_TOKENS
-}
-
-/// What it gives as the log-probability of any known token after these.
-pub fn score(tokens: &[u32]) -> f32 {
-    let mut hasher = DefaultHasher::new();
-    tokens.iter().for_each(|token| token.hash(&mut hasher));
-    hasher.finish() as u16 as f32
 }
 
 impl Hardware {
@@ -111,26 +112,73 @@ impl Hardware {
         if self.hides_damage { 0 } else { u64::from(cell) * (2 * (position % PAGE_TOKENS) as u64 + 1) }
     }
 
-    /// For each position, a hash of the sequence up to there as the pages have it, and the token to echo.
-    fn compute(&mut self, span: &Span<'_>) -> Vec<(DefaultHasher, u32)> {
-        let mut hasher = DefaultHasher::new();
-        (0..span.start).for_each(|past| self.kv[cell_of(span.pages, past)].hash(&mut hasher));
+    fn state_checksum(&self, cells: impl Iterator<Item = u32>) -> u64 {
+        let cells = cells.take(self.paging.state_pages * PAGE_TOKENS);
+        if self.hides_damage || self.hides_damage_to_state { 0 } else { cells.fold(0, next_state).into() }
+    }
+
+    /// The cells that a span writes.
+    fn targets(paging: Paging, span: &Span<'_>) -> Vec<usize> {
+        let row = |at| (0..paging.groups()).map(move |group| cell_of(paging, span.pages, group, at));
+        let states = span.state.saves.iter().flat_map(|save| cells_of(save.to));
+        (span.start..).take(span.tokens.len()).flat_map(row).chain(states).collect()
+    }
+
+    /// For each position, a hash of the sequence up to there as the pages have it, and the token to echo. The checksums
+    /// of its saves go to `saved`.
+    fn compute(&mut self, span: &Span<'_>, saved: &mut Vec<u64>) -> Vec<(DefaultHasher, u32)> {
+        let (paging, mut hasher) = (self.paging, DefaultHasher::new());
+        let cell = |group, position| cell_of(paging, span.pages, group, position);
+        for past in 0..span.start {
+            (0..paging.full_groups).for_each(|group| self.kv[cell(group, past)].hash(&mut hasher));
+        }
+        let mut states = vec![gather(cells_of(span.state.from).map(|cell| self.kv[cell]))];
         let compute = |(position, &token): (usize, &u32)| {
-            if token == POISON {
-                resume_unwind(Box::new(Death::Crashed));
-            }
-            let (cell, is_damaged) = (cell_of(span.pages, position), self.damages_row == Some(self.written.len()));
-            self.kv[cell] = if is_damaged { DAMAGE } else { token };
-            self.written.push(self.checksum(token, position));
-            if self.positions_until_kill == Some(0) {
-                KILL_AFTER_WRITES.set(Some(0));
-            }
-            self.positions_until_kill = self.positions_until_kill.and_then(|positions| positions.checked_sub(1));
-            after_write();
-            self.kv[cell].hash(&mut hasher);
-            (hasher.clone(), self.kv[cell_of(span.pages, (position + 1).saturating_sub(ECHO_DISTANCE))])
+            self.store(token, position, cell);
+            (0..paging.full_groups).for_each(|group| self.kv[cell(group, position)].hash(&mut hasher));
+            let state = next_state(states[states.len() - 1], token);
+            states.push(state);
+            let (shape, read) = ((paging, window(paging) + self.extra_window), |group, at| self.kv[cell(group, at)]);
+            let echo = read(0, (position + 1).saturating_sub(ECHO_DISTANCE));
+            (finish_row(shape, hasher.clone(), (position, state), read), echo)
         };
-        (span.start..).zip(span.tokens).map(compute).collect()
+        let rows = (span.start..).zip(span.tokens).map(compute).collect();
+        for save in &span.state.saves {
+            let state = states[if self.saves_only_last_state { span.tokens.len() } else { save.after }];
+            saved.push(self.state_checksum(spread(state)));
+            self.save(state, save.to);
+        }
+        if self.overwrites_state {
+            self.save(states[span.tokens.len()], span.state.from);
+        }
+        rows
+    }
+
+    fn store(&mut self, token: u32, position: usize, cell: impl Fn(usize, usize) -> usize) {
+        if token == POISON {
+            resume_unwind(Box::new(Death::Crashed));
+        }
+        let groups = self.paging.groups();
+        let is_damaged = self.damages_row == Some(self.written.len() / groups);
+        for group in 0..groups {
+            let value = stored(group, token);
+            self.kv[cell(group, position)] = if is_damaged && group == position % groups { DAMAGE } else { value };
+            self.written.push(self.checksum(value, position));
+        }
+        if self.positions_until_kill == Some(0) {
+            KILL_AFTER_WRITES.set(Some(0));
+        }
+        self.positions_until_kill = self.positions_until_kill.and_then(|positions| positions.checked_sub(1));
+        after_write();
+    }
+
+    fn save(&mut self, state: u32, slot: &[u32]) {
+        for (cell, value) in cells_of(slot).zip(spread(state)) {
+            self.kv[cell] = value;
+            if cell % PAGE_TOKENS == PAGE_TOKENS / 2 {
+                after_write();
+            }
+        }
     }
 }
 
@@ -144,9 +192,12 @@ impl Device for HashingDevice {
         hardware.batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
         hardware.written.clear();
         self.polls_left = hardware.polls;
-        let spans = || batch.spans.iter();
-        let cells = spans().flat_map(|span| (span.start..).take(span.tokens.len()).map(|at| cell_of(span.pages, at)));
-        hardware.hashes = hardware.writing(cells, |hardware| spans().flat_map(|span| hardware.compute(span)).collect());
+        let (paging, mut saved) = (hardware.paging, Vec::new());
+        let cells = batch.spans.iter().flat_map(|span| Hardware::targets(paging, span));
+        hardware.hashes = hardware.writing(cells, |hardware| {
+            batch.spans.iter().flat_map(|span| hardware.compute(span, &mut saved)).collect()
+        });
+        hardware.written.extend(saved);
         hardware.outputs.clone_from(&batch.outputs);
         Ok(())
     }
@@ -224,11 +275,17 @@ impl InFlightWork for HashingDevice {
         let hardware = &mut *self.hardware.borrow_mut();
         assert!(!parts.is_empty(), "a launch is wasted");
         hardware.positions_summed += parts.iter().map(|part| part.positions.len()).sum::<usize>();
-        let weigh = |page: u32, at: usize| hardware.checksum(hardware.kv[cell_of(&[page], at)], at);
+        let weigh = |page: u32, at: usize| hardware.checksum(hardware.kv[page as usize * PAGE_TOKENS + at], at);
         Ok(parts.iter().map(|part| part.positions.clone().map(|at| weigh(part.page, at)).sum()).collect())
     }
 
     fn written_checksums(&self) -> &[u64] {
         &self.written_checksums
+    }
+
+    fn state_checksums(&mut self, slots: &[&[u32]]) -> Result<Vec<u64>, DeviceError> {
+        let hardware = self.hardware.borrow();
+        assert!(!slots.is_empty(), "a launch is wasted");
+        Ok(slots.iter().map(|slot| hardware.state_checksum(cells_of(slot).map(|cell| hardware.kv[cell]))).collect())
     }
 }

@@ -1,17 +1,19 @@
 //! The real engine, scheduler and journal, under a keeper and a device that the tests control.
 
+mod audit;
 mod cache_and_speculation;
 mod damage;
 mod fairness;
 mod full_size;
 mod hardware;
 mod headroom;
+mod model;
 mod overlap;
 mod random_faults;
 mod scenarios;
+mod windows_and_state;
 
 use std::cell::RefCell;
-use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, channel};
@@ -19,13 +21,13 @@ use std::sync::mpsc::{Receiver, channel};
 use standfast_control::{Limits, Task};
 use standfast_device::PAGE_TOKENS;
 use standfast_grammar::{GrammarMatcher, TokenTrie};
-use standfast_journal::{EndReason, Extent, Heartbeat, Journal, JournalDims, Paging, Request, SamplingParams};
-
-use self::hardware::{
-    DAMAGE, Death, Hardware, HashingDevice, POISON, VOCABULARY, after_write, as_process, cell_of, score,
+use standfast_journal::{
+    EndReason, Extent, Heartbeat, Journal, JournalDims, Paging, Progress, Request, SamplingParams,
 };
+
+use self::hardware::{DAMAGE, Death, Hardware, HashingDevice, POISON, VOCABULARY, after_write, as_process};
 use crate::engine::{Engine, EngineConfig};
-use crate::scheduler::{RowCosts, Tuning};
+use crate::scheduler::{DraftCosts, RowCosts, Tuning};
 
 const END_TOKEN: u32 = 0;
 const SLOTS: usize = 8;
@@ -57,12 +59,16 @@ fn memory(pages: usize) -> Memory {
 }
 
 fn memory_with(slots: usize, pages: usize) -> Memory {
+    memory_of(Paging::PLAIN, slots, pages)
+}
+
+fn memory_of(paging: Paging, slots: usize, pages: usize) -> Memory {
     let mut journal = Journal::create(JournalDims {
         slots,
         context: CONTEXT,
         pages,
         page_tokens: PAGE_TOKENS,
-        paging: Paging::PLAIN,
+        paging,
         vector_len: 0,
     })
     .unwrap();
@@ -73,7 +79,8 @@ fn memory_with(slots: usize, pages: usize) -> Memory {
 impl<'a> Sim<'a> {
     fn new(Memory { journal, heartbeat }: &'a Memory, max_running: u16, prompt_chunk: u16) -> Self {
         let (max_running, prompt_chunk) = (max_running.try_into().ok(), prompt_chunk.try_into().ok());
-        let hardware = Hardware { kv: vec![0; journal.dims().pages * PAGE_TOKENS], polls: 2, ..Hardware::default() };
+        let JournalDims { pages, paging, .. } = journal.dims();
+        let hardware = Hardware { paging, kv: vec![0; pages * PAGE_TOKENS], polls: 2, ..Hardware::default() };
         let (limits, hardware) =
             (Limits { max_running, prompt_chunk, ..Limits::default() }, Rc::new(RefCell::new(hardware)));
         Self {
@@ -87,6 +94,7 @@ impl<'a> Sim<'a> {
                 cheap_rows: 4,
                 positions_per_row: f64::INFINITY,
                 positions_per_decode: f64::INFINITY,
+                ..RowCosts::default()
             },
             engine: None,
             deaths: Vec::new(),
@@ -111,7 +119,13 @@ impl<'a> Sim<'a> {
                     vocabulary: VOCABULARY,
                     end_tokens: vec![END_TOKEN],
                     limits: self.limits,
-                    tuning: Tuning { saturating_rows: 4, shared_chunk_divisor: 4, row_costs: self.row_costs },
+                    tuning: Tuning {
+                        saturating_rows: 4,
+                        shared_chunk_divisor: 4,
+                        row_costs: self.row_costs,
+                        draft_costs: DraftCosts::default(),
+                        snapshot_interval: 3,
+                    },
                     idle_pages_max: self.idle_pages_max,
                     speculates: self.speculates,
                     compiler: Box::new(compile),
@@ -171,32 +185,12 @@ impl<'a> Sim<'a> {
         self.hardware.borrow().batches.clone()
     }
 
-    /// Only a full page is in two tables, and each holds what its request's progress says. A living executor counts the same.
-    fn audit_pages(&self) {
-        let mut held = HashMap::new();
-        for slot in 0..self.journal.dims().slots {
-            let progress = self.journal.progress(slot).unwrap_or_default();
-            let [.., table, _] = self.journal.slot_extents(slot);
-            let table = self.journal.memory().read(table).unwrap();
-            let entries = table.as_chunks().0.iter().take(progress.pages);
-            let pages: Vec<_> = entries.map(|&entry| u64::from_ne_bytes(entry) as u32).collect();
-            for (index, &page) in pages.iter().enumerate() {
-                let is_full = index < progress.cached / PAGE_TOKENS;
-                let is_safe = held.insert(page, is_full).is_none_or(|was_full| was_full && is_full);
-                assert!(is_safe, "a page of slot {slot} is in two tables, and may be written");
-            }
-            let cached = (0..progress.cached).map(|position| self.hardware.borrow().kv[cell_of(&pages, position)]);
-            // Damage that nobody has reported may stay until a step reads it.
-            let tokens = self.journal.tokens(slot, 0..progress.cached).unwrap();
-            let is_intact = cached.zip(tokens).all(|(cell, token)| cell == token || cell == DAMAGE);
-            assert!(is_intact || self.engine.is_none(), "the pages of slot {slot} hold something else");
-        }
-        let counted = self.journal.counters().pages_held.load(Relaxed);
-        assert!(
-            held.len() as u64 == counted || self.engine.is_none(),
-            "{counted} pages are counted, not {}",
-            held.len()
-        );
+    /// Answers one request, and says how much of its prompt was cached.
+    fn reused(&mut self, request: &Request, prompt: &[u32]) -> usize {
+        self.journal.submit(0, request, prompt);
+        self.run_until_idle();
+        assert_eq!(self.reply(0), Some(undisturbed_with(self.journal.dims().paging, request, prompt)));
+        self.journal.progress(0).unwrap().reused
     }
 }
 
@@ -217,7 +211,11 @@ fn compile(_: &str, _: &str, reply: &[u32]) -> Receiver<Option<GrammarMatcher>> 
 }
 
 fn undisturbed(request: &Request, prompt: &[u32]) -> (Vec<u32>, EndReason) {
-    let memory = memory(5);
+    undisturbed_with(Paging::PLAIN, request, prompt)
+}
+
+fn undisturbed_with(paging: Paging, request: &Request, prompt: &[u32]) -> (Vec<u32>, EndReason) {
+    let memory = memory_of(paging, SLOTS, paging.pages_max(CONTEXT / PAGE_TOKENS, CONTEXT));
     memory.journal.submit(0, request, prompt);
     let mut sim = Sim::new(&memory, 1, 1000);
     sim.run_until_idle();

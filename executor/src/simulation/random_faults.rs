@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use fastrand::Rng;
 
 use super::hardware::{KILL_AFTER_WRITES, POISON, WRITES};
+use super::model::{ONLY_WINDOWS, STATE, WINDOWS, WINDOWS_AND_STATE, score};
 use super::*;
 use crate::scheduler::PLANS_ADOPTED;
 
@@ -19,15 +20,34 @@ struct Case {
 }
 
 /// Ways to break recovery, which the audits must notice.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Sabotage {
     TrustsPagesAfterAFault,
     IgnoresInFlightWork,
     IgnoresChecksums,
+    IgnoresStateChecksums,
+    FreesWindowsEarly,
+    OverwritesState,
+    SavesOnlyLastState,
+}
+
+impl Sabotage {
+    fn apply(self, hardware: &mut Hardware) {
+        match self {
+            Self::TrustsPagesAfterAFault => {}
+            Self::IgnoresInFlightWork => hardware.hides_in_flight_work = true,
+            Self::IgnoresChecksums => hardware.hides_damage = true,
+            Self::IgnoresStateChecksums => hardware.hides_damage_to_state = true,
+            Self::FreesWindowsEarly => hardware.extra_window = 1,
+            Self::OverwritesState => hardware.overwrites_state = true,
+            Self::SavesOnlyLastState => hardware.saves_only_last_state = true,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Default)]
 struct FaultPlan {
+    paging: Paging,
     steps: usize,
     /// Kills, faults and poison, at random.
     is_random: bool,
@@ -49,7 +69,7 @@ struct Totals {
     batches: Vec<Vec<usize>>,
 }
 
-fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
+fn cases(paging: Paging, seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
     let mut rng = Rng::with_seed(seed);
     let opening: Vec<u32> = (0..70).map(|_| rng.u32(..POISON)).collect();
     let case = |index| {
@@ -77,21 +97,24 @@ fn cases(seed: u64, reply_max: usize, has_poison: bool) -> Vec<Case> {
         let (scores_prompt, repeats_prompt) = (logprobs.is_some() && index % 3 == 2, index % 2 == 1);
         let request =
             Request { ignore_eos: ignore_eos && grammar.is_none(), grammar, scores_prompt, repeats_prompt, ..request };
-        Case { expected: undisturbed(&request, &prompt), request, prompt }
+        Case { expected: undisturbed_with(paging, &request, &prompt), request, prompt }
     };
     (0..12).map(case).collect()
 }
 
 fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
     let (mut rng, mut totals) = (Rng::with_seed(!seed), Totals::default());
-    let memory = memory(rng.usize(5..12));
-    let (journal, mut sim) = (&memory.journal, Sim::new(&memory, rng.u16(1..=8), rng.u16(1..100)));
+    let (paging, fifths, max_running, chunk) = (faults.paging, rng.usize(5..12), rng.u16(1..=8), rng.u16(1..100));
+    let pages_least = paging.pages_max(CONTEXT / PAGE_TOKENS, usize::from(chunk).div_ceil(PAGE_TOKENS));
+    // Snapshots and draft tokens' states need pages to spare.
+    let fifths = if paging.state_pages > 0 { fifths * fifths / 5 } else { fifths };
+    let memory = memory_of(paging, SLOTS, pages_least * fifths / 5);
+    let (journal, mut sim) = (&memory.journal, Sim::new(&memory, max_running, chunk));
     (sim.idle_pages_max, sim.speculates) = ([0, 1, 3, 99, 99][rng.usize(..5)], rng.u8(..4) > 0);
     // With long steps, more requests end in time to leave pages in the cache.
     sim.row_costs.cheap_rows = [4, 100, 100][seed as usize / 2 % 3];
     sim.hardware.borrow_mut().work_outlives_process = seed % 2 == 1;
-    sim.hardware.borrow_mut().hides_in_flight_work = faults.sabotage == Some(Sabotage::IgnoresInFlightWork);
-    sim.hardware.borrow_mut().hides_damage = faults.sabotage == Some(Sabotage::IgnoresChecksums);
+    faults.sabotage.into_iter().for_each(|sabotage| sabotage.apply(&mut sim.hardware.borrow_mut()));
     // Each open request, and the tokens that its client has seen.
     let mut open: [Option<(&Case, usize)>; SLOTS] = [None; SLOTS];
     KILL_AFTER_WRITES.set(faults.kill_after_writes);
@@ -131,7 +154,7 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
                     journal.invalidate_kv();
                 }
             }
-            4 if rng.u8(..4) == 0 => sim.resize_pool(rng.usize(CONTEXT / PAGE_TOKENS..=journal.dims().pages)),
+            4 if rng.u8(..4) == 0 => sim.resize_pool(rng.usize(pages_least..=journal.dims().pages)),
             // A GPU's step goes wild just before its executor is killed, or some time after, and nobody tells.
             5 if seed % 2 == 1 && rng.u8(..4) == 0 => {
                 let Hardware { kv, exposed, .. } = &mut *sim.hardware.borrow_mut();
@@ -187,7 +210,7 @@ fn audit_tokens(journal: &Journal, open: &mut [Option<(&Case, usize)>]) {
                 || (1..).zip(&tokens).all(|(at, &token)| token % 2 == at % 2 || token == END_TOKEN)
         );
         for position in (1..start).filter(|_| case.request.scores_prompt && *seen == 0 && !tokens.is_empty()) {
-            let expected = (case.prompt[position], score(&case.prompt[..position]));
+            let expected = (case.prompt[position], score(journal.dims().paging, &case.prompt[..position]));
             assert_eq!(journal.logprobs(slot, position, 0).unwrap(), [expected]);
         }
         *seen = tokens.len();
@@ -206,9 +229,23 @@ pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) -> bool {
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing() {
+    kill_after_each_write(Paging::PLAIN, 6);
+}
+
+#[test]
+fn a_kill_after_any_one_write_changes_nothing_with_windows() {
+    kill_after_each_write(WINDOWS, 2);
+}
+
+#[test]
+fn a_kill_after_any_one_write_changes_nothing_with_state() {
+    kill_after_each_write(STATE, 2);
+}
+
+fn kill_after_each_write(paging: Paging, seeds: u64) {
     let (mut kills, mut rarest) = (0, [0; 4]);
-    let has_run_all = for_each_seed(6, |seed| {
-        let (cases, calm) = (cases(seed, 30, false), FaultPlan { steps: 60, ..FaultPlan::default() });
+    let has_run_all = for_each_seed(seeds, |seed| {
+        let (cases, calm) = (cases(paging, seed, 30, false), FaultPlan { paging, steps: 60, ..FaultPlan::default() });
         PLANS_ADOPTED.set(0);
         let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, .. } = play(seed, &cases, calm);
         let adopted = PLANS_ADOPTED.get() as u64;
@@ -219,9 +256,9 @@ fn a_kill_after_any_one_write_changes_nothing() {
             .zip([preemptions, cache_hits as u64, accepted_draft_tokens, adopted])
             .for_each(|(sum, more)| *sum += more);
     });
-    println!("{kills} kills");
+    println!("{kills} kills, {rarest:?}");
     assert!(
-        !has_run_all || kills > 5000 && !rarest.contains(&0),
+        !has_run_all || kills > 5000 * seeds as usize / 6 && !rarest.contains(&0),
         "{kills} kills and {rarest:?} preemptions, cache hits, accepted drafts and plans made ahead prove too little"
     );
 }
@@ -230,7 +267,9 @@ fn a_kill_after_any_one_write_changes_nothing() {
 fn preparing_steps_ahead_changes_no_batch() {
     PLANS_ADOPTED.set(0);
     let has_run_all = for_each_seed(100, |seed| {
-        let (cases, calm) = (cases(seed, CONTEXT, false), FaultPlan { steps: 300, ..FaultPlan::default() });
+        let paging = [Paging::PLAIN, WINDOWS, STATE][seed as usize / 6 % 3];
+        let (cases, calm) =
+            (cases(paging, seed, CONTEXT, false), FaultPlan { paging, steps: 300, ..FaultPlan::default() });
         let [serial, ahead] =
             [true, false].map(|is_serial| play(seed, &cases, FaultPlan { is_serial, ..calm }).batches);
         assert!(serial == ahead, "the batches differ");
@@ -238,28 +277,52 @@ fn preparing_steps_ahead_changes_no_batch() {
     assert!(!has_run_all || PLANS_ADOPTED.get() > 1000, "{} plans prove too little", PLANS_ADOPTED.get());
 }
 
-fn random_faults(seed: u64, sabotage: Option<Sabotage>) -> Totals {
-    play(seed, &cases(seed, CONTEXT, true), FaultPlan { steps: 600, is_random: true, sabotage, ..FaultPlan::default() })
+fn random_faults(paging: Paging, seed: u64, sabotage: Option<Sabotage>) -> Totals {
+    let faults = FaultPlan { paging, steps: 600, is_random: true, sabotage, ..FaultPlan::default() };
+    play(seed, &cases(paging, seed, CONTEXT, true), faults)
 }
 
 #[test]
 fn replies_are_unchanged_by_neighbours_preemption_hang_ups_kills_faults_and_poison() {
-    let mut sums = [0; 6];
-    let has_run_all = for_each_seed(300, |seed| {
+    survive_random_faults(Paging::PLAIN, 300);
+}
+
+#[test]
+fn so_are_replies_with_windows_and_with_state() {
+    for paging in [WINDOWS, ONLY_WINDOWS, STATE, WINDOWS_AND_STATE] {
+        survive_random_faults(paging, 48);
+    }
+}
+
+fn survive_random_faults(paging: Paging, seeds: u64) {
+    let (mut sums, least) = ([0; 6], seeds as usize / 3);
+    let has_run_all = for_each_seed(seeds, |seed| {
         let Totals { answers, failures, deaths, preemptions, cache_hits, accepted_draft_tokens, .. } =
-            random_faults(seed, None);
+            random_faults(paging, seed, None);
         let counts = [answers, failures, deaths, preemptions as usize, cache_hits, accepted_draft_tokens as usize];
         sums.iter_mut().zip(counts).for_each(|(sum, more)| *sum += more);
     });
-    assert!(!has_run_all || sums[0] > 500 && sums.iter().all(|&sum| sum > 100), "{sums:?} prove too little");
+    assert!(
+        !has_run_all || sums[0] > least * 5 && sums.iter().all(|&sum| sum > least),
+        "{sums:?} prove too little of {paging:?}"
+    );
 }
 
 #[test]
 fn a_broken_recovery_is_caught() {
-    for sabotage in [Sabotage::TrustsPagesAfterAFault, Sabotage::IgnoresInFlightWork, Sabotage::IgnoresChecksums] {
-        let is_caught = |seed| {
-            catch_unwind(|| random_faults(seed, Some(sabotage))).inspect_err(|_| KILL_AFTER_WRITES.set(None)).is_err()
-        };
-        assert!((0..20).any(is_caught));
+    use Sabotage::*;
+    let sabotages: [(_, &[_]); 3] = [
+        (Paging::PLAIN, &[TrustsPagesAfterAFault, IgnoresInFlightWork, IgnoresChecksums]),
+        (WINDOWS, &[IgnoresInFlightWork, IgnoresChecksums, FreesWindowsEarly]),
+        (STATE, &[IgnoresStateChecksums, OverwritesState, SavesOnlyLastState]),
+    ];
+    for (paging, sabotages) in sabotages {
+        for &sabotage in sabotages {
+            let is_caught = |seed| {
+                let outcome = catch_unwind(|| random_faults(paging, seed, Some(sabotage)));
+                outcome.inspect_err(|_| KILL_AFTER_WRITES.set(None)).is_err()
+            };
+            assert!((0..40).any(is_caught), "{sabotage:?} goes unnoticed with {paging:?}");
+        }
     }
 }

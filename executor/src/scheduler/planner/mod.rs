@@ -27,9 +27,9 @@ pub struct Planner<'a> {
     has_held_back: bool,
     /// It plans under a running step, and leaves the sequences and the pool as they are.
     is_tentative: bool,
-    /// For each page that a tentative plan needs, the sequence that gets it.
-    promised_pages: Vec<usize>,
-    /// A tentative plan has come to an admission or a preemption.
+    /// The sequences that may need pages for a tentative plan.
+    takers: Vec<usize>,
+    /// A tentative plan has come to an admission.
     has_given_up: bool,
 }
 
@@ -58,7 +58,7 @@ struct Queue {
     prefills: VecDeque<usize>,
     /// All that hold pages, in order of arrival.
     running: Vec<usize>,
-    /// A page counts once for each of its holders.
+    /// What those claim. A page counts once for each of its holders.
     pages: usize,
     takes_part: bool,
     /// One of its requests stays in the queue, and so do those behind it.
@@ -73,15 +73,15 @@ impl<'a> Planner<'a> {
         planner.plan
     }
 
-    /// For when no sequence is a suspect. Also returns the pages that the plan promises.
+    /// For when no sequence is a suspect. Also returns the sequences that may need pages.
     pub fn plan_tentatively(scheduler: &'a mut Scheduler) -> Option<(Plan, Vec<usize>)> {
         let mut planner = Self { is_tentative: true, ..Self::new(scheduler, |_, sequence| !sequence.awaits_matcher()) };
         planner.run();
-        (!planner.has_given_up).then_some((planner.plan, planner.promised_pages))
+        (!planner.has_given_up).then_some((planner.plan, planner.takers))
     }
 
     fn new(scheduler: &'a mut Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> Self {
-        let queues = queues(&scheduler.sequences, takes_part);
+        let queues = queues(scheduler, takes_part);
         let is_shared = queues.len() > 1 || queues.values().any(|queue| !queue.decodes.is_empty());
         let divisor = if is_shared { scheduler.tuning.shared_chunk_divisor } else { 1 };
         Self {
@@ -93,7 +93,7 @@ impl<'a> Planner<'a> {
             overtake_pages_max: f64::INFINITY,
             has_held_back: false,
             is_tentative: false,
-            promised_pages: Vec::new(),
+            takers: Vec::new(),
             has_given_up: false,
             scheduler,
         }
@@ -197,10 +197,10 @@ impl<'a> Planner<'a> {
     }
 
     fn assign(&mut self, work: ScheduledSequence, token_cost: f64) {
-        let missing = self.scheduler.pages_missing(work.sequence);
-        let gained = self.scheduler.sequences[work.sequence].pages.len() + missing - work.pages_before;
         if self.is_tentative {
-            self.promised_pages.extend(std::iter::repeat_n(work.sequence, missing));
+            // Whether it will have a spare state slot shows only once the running step has ended.
+            let has_state = self.scheduler.sequences[work.sequence].paging.state_pages > 0;
+            self.takers.extend((has_state || self.scheduler.pages_missing(work.sequence) > 0).then_some(work.sequence));
         } else {
             self.scheduler.take_missing_pages(work.sequence);
             self.scheduler.sequences[work.sequence].last_step = self.scheduler.steps;
@@ -210,11 +210,10 @@ impl<'a> Planner<'a> {
         let share = &mut self.scheduler.shares[account];
         share.served += work.tokens as f64 * token_cost / share.weight;
         self.plan.work.push(work);
-        self.queue(account).pages += gained;
         self.queue(account).has_work = true;
     }
 
-    /// Call it before an admission or a preemption, which must not happen if it returns true.
+    /// Call it before an admission, which must not happen if it returns true.
     fn give_up_if_tentative(&mut self) -> bool {
         self.has_given_up = self.is_tentative;
         self.has_given_up
@@ -225,12 +224,14 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn queues(sequences: &[Sequence], takes_part: impl Fn(usize, &Sequence) -> bool) -> BTreeMap<usize, Queue> {
-    let mut queues = BTreeMap::<_, Queue>::new();
+fn queues(scheduler: &Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> BTreeMap<usize, Queue> {
+    let (sequences, mut queues) = (&scheduler.sequences, BTreeMap::<_, Queue>::new());
     for (index, sequence) in sequences.iter().enumerate() {
         let queue = queues.entry(sequence.account).or_default();
-        queue.running.extend(sequence.is_running().then_some(index));
-        queue.pages += sequence.pages.len();
+        if sequence.is_running() {
+            queue.running.push(index);
+            queue.pages += scheduler.claim(sequence, sequence.full_runs());
+        }
         match (takes_part(index, sequence), sequence.is_running()) {
             // It keeps its place in the queue.
             (false, is_running) => queue.is_blocked |= !is_running,

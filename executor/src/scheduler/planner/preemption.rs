@@ -6,6 +6,25 @@ use super::Planner;
 use crate::sequence::Sequence;
 
 impl Planner<'_> {
+    /// Frees the pages that a running sequence needs for its next step, and returns whether it is still running. A
+    /// tentative plan assumes that they are free.
+    pub(super) fn make_room(&mut self, index: usize) -> bool {
+        while self.scheduler.sequences[index].is_running() {
+            if self.is_tentative || self.scheduler.pages_missing(index) <= self.scheduler.pool.available() {
+                return true;
+            }
+            // No tenant loses its last sequence while another has two. So the oldest gets to its end, since the
+            // pool holds a whole context.
+            let crowded = self.queues.iter().filter(|(_, queue)| queue.running.len() > 1);
+            let largest =
+                crowded.max_by_key(|&(&account, queue)| self.pages_per_weight(account, queue.pages).to_bits());
+            let youngest = || self.scheduler.sequences.iter().rposition(Sequence::is_running);
+            let victim = largest.and_then(|(_, queue)| queue.running.last().copied()).or_else(youngest);
+            self.preempt(victim.expect("the caller is running"));
+        }
+        false
+    }
+
     /// Chooses sequences to preempt, to free the `shortfall` pages that the one at `waiting` needs. To avoid thrashing,
     /// a victim must be unable to take the pages back: its tenant still holds `least` without it, or it overtook the
     /// waiting one while that one's tenant had nothing running. A tenant with running sequences never preempts one that
@@ -18,7 +37,7 @@ impl Planner<'_> {
                 (self.scheduler.shares[account].served >= self.scheduler.shares[taker].served, queue.pages);
             for &index in queue.running.iter().rev() {
                 let before = self.pages_per_weight(account, pages);
-                pages -= self.scheduler.sequences[index].pages.len();
+                pages -= self.claim(index);
                 let keeps_enough = self.pages_per_weight(account, pages) >= least && (has_nothing || is_ahead);
                 if !(keeps_enough || has_nothing && is_ahead && index > waiting) {
                     break;
@@ -30,25 +49,30 @@ impl Planner<'_> {
         let (mut victims, mut released) = (Vec::new(), HashMap::<_, usize>::new());
         while shortfall > 0 {
             let (_, index) = candidates.pop()?;
-            let freed = self.scheduler.sequences[index].pages.iter().filter(|&&page| {
+            let victim = &self.scheduler.sequences[index];
+            let freed = victim.held_pages().filter(|&page| {
                 *released.entry(page).and_modify(|holders| *holders += 1).or_insert(1)
                     == self.scheduler.pool.holders(page)
             });
-            shortfall = shortfall.saturating_sub(freed.count() + 1);
+            shortfall = shortfall.saturating_sub(freed.count() + self.scheduler.reserve(victim));
             victims.push(index);
         }
         Some(victims)
     }
 
     pub(super) fn preempt(&mut self, index: usize) {
-        let Sequence { account, ref pages, .. } = self.scheduler.sequences[index];
-        let (pages, queue) = (pages.len(), self.queue(account));
+        let (pages, queue) = (self.claim(index), self.queue(self.scheduler.sequences[index].account));
         queue.running.retain(|&other| other != index);
         queue.pages -= pages;
         self.running -= 1;
         self.scheduler.preempt(index);
         self.plan.work.retain(|work| work.sequence != index);
         self.plan.preempted.push(index);
+    }
+
+    pub(super) fn claim(&self, index: usize) -> usize {
+        let sequence = &self.scheduler.sequences[index];
+        self.scheduler.claim(sequence, sequence.full_runs())
     }
 
     pub(super) fn pages_per_weight(&self, account: usize, pages: usize) -> f64 {

@@ -1,5 +1,7 @@
 //! Prefill: admits waiting requests, and computes their prompts in chunks of at most `prompt_chunk` tokens a step.
 
+use standfast_device::NO_PAGE;
+
 use super::Planner;
 use crate::scheduler::ScheduledSequence;
 use crate::scheduler::fair_share::PREFILL_TOKEN_COST;
@@ -14,7 +16,8 @@ impl Planner<'_> {
             return false;
         }
         let pages_before = self.scheduler.sequences[index].pages.len();
-        if pages_before > 0 || self.admit(account, index) {
+        let can_run = if pages_before > 0 { self.make_room(index) } else { self.admit(account, index) };
+        if can_run {
             // Again, since the prefix cache may have moved it on to where rows take longer.
             let room = self.room_for(index, PREFILL_TOKEN_COST).max(1);
             let uncached = self.scheduler.sequences[index].uncached();
@@ -29,7 +32,7 @@ impl Planner<'_> {
             // Prefilling again after a preemption does not count against the tenant's share.
             let is_new = self.scheduler.sequences[index].generated() == 0;
             self.assign(
-                ScheduledSequence { sequence: index, tokens, draft: Vec::new(), pages_before },
+                ScheduledSequence::new(index, tokens, pages_before),
                 if is_new { PREFILL_TOKEN_COST } else { 0.0 },
             );
             if tokens < uncached {
@@ -47,8 +50,8 @@ impl Planner<'_> {
     fn admit(&mut self, account: usize, index: usize) -> bool {
         let (queue, running_max) = (&self.queues[&account], self.scheduler.running_max);
         let share = running_max as f64 * self.scheduler.shares[account].weight / self.total_weight;
-        let (missing, held) = (self.scheduler.pages_missing(index), self.pages_per_weight(account, queue.pages));
-        let would_hold = self.pages_per_weight(account, queue.pages + missing);
+        let held = self.pages_per_weight(account, queue.pages);
+        let would_hold = self.pages_per_weight(account, queue.pages + self.claim(index));
         let has_room = self.running < running_max || (queue.running.len() as f64) < share;
         let may_pass = queue.running.is_empty() || would_hold <= self.overtake_pages_max;
         // Admitting after a preemption could rewrite a page table that the journal still shows as in use.
@@ -61,16 +64,19 @@ impl Planner<'_> {
         {
             return false;
         }
-        let reusable = self.scheduler.reusable(index);
-        let shared = reusable.iter().filter(|&&page| self.scheduler.pool.holders(page) > 0).count();
-        // A page stays free for each running sequence, or the newcomer would soon be preempted again.
-        let shortfall = (missing - shared + self.running).saturating_sub(self.scheduler.pool.available());
+        let (hit, scheduler) = (self.scheduler.find_hit(index), &*self.scheduler);
+        let claim = scheduler.claim(&scheduler.sequences[index], hit.runs);
+        let shared = hit.pages.iter().filter(|&&page| page != NO_PAGE && scheduler.pool.holders(page) > 0).count();
+        let running = self.queues.values().flat_map(|queue| &queue.running);
+        let reserved: usize = running.map(|&other| scheduler.reserve(&scheduler.sequences[other])).sum();
+        let shortfall = (claim - shared + reserved).saturating_sub(scheduler.pool.available());
         let Some(victims) = self.victims(index, shortfall, would_hold) else {
             self.overtake_pages_max = self.overtake_pages_max.min(held);
             return false;
         };
         victims.into_iter().for_each(|victim| self.preempt(victim));
-        self.scheduler.reuse(index, reusable);
+        self.scheduler.reuse(index, hit);
+        self.queue(account).pages += claim;
         let running = &mut self.queue(account).running;
         running.insert(running.partition_point(|&other| other < index), index);
         self.running += 1;
