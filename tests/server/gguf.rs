@@ -5,8 +5,11 @@ use std::path::Path;
 use candle_core::quantized::GgmlDType::{self, *};
 use candle_core::quantized::gguf_file::Value as Setting;
 use serde_json::{Value, json};
+use standfast_loadtest::Client;
 
-use crate::gguf_support::{Gguf, alter, text};
+use crate::families;
+use crate::gguf_converter::convert;
+use crate::gguf_support::{Gguf, alter, set_type, text};
 use crate::reference::check_tiny;
 use crate::routes::rendered;
 use crate::support::*;
@@ -32,6 +35,66 @@ fn qwen_files_match_their_references() {
     for architecture in ["qwen2", "qwen3"] {
         let mut gguf = Gguf::tiny_qwen(architecture);
         check_tiny(&serve(gguf.write(|_| BF16)).client, &fixture(&format!("tiny-{architecture}")));
+    }
+}
+
+#[test]
+fn the_newer_families_match_their_references() {
+    for (name, architecture) in [
+        ("qwen3-moe", "qwen3moe"),
+        ("granite", "granite"),
+        ("granite-moe", "granitemoe"),
+        ("qwen3.5", "qwen35"),
+        ("qwen3.5-moe", "qwen35moe"),
+        ("qwen3-next", "qwen3next"),
+        ("gemma3", "gemma3"),
+        ("gemma4", "gemma4"),
+        ("gemma4-moe", "gemma4"),
+        ("gpt-oss", "gpt-oss"),
+        ("phi3", "phi3"),
+        ("phi4", "phi3"),
+    ] {
+        println!("{name}");
+        check_tiny(&serve(convert(name, architecture).write(|_| BF16)).client, &fixture("families").join(name));
+    }
+}
+
+#[test]
+fn mxfp4_experts_keep_their_size() {
+    let weight_bytes = |path: &Path| serve(path).status().unwrap().models[0].weight_bytes;
+    let stored = weight_bytes(&convert("gpt-oss", "gpt-oss").write(|_| BF16));
+    assert_eq!(stored, weight_bytes(families::folder("gpt-oss").as_ref()));
+}
+
+#[test]
+fn a_block_that_only_predicts_further_tokens_is_passed_over() {
+    let mut gguf = convert("qwen3.5", "qwen35");
+    gguf.tensors.insert("blk.3.nextn.enorm.weight".into(), gguf.tensors["output_norm.weight"].clone());
+    gguf.settings.extend([("qwen35.block_count", Setting::U32(4)), ("qwen35.nextn_predict_layers", Setting::U32(1))]);
+    check_tiny(&serve(gguf.write(|_| BF16)).client, &fixture("families/qwen3.5"));
+}
+
+#[test]
+fn quantized_value_heads_are_put_back_in_order() {
+    // With 32 values a head is whole blocks, and with 16 it is not.
+    for value_dim in [32, 16] {
+        let (mut gguf, values) = (convert("qwen3.5", "qwen35"), 6 * value_dim);
+        gguf.resize(&[(72, 96), (144, 192), (24, 32), (44, 64), (10, value_dim), (60, values), (108, 48 + values)]);
+        gguf.settings.extend(
+            [
+                ("qwen35.embedding_length", 96),
+                ("qwen35.feed_forward_length", 64),
+                ("qwen35.attention.key_length", 32),
+                ("qwen35.attention.value_length", 32),
+                ("qwen35.ssm.inner_size", values as u32),
+            ]
+            .map(|(key, size)| (key, Setting::U32(size))),
+        );
+        let (quantized, unrounded) = (logprobs(&gguf.write(|_| Q8_0)), logprobs(&gguf.write(|_| F16)));
+        let output = gguf.tensors.get_mut("blk.0.ssm_out.weight").unwrap();
+        *output = output.roll(value_dim as i32, 1).unwrap().contiguous().unwrap();
+        let [error, disordered] = [quantized, logprobs(&gguf.write(|_| F16))].map(|its| distance(&its, &unrounded));
+        assert!(error < disordered / 5.0, "heads of {value_dim} are off by {error}, and out of order by {disordered}");
     }
 }
 
@@ -97,25 +160,85 @@ fn sentence_pieces_are_joined_by_score_and_other_text_falls_back_to_bytes() {
     assert_eq!(rendered(&server.client, &json!({"prompt": "abc cabc é", "add_special_tokens": false})), "abc cabc é");
 }
 
+/// These tokens, with their types, take the places of the first ones, which are signs.
+fn with_tokens(mut gguf: Gguf, tokens: &[(&str, i32)], merges: &[&str]) -> Gguf {
+    let mut replace = |key: &str, first: Vec<Setting>| {
+        let Some(Setting::Array(all)) = gguf.settings.get_mut(key) else { unreachable!() };
+        all.splice(..first.len(), first);
+    };
+    replace("tokenizer.ggml.tokens", tokens.iter().map(|(token, _)| text(token)).collect());
+    replace("tokenizer.ggml.token_type", tokens.iter().map(|&(_, kind)| Setting::I32(kind)).collect());
+    gguf.settings.extend([
+        ("tokenizer.ggml.merges", Setting::Array(merges.iter().map(|merge| text(merge)).collect())),
+        ("tokenizer.ggml.scores", Setting::Array((0..257).map(|id| Setting::F32(-id as f32)).collect())),
+        ("tokenizer.ggml.bos_token_id", Setting::U32(256)),
+    ]);
+    gguf
+}
+
+/// With a bar between tokens.
+fn cut(client: &Client, prompt: &str) -> String {
+    let reply = client.post("/tokenize", &json!({"prompt": prompt, "return_token_strs": true})).unwrap().json;
+    Vec::from_iter(reply["token_strs"].as_array().unwrap().iter().map(|token| token.as_str().unwrap())).join("|")
+}
+
+/// The text and the finish reason of a reply that can only repeat one token.
+fn repeat(client: &Client, token: u32) -> Value {
+    let body = json!({"prompt": "a", "max_tokens": 2, "logit_bias": {token.to_string(): 100}});
+    let choice = &post(client, &body)["choices"][0];
+    json!([choice["text"], choice["finish_reason"]])
+}
+
 #[test]
 fn each_pre_tokenizer_cuts_words_in_its_own_way() {
-    // These take the places of the first four signs.
-    let merged = ["aB", "12", "'s", "Ċ/"];
+    let tokens = ["aB", "12", "'s", "Ċ/", "a's", "xÌ"].map(|token| (token, 1));
     for (name, expected) in [
-        ("deepseek-r1-qwen", json!(["aB", "1", "2", "'s", "a", ".", "Ċ", "/"])),
-        ("tekken", json!(["<eos>", "a", "B", "1", "2", "'s", "a", ".", "Ċ/"])),
+        ("deepseek-r1-qwen", "aB|1|2|a|'s|.|Ċ|/|x|Ì|ģ|Ã|©"),
+        ("qwen35", "aB|1|2|a|'s|.|Ċ|/|xÌ|ģ|Ã|©"),
+        ("tekken", "<eos>|a|B|1|2|a|'s|.|Ċ/|xÌ|ģ|e|Ì|ģ"),
+        ("gpt-4o", "a|B|12|a's|.|Ċ/|xÌ|ģ|e|Ì|ģ"),
+        ("dbrx", "aB|12|a|'s|.|Ċ|/|x|Ì|ģ|e|Ì|ģ"),
+        ("refact", "aB|12|a|'s|.|Ċ|/|x|Ì|ģ|e|Ì|ģ"),
     ] {
-        let mut gguf = Gguf::tiny_llama();
-        let Some(Setting::Array(tokens)) = gguf.settings.get_mut("tokenizer.ggml.tokens") else { unreachable!() };
-        tokens.splice(..4, merged.map(text));
-        gguf.settings.extend([
-            ("tokenizer.ggml.pre", text(name)),
-            ("tokenizer.ggml.merges", Setting::Array(["a B", "1 2", "' s", "Ċ /"].map(text).into())),
-            ("tokenizer.ggml.bos_token_id", Setting::U32(256)),
-        ]);
-        let body = json!({"prompt": "aB12'sa.\n/", "return_token_strs": true});
-        assert_eq!(serve(gguf.write(|_| F16)).client.post("/tokenize", &body).unwrap().json["token_strs"], expected);
+        let mut gguf = with_tokens(Gguf::tiny_llama(), &tokens, &["a B", "1 2", "' s", "Ċ /", "a 's", "x Ì"]);
+        gguf.settings.insert("tokenizer.ggml.pre", text(name));
+        assert_eq!(cut(&serve(gguf.write(|_| F16)).client, "aB12a's.\n/x\u{301}e\u{301}"), expected, "{name}");
     }
+}
+
+#[test]
+fn gemma_3_takes_runs_of_spaces_first() {
+    let tokens = [("▁a", 1), ("▁", 1), ("  ", 4), ("   ", 4), ("<end_of_turn>", 3)];
+    let mut gguf = with_tokens(convert("gemma3", "gemma3"), &tokens, &[]);
+    gguf.settings
+        .extend([("tokenizer.ggml.model", text("llama")), ("tokenizer.ggml.add_space_prefix", Setting::Bool(false))]);
+    let server = serve(gguf.write(|_| BF16));
+    assert_eq!(cut(&server.client, "a a  a     a▁▁"), "<eos>|a|▁a|▁▁|a|▁▁▁|▁▁|a|▁▁");
+    assert_eq!([2, 4].map(|token| repeat(&server.client, token)), [json!(["    ", "length"]), json!(["", "stop"])]);
+}
+
+#[test]
+fn gemma_4_joins_pieces_by_its_merges_and_ends_at_a_tools_turn() {
+    let tokens = [("▁a", 1), ("▁", 1), ("ab", 1), ("<0xF0>", 6), ("<0x80>", 6), ("<|tool_response>", 4), ("<0x9F>", 6)];
+    let mut gguf = with_tokens(convert("gemma4", "gemma4"), &tokens, &["a b", "▁ a"]);
+    gguf.settings
+        .extend([("tokenizer.ggml.model", text("gemma4")), ("tokenizer.ggml.add_bos_token", Setting::Bool(false))]);
+    let server = serve(gguf.write(|_| BF16));
+    assert_eq!(cut(&server.client, "a a ab🀀"), "<eos>|a|▁a|▁|ab|<0xF0>|<0x9F>|<0x80>|<0x80>");
+    assert_eq!([0, 5].map(|token| repeat(&server.client, token)), [json!([" a a", "length"]), json!(["", "stop"])]);
+}
+
+#[test]
+fn phis_markers_swallow_the_space_after_them_and_harmony_goes_on_after_a_message() {
+    let mut gguf = with_tokens(convert("phi4", "phi3"), &[("<|end|>", 3), ("<|endoftext|>", 3)], &[]);
+    let server = serve(gguf.write(|_| BF16));
+    assert_eq!(cut(&server.client, "<|end|>\n a<|endoftext|>\n"), "<|end|>|a|<|endoftext|>|Ċ");
+    assert_eq!(repeat(&server.client, 0)[1], "stop");
+
+    let mut gguf =
+        with_tokens(convert("gpt-oss", "gpt-oss"), &[("<|end|>", 3), ("<|return|>", 3), ("<|call|>", 3)], &[]);
+    let server = serve(gguf.write(|_| BF16));
+    assert_eq!([0, 1, 2].map(|token| repeat(&server.client, token)[1].take()), ["length", "stop", "stop"]);
 }
 
 #[test]
@@ -141,7 +264,9 @@ fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
         ("llama.rope.scaling.attn_factor", Setting::F32(2.0), "value of llama.rope.scaling.attn_factor"),
         ("split.count", Setting::U16(3), "one of 3 parts"),
         ("llama.expert_count", Setting::U32(8), "8 experts"),
-        ("llama.rope.scaling.type", text("yarn"), "`yarn`"),
+        ("llama.rope.scaling.type", text("novel"), "rope scaling `novel`"),
+        ("llama.attention.clamp_kqv", Setting::F32(8.0), "has the setting llama.attention.clamp_kqv"),
+        ("llama.attention.head_count_kv", Setting::Array(vec![Setting::I32(2), Setting::I32(1)]), "differs between"),
         ("llama.rope.dimension_count", Setting::U32(16), "part of each head"),
         ("llama.block_count", Setting::U32(3), "lacks the tensor blk.2."),
         ("llama.block_count", Setting::U32(1), "has the tensor blk.1."),
@@ -159,12 +284,7 @@ fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
     let path = gguf.write(|_| BF16);
     alter(&path, |bytes| bytes.truncate(bytes.len() - 100));
     refuses(&path, "the file is truncated");
-    alter(&path, |bytes| {
-        // After a matrix's name come its rank and its two sizes.
-        let name = b"token_embd.weight";
-        let at = bytes.windows(name.len()).position(|window| window == name).unwrap();
-        bytes[at + name.len() + 4 + 16] = 23;
-    });
+    alter(&path, |bytes| set_type(bytes, "token_embd.weight", 23));
     refuses(&path, "the tensor type IQ4_XS is not supported");
     alter(&path, |bytes| bytes.truncate(1000));
     refuses(&path, "header is damaged, truncated");
@@ -173,8 +293,7 @@ fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
     alter(&path, Vec::clear);
     refuses(&path, "not a GGUF file");
     gguf.settings.insert("general.alignment", Setting::U32(0));
-    let log = model(&gguf.write(|_| BF16)).start().err().unwrap().to_string();
-    assert!(log.contains("general.alignment may be 0"), "{log}");
+    refuses(&gguf.write(|_| BF16), "general.alignment is 0");
     drop(gguf);
     refuses(&path, "no such file");
 }

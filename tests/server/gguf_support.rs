@@ -15,6 +15,8 @@ use crate::support::{fixture, read_json};
 pub struct Gguf {
     pub settings: BTreeMap<&'static str, Value>,
     pub tensors: BTreeMap<String, Tensor>,
+    /// The blocks that take the place of some of the tensors. Candle does not know this type.
+    pub mxfp4: BTreeMap<String, Vec<u8>>,
     folder: Folder,
 }
 
@@ -68,7 +70,7 @@ impl Gguf {
             ("tokenizer.ggml.eos_token_id", Value::U32(256)),
             ("tokenizer.chat_template", text(&fs::read_to_string(source.join("chat_template.jinja")).unwrap())),
         ];
-        Self { settings: settings.into(), tensors, folder: Folder::empty() }
+        Self { settings: settings.into(), tensors, mxfp4: BTreeMap::new(), folder: Folder::empty() }
     }
 
     /// Their heads are not reordered.
@@ -90,33 +92,33 @@ impl Gguf {
 
     /// Random weights, in rows that are whole blocks of any type.
     pub fn wide() -> Self {
-        let (mut gguf, mut rng) = (Self::tiny_llama(), fastrand::Rng::with_seed(1));
+        let mut gguf = Self::tiny_llama();
         gguf.tensors.remove("rope_freqs.weight");
-        for tensor in gguf.tensors.values_mut() {
-            let widen = |&size: &usize| {
-                if size == 257 {
-                    size
-                } else if size == 64 {
-                    128
-                } else {
-                    256
-                }
-            };
-            let shape: Vec<_> = tensor.dims().iter().map(widen).collect();
-            let values =
-                (0..shape.iter().product()).map(|_| if shape.len() == 1 { 1.0 } else { (rng.f32() - 0.5) / 5.0 });
-            *tensor = Tensor::from_iter(values, &Device::Cpu).unwrap().reshape(shape).unwrap();
-        }
+        gguf.resize(&[(64, 128), (128, 256), (160, 256)]);
         gguf.settings.extend(["llama.embedding_length", "llama.feed_forward_length"].map(|key| (key, Value::U32(256))));
         gguf
+    }
+
+    /// Changes each of these sizes wherever it occurs, and gives the matrices random weights.
+    pub fn resize(&mut self, changes: &[(usize, usize)]) {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let change = |size: &usize| changes.iter().find(|(from, _)| from == size).map_or(*size, |&(_, to)| to);
+        for tensor in self.tensors.values_mut() {
+            let shape: Vec<_> = tensor.dims().iter().map(change).collect();
+            if shape != tensor.dims() {
+                let values =
+                    (0..shape.iter().product()).map(|_| if shape.len() == 1 { 1.0 } else { (rng.f32() - 0.5) / 5.0 });
+                *tensor = Tensor::from_iter(values, &Device::Cpu).unwrap().reshape(shape).unwrap();
+            }
+        }
     }
 
     /// `kind` gives each matrix's type, by its name. The tensors here become what the file holds.
     pub fn write(&mut self, kind: impl Fn(&str) -> GgmlDType) -> PathBuf {
         let mut rounded = Vec::new();
         for (name, tensor) in &mut self.tensors {
-            let stored =
-                QTensor::quantize(tensor, if tensor.rank() == 1 { GgmlDType::F32 } else { kind(name) }).unwrap();
+            let is_exact = tensor.rank() == 1 || ["gate_inp", "conv1d", ".bias"].iter().any(|part| name.contains(part));
+            let stored = QTensor::quantize(tensor, if is_exact { GgmlDType::F32 } else { kind(name) }).unwrap();
             *tensor = stored.dequantize(&Device::Cpu).unwrap();
             rounded.push((name.as_str(), stored));
         }
@@ -126,6 +128,16 @@ impl Gguf {
         let mut file = BufWriter::new(File::create(&path).unwrap());
         gguf_file::write(&mut file, &settings, &tensors).unwrap();
         file.flush().unwrap();
+        if !self.mxfp4.is_empty() {
+            let header = gguf_file::Content::read(&mut File::open(&path).unwrap()).unwrap();
+            alter(&path, |bytes| {
+                for (name, blocks) in &self.mxfp4 {
+                    let offset = (header.tensor_data_offset + header.tensor_infos[name].offset) as usize;
+                    bytes[offset..][..blocks.len()].copy_from_slice(blocks);
+                    set_type(bytes, name, 39);
+                }
+            });
+        }
         path
     }
 }
@@ -134,6 +146,12 @@ pub fn alter(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     let mut bytes = fs::read(path).unwrap();
     change(&mut bytes);
     fs::write(path, bytes).unwrap();
+}
+
+pub fn set_type(file: &mut [u8], tensor: &str, number: u8) {
+    // After a tensor's name come its rank and its sizes.
+    let rank_at = file.windows(tensor.len()).position(|window| window == tensor.as_bytes()).unwrap() + tensor.len();
+    file[rank_at + 4 + 8 * usize::from(file[rank_at])] = number;
 }
 
 fn rename(name: &str) -> String {

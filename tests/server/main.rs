@@ -27,6 +27,7 @@ mod families;
 mod faults;
 mod front;
 mod gguf;
+mod gguf_converter;
 mod gguf_support;
 mod gpu;
 mod gpu_choice;

@@ -3,41 +3,54 @@
 //! Candle can do this too, but only quickly if all of candle is optimized, which takes a tenth of the whole build.
 //! The test holds these functions to candle's results, bit for bit.
 
-use anyhow::{Result, bail};
-use candle_core::quantized::GgmlDType;
 use half::{bf16, f16};
+use standfast_device::QuantBlock;
+
+use super::tensor_type::TensorType;
 
 /// `bytes` are whole blocks, and `out` has room for their values. A weight is `scale * level - minimum`.
-pub fn dequantize(kind: GgmlDType, bytes: &[u8], out: &mut [f32]) -> Result<()> {
+pub fn dequantize(kind: TensorType, bytes: &[u8], out: &mut [f32]) {
     match kind {
-        GgmlDType::F32 => blocks(bytes, out, |bytes, [out]| *out = f32::from_le_bytes(*bytes)),
-        GgmlDType::F16 => blocks(bytes, out, |bytes, [out]| *out = f16::from_le_bytes(*bytes).to_f32()),
-        GgmlDType::BF16 => blocks(bytes, out, |bytes, [out]| *out = bf16::from_le_bytes(*bytes).to_f32()),
-        GgmlDType::Q4_0 => blocks(bytes, out, |block: &[u8; 18], out| {
+        TensorType::F32 => blocks(bytes, out, |bytes, [out]| *out = f32::from_le_bytes(*bytes)),
+        TensorType::F16 => blocks(bytes, out, |bytes, [out]| *out = f16::from_le_bytes(*bytes).to_f32()),
+        TensorType::Bf16 => blocks(bytes, out, |bytes, [out]| *out = bf16::from_le_bytes(*bytes).to_f32()),
+        TensorType::Q4_0 => blocks(bytes, out, |block: &[u8; 18], out| {
             small_block(out, float(block, 0), 0.0, -8, &[0; 4], &block[2..]);
         }),
-        GgmlDType::Q4_1 => blocks(bytes, out, |block: &[u8; 20], out| {
+        TensorType::Q4_1 => blocks(bytes, out, |block: &[u8; 20], out| {
             small_block(out, float(block, 0), -float(block, 2), 0, &[0; 4], &block[4..]);
         }),
-        GgmlDType::Q5_0 => blocks(bytes, out, |block: &[u8; 22], out| {
+        TensorType::Q5_0 => blocks(bytes, out, |block: &[u8; 22], out| {
             small_block(out, float(block, 0), 0.0, -16, &block[2..6], &block[6..]);
         }),
-        GgmlDType::Q5_1 => blocks(bytes, out, |block: &[u8; 24], out| {
+        TensorType::Q5_1 => blocks(bytes, out, |block: &[u8; 24], out| {
             small_block(out, float(block, 0), -float(block, 2), 0, &block[4..8], &block[8..]);
         }),
-        GgmlDType::Q8_0 => blocks(bytes, out, |block: &[u8; 34], out: &mut [f32; 32]| {
+        TensorType::Q8_0 => blocks(bytes, out, |block: &[u8; 34], out: &mut [f32; 32]| {
             fill(out, float(block, 0), 0.0, |index| block[2 + index] as i8);
         }),
-        GgmlDType::Q2K => blocks(bytes, out, q2_k),
-        GgmlDType::Q3K => blocks(bytes, out, q3_k),
-        GgmlDType::Q4K => blocks(bytes, out, |block: &[u8; 144], out| q4_or_q5_k(out, block, &[0; 32], &block[16..])),
-        GgmlDType::Q5K => {
+        TensorType::Q2K => blocks(bytes, out, q2_k),
+        TensorType::Q3K => blocks(bytes, out, q3_k),
+        TensorType::Q4K => blocks(bytes, out, |block: &[u8; 144], out| q4_or_q5_k(out, block, &[0; 32], &block[16..])),
+        TensorType::Q5K => {
             blocks(bytes, out, |block: &[u8; 176], out| q4_or_q5_k(out, block, &block[16..48], &block[48..]))
         }
-        GgmlDType::Q6K => blocks(bytes, out, q6_k),
-        GgmlDType::Q8_1 | GgmlDType::Q8K => bail!("the tensor type {kind:?} is not for weights"),
+        TensorType::Q6K => blocks(bytes, out, q6_k),
+        TensorType::Mxfp4 => blocks(bytes, out, |block: &[u8; 17], out| *out = quant_block(kind, block).weights()),
     }
-    Ok(())
+}
+
+/// A block of Q8_0, Q4_0 or MXFP4, with nothing rounded.
+pub fn quant_block(kind: TensorType, block: &[u8]) -> QuantBlock {
+    // The low halves of the bytes come first.
+    let halves = |bytes: &[u8]| std::array::from_fn(|index| field::<4>(bytes[index % 16], index / 16));
+    let scale = f16::from_le_bytes([block[0], block[1]]);
+    match kind {
+        TensorType::Q8_0 => QuantBlock { scale, levels: bytemuck::pod_read_unaligned(&block[2..]) },
+        TensorType::Q4_0 => QuantBlock { scale, levels: halves(&block[2..]).map(|level| level - 8) },
+        TensorType::Mxfp4 => QuantBlock::from_mxfp4(block[0], halves(&block[1..]).map(i8::cast_unsigned)),
+        _ => unreachable!("{kind:?} has other blocks"),
+    }
 }
 
 fn blocks<const BYTES: usize, const VALUES: usize>(
@@ -136,14 +149,17 @@ mod tests {
         const VALUES: usize = 64 * 256;
         let bits =
             |values: &[f32]| Vec::from_iter(values.iter().map(|value| (!value.is_nan()).then(|| value.to_bits())));
-        for kind in [F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K] {
+        let kinds = [F32, F16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2K, Q3K, Q4K, Q5K, Q6K, BF16];
+        for (kind, number) in kinds.into_iter().zip([0, 1, 2, 3, 6, 7, 8, 10, 11, 12, 13, 14, 30]) {
+            let ours = TensorType::of_number(number).unwrap();
+            assert_eq!(ours.block(), (kind.block_size(), kind.type_size()));
             // In words, because candle wants its blocks aligned.
             let mut words = vec![0u32; VALUES / kind.block_size() * kind.type_size() / 4];
             let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut words);
             fastrand::Rng::with_seed(1).fill(bytes);
             let expected = kind.from_data((&*bytes).into()).dequantize(VALUES).unwrap();
             let mut values = vec![0.0; VALUES];
-            dequantize(kind, bytes, &mut values).unwrap();
+            dequantize(ours, bytes, &mut values);
             assert!(bits(&values) == bits(expected.as_slice().unwrap()), "{kind:?}");
         }
     }

@@ -1,141 +1,168 @@
-//! A GGUF file's weights, under the names and in the order of rows that a safetensors checkpoint has.
+//! A GGUF file's weights, with the names, the order and the values that a safetensors checkpoint has.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::quantized::GgmlDType;
-use candle_core::quantized::gguf_file::TensorInfo;
-use half::f16;
 use standfast_device::{BLOCK, Format, QuantBlock};
 
-use super::dequantize::dequantize;
-use super::header::{Header, SUPPORTED_TYPES};
-use crate::config::{Config, Family};
+use super::conversion::{Changes, Conversion, Transposition};
+use super::dequantize::{dequantize, quant_block};
+use super::header::{Header, StoredTensor};
+use super::names::stored_name;
+use super::tensor_type::TensorType;
 use crate::files::OpenFile;
 use crate::packed_weights::{self, TensorSource};
 
-const ROPE_DIVISORS: &str = "rope_freqs.weight";
-
-/// Parts of a checkpoint's names, and what stands for them here.
-const NAMES: [(&str, &str); 15] = [
-    ("model.embed_tokens", "token_embd"),
-    ("model.norm", "output_norm"),
-    ("lm_head", "output"),
-    ("model.layers", "blk"),
-    ("input_layernorm", "attn_norm"),
-    ("post_attention_layernorm", "ffn_norm"),
-    ("self_attn.q_proj", "attn_q"),
-    ("self_attn.k_proj", "attn_k"),
-    ("self_attn.v_proj", "attn_v"),
-    ("self_attn.q_norm", "attn_q_norm"),
-    ("self_attn.k_norm", "attn_k_norm"),
-    ("self_attn.o_proj", "attn_output"),
-    ("mlp.gate_proj", "ffn_gate"),
-    ("mlp.up_proj", "ffn_up"),
-    ("mlp.down_proj", "ffn_down"),
-];
+/// Far more than a head has pairs.
+const ROPE_FACTORS_MAX: usize = 1 << 16;
 
 pub struct GgufTensors {
     file: OpenFile,
-    /// By a checkpoint's names.
-    tensors: HashMap<String, Tensor>,
-    head_dim: usize,
-    /// Whether the two dimensions that rope turns together are neighbours. For us they are half a head apart.
-    interleaves_heads: bool,
+    /// Those that the model must have a place for.
+    tensors: BTreeMap<String, StoredTensor>,
+    conversion: Conversion,
 }
 
-struct Tensor {
-    name: String,
-    kind: GgmlDType,
-    shape: Vec<usize>,
-    offset: u64,
-    row_bytes: usize,
+/// A checkpoint's tensor: all of a stored one, or one expert's rows.
+struct View<'a> {
+    name: &'a str,
+    tensor: &'a StoredTensor,
+    expert: Option<usize>,
+    /// If the gate and up matrices are stored as one, which of them.
+    half: Option<usize>,
+    changes: Changes,
+}
+
+pub fn read_vector(file: &OpenFile, header: &Header, name: &str) -> Result<Option<Vec<f32>>> {
+    let Some(tensor) = header.tensors.get(name) else { return Ok(None) };
+    let shape = &tensor.shape;
+    ensure!(
+        shape.len() == 1 && shape[0] <= ROPE_FACTORS_MAX,
+        "{name} has shape {shape:?}, which does not fit the heads"
+    );
+    let (mut bytes, mut values) = (vec![0; tensor.row_bytes], vec![0.0; shape[0]]);
+    file.file.read_exact_at(&mut bytes, tensor.offset)?;
+    dequantize(tensor.kind, &bytes, &mut values);
+    Ok(Some(values))
 }
 
 impl GgufTensors {
-    pub(super) fn new(file: OpenFile, Header(content): Header, config: &Config) -> Result<Self> {
-        let (mut tensors, file_bytes) = (HashMap::new(), file.file.metadata()?.len());
-        for (name, TensorInfo { ggml_dtype: kind, shape, offset }) in content.tensor_infos {
-            let is_for_activations = matches!(kind, GgmlDType::Q8_1 | GgmlDType::Q8K);
-            ensure!(!is_for_activations, "the tensor type {kind:?} is not supported; {SUPPORTED_TYPES}");
-            let (&in_features, outer) = shape.dims().split_last().with_context(|| format!("{name} has no shape"))?;
-            ensure!(
-                in_features.is_multiple_of(kind.block_size()),
-                "the rows of {name} are not whole blocks of {kind:?}"
-            );
-            let row_bytes = (in_features / kind.block_size()).saturating_mul(kind.type_size());
-            let bytes = outer.iter().fold(row_bytes, |bytes, &rows| bytes.saturating_mul(rows));
-            let offset = offset.saturating_add(content.tensor_data_offset);
-            let is_there = offset.saturating_add(bytes as u64) <= file_bytes;
-            ensure!(is_there, "the file is truncated: it has {file_bytes} bytes, and {name} lies beyond them");
-            tensors.insert(checkpoint_name(&name), Tensor { name, kind, shape: shape.into_dims(), offset, row_bytes });
-        }
-        Ok(Self { file, tensors, head_dim: config.head_dim(), interleaves_heads: config.family == Family::Llama })
+    pub(super) fn new(file: OpenFile, tensors: BTreeMap<String, StoredTensor>, conversion: Conversion) -> Self {
+        Self { file, tensors, conversion }
     }
 
-    /// Llama 3's rope scaling comes as a tensor.
-    pub(super) fn rope_divisors(&self) -> Result<Vec<f32>> {
-        let Some(Tensor { shape, .. }) = self.tensors.get(ROPE_DIVISORS) else { return Ok(Vec::new()) };
-        let mut divisors = vec![0.0; self.head_dim / 2];
-        ensure!(*shape == [divisors.len()], "{ROPE_DIVISORS} has shape {shape:?}, which does not fit the heads");
-        self.read(ROPE_DIVISORS, 0, &mut divisors).map(|()| divisors)
+    fn find(&self, name: &str) -> Option<View<'_>> {
+        let (name, expert) = stored_name(self.conversion.family, name)?;
+        let fused = |(half, part): (usize, &str)| {
+            let found = self.tensors.get_key_value(&format!("{}ffn_gate_up_exps.weight", name.strip_suffix(part)?));
+            Some((found?, Some(half)))
+        };
+        let ((name, tensor), half) = match self.tensors.get_key_value(&name) {
+            Some(found) => (found, None),
+            None => ["ffn_gate_exps.weight", "ffn_up_exps.weight"].into_iter().enumerate().find_map(fused)?,
+        };
+        let in_layer = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.'));
+        let changes = self.conversion.changes(in_layer.map_or(name, |(_, rest)| rest));
+        Some(View { name, tensor, expert, half, changes })
     }
 
-    fn read_bytes(&self, tensor: &Tensor, mut row: usize, out: &mut [u8]) -> Result<()> {
-        if self.interleaves_heads && [".attn_q.weight", ".attn_k.weight"].iter().any(|end| tensor.name.ends_with(end)) {
-            let (dimension, half) = (row % self.head_dim, self.head_dim / 2);
-            row = row - dimension + 2 * (dimension % half) + dimension / half;
-        }
-        let read = self.file.file.read_exact_at(out, tensor.offset + (row * tensor.row_bytes) as u64);
+    fn checked(&self, name: &str) -> View<'_> {
+        self.find(name).expect("the tensors have been checked")
+    }
+
+    /// The row's columns are in the file's order.
+    fn read_bytes(&self, view: &View, row: usize, out: &mut [u8]) -> Result<()> {
+        let row = view.first_row() + view.changes.rows.map_or(row, |rows| rows.stored_index(row));
+        let read = self.file.file.read_exact_at(out, view.tensor.offset + (row * view.tensor.row_bytes) as u64);
         read.with_context(|| format!("cannot read {}", self.file.path.display()))
     }
 }
 
-fn checkpoint_name(name: &str) -> String {
-    let part = |part| NAMES.iter().find(|&&(_, ours)| ours == part).map_or(part, |&(theirs, _)| theirs);
-    name.split('.').map(part).collect::<Vec<_>>().join(".")
+impl View<'_> {
+    fn width(&self) -> usize {
+        self.tensor.shape[self.tensor.shape.len() - 1]
+    }
+
+    fn first_row(&self) -> usize {
+        let rows: usize = self.tensor.shape.iter().skip(1).rev().skip(1).product();
+        self.expert.unwrap_or(0) * rows + self.half.unwrap_or(0) * rows / 2
+    }
+
+    /// Says which shape the stored tensor must have. The converter drops some dimensions of one.
+    fn stored_shape(&self, wanted: &[usize], experts: usize) -> Vec<usize> {
+        let mut shape = wanted.to_vec();
+        if self.half.is_some() {
+            shape[0] *= 2;
+        }
+        if self.expert.is_some() {
+            shape.insert(0, experts);
+        } else if shape.len() == self.tensor.shape.len() + 1 && shape[shape.len() - 2] == 1 {
+            shape.remove(shape.len() - 2);
+        }
+        shape
+    }
 }
 
 impl TensorSource for GgufTensors {
+    fn has(&self, tensor: &str) -> bool {
+        self.find(tensor).is_some()
+    }
+
     fn format(&self, tensor: &str) -> Format {
-        match self.tensors.get(tensor).map(|tensor| tensor.kind) {
-            None | Some(GgmlDType::F32 | GgmlDType::BF16) => Format::Bf16,
-            Some(GgmlDType::F16) => Format::F16,
-            Some(GgmlDType::Q4_0) => Format::Q4_0,
+        match self.find(tensor).map(|view| view.tensor.kind) {
+            None | Some(TensorType::F32 | TensorType::Bf16) => Format::Bf16,
+            Some(TensorType::F16) => Format::F16,
+            Some(TensorType::Q4_0) => Format::Q4_0,
+            Some(TensorType::Mxfp4) => Format::Mxfp4,
             // Eight bits add little to the error of any coarser type.
             Some(_) => Format::Q8_0,
         }
     }
 
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()> {
-        let path = self.file.path.display();
-        for (name, expected) in wanted {
-            let Some(Tensor { name, shape, .. }) = self.tensors.get(*name) else {
-                let name = NAMES.iter().fold(name.to_string(), |name, (theirs, ours)| name.replace(theirs, ours));
+        let (path, family) = (self.file.path.display(), self.conversion.family);
+        let experts =
+            wanted.iter().filter_map(|(name, _)| stored_name(family, name)?.1).max().map_or(0, |last| last + 1);
+        let mut used = HashSet::new();
+        for (name, shape) in wanted {
+            let Some(view) = self.find(name) else {
+                let name = stored_name(family, name).map_or(name.to_string(), |(name, _)| name);
                 bail!("{path} lacks the tensor {name}, which its settings call for");
             };
-            ensure!(shape == expected, "{name} in {path} has shape {shape:?}, but its settings call for {expected:?}");
+            let (name, expected, shape) = (view.name, view.stored_shape(shape, experts), &view.tensor.shape);
+            ensure!(*shape == expected, "{name} in {path} has shape {shape:?}, but its settings call for {expected:?}");
+            used.insert(name);
         }
-        let known: HashSet<_> = wanted.iter().map(|&(name, _)| name).chain([ROPE_DIVISORS]).collect();
-        let extras = self.tensors.iter().filter(|(name, _)| !known.contains(name.as_str()));
-        match extras.map(|(_, tensor)| &tensor.name).min() {
+        match self.tensors.keys().find(|name| !used.contains(name.as_str())) {
             Some(name) => bail!("{path} has the tensor {name}, which is not supported"),
             None => Ok(()),
         }
     }
 
     fn read(&self, tensor: &str, row: usize, out: &mut [f32]) -> Result<()> {
-        let tensor = &self.tensors[tensor];
-        let mut bytes = vec![0; tensor.row_bytes];
-        self.read_bytes(tensor, row, &mut bytes)?;
-        dequantize(tensor.kind, &bytes, out)
+        let view = self.checked(tensor);
+        let (width, mut bytes) = (view.width(), vec![0; view.tensor.row_bytes]);
+        let first = row * out.len() / width;
+        for (row, out) in (first..).zip(out.chunks_mut(width)) {
+            self.read_bytes(&view, row, &mut bytes)?;
+            dequantize(view.tensor.kind, &bytes, out);
+            if let Some(columns) = view.changes.columns {
+                let stored = out.to_vec();
+                out.iter_mut().enumerate().for_each(|(column, out)| *out = stored[columns.stored_index(column)]);
+            }
+        }
+        if let Some(restore) = view.changes.restore {
+            out.iter_mut().for_each(|value| *value = restore(*value));
+        }
+        Ok(())
     }
 
     fn read_16_bit(&self, name: &str, row: usize, format: Format, out: &mut [u16]) -> Result<()> {
-        match (self.tensors[name].kind, format) {
-            (GgmlDType::BF16, Format::Bf16) | (GgmlDType::F16, Format::F16) => {
-                self.read_bytes(&self.tensors[name], row, bytemuck::cast_slice_mut(out))
+        let view = self.checked(name);
+        match (view.tensor.kind, format, view.changes.columns) {
+            (TensorType::Bf16, Format::Bf16, None) | (TensorType::F16, Format::F16, None) => {
+                self.read_bytes(&view, row, bytemuck::cast_slice_mut(out))
             }
             _ => packed_weights::round_to_16_bit(self, name, row, format, out),
         }
@@ -149,20 +176,22 @@ impl TensorSource for GgufTensors {
         format: Format,
         out: &mut [QuantBlock],
     ) -> Result<()> {
-        let tensor = &self.tensors[name];
-        if !matches!((tensor.kind, format), (GgmlDType::Q4_0, _) | (GgmlDType::Q8_0, Format::Q8_0)) {
+        let view = self.checked(name);
+        let (kind, columns) = (view.tensor.kind, view.changes.columns);
+        let is_exact = matches!(
+            (kind, format),
+            (TensorType::Q8_0 | TensorType::Q4_0 | TensorType::Mxfp4, Format::Q8_0)
+                | (TensorType::Q4_0, Format::Q4_0)
+                | (TensorType::Mxfp4, Format::Mxfp4)
+        );
+        if !is_exact || columns.is_some_and(|Transposition { run, .. }| !run.is_multiple_of(BLOCK)) {
             return packed_weights::quantize_row(self, name, row, in_features, format, out);
         }
-        let mut bytes = vec![0; tensor.row_bytes];
-        self.read_bytes(tensor, row, &mut bytes)?;
-        for (out, block) in out.iter_mut().zip(bytes.chunks_exact(tensor.kind.type_size())) {
-            let (&scale, levels) = block.split_first_chunk().expect("a block begins with its scale");
-            out.scale = f16::from_le_bytes(scale);
-            out.levels = match tensor.kind {
-                GgmlDType::Q8_0 => bytemuck::pod_read_unaligned(levels),
-                // The low halves of the bytes come first.
-                _ => std::array::from_fn(|step| (levels[step % 16] >> (step / (BLOCK / 2) * 4) & 0xf) as i8 - 8),
-            };
+        let (mut bytes, (_, block_bytes)) = (vec![0; view.tensor.row_bytes], kind.block());
+        self.read_bytes(&view, row, &mut bytes)?;
+        for (block, out) in out.iter_mut().enumerate().take(in_features / BLOCK) {
+            let block = columns.map_or(block, |columns| columns.stored_index(block * BLOCK) / BLOCK);
+            *out = quant_block(kind, &bytes[block * block_bytes..][..block_bytes]);
         }
         Ok(())
     }
