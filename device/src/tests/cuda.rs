@@ -27,7 +27,7 @@ fn gpu_model(shape: [usize; 4]) -> Model {
 
 /// Also the largest heads, more heads to a KV head than fit a short tile, and a depth of several stages.
 pub fn all_models() -> impl Iterator<Item = Model> {
-    models(Target::Cuda).chain([[40, 2, 1, 128], [40, 18, 1, 2], [1100, 1, 1, 64], [40, 2, 1, 200]].map(gpu_model))
+    models(Target::Cuda).chain([[40, 2, 1, 128], [64, 18, 1, 2], [1100, 1, 1, 64], [40, 2, 1, 200]].map(gpu_model))
 }
 
 /// More experts than a warp has lanes, all before the rows without an output are dropped.
