@@ -14,6 +14,7 @@ pub struct NormOutput {
 
 pub enum Finish {
     Store,
+    PlainGate,
     Gate,
     Gelu,
     Swish,

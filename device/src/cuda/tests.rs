@@ -93,7 +93,7 @@ impl Bench<'_> {
                     / squares.as_ref().map_or(1.0, mean).sqrt()
             };
             match sum(output) {
-                gate if is(Finish::Gate) => gate / (1.0 + (-gate).exp()) * sum(outputs + output),
+                gate if is(Finish::PlainGate) => gate / (1.0 + (-gate).exp()) * sum(outputs + output),
                 sum => sum + bias(output) + before.as_ref().map_or(0.0, |before| before[row][output]),
             }
         };

@@ -71,19 +71,31 @@ struct History {
     StateRow place = args.step->at<StateRow>(args.step->state_rows_at)[row];
     u32 lines_in_tap = (args.channels() + LINE_FLOATS - 1) / LINE_FLOATS;
 
-    __device__ float input(u32 tap, u32 channel) const {
+    // Null for a zero. Callers find several places before they load any, so that the loads' waits overlap.
+    __device__ const float* place_of(u32 tap, u32 channel) const {
         const u32 back = args.taps - 1 - tap, earlier_rows = row - place.first_row;
-        if (back <= earlier_rows) return args.row_of_qkvz(row - back)[channel];
-        if (place.from_at == NONE) return 0.0f;
+        if (back <= earlier_rows) return args.row_of_qkvz(row - back) + channel;
+        if (place.from_at == NONE) return nullptr;
         const u32 line = args.history_line + (tap + earlier_rows) * lines_in_tap + channel / LINE_FLOATS;
-        return ((const float*)args.line(place.from_at, line))[channel % LINE_FLOATS];
+        return (const float*)args.line(place.from_at, line) + channel % LINE_FLOATS;
     }
 
     __device__ float convolved(u32 channel) const {
+        constexpr u32 BATCH = 4;
         float sum = 0.0f;
 #pragma unroll 1
-        for (u32 tap = 0; tap < args.taps; tap++)
-            sum = fmaf(input(tap, channel), args.convolution[channel * args.taps + tap], sum);
+        for (u32 first = 0; first < args.taps; first += BATCH) {
+            const float *places[BATCH], *weights = args.convolution + channel * args.taps + first;
+#pragma unroll
+            for (u32 at = 0; at < BATCH; at++)
+                places[at] = first + at < args.taps ? place_of(first + at, channel) : nullptr;
+            float2 pairs[BATCH];
+#pragma unroll
+            for (u32 at = 0; at < BATCH; at++)
+                pairs[at] = make_float2(places[at] ? *places[at] : 0.0f, places[at] ? weights[at] : 0.0f);
+#pragma unroll
+            for (const float2 pair : pairs) sum = fmaf(pair.x, pair.y, sum);
+        }
         return sum * sigmoid(sum);
     }
 
@@ -94,10 +106,10 @@ struct History {
 #pragma unroll 1
         for (u32 line = warp; line < (args.taps - 1) * lines_in_tap; line += warps) {
             const u32 first = line % lines_in_tap * LINE_FLOATS + threadIdx.x % WARP * 4;
+            const float* inputs = place_of(line / lines_in_tap + 1, first);
             float values[4];
 #pragma unroll
-            for (u32 at = 0; at < 4; at++)
-                values[at] = first + at < args.channels() ? input(line / lines_in_tap + 1, first + at) : 0.0f;
+            for (u32 at = 0; at < 4; at++) values[at] = inputs && first + at < args.channels() ? inputs[at] : 0.0f;
             sum += args.save_line(to_at, args.history_line + line, values);
         }
         args.add_to_checksum(place.save, sum);

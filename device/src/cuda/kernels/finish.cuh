@@ -2,7 +2,8 @@
 #pragma once
 #include "activations.cuh"
 
-enum Finish : u32 { STORE, GATE, GELU, SWISH, SIGMOID, ADD };
+// PLAIN_GATE is the usual SwiGLU: to BF16, and with no bias or factor.
+enum Finish : u32 { STORE, PLAIN_GATE, GATE, GELU, SWISH, SIGMOID, ADD };
 
 // SiLU, GELU by tanh and their kin are all `x / (1 + 2^(x (linear + cubic x^2)))`, which needs no branch.
 struct Swish {
@@ -73,10 +74,21 @@ __device__ inline void finish(const MatmulArgs& args, const SumsRow<OUTPUTS>* su
             return fmaf(sum, factor, bias);
         });
     };
-    if (args.finish == GATE) {
+    if (args.finish == PLAIN_GATE || args.finish == GATE) {
         // A group has 16 gate rows, and then their up rows.
         constexpr u32 OCTETS = OUTPUTS / 16;
         const u32 octet = threadIdx.x % OCTETS, column = blockIdx.y * OUTPUTS / 2 + 8 * octet;
+        const u32 gates = octet / 2 * GROUP + octet % 2 * 8;
+        if (args.finish == PLAIN_GATE) {
+#pragma unroll 1
+            for (u32 row = threadIdx.x / OCTETS; row < rows && column < stride; row += THREADS / OCTETS) {
+                const auto load = [&](u32 first) { return Octet::load(&sums[row][first]).times(factors[row]); };
+                const auto activate = [](float gate, float up) { return gate * up * sigmoid(gate); };
+                Narrow(args.to, all_rows).at<uint4>(first_row + row, column) =
+                    load(gates).with(load(gates + GROUP / 2), activate).to_bf16();
+            }
+            return;
+        }
         Octet gate_bias = {}, up_bias = {};
         if (const float* bias = biases(2 * args.outputs)) {
             gate_bias = Octet::of_unaligned(bias, column, args.outputs);
@@ -84,7 +96,6 @@ __device__ inline void finish(const MatmulArgs& args, const SumsRow<OUTPUTS>* su
         }
 #pragma unroll 1
         for (u32 row = threadIdx.x / OCTETS; row < rows && column < stride; row += THREADS / OCTETS) {
-            const u32 gates = octet / 2 * GROUP + octet % 2 * 8;
             const auto activate = [&](float gate, float up) { return args.swish.gated(gate, up); };
             store(row, column, biased(row, gates, gate_bias).with(biased(row, gates + GROUP / 2, up_bias), activate));
         }

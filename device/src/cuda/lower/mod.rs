@@ -228,11 +228,13 @@ impl Lowering<'_> {
         let silu = Swish { linear: -LOG2_E, cubic: 0.0, limit: f32::INFINITY, up_shift: 0.0 };
         let linear = -LOG2_E * 2.0 * FRAC_2_PI.sqrt();
         let gelu_tanh = Swish { linear, cubic: linear * 0.044715, ..silu };
+        let is_plain = form == Narrow && matrix.bias.is_none() && matrix.factor == 1.0;
         let (finish, swish) = match matrix.activation {
             Activation::None => (Finish::Store, silu),
             Activation::Gelu => (Finish::Gelu, silu),
             Activation::GeluTanh => (Finish::Swish, gelu_tanh),
             Activation::Sigmoid => (Finish::Sigmoid, silu),
+            Activation::SwiGlu if is_plain => (Finish::PlainGate, silu),
             Activation::SwiGlu => (Finish::Gate, silu),
             Activation::GeGlu => (Finish::Gate, gelu_tanh),
             Activation::ClampedSwiGlu { alpha, limit } => {
