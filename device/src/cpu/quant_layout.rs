@@ -58,7 +58,7 @@ pub fn pack_row(group: &mut [Line], format: Format, output: usize, blocks: &[Qua
     for (lines, block) in group.chunks_mut(block_lines(bits)).zip(blocks) {
         lines[0].0[output] = block.scale.to_bits();
         let words: &mut [u32] = bytemuck::cast_slice_mut(lines);
-        let codes = block.levels.map(|level| format.code(level));
+        let codes = format.codes(block);
         for (&codes, &(byte, shift)) in codes.as_chunks().0.iter().zip(&places) {
             words[byte / 4] |= u32::from_ne_bytes(codes) << shift;
         }

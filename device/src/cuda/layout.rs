@@ -111,7 +111,7 @@ fn put_block(panel: &mut [u16], matrix: &Matrix, row: usize, block: usize, level
     for (step, &level) in (block * BLOCK..).zip(&levels.levels) {
         let (lane, pair) = (4 * row + step / 2 % 4, step / 8);
         let (word, shift) = (pair * bits / 16, pair * bits % 16);
-        let code = if format == Format::Mxfp4 { format.code(level) } else { level as u8 };
+        let code = if format == Format::Mxfp4 { crate::quant::e2m1_code(level) } else { level as u8 };
         panel[lane * bits + word * 2 + step % 2] |= (u16::from(code) & ((1 << bits) - 1)) << shift;
     }
 }

@@ -7,7 +7,7 @@
 mod block;
 
 pub use block::{BLOCK, QuantBlock};
-pub(crate) use block::{E2M1_LEVELS, bias};
+pub(crate) use block::{E2M1_LEVELS, bias, e2m1_code};
 use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
@@ -85,17 +85,21 @@ impl Format {
         }
     }
 
-    /// The bits that store a [`QuantBlock`]'s level.
+    /// The bits that store each of a block's levels.
     #[inline]
-    pub(crate) fn code(self, level: i8) -> u8 {
+    pub(crate) fn codes(self, block: &QuantBlock) -> [u8; BLOCK] {
+        let mut codes: [u8; BLOCK] = bytemuck::cast(block.levels);
         match self.descriptor().encoding {
-            Encoding::ScaledInteger { bits } => (i32::from(level) + bias(bits)) as u8,
-            Encoding::ScaledE2m1 => block::e2m1_code(level),
+            Encoding::ScaledInteger { bits } => {
+                codes.iter_mut().for_each(|code| *code = code.wrapping_add(bias(bits) as u8))
+            }
+            Encoding::ScaledE2m1 => codes.iter_mut().for_each(|code| *code = e2m1_code(*code as i8)),
             Encoding::Bf16 | Encoding::F16 => unreachable!("{self:?} has no levels"),
         }
+        codes
     }
 
-    /// The reverse of [`Self::code`].
+    /// The level that one of [`Self::codes`] stands for.
     #[inline]
     pub(crate) fn level(self, code: u8) -> i8 {
         match self.descriptor().encoding {
