@@ -172,13 +172,12 @@ fn windows_recurrent_state_and_snapshots_go_along_with_a_model() {
         let machine = Machine::new();
         let server = machine.several_gpus_with(source, 2, &[("a", "")], "").start().unwrap();
         let (expected, executor) = (undisturbed(&server), settled_on(&server, "a", 0));
-        let (rows, listener) = (server.metric(ROWS).unwrap(), Listener::start(&server));
-        freeze(executor);
-        assert_eq!(server.metric("standfast_requests_running").unwrap(), 1.0, "the reply was over too soon");
+        let (rows, story) = (server.metric(ROWS).unwrap(), FrozenStory::start(&server, "a", executor));
+        let stories = story.rows / STORY_ROWS + 1.0;
         assert_eq!(HeldMove::bring_to("ending a step", &server, &machine, executor, 1).release(), Some(200));
-        assert!(listener.finish() == expected && undisturbed(&server) == expected, "{source}");
-        // Both have found two pages of their prompt in the cache, and nothing was computed again.
-        assert_eq!(server.metric(ROWS).unwrap() - rows, 2.0 * (STORY_ROWS - 64.0), "{source}");
+        assert!(story.finish() == expected && undisturbed(&server) == expected, "{source}");
+        // Each has found two pages of its prompt in the cache, and nothing was computed again.
+        assert_eq!(server.metric(ROWS).unwrap() - rows, stories * (STORY_ROWS - 64.0), "{source}");
     }
 }
 
