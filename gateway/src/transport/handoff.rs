@@ -66,10 +66,10 @@ impl HandoffLink {
         self.outbox.to_offer.insert(id);
     }
 
+    /// The keeper may hold a connection that was never offered, if it came through the inbox.
     pub fn release(&mut self, id: u64) {
-        if !self.outbox.to_offer.remove(&id) {
-            self.outbox.to_release.push(id);
-        }
+        self.outbox.to_offer.remove(&id);
+        self.outbox.to_release.push(id);
     }
 
     /// Sends what is due until a message arrives. `None` means that the keeper has died. It is safe to cancel.
