@@ -27,7 +27,7 @@ pub use gpu::{DeviceName, DeviceSet, GpuCommand, GpuInfo, GpuUsage, KvChunk, KvC
 pub use model::{ExecutorModel, Fingerprint, ModelFacts, Pooling};
 pub use node::{ASSIGNMENTS_PATH, NODES_MAX, NodeRole, NodeStatus, NodeToken, OFFERS_PATH, Offer};
 pub use paging::Paging;
-pub use report::{Change, Origin, Report};
+pub use report::{Change, Report, Requester};
 pub use settings::{BIASES_MAX, INSTANCES_MAX, Limits, ModelSettings, NO_FREE_INSTANCE, Quantization, StoreUrl};
 pub use status::{
     Backoff, Fault, GpuDemand, GpuLoad, GpuStatus, Migration, ModelStatus, Process, Protection, Recovery, Role, Status,

@@ -31,7 +31,7 @@ pub enum Report {
     /// From a relay, again and again.
     Nodes(Vec<NodeStatus>),
     /// From a gateway, for the admin API.
-    Ask(Box<Change>, Origin),
+    Ask(Box<Change>, Requester),
     /// From an executor or an MPS manager: the GPU or the MPS server has failed. If `suspect`, memory may be damaged.
     Fault {
         error: String,
@@ -94,7 +94,7 @@ pub enum Change {
 
 /// Who has asked for a change.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Origin {
+pub struct Requester {
     pub actor: String,
     /// The same if a gateway's successor repeats the request, and otherwise unique.
     pub call: String,

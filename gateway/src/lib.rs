@@ -38,7 +38,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
-use standfast_control::{Change, GatewayCommand, Origin, Report, handle};
+use standfast_control::{Change, GatewayCommand, Report, Requester, handle};
 use standfast_ipc::{KeeperChannel, Lease, exit_failing, monotonic_now};
 use standfast_journal::{Heartbeat, UsageState};
 use tokio::runtime;
@@ -100,8 +100,8 @@ pub fn run(channel: &Arc<KeeperChannel>, heartbeat: &'static Heartbeat) -> Resul
     let declare_active = || channel.declare(&Report::Active { since, ready: monotonic_now(), takeover: 0 });
     // The last gateway may have died between changing a tenant and telling the keeper.
     if tenants.billing.take_over().context("cannot read the store")? {
-        let origin = Origin { actor: "gateway".into(), call: format!("takeover-{since:?}") };
-        drop(control.keeper.ask(Change::DedicatedTenantsChanged, &origin));
+        let requester = Requester { actor: "gateway".into(), call: format!("takeover-{since:?}") };
+        drop(control.keeper.ask(Change::DedicatedTenantsChanged, &requester));
     }
     // The last gateway's requests must count before a new one comes, and before the store sync returns their budget.
     runtime.block_on(async { engine.models.instances().iter().for_each(|model| model.client.open()) });

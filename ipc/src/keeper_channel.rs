@@ -24,12 +24,13 @@ pub const SOCKET_DIR_HANDLE: &str = "socket_dir";
 pub const STDERR_HANDLE: &str = "stderr";
 pub const SOCKET_HANDLE: &str = "socket";
 
-/// From a keeper to a supervised child.
+/// From a keeper to a supervised child. The serialized names never change, since an upgrade must be able to drain the
+/// children of any release.
 #[derive(Serialize, Deserialize)]
 pub enum KeeperMessage<T> {
     /// To a new child. Handles: [`SOCKET_DIR_HANDLE`], and the child's own.
     Begin { grace: Duration },
-    /// To a survivor. Handles: the new keeper's [`STDERR_HANDLE`].
+    /// To an orphan. Handles: the new keeper's [`STDERR_HANDLE`].
     Adopt,
     /// Handles: any.
     Keep(String),

@@ -11,7 +11,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::blocking::Client;
 use reqwest::{Method, StatusCode, Url};
 use serde_json::{Map, Value, json};
-use standfast_control::Origin;
+use standfast_control::Requester;
 use standfast_keeper::{ADMIN_URL_FILE, TOKEN_FILE};
 use standfast_store::{Call, Caller, DATABASE_FILE, Error, Store};
 
@@ -80,7 +80,7 @@ impl Admin {
                 .with_context(|| folder.display().to_string())?;
             Store::prepare(&folder).with_context(|| folder.display().to_string())?;
         }
-        let origin = Origin { actor: "command line".into(), call: format!("command-{:x}", fastrand::u128(..)) };
+        let requester = Requester { actor: "command line".into(), call: format!("command-{:x}", fastrand::u128(..)) };
         let mut store = self.store()?;
         if call.needs_shared_store() && store.is_member()? {
             ensure!(
@@ -90,7 +90,7 @@ impl Admin {
             );
             eprintln!("No server is running, so this is only its own part of the shared store's usage.");
         }
-        let answer = store.answer(call, &Caller { origin: &origin, configured: &[] });
+        let answer = store.answer(call, &Caller { requester: &requester, configured: &[] });
         let answer = answer.map_err(|error| match error {
             Error::Missing(_) => anyhow!("{error}; those of a configuration file are known only while the server runs"),
             _ => error.into(),

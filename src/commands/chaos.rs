@@ -37,7 +37,7 @@ pub struct Flags {
     /// How many of them are drains, after each of which the server is started again
     #[arg(long, value_name = "N", default_value = "0")]
     drains: u16,
-    /// How many faults strike together, in one round
+    /// How many faults are injected together, in one round
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u8).range(1..=4))]
     at_once: u8,
     /// The kinds of the other faults, with commas between them [default: all]
@@ -101,9 +101,9 @@ pub fn run(flags: &Flags) -> Result<()> {
 
 fn report(outcome: &Outcome) -> String {
     let controls = outcome.control_ms.iter().map(|&silence_ms| ((None, "   none (control)".into()), silence_ms));
-    let silences = outcome.faults.iter().map(|strike| {
-        let (name, letter) = strike.fault.names();
-        ((Some(strike.fault), format!("{letter}  {name}")), strike.silence_ms)
+    let silences = outcome.faults.iter().map(|injected| {
+        let (name, letter) = injected.fault.names();
+        ((Some(injected.fault), format!("{letter}  {name}")), injected.silence_ms)
     });
     let are_alone = outcome.faults.windows(2).all(|pair| pair[0].round != pair[1].round);
     let fault_title = if are_alone { "FAULT" } else { "ROUNDS WITH THE FAULT" };

@@ -19,9 +19,9 @@ pub struct Flags {
 enum Action {
     /// Add a tenant; from then on, every request needs a key
     #[command(alias = "create")]
-    Add(Terms),
+    Add(TenantFlags),
     /// Change some of a tenant's terms; `none` lifts a limit
-    Set(Terms),
+    Set(TenantFlags),
     /// Show all tenants
     List,
     /// Show one tenant
@@ -36,7 +36,7 @@ enum Action {
 }
 
 #[derive(clap::Args)]
-struct Terms {
+struct TenantFlags {
     name: String,
     /// Its share, when tenants want more than there is [default: 1]
     #[arg(long, value_name = "N", value_parser = number)]
@@ -120,7 +120,7 @@ fn describe(tenants: &[Value]) -> String {
     table::table(titles, tenants.iter().map(row))
 }
 
-impl Terms {
+impl TenantFlags {
     /// Those that were given.
     fn fields(self) -> Map<String, Value> {
         let models =

@@ -87,7 +87,7 @@ pub fn run(fault: Fault, gpu: &GpuInfo, opts_in: bool, watch: Duration) -> Resul
     let victim: &Subject = victim.insert(Subject::start(&SubjectCommand::Work, &home.environment)?);
     let server = home.server_of(victim.pid())?;
 
-    let blow = strike(fault, offender.as_mut(), server)?;
+    let injected = inject(fault, offender.as_mut(), server)?;
     if let Some(offender) = offender.as_mut() {
         // As the keeper does with an executor that has ended. After a fatal fault there is nothing left to end.
         let _ = home.end(offender.pid());
@@ -99,58 +99,58 @@ pub fn run(fault: Fault, gpu: &GpuInfo, opts_in: bool, watch: Duration) -> Resul
         subject.outcome()
     });
     let opted_in = offender.as_ref().is_some_and(|offender| offender.is_isolated);
-    Ok(judge(fault, opted_in, blow, harm, &takeover))
+    Ok(judge(fault, opted_in, injected, harm, &takeover))
 }
 
-fn strike(fault: Fault, offender: Option<&mut Subject>, server: u32) -> Result<Outcome> {
+fn inject(fault: Fault, offender: Option<&mut Subject>, server: u32) -> Result<Outcome> {
     let began_now = || Outcome { began: monotonic_now(), ..Outcome::default() };
     let Some(offender) = offender else {
-        let blow = began_now();
-        return process::signal(server, Signal::KILL).map(|()| blow);
+        let injected = began_now();
+        return process::signal(server, Signal::KILL).map(|()| injected);
     };
     let sent = monotonic_now();
     offender.go();
     if let Fault::KillInMidKernel = fault {
         thread::sleep(MID_KERNEL);
-        let blow = began_now();
+        let injected = began_now();
         offender.kill();
-        return Ok(blow);
+        return Ok(injected);
     }
-    let blow = offender.outcome();
+    let injected = offender.outcome();
     // One that died or hangs could not say when it began.
-    Ok(Outcome { began: blow.began.max(sent), ..blow })
+    Ok(Outcome { began: injected.began.max(sent), ..injected })
 }
 
-fn judge(fault: Fault, opted_in: bool, blow: Outcome, harm: Outcome, takeover: &Outcome) -> Finding {
+fn judge(fault: Fault, opted_in: bool, injected: Outcome, harm: Outcome, takeover: &Outcome) -> Finding {
     let deaths = [
-        ("offender", blow.error.is_some() || matches!(fault, Fault::KillInMidKernel)),
+        ("offender", injected.error.is_some() || matches!(fault, Fault::KillInMidKernel)),
         ("victim", harm.error.is_some()),
         ("standby", takeover.error.is_some()),
     ];
     let died: Vec<_> = deaths.into_iter().filter_map(|(who, died)| died.then_some(who)).collect();
-    let went_unnoticed =
-        blow.error.is_none() && matches!(fault, Fault::Raised(fault_kind) if !matches!(fault_kind, FaultKind::Stall));
-    let dealt_with_by = if went_unnoticed || blow.is_corrupt || harm.is_corrupt || takeover.error.is_some() {
+    let went_unnoticed = injected.error.is_none()
+        && matches!(fault, Fault::Raised(fault_kind) if !matches!(fault_kind, FaultKind::Stall));
+    let dealt_with_by = if went_unnoticed || injected.is_corrupt || harm.is_corrupt || takeover.error.is_some() {
         Remedy::Neither
     } else if died.is_empty() {
         Remedy::NotNeeded
-    } else if blow.is_contained && harm.error.is_none() {
+    } else if injected.is_contained && harm.error.is_none() {
         Remedy::Isolation
     } else {
         Remedy::Recovery
     };
     let milliseconds = |time: Duration| time.as_micros() as f64 / 1000.0;
-    let noticed = |by: &Outcome| by.error.as_ref().map(|_| milliseconds(by.ended.saturating_sub(blow.began)));
+    let noticed = |by: &Outcome| by.error.as_ref().map(|_| milliseconds(by.ended.saturating_sub(injected.began)));
     Finding {
         fault: fault.to_string(),
         opted_in,
         xids: None,
         died,
-        offender_noticed_ms: noticed(&blow),
+        offender_noticed_ms: noticed(&injected),
         victim_noticed_ms: noticed(&harm),
         victim_longest_step_ms: milliseconds(harm.longest_step),
         dealt_with_by,
-        offender_error: blow.error,
+        offender_error: injected.error,
         victim_error: harm.error,
     }
 }
@@ -165,7 +165,7 @@ mod tests {
         let dead = || Outcome { error: Some(String::new()), ..fine() };
         let contained = || Outcome { is_contained: true, ..dead() };
         let corrupt = || Outcome { is_corrupt: true, ..dead() };
-        for (blow, harm, takeover, expected) in [
+        for (injected, harm, takeover, expected) in [
             (contained(), fine(), fine(), Remedy::Isolation),
             (contained(), dead(), fine(), Remedy::Recovery),
             (dead(), fine(), fine(), Remedy::Recovery),
@@ -174,7 +174,7 @@ mod tests {
             (dead(), corrupt(), fine(), Remedy::Neither),
             (corrupt(), fine(), fine(), Remedy::Neither),
         ] {
-            assert_eq!(judge(Fault::Raised(FaultKind::Trap), true, blow, harm, &takeover).dealt_with_by, expected);
+            assert_eq!(judge(Fault::Raised(FaultKind::Trap), true, injected, harm, &takeover).dealt_with_by, expected);
         }
         assert_eq!(
             judge(Fault::Raised(FaultKind::Stall), true, fine(), fine(), &fine()).dealt_with_by,

@@ -1,7 +1,7 @@
 use jiff::Timestamp;
 use rusqlite::Connection;
 use serde_json::{Value, json};
-use standfast_control::Origin;
+use standfast_control::Requester;
 
 use crate::database::format_time;
 use crate::{Result, Store};
@@ -21,18 +21,18 @@ impl Store {
     /// A change and its entry are stored together or not at all. `apply` gives the entry's detail.
     pub(crate) fn change(
         &mut self,
-        origin: &Origin,
+        requester: &Requester,
         action: &str,
         subject: &str,
         apply: impl FnOnce(&PendingChange<'_>) -> Result<Option<String>>,
     ) -> Result<()> {
         // A savepoint, so that it can be tried as a dry run inside a transaction. Its first statement takes the lock.
         let transaction = self.database.savepoint()?;
-        let is_repeated = transaction.execute("DELETE FROM audit WHERE call = ?", [&origin.call])? > 0;
+        let is_repeated = transaction.execute("DELETE FROM audit WHERE call = ?", [&requester.call])? > 0;
         let time = format_time(Timestamp::now());
         transaction.execute(
             "INSERT INTO audit (time, actor, action, subject, call) VALUES (?, ?, ?, ?, ?)",
-            (&time, &origin.actor, action, subject, &origin.call),
+            (&time, &requester.actor, action, subject, &requester.call),
         )?;
         let number = transaction.last_insert_rowid();
         let detail = apply(&PendingChange { transaction: &transaction, number, time, is_repeated })?;
@@ -41,8 +41,8 @@ impl Store {
     }
 
     /// Adds an audit entry for a change that was made outside the store.
-    pub fn note(&mut self, origin: &Origin, action: &str, subject: &str, detail: Option<String>) -> Result<()> {
-        self.change(origin, action, subject, |_| Ok(detail))
+    pub fn note(&mut self, requester: &Requester, action: &str, subject: &str, detail: Option<String>) -> Result<()> {
+        self.change(requester, action, subject, |_| Ok(detail))
     }
 
     pub(crate) fn audit(&self, after: i64) -> Result<Value> {

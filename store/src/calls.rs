@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
-use standfast_control::{Origin, Tenant};
+use standfast_control::{Requester, Tenant};
 
 use crate::{Result, Store, UsageQuery};
 
@@ -28,7 +28,7 @@ pub enum Call {
 }
 
 pub struct Caller<'a> {
-    pub origin: &'a Origin,
+    pub requester: &'a Requester,
     /// The configuration file's, which no call can change.
     pub configured: &'a [Tenant],
 }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use rusqlite::{Connection, OptionalExtension};
 use serde_json::json;
-use standfast_control::{ModelSettings, Origin, Tenant};
+use standfast_control::{ModelSettings, Requester, Tenant};
 
 use crate::audit::PendingChange;
 use crate::shared::ChangeEntry;
@@ -30,10 +30,10 @@ struct Difference {
 
 impl Store {
     /// It writes nothing if nothing has changed, and to the audit log only if a tenant has left.
-    pub fn note_start(&mut self, origin: &Origin, configuration: &Configuration<'_>) -> Result<()> {
+    pub fn note_start(&mut self, requester: &Requester, configuration: &Configuration<'_>) -> Result<()> {
         let difference = self.compare(configuration)?;
         if !difference.left.is_empty() {
-            self.change(origin, "start", "the configuration", |revision| difference.apply(revision))
+            self.change(requester, "start", "the configuration", |revision| difference.apply(revision))
         } else if !difference.is_recorded || !difference.arrived.is_empty() {
             let transaction = self.database.savepoint()?;
             difference.record(&transaction, 0)?;
@@ -43,9 +43,9 @@ impl Store {
         }
     }
 
-    pub fn note_reload(&mut self, origin: &Origin, configuration: &Configuration<'_>) -> Result<()> {
+    pub fn note_reload(&mut self, requester: &Requester, configuration: &Configuration<'_>) -> Result<()> {
         let difference = self.compare(configuration)?;
-        self.change(origin, "reload", "the configuration", |revision| difference.apply(revision))
+        self.change(requester, "reload", "the configuration", |revision| difference.apply(revision))
     }
 
     /// The ids of the models that it serves, or will at its next start. `None` before its first.

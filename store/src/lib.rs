@@ -31,7 +31,8 @@ pub use keys::Key;
 pub use ledger::{Grouping, Month, UsageQuery};
 pub use secret::KeyDigest;
 pub use shared::{
-    Address, InFlight, Lease, LeaseRequest, LeasedElsewhere, Level, SharedStore, TIMEOUT as SHARED_STORE_TIMEOUT, Unit,
+    Address, BucketUsage, InFlight, Lease, LeaseRequest, LeasedElsewhere, SharedStore, TIMEOUT as SHARED_STORE_TIMEOUT,
+    Unit,
 };
 pub use spool::{SPOOL_FILE, Spool};
 pub use updates::TenantUpdates;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value};
-use standfast_control::{ModelSettings, Origin};
+use standfast_control::{ModelSettings, Requester};
 
 use crate::{Error, Result, Store, tenants};
 
@@ -16,8 +16,8 @@ impl Store {
         statement.query_and_then([], |row| Ok(serde_json::from_str(&row.get::<_, String>(0)?)?))?.collect()
     }
 
-    pub fn add_model(&mut self, origin: &Origin, model: &ModelSettings) -> Result<()> {
-        self.change(origin, "add model", model.id(), |revision| {
+    pub fn add_model(&mut self, requester: &Requester, model: &ModelSettings) -> Result<()> {
+        self.change(requester, "add model", model.id(), |revision| {
             let settings = serde_json::to_string(model)?;
             revision.transaction.execute("INSERT OR REPLACE INTO models VALUES (?, ?)", (model.id(), &settings))?;
             Ok(Some(settings))
@@ -56,8 +56,8 @@ impl Store {
         Ok(statement.query_map((known, SHOWN_MAX as i64), |row| row.try_into())?.collect::<rusqlite::Result<_>>()?)
     }
 
-    pub fn remove_model(&mut self, origin: &Origin, id: &str) -> Result<()> {
-        self.change(origin, "remove model", id, |revision| {
+    pub fn remove_model(&mut self, requester: &Requester, id: &str) -> Result<()> {
+        self.change(requester, "remove model", id, |revision| {
             revision.withdraw_model(id)?;
             Ok(revision.transaction.execute("DELETE FROM models WHERE id = ?", [id]).map(|_| None)?)
         })

@@ -4,7 +4,7 @@ use std::os::unix::fs::FileExt;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Map, Value, json};
-use standfast_control::Origin;
+use standfast_control::Requester;
 
 use super::*;
 
@@ -31,7 +31,7 @@ fn bill(id: usize, tenant: &str, time: &str) -> Bill {
 }
 
 fn answer(store: &mut Store, id: &str, call: Call) -> Result<Value> {
-    store.answer(call, &Caller { origin: &Origin { actor: "test".into(), call: id.into() }, configured: &[] })
+    store.answer(call, &Caller { requester: &Requester { actor: "test".into(), call: id.into() }, configured: &[] })
 }
 
 const NOON: &str = "2030-01-31T12:00:00Z";

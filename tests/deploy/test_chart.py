@@ -77,8 +77,8 @@ def test_the_api_server_accepts_it_and_each_selector_finds_its_pods(cluster: Clu
         if selector := spec.get("selector") or spec.get("podSelector"):
             query = ",".join(f"{key}%3D{value}" for key, value in selector.get("matchLabels", selector).items())
             found = cluster.get(f"/api/v1/namespaces/{case}/pods?labelSelector={query}").json["items"]
-            entrances = of_kind(manifests, "StatefulSet")
-            expected = workloads(manifests) if manifest["kind"] == "PodMonitor" else entrances
+            stateful_sets = of_kind(manifests, "StatefulSet")
+            expected = workloads(manifests) if manifest["kind"] == "PodMonitor" else stateful_sets
             assert {pod["metadata"]["name"] for pod in found} == (set(expected) if name == release else {name})
         if target := spec.get("scaleTargetRef"):
             assert "replicas" not in of_kind(manifests, target["kind"])[target["name"]]["spec"]

@@ -1,6 +1,6 @@
 {{/* Those that take a `component` speak of `server`, `front` or `worker`, and get the chart's context as `root`. */}}
 
-{{- define "standfast.entrance" -}}
+{{- define "standfast.publicComponent" -}}
 {{ ternary "front" "server" (eq .Values.mode "fronts") }}
 {{- end }}
 

@@ -1,8 +1,8 @@
 {{- /* What the schema cannot say, or would say obscurely. */}}
 {{- $values := .Values }}
 {{- $hasFronts := eq $values.mode "fronts" }}
-{{- $entrances := (get $values (include "standfast.entrance" .)).replicas | int }}
-{{- $areSeveral := or (gt $entrances 1) (and $values.autoscaling.enabled (not $hasFronts)) }}
+{{- $replicas := (get $values (include "standfast.publicComponent" .)).replicas | int }}
+{{- $areSeveral := or (gt $replicas 1) (and $values.autoscaling.enabled (not $hasFronts)) }}
 {{- if or (gt (len .Release.Name) 45) (not (regexMatch "^[a-z][-a-z0-9]*$" .Release.Name)) }}
 {{- fail "the release's name must begin with a letter, have no dot, and have at most 45 characters" }}
 {{- end }}

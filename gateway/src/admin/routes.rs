@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hyper::Method;
 use serde_json::{Map, Value, json};
-use standfast_control::{CONSOLE_TENANT, Change, DEFAULT_TENANT, NO_FREE_INSTANCE, Origin, Status, Tenant};
+use standfast_control::{CONSOLE_TENANT, Change, DEFAULT_TENANT, NO_FREE_INSTANCE, Requester, Status, Tenant};
 use standfast_store::{Call, Caller};
 
 use super::command::AdminCommand;
@@ -61,11 +61,12 @@ async fn run_command(state: &ApiState, request: Request, exchange: Exchange) -> 
     // The call's id is the same if the next gateway has to repeat the request, since that resumes the same connection
     // at the same checkpoint.
     let (task, server_id) = (exchange.task(), state.control.settings.load().server_id);
-    let origin = Origin { actor: "admin API".into(), call: format!("{server_id:x}-{}-{}", task.subject, task.reached) };
+    let requester =
+        Requester { actor: "admin API".into(), call: format!("{server_id:x}-{}-{}", task.subject, task.reached) };
     match AdminCommand::parse(&method, &head.uri, fields)? {
-        AdminCommand::Store(call) => call_store(state, call, origin).await,
+        AdminCommand::Store(call) => call_store(state, call, requester).await,
         AdminCommand::Keeper(change) => {
-            state.control.keeper.ask(change, &origin).await?;
+            state.control.keeper.ask(change, &requester).await?;
             Ok(body::json(&json!({"models": state.engine.models.status().models})))
         }
         AdminCommand::Models => Ok(body::json(&json!({"models": state.engine.models.status().models}))),
@@ -82,7 +83,7 @@ fn fields(body: &[u8]) -> Result<Map<String, Value>, ApiError> {
 }
 
 /// A change takes effect before it is answered, and a client that hangs up does not leave it half done.
-async fn call_store(state: &ApiState, call: Call, origin: Origin) -> Result<Response, ApiError> {
+async fn call_store(state: &ApiState, call: Call, requester: Requester) -> Result<Response, ApiError> {
     let subject = match &call {
         Call::PutTenant(name, _) | Call::PatchTenant(name, _) | Call::DeleteTenant(name) => Some(name.clone()),
         _ => None,
@@ -96,14 +97,14 @@ async fn call_store(state: &ApiState, call: Call, origin: Origin) -> Result<Resp
             || name.as_ref().and_then(|name| tenants.auth.tenant(name)).is_some_and(|tenant| tenant.dedicated);
         let (settings, was_dedicated) = (control.settings.load_full(), is_dedicated());
         let (mut store, caller) =
-            (tenants.billing.open_store()?, Caller { origin: &origin, configured: &settings.tenants });
+            (tenants.billing.open_store()?, Caller { requester: &requester, configured: &settings.tenants });
         let answer = match &settings.store {
             Some(_) if call.needs_shared_store() => StoreSync::answer(&settings, &call, &caller)?,
             _ => store.answer(call, &caller)?,
         };
         tenants.auth.catch_up(&store)?;
         let keeper_reply =
-            (was_dedicated || is_dedicated()).then(|| control.keeper.ask(Change::DedicatedTenantsChanged, &origin));
+            (was_dedicated || is_dedicated()).then(|| control.keeper.ask(Change::DedicatedTenantsChanged, &requester));
         Ok::<_, ApiError>((body::json(&answer), keeper_reply))
     };
     let (response, keeper_reply) = tokio::task::spawn_blocking(work).await.unwrap_or(Err(ApiError::Failed))?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use standfast_control::{Change, Origin, Report};
+use standfast_control::{Change, Report, Requester};
 use standfast_ipc::KeeperChannel;
 use tokio::sync::oneshot;
 
@@ -17,7 +17,7 @@ type Waiting = HashMap<String, PendingCall>;
 struct PendingCall {
     answer: oneshot::Sender<Option<String>>,
     /// Set for a reload, which does no harm if it is done twice.
-    repeatable: Option<Origin>,
+    repeatable: Option<Requester>,
     repeats: u32,
 }
 
@@ -33,11 +33,11 @@ impl KeeperClient {
     }
 
     /// The keeper is asked at once, whether or not the answer is awaited.
-    pub fn ask(&self, change: Change, origin: &Origin) -> impl Future<Output = Result<(), ApiError>> + use<> {
+    pub fn ask(&self, change: Change, requester: &Requester) -> impl Future<Output = Result<(), ApiError>> + use<> {
         let ((sender, answer), mut waiting) = (oneshot::channel(), self.waiting());
-        let repeatable = matches!(change, Change::Reload).then(|| origin.clone());
-        if self.channel.report(&Report::Ask(change.into(), origin.clone())) || repeatable.is_some() {
-            waiting.insert(origin.call.clone(), PendingCall { answer: sender, repeatable, repeats: 0 });
+        let repeatable = matches!(change, Change::Reload).then(|| requester.clone());
+        if self.channel.report(&Report::Ask(change.into(), requester.clone())) || repeatable.is_some() {
+            waiting.insert(requester.call.clone(), PendingCall { answer: sender, repeatable, repeats: 0 });
         }
         async { answer.await.map_err(|_| ApiError::NoKeeper)?.map(ApiError::Conflict).map_or(Ok(()), Err) }
     }
@@ -55,7 +55,8 @@ impl KeeperClient {
     pub fn repeat_reloads(&self) {
         for pending in self.waiting().values_mut() {
             pending.repeats += 1;
-            let ask = |origin: &Origin| self.channel.report(&Report::Ask(Change::Reload.into(), origin.clone()));
+            let ask =
+                |requester: &Requester| self.channel.report(&Report::Ask(Change::Reload.into(), requester.clone()));
             pending.repeatable.as_ref().map(ask);
         }
     }

@@ -12,7 +12,7 @@ pub struct QueueEntry<'a> {
 }
 
 #[derive(Debug, PartialEq)]
-enum Room {
+enum Admission {
     None,
     /// The newcomer gets one of the slots that a journal has beyond its limit.
     Spare,
@@ -31,9 +31,9 @@ pub fn make_room<'a>(
     let mut displaced = Vec::new();
     for _ in 0..wanted {
         match (entries.len() >= capacity).then(|| find_room(&entries, tenant, weight)) {
-            None | Some(Room::Spare) => {}
-            Some(Room::None) => return None,
-            Some(Room::InsteadOf(index)) => {
+            None | Some(Admission::Spare) => {}
+            Some(Admission::None) => return None,
+            Some(Admission::InsteadOf(index)) => {
                 let order = entries[index].order;
                 entries.retain(|entry| entry.order != order);
                 displaced.push(order);
@@ -45,7 +45,7 @@ pub fn make_room<'a>(
 }
 
 /// A tenant may fill the queue, but loses entries to any tenant that has fewer for its weight.
-fn find_room(entries: &[QueueEntry<'_>], tenant: &str, weight: f64) -> Room {
+fn find_room(entries: &[QueueEntry<'_>], tenant: &str, weight: f64) -> Admission {
     let mut counts = HashMap::<_, f64>::new();
     entries.iter().for_each(|entry| *counts.entry(entry.tenant).or_default() += 1.0);
     let own = counts.get(tenant).copied().unwrap_or(0.0);
@@ -55,9 +55,9 @@ fn find_room(entries: &[QueueEntry<'_>], tenant: &str, weight: f64) -> Room {
     };
     let waiting = entries.iter().enumerate().filter(|(_, entry)| !entry.has_started && has_more(entry));
     match waiting.max_by_key(|(_, entry)| (keeps(entry).to_bits(), entry.order)) {
-        Some((index, _)) => Room::InsteadOf(index),
-        None if own == 0.0 || entries.iter().any(has_more) => Room::Spare,
-        None => Room::None,
+        Some((index, _)) => Admission::InsteadOf(index),
+        None if own == 0.0 || entries.iter().any(has_more) => Admission::Spare,
+        None => Admission::None,
     }
 }
 
@@ -86,7 +86,7 @@ mod tests {
             let mut queue: Vec<_> = (0..120).map(|order| entry(0, order)).collect();
             for order in 120..900 {
                 let tenant = order as usize % 3;
-                if let Room::InsteadOf(index) = find_room(&queue, names[tenant], weights[tenant]) {
+                if let Admission::InsteadOf(index) = find_room(&queue, names[tenant], weights[tenant]) {
                     prop_assert!(order < 800);
                     queue[index] = entry(tenant, order);
                 }

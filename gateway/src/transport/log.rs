@@ -22,7 +22,7 @@ pub const KEPT_BYTES: usize = 16 << 10;
 
 /// Where a connection stands. The next gateway goes on from the last checkpoint that was written whole.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Checkpoint<C> {
+pub struct ConnectionCheckpoint<C> {
     /// It rises with each checkpoint.
     pub number: u64,
     pub stage: Stage<C>,
@@ -66,8 +66,8 @@ pub struct ConnectionLog<'a>(pub &'a SharedMemory);
 
 impl ConnectionLog<'_> {
     /// Returns the last whole checkpoint, and the output that was recorded with it.
-    pub fn last_checkpoint<C: ResumeCursor>(&self) -> io::Result<(Checkpoint<C>, Vec<u8>)> {
-        let whole = [self.read::<Checkpoint<C>>(CHECKPOINTS[0])?, self.read(CHECKPOINTS[1])?];
+    pub fn last_checkpoint<C: ResumeCursor>(&self) -> io::Result<(ConnectionCheckpoint<C>, Vec<u8>)> {
+        let whole = [self.read::<ConnectionCheckpoint<C>>(CHECKPOINTS[0])?, self.read(CHECKPOINTS[1])?];
         let last = whole.into_iter().flatten().max_by_key(|(checkpoint, _)| checkpoint.number);
         let (mut checkpoint, mut bytes) = last.unwrap_or_default();
         if let Some(tls) = &mut checkpoint.tls {
@@ -79,7 +79,11 @@ impl ConnectionLog<'_> {
     }
 
     /// It overwrites the checkpoint before the last, so a crash in the middle of writing leaves the last one intact.
-    pub fn write_checkpoint(&self, checkpoint: &Checkpoint<impl ResumeCursor>, output: &[u8]) -> io::Result<()> {
+    pub fn write_checkpoint(
+        &self,
+        checkpoint: &ConnectionCheckpoint<impl ResumeCursor>,
+        output: &[u8],
+    ) -> io::Result<()> {
         let offset = CHECKPOINTS[checkpoint.number as usize % 2];
         match &checkpoint.tls {
             None => self.write(offset, checkpoint, &[output]),
@@ -87,7 +91,7 @@ impl ConnectionLog<'_> {
         }
     }
 
-    pub fn release_checkpoint_before(&self, checkpoint: &Checkpoint<impl ResumeCursor>) -> io::Result<()> {
+    pub fn release_checkpoint_before(&self, checkpoint: &ConnectionCheckpoint<impl ResumeCursor>) -> io::Result<()> {
         let start = CHECKPOINTS[1 - checkpoint.number as usize % 2];
         self.0.release(start..start + REGION_BYTES)
     }
@@ -145,7 +149,8 @@ mod tests {
     #[test]
     fn a_checkpoint_that_is_cut_off_at_any_byte_leaves_the_one_before() {
         let [whole, torn] = [0, 1].map(|_| SharedMemory::create("test", CONNECTION_LOG_BYTES).unwrap());
-        let checkpoint = |number| Checkpoint::<()> { number, written: 10 * number, ..Checkpoint::default() };
+        let checkpoint =
+            |number| ConnectionCheckpoint::<()> { number, written: 10 * number, ..ConnectionCheckpoint::default() };
         (1..=3).for_each(|number| ConnectionLog(&whole).write_checkpoint(&checkpoint(number), b"the newest").unwrap());
         (1..=2).for_each(|number| ConnectionLog(&torn).write_checkpoint(&checkpoint(number), b"older").unwrap());
         let length = RECORD_HEAD_BYTES + serde_json::to_vec(&checkpoint(3)).unwrap().len() + 10;

@@ -44,7 +44,7 @@ pub struct Server<H> {
     handler: H,
     connections: OpenConnections,
     tasks: JoinSet<u64>,
-    keeper: Option<Keeper>,
+    keeper: Option<KeeperLink>,
     /// Whether all the connections of an earlier gateway have arrived.
     has_inherited: bool,
     /// The connections that this gateway has held as a standby.
@@ -53,7 +53,7 @@ pub struct Server<H> {
     handoff_deadline: Option<Instant>,
 }
 
-struct Keeper {
+struct KeeperLink {
     handoff: HandoffLink,
     heartbeat: Heartbeat,
     seen_beats: u64,
@@ -150,8 +150,14 @@ impl<H: Handler> Server<H> {
             self.receive(message, handles);
         }
         let handoff = HandoffLink::new(link, &self.connections)?;
-        self.keeper =
-            Some(Keeper { handoff, heartbeat, seen_beats: 0, missed_beats: 0, accept_deadline: None, is_late: false });
+        self.keeper = Some(KeeperLink {
+            handoff,
+            heartbeat,
+            seen_beats: 0,
+            missed_beats: 0,
+            accept_deadline: None,
+            is_late: false,
+        });
         self.handoff_deadline = (!self.has_inherited).then(|| Instant::now() + HANDOFF_TIMEOUT);
         Ok(())
     }
@@ -240,7 +246,7 @@ impl<H: Handler> Server<H> {
     fn beat(&mut self) {
         self.transport.control.heartbeat.beat();
         self.handler.on_tick();
-        if let Some(Keeper { heartbeat, seen_beats, missed_beats, is_late, .. }) = &mut self.keeper {
+        if let Some(KeeperLink { heartbeat, seen_beats, missed_beats, is_late, .. }) = &mut self.keeper {
             let beats = heartbeat.beats();
             // A keeper beats steadily only once its start-up is over.
             *missed_beats = if std::mem::replace(seen_beats, beats) == beats && heartbeat.has_progressed() {

@@ -17,7 +17,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::ResumeCursor;
-use super::log::{Checkpoint, ConnectionLog, KEPT_BYTES, Stage, Tls, damaged};
+use super::log::{ConnectionCheckpoint, ConnectionLog, KEPT_BYTES, Stage, Tls, damaged};
 use super::tls::{Configs, Session};
 use crate::async_fd::{BOTH_WAYS, watch};
 
@@ -25,7 +25,7 @@ const READ_BYTES_MAX: usize = 64 << 10;
 
 pub struct LoggedSocket<C> {
     connection: AsyncFd<Arc<Connection>>,
-    checkpoint: Checkpoint<C>,
+    checkpoint: ConnectionCheckpoint<C>,
     /// The output of the last checkpoint.
     output: Vec<u8>,
     flushed_bytes: usize,
@@ -51,7 +51,7 @@ impl<C: ResumeCursor> LoggedSocket<C> {
         Ok(Self { connection: watch(connection, BOTH_WAYS)?, checkpoint, output, flushed_bytes, tls_config })
     }
 
-    pub fn checkpoint(&self) -> &Checkpoint<C> {
+    pub fn checkpoint(&self) -> &ConnectionCheckpoint<C> {
         &self.checkpoint
     }
 

@@ -13,7 +13,7 @@ mod models;
 pub mod reload;
 
 use anyhow::Result;
-use standfast_control::{Change, DeviceName, Origin};
+use standfast_control::{Change, DeviceName, Requester};
 
 use self::apply::current_desired_state;
 use self::migration::{drain, migrate};
@@ -29,14 +29,14 @@ pub fn serve(supervisor: &mut Supervisor<'_>, read_settings: ReadSettings, launc
     while let Some(next) = supervisor.next_change() {
         match next {
             NextChange::RetryLoad(index) => retry_load(supervisor, index),
-            NextChange::Requested(change, origin) => {
+            NextChange::Requested(change, requester) => {
                 // After a gateway's death, its successor asks again.
-                let refusal = supervisor.changes.earlier_answer(&origin.call).unwrap_or_else(|| {
-                    let error = make(supervisor, change, &origin, read_settings, launcher).err()?;
+                let refusal = supervisor.changes.earlier_answer(&requester.call).unwrap_or_else(|| {
+                    let error = make(supervisor, change, &requester, read_settings, launcher).err()?;
                     tracing::error!("a change is refused, and the server goes on as it was: {error:#}");
                     Some(format!("{error:#}"))
                 });
-                supervisor.answer(origin.call, refusal);
+                supervisor.answer(requester.call, refusal);
             }
         }
     }
@@ -45,23 +45,22 @@ pub fn serve(supervisor: &mut Supervisor<'_>, read_settings: ReadSettings, launc
 fn make(
     supervisor: &mut Supervisor<'_>,
     change: Change,
-    origin: &Origin,
+    requester: &Requester,
     read_settings: ReadSettings,
     launcher: &LauncherLink,
 ) -> Result<()> {
     match change {
-        Change::Reload => reload::reload(supervisor, read_settings()?, launcher, origin),
-        Change::AddModel(model) => add_model(supervisor, &model, origin),
-        Change::RemoveModel(id) => remove_model(supervisor, &id, origin),
-        Change::Migrate { model, to } => {
-            migrate(supervisor, &model, to).map(|()| audit(&supervisor.server, origin, "move model", &model, Some(to)))
-        }
+        Change::Reload => reload::reload(supervisor, read_settings()?, launcher, requester),
+        Change::AddModel(model) => add_model(supervisor, &model, requester),
+        Change::RemoveModel(id) => remove_model(supervisor, &id, requester),
+        Change::Migrate { model, to } => migrate(supervisor, &model, to)
+            .map(|()| audit(&supervisor.server, requester, "move model", &model, Some(to))),
         Change::Drain(device) => {
-            drain(supervisor, device).map(|()| audit(&supervisor.server, origin, "drain", &device.to_string(), None))
+            drain(supervisor, device).map(|()| audit(&supervisor.server, requester, "drain", &device.to_string(), None))
         }
         Change::Undrain(device) => {
             let server = &mut supervisor.server;
-            server.set_drained(device, false).map(|()| audit(server, origin, "undrain", &device.to_string(), None))
+            server.set_drained(device, false).map(|()| audit(server, requester, "undrain", &device.to_string(), None))
         }
         Change::DedicatedTenantsChanged => {
             let desired = current_desired_state(&supervisor.server)?;
@@ -71,9 +70,11 @@ fn make(
 }
 
 /// The change has been made by now, so a store that fails is no reason to report a refusal.
-fn audit(server: &Server<'_>, origin: &Origin, action: &str, subject: &str, to: Option<DeviceName>) {
-    let noted =
-        server.state_dir.store().and_then(|mut store| Ok(store.note(origin, action, subject, to.map(String::from))?));
+fn audit(server: &Server<'_>, requester: &Requester, action: &str, subject: &str, to: Option<DeviceName>) {
+    let noted = server
+        .state_dir
+        .store()
+        .and_then(|mut store| Ok(store.note(requester, action, subject, to.map(String::from))?));
     if let Err(error) = noted {
         tracing::error!("the audit log lacks a change: {error:#}");
     }

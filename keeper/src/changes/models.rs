@@ -1,7 +1,7 @@
 //! Adds a model, removes one, and retries one that has failed to load.
 
 use anyhow::{Result, ensure};
-use standfast_control::{ModelSettings, Origin};
+use standfast_control::{ModelSettings, Requester};
 use standfast_ipc::monotonic_now;
 
 use super::apply::{REMOVED_MODELS, apply, current_desired_state, desired_state, removed_models};
@@ -9,7 +9,7 @@ use crate::instances::retry::Preempted;
 use crate::instances::{Identity, InstanceState, reconcile};
 use crate::supervisor::Supervisor;
 
-pub fn add_model(supervisor: &mut Supervisor<'_>, model: &ModelSettings, origin: &Origin) -> Result<()> {
+pub fn add_model(supervisor: &mut Supervisor<'_>, model: &ModelSettings, requester: &Requester) -> Result<()> {
     let server = &supervisor.server;
     let mut desired = current_desired_state(server)?;
     let listed = desired.models.iter().find(|listed| listed.id() == model.id());
@@ -22,16 +22,12 @@ pub fn add_model(supervisor: &mut Supervisor<'_>, model: &ModelSettings, origin:
     desired.models.extend(is_new.then(|| model.clone()));
     let present = reconcile::find_shared(&server.instances, model).map(|index| &server.instances[index]);
     desired.replaced.extend(present.filter(|instance| instance.error.is_some()).map(|failed| failed.identity.number));
-    apply(
-        supervisor,
-        &desired,
-        |Supervisor { server, .. }| {
-            if is_new { Ok(server.state_dir.store()?.add_model(origin, model)?) } else { Ok(()) }
-        },
-    )
+    apply(supervisor, &desired, |Supervisor { server, .. }| {
+        if is_new { Ok(server.state_dir.store()?.add_model(requester, model)?) } else { Ok(()) }
+    })
 }
 
-pub fn remove_model(supervisor: &mut Supervisor<'_>, id: &str, origin: &Origin) -> Result<()> {
+pub fn remove_model(supervisor: &mut Supervisor<'_>, id: &str, requester: &Requester) -> Result<()> {
     let server = &supervisor.server;
     ensure!(server.serves(id), "there is no model called {id:?}");
     let mut removed = removed_models(server)?;
@@ -39,7 +35,7 @@ pub fn remove_model(supervisor: &mut Supervisor<'_>, id: &str, origin: &Origin) 
     let mut desired = desired_state(server, &server.settings, &removed)?;
     desired.models.retain(|model| model.id() != id);
     apply(supervisor, &desired, |Supervisor { server, .. }| {
-        server.state_dir.store()?.remove_model(origin, id)?;
+        server.state_dir.store()?.remove_model(requester, id)?;
         Ok(server.store_value(REMOVED_MODELS, &removed)?)
     })
 }
@@ -62,6 +58,6 @@ pub fn retry_load(supervisor: &mut Supervisor<'_>, index: usize) {
         Ok(()) if instance.state == InstanceState::Serving && instance.error.is_some() => {
             _ = instance.retry.postpone(monotonic_now())
         }
-        Ok(()) => tracing::info!("{} has loaded after all", settings.id()),
+        Ok(()) => tracing::info!("{} loaded on a retry", settings.id()),
     }
 }

@@ -1,7 +1,7 @@
 //! Applies new settings to a running server, and saves them for the next keeper.
 
 use anyhow::{Result, bail, ensure};
-use standfast_control::{GatewayCommand, GatewaySettings, ModelSettings, Origin};
+use standfast_control::{GatewayCommand, GatewaySettings, ModelSettings, Requester};
 
 use super::apply::{REMOVED_MODELS, apply, desired_state};
 use super::loading::has_source_changed;
@@ -20,7 +20,7 @@ pub fn reload(
     supervisor: &mut Supervisor<'_>,
     settings: Settings,
     launcher: &LauncherLink,
-    origin: &Origin,
+    requester: &Requester,
 ) -> Result<()> {
     let server = &supervisor.server;
     let fixed = server.settings.fixed_difference(&settings);
@@ -35,7 +35,7 @@ pub fn reload(
         if let Some(error) = reconcile::regression(&server.instances) {
             bail!("{error}");
         }
-        server.state_dir.store()?.note_reload(origin, &settings.configuration())?;
+        server.state_dir.store()?.note_reload(requester, &settings.configuration())?;
         server.state_dir.remember(&settings.tenants)?;
         server.store_value(REMOVED_MODELS, &Vec::<String>::new())?;
         control_socket.state().check_passed = settings.compatibility.check_passed();

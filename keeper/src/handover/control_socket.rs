@@ -112,7 +112,7 @@ impl ControlSocket {
                 UpgradeStatus::Changing
             }
             Err(error) => {
-                tracing::error!("there is no upgrade: {error:#}");
+                tracing::error!("the upgrade is refused: {error:#}");
                 UpgradeStatus::Failing(format!("{error:#}"))
             }
         }

@@ -35,7 +35,7 @@ impl LauncherLink {
         };
         let launcher = Arc::new(Self { link, pidfd: handles.take(UNNAMED)?, begin });
         let shared = Arc::clone(&launcher);
-        thread::Builder::new().name("launcher".into()).spawn(move || {
+        thread::Builder::new().name("launcher-link".into()).spawn(move || {
             while let Ok(Some((ToKeeper::Stop(stops), _))) = shared.link.receive() {
                 let _ = events.send(Event::Stop(stops));
             }

@@ -53,7 +53,7 @@ struct Launcher {
     own_pidfd: OwnedFd,
     events: Sender<Event>,
     systemd: Systemd,
-    keeper: Option<Keeper>,
+    keeper: Option<KeeperProcess>,
     /// What the next keeper is told.
     begin: Begin,
     /// How many signals to stop this process has had, and the last of them.
@@ -64,7 +64,7 @@ struct Launcher {
     sockets: PinnedSockets,
 }
 
-struct Keeper {
+struct KeeperProcess {
     /// It is this process's child, so the pid is its own until it is reaped.
     pid: Pid,
     link: Arc<Link>,
@@ -144,7 +144,7 @@ fn launch(command: SavedCommand, begin: Begin) -> Result<ExitCode> {
     }
 }
 
-impl Keeper {
+impl KeeperProcess {
     fn has_started(&self) -> bool {
         self.heartbeat.as_ref().is_some_and(Heartbeat::has_progressed)
     }
@@ -157,7 +157,7 @@ impl Launcher {
         let pid = Pid::from_child(&self.command.command(KEEPER_ROLE).stdin(their_end).spawn()?);
         let (link, events) = (Arc::new(link), self.events.clone());
         let (reader, watchdog) = (Arc::clone(&link), Watchdog::new(monotonic_now()));
-        self.keeper = Some(Keeper { pid, link, heartbeat: None, watchdog, stall: None, serving_since: None });
+        self.keeper = Some(KeeperProcess { pid, link, heartbeat: None, watchdog, stall: None, serving_since: None });
         let receive = move || {
             while let Ok(Some((message, handles))) = reader.receive() {
                 let _ = events.send(Event::Message(pid, message, handles));
@@ -238,7 +238,7 @@ impl Launcher {
 
     /// Returns a code to exit with, unless another keeper is to follow.
     fn handle_exit(&mut self, status: ExitStatus, now: Duration) -> Option<ExitCode> {
-        let Keeper { pid, heartbeat, stall, serving_since, .. } = self.keeper.take()?;
+        let KeeperProcess { pid, heartbeat, stall, serving_since, .. } = self.keeper.take()?;
         let exit = KeeperExit { status, has_said_hello: heartbeat.is_some(), stall, serving_since };
         match handle_keeper_exit(exit, &mut self.begin, &mut self.crashes, now) {
             AfterExit::Exit(code) => Some(code.into()),

@@ -93,7 +93,7 @@ impl Child {
     pub fn watch(peer: Peer, events: &Sender<Event>) -> io::Result<Self> {
         let child = Self { peer: Arc::new(peer), mps_pipes: None, is_unreachable: Cell::new(false) };
         let (peer, events, pid) = (Arc::clone(&child.peer), events.clone(), child.pid());
-        thread::Builder::new().name("watch".into()).spawn(move || {
+        thread::Builder::new().name("child-watcher".into()).spawn(move || {
             while let Ok(Some((report, handles))) = peer.link.receive() {
                 let _ = events.send(Event::Report { pid, report, handles });
             }

@@ -59,7 +59,7 @@ impl Spawner {
         let child = child.under_mps(role.mps_pipes());
         // A full disk must not keep a process from being replaced.
         if let Err(error) = self.socket_dir.label(&child.pid().to_string(), &serde_json::to_string(&role)?) {
-            tracing::warn!("cannot record a child's role, so the next keeper will take its word for it: {error}");
+            tracing::warn!("cannot record a child's role, so the next keeper cannot verify it: {error}");
         }
         child.send(
             &KeeperMessage::<()>::Begin { grace: self.limits.keeper_grace },

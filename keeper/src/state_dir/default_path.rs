@@ -23,7 +23,7 @@ pub struct Addresses {
 
 /// A directory that is there already.
 #[derive(Debug)]
-struct Known {
+struct KnownDir {
     path: PathBuf,
     /// The latest last. It is empty if only commands have used it, or only a version that kept no list.
     history: Vec<Addresses>,
@@ -62,21 +62,22 @@ pub fn record(folder: &Path, addresses: &Addresses) -> Result<()> {
 }
 
 /// The first of the rules that any directory meets decides. A guess could open a server or mix two ledgers.
-fn choose(home: &Path, all: &[Known], wanted: &Addresses) -> Result<PathBuf> {
+fn choose(home: &Path, all: &[KnownDir], wanted: &Addresses) -> Result<PathBuf> {
     let (has_listen, has_admin) = (wanted.listen.port() != 0, wanted.admin_port != 0);
     let is_fixed = has_listen || has_admin;
     let name = if has_admin { wanted.admin_port.to_string() } else { format!("pid-{}", process::id()) };
     let named = home.join(&name);
-    let shares_an_address = |known: &Known| match known.history.last() {
+    let shares_an_address = |known: &KnownDir| match known.history.last() {
         Some(last) => has_listen && last.listen == wanted.listen || has_admin && last.admin_port == wanted.admin_port,
         None => known.path == named || known.announced_port == Some(wanted.admin_port),
     };
-    let may_have_moved = |known: &Known| {
+    let may_have_moved = |known: &KnownDir| {
         let is_throwaway = known.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"pid-"));
         !known.is_in_use && known.history.last().map_or(!is_throwaway, |last| last.listen == wanted.listen)
     };
-    let stopped = |rule: &dyn Fn(&Known) -> bool| all.iter().filter(|known| !known.is_in_use && rule(known)).collect();
-    let rules: [Vec<&Known>; 5] = [
+    let stopped =
+        |rule: &dyn Fn(&KnownDir) -> bool| all.iter().filter(|known| !known.is_in_use && rule(known)).collect();
+    let rules: [Vec<&KnownDir>; 5] = [
         all.iter().filter(|known| is_fixed && known.history.last() == Some(wanted)).collect(),
         all.iter().filter(|known| shares_an_address(known)).collect(),
         all.iter().filter(|known| is_fixed && known.history.contains(wanted)).collect(),
@@ -85,7 +86,7 @@ fn choose(home: &Path, all: &[Known], wanted: &Addresses) -> Result<PathBuf> {
     ];
     // A directory that has never listed the port in its name may be this server's from before there were lists.
     let has_left = |path: &Path| {
-        let began_here = |known: &Known| known.history.iter().any(|earlier| earlier.admin_port == wanted.admin_port);
+        let began_here = |known: &KnownDir| known.history.iter().any(|earlier| earlier.admin_port == wanted.admin_port);
         all.iter().any(|known| known.path == path && (path != named || began_here(known)))
     };
     let mut names = [named.clone()].into_iter().chain((2..).map(|number| home.join(format!("{name}-{number}"))));
@@ -107,14 +108,14 @@ fn choose(home: &Path, all: &[Known], wanted: &Addresses) -> Result<PathBuf> {
     )
 }
 
-fn list_known(home: &Path) -> Vec<Known> {
+fn list_known(home: &Path) -> Vec<KnownDir> {
     let paths = fs::read_dir(home).into_iter().flatten().flatten().map(|entry| entry.path());
     let describe = |path: PathBuf| {
         let (history, has_tenants) = (history(&path), path.join(TENANTS_MARKER).exists());
         let is_used = has_tenants || !history.is_empty() || path.join(DATABASE_FILE).exists();
         let url = fs::read_to_string(path.join(ADMIN_URL_FILE)).unwrap_or_default();
         let announced_port = url.rsplit_once(':').and_then(|(_, port)| port.parse().ok());
-        is_used.then(|| Known { is_in_use: is_in_use(&path), path, history, announced_port, has_tenants })
+        is_used.then(|| KnownDir { is_in_use: is_in_use(&path), path, history, announced_port, has_tenants })
     };
     paths.filter_map(describe).collect()
 }
@@ -137,15 +138,15 @@ mod tests {
         Addresses { listen: ([127, 0, 0, 1], listen).into(), admin_port }
     }
 
-    fn known(name: &str, history: &[(u16, u16)], state: &str) -> Known {
+    fn known(name: &str, history: &[(u16, u16)], state: &str) -> KnownDir {
         let (is_in_use, has_tenants) = (state.contains("running"), state.contains("tenants"));
         let history = history.iter().copied().map(at).collect();
-        Known { path: name.into(), history, announced_port: None, is_in_use, has_tenants }
+        KnownDir { path: name.into(), history, announced_port: None, is_in_use, has_tenants }
     }
 
     /// `None` for a refusal.
     #[track_caller]
-    fn check(all: &[Known], ports: (u16, u16), expected: Option<&str>) {
+    fn check(all: &[KnownDir], ports: (u16, u16), expected: Option<&str>) {
         assert_eq!(choose(Path::new(""), all, &at(ports)).ok(), expected.map(PathBuf::from));
     }
 
@@ -182,7 +183,7 @@ mod tests {
         check(&[a(), b()], (80, 91), Some("91"));
         check(&[a()], (80, 71), Some("81"));
         check(&[a(), b()], (80, 71), None);
-        check(&[Known { announced_port: Some(71), ..a() }, b()], (80, 71), Some("81"));
+        check(&[KnownDir { announced_port: Some(71), ..a() }, b()], (80, 71), Some("81"));
         check(&[known("81", &[], "running tenants")], (90, 91), Some("91"));
         check(&[known("81", &[(90, 91)], "running tenants")], (80, 81), Some("81"));
     }

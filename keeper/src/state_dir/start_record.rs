@@ -4,7 +4,7 @@ use std::net::ToSocketAddrs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use standfast_control::Origin;
+use standfast_control::Requester;
 
 use super::StateDir;
 use super::default_path::{self, Addresses};
@@ -16,10 +16,10 @@ pub fn state_dir(settings: &Settings) -> Result<PathBuf> {
 
 /// Once the ports are bound. A full disk must not stop a keeper, and the next start notes what this one could not.
 pub fn note_start(settings: &Settings, state_dir: &StateDir) {
-    let origin = Origin { actor: "server".into(), call: format!("start-{:x}", fastrand::u128(..)) };
+    let requester = Requester { actor: "server".into(), call: format!("start-{:x}", fastrand::u128(..)) };
     let notes = [
         addresses(settings).and_then(|addresses| default_path::record(&state_dir.path, &addresses)),
-        state_dir.store().and_then(|mut store| Ok(store.note_start(&origin, &settings.configuration())?)),
+        state_dir.store().and_then(|mut store| Ok(store.note_start(&requester, &settings.configuration())?)),
     ];
     for error in notes.into_iter().filter_map(Result::err) {
         tracing::error!("cannot record the configuration in {state_dir}: {error:#}");

@@ -2,30 +2,30 @@
 
 use std::collections::VecDeque;
 
-use standfast_control::{Change, Origin};
+use standfast_control::{Change, Requester};
 
 const ANSWERS_KEPT: usize = 64;
 
 #[derive(Default)]
 pub struct ChangeQueue {
-    pending: VecDeque<(Change, Origin)>,
+    pending: VecDeque<(Change, Requester)>,
     /// Each call's id, and why it was refused, if it was.
     answers: VecDeque<(String, Option<String>)>,
 }
 
 pub enum NextChange {
-    Requested(Change, Origin),
+    Requested(Change, Requester),
     /// The instance with this index has failed to load, and is due for another attempt.
     RetryLoad(usize),
 }
 
 impl ChangeQueue {
-    pub fn push(&mut self, change: Change, origin: Origin) {
-        self.pending.push_back((change, origin));
+    pub fn push(&mut self, change: Change, requester: Requester) {
+        self.pending.push_back((change, requester));
     }
 
     pub fn pop(&mut self) -> Option<NextChange> {
-        self.pending.pop_front().map(|(change, origin)| NextChange::Requested(change, origin))
+        self.pending.pop_front().map(|(change, requester)| NextChange::Requested(change, requester))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -36,8 +36,8 @@ impl ChangeQueue {
         self.find_removal(model).is_some()
     }
 
-    pub fn take_removal(&mut self, model: &str) -> Option<Origin> {
-        self.pending.remove(self.find_removal(model)?).map(|(_, origin)| origin)
+    pub fn take_removal(&mut self, model: &str) -> Option<Requester> {
+        self.pending.remove(self.find_removal(model)?).map(|(_, requester)| requester)
     }
 
     pub fn record_answer(&mut self, call: String, refusal: Option<String>) {

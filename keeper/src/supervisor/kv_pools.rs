@@ -106,7 +106,7 @@ impl Server<'_> {
 
     fn reclaim_from(&mut self, index: usize, reclaim: Reclaim) {
         let instance = &mut self.instances[index];
-        tracing::info!(model = instance.executors.model, "{} is to get memory back: {reclaim:?}", instance.device);
+        tracing::info!(model = instance.executors.model, "reclaiming GPU memory on {}: {reclaim:?}", instance.device);
         match (reclaim, &instance.memory) {
             (Reclaim::KeepChunks(count), Some(memory)) => {
                 let pages = memory.pages_in(count);

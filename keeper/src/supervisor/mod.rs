@@ -21,7 +21,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use standfast_control::{Change, GatewayCommand, Origin, Report};
+use standfast_control::{Change, GatewayCommand, Report, Requester};
 use standfast_ipc::monotonic_now;
 
 use self::change_queue::{ChangeQueue, NextChange};
@@ -169,12 +169,14 @@ impl<'a> Supervisor<'a> {
         match *event {
             Event::Stop(signals) => self.stop_signals = self.stop_signals.max(signals),
             Event::Reload => {
-                let origin = Origin { actor: "SIGHUP".into(), call: format!("signal-{:x}", fastrand::u64(..)) };
-                self.changes.push(Change::Reload, origin);
+                let requester = Requester { actor: "SIGHUP".into(), call: format!("signal-{:x}", fastrand::u64(..)) };
+                self.changes.push(Change::Reload, requester);
             }
             // Only a gateway may ask for a change.
-            Event::Report { pid, report: Report::Ask(ref change, ref origin), .. } if server.gateways.contains(pid) => {
-                self.changes.push(*change.clone(), origin.clone());
+            Event::Report { pid, report: Report::Ask(ref change, ref requester), .. }
+                if server.gateways.contains(pid) =>
+            {
+                self.changes.push(*change.clone(), requester.clone());
             }
             Event::Report { pid, report: Report::Drained, .. } => {
                 // Without a drain, an earlier keeper has dismissed this gateway, and it is replaced.

@@ -42,7 +42,7 @@ impl GpuPlacement {
         if let Some((Move { job, to, .. }, answer)) = &self.moving {
             let Ok(outcome) = answer.try_recv() else { return };
             if let Err(error) = outcome {
-                tracing::warn!("a model stays where it is: {error:#}");
+                tracing::warn!("cannot move a model: {error:#}");
                 self.placer.handle_failed_move(now, *job, *to);
             }
             self.moving = None;

@@ -27,7 +27,7 @@ pub(super) fn advance_upgrade(Supervisor { server, control_socket, memory_jobs, 
         } else {
             "no gateway is there to hold the connections meanwhile; restart the server instead".into()
         };
-        tracing::error!("there is no upgrade: {refusal}");
+        tracing::error!("the upgrade is refused: {refusal}");
         request.refusal = Some(refusal);
     } else if let Some(pair) = server.pairs_mut().find(|pair| pair.is_outdated()).filter(|_| settled.is_some()) {
         pair.replace_outdated();

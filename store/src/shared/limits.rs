@@ -21,7 +21,7 @@ pub struct InFlight {
 
 /// How far a bucket is from full, or in a report, how much further it has come.
 #[derive(Serialize, Deserialize)]
-pub struct Level {
+pub struct BucketUsage {
     pub tenant: String,
     pub unit: Unit,
     pub per_minute: u64,
@@ -42,7 +42,7 @@ struct InFlightCounts {
 
 impl SharedStore {
     /// All of this server's requests in flight, by tenant, and what it has taken from buckets since its last report.
-    pub fn report(&self, in_flight: &HashMap<String, InFlight>, consumed: &[Level]) -> Result<()> {
+    pub fn report(&self, in_flight: &HashMap<String, InFlight>, consumed: &[BucketUsage]) -> Result<()> {
         let (in_flight, consumed) = (serde_json::to_string(in_flight)?, serde_json::to_string(consumed)?);
         let node = self.membership()?.node;
         let parameters = [&node, &in_flight, &consumed].map(|text| Some(text.as_str()));
@@ -64,7 +64,7 @@ impl SharedStore {
     }
 
     /// Those that have changed since the last call, and at the first call all that are not full.
-    pub fn levels(&mut self) -> Result<Vec<Level>> {
+    pub fn levels(&mut self) -> Result<Vec<BucketUsage>> {
         // A report is dated when it begins, and seen when it has ended.
         let span = self.levels_seen.replace(Instant::now()).map(|last| interval(last.elapsed() + TIMEOUT));
         let condition = if span.is_some() { "touched > now() - $1::interval" } else { "standfast.until_full_s(b) > 0" };

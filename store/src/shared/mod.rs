@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 pub use address::Address;
 pub(crate) use entry::ChangeEntry;
 pub use leases::{Lease, LeaseRequest, LeasedElsewhere};
-pub use limits::{InFlight, Level, Unit};
+pub use limits::{BucketUsage, InFlight, Unit};
 pub use postgres::TIMEOUT;
 use serde_json::Value;
 

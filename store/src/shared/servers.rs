@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use rusqlite::OptionalExtension;
 use serde_json::json;
-use standfast_control::Origin;
+use standfast_control::Requester;
 
 use super::SharedStore;
 use super::postgres::replace_nul;
@@ -82,12 +82,17 @@ impl SharedStore {
             return Ok(false);
         }
         let call = self.store.database.query_row("SELECT lower(hex(randomblob(16)))", [], |row| row.get(0))?;
-        self.store.change(&Origin { actor: "server".into(), call }, "reuse name", "the configuration", |revision| {
-            // Another thread may have been quicker, and have issued a key to the new owner since.
-            let settled = settle(revision.transaction)?;
-            dropped.retain(|name| settled.contains(name));
-            revision.revoke_removed_tenants(&dropped)
-        })?;
+        self.store.change(
+            &Requester { actor: "server".into(), call },
+            "reuse name",
+            "the configuration",
+            |revision| {
+                // Another thread may have been quicker, and have issued a key to the new owner since.
+                let settled = settle(revision.transaction)?;
+                dropped.retain(|name| settled.contains(name));
+                revision.revoke_removed_tenants(&dropped)
+            },
+        )?;
         Ok(true)
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use standfast_ipc::monotonic_now;
 use standfast_journal::TokenBucket;
-use standfast_store::{InFlight, Level, Month, Result, Unit};
+use standfast_store::{BucketUsage, InFlight, Month, Result, Unit};
 
 use super::{Billing, OpenRequests, State};
 
@@ -22,7 +22,7 @@ impl Billing {
     }
 
     /// If `send` fails, the usage is kept for the next report, and so may count twice.
-    pub(super) fn report_usage(&self, send: impl FnOnce(&[Level]) -> Result<()>) -> Result<()> {
+    pub(super) fn report_usage(&self, send: impl FnOnce(&[BucketUsage]) -> Result<()>) -> Result<()> {
         let mut state = self.state();
         let unreported = state.unreported.as_mut().map(mem::take).unwrap_or_default();
         let level = |((tenant, unit), &amount): (&(String, Unit), &i64)| {
@@ -32,7 +32,7 @@ impl Billing {
             // After an outage most of the usage has long been refilled, so no more is reported than is still owed.
             let owed = self.bucket(tenant, *unit, per_minute).until_full().as_secs_f64();
             let until_full_s = (amount as f64 * 60.0 / per_minute as f64).min(owed);
-            Some(Level { tenant: tenant.clone(), unit: *unit, per_minute, until_full_s })
+            Some(BucketUsage { tenant: tenant.clone(), unit: *unit, per_minute, until_full_s })
         };
         let levels: Vec<_> = unreported.iter().filter_map(level).collect();
         drop(state);
@@ -42,8 +42,8 @@ impl Billing {
         })
     }
 
-    pub(super) fn apply_levels(&self, levels: Vec<Level>) {
-        for Level { tenant, unit, per_minute, until_full_s } in levels {
+    pub(super) fn apply_levels(&self, levels: Vec<BucketUsage>) {
+        for BucketUsage { tenant, unit, per_minute, until_full_s } in levels {
             let state = self.state();
             let bucket = self.bucket(&tenant, unit, per_minute);
             let unreported = state.unreported.as_ref().and_then(|unreported| unreported.get(&(tenant, unit)));

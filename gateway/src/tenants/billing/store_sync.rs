@@ -8,7 +8,7 @@ use std::{io, thread};
 use jiff::Timestamp;
 use metrics::{describe_gauge, gauge};
 use serde_json::Value;
-use standfast_control::{Change, GatewaySettings, Origin, Tenant};
+use standfast_control::{Change, GatewaySettings, Requester, Tenant};
 use standfast_ipc::exit_failing;
 use standfast_store::{Address, Call, Caller, Error, Month, Result, SHARED_STORE_TIMEOUT, SharedStore, Store};
 
@@ -112,8 +112,8 @@ impl StoreSync {
         self.billing.auth.catch_up(replica)?;
         let dedicated = replica.dedicated_tenants()?;
         if self.dedicated.as_ref() != Some(&dedicated) {
-            let origin = Origin { actor: "gateway".into(), call: format!("store-sync-{:x}", fastrand::u64(..)) };
-            drop(self.control.keeper.ask(Change::DedicatedTenantsChanged, &origin));
+            let requester = Requester { actor: "gateway".into(), call: format!("store-sync-{:x}", fastrand::u64(..)) };
+            drop(self.control.keeper.ask(Change::DedicatedTenantsChanged, &requester));
             self.dedicated = Some(dedicated);
         }
         Ok(())

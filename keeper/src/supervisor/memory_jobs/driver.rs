@@ -103,7 +103,7 @@ impl RunningAttempt {
                         model = pair.model,
                         pages,
                         pause_ms,
-                        "the tail is copied to {}",
+                        "copied the last KV pages to {}",
                         self.attempt.device
                     );
                 }

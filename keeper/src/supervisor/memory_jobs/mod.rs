@@ -125,7 +125,7 @@ impl MemoryJobs {
                 (JobKind::Wake, Some(error)) if instance.wake_failure.is_some() => {
                     tracing::error!(model, "it cannot wake: {error}; the next attempt is in {pause:?}");
                 }
-                (JobKind::Wake, Some(error)) => tracing::warn!(model, "it cannot wake yet: {error}"),
+                (JobKind::Wake, Some(error)) => tracing::warn!(model, "cannot wake the parked model yet: {error}"),
                 _ => {}
             }
         }

@@ -1,4 +1,4 @@
-{{- $it := dict "root" . "component" (include "standfast.entrance" .) }}
+{{- $it := dict "root" . "component" (include "standfast.publicComponent" .) }}
 {{- $storage := (get .Values $it.component).storage }}
 apiVersion: v1
 kind: Service
