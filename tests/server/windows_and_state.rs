@@ -44,16 +44,14 @@ fn a_kill_on_a_gpu_repeats_one_step_unless_the_pages_are_damaged() {
             server.with_standby(Role::Executor).unwrap();
             let processes = server.status().unwrap().processes;
             let executor = processes.iter().find(|process| process.role == Role::Executor).unwrap();
-            let (rows, mut events) = (server.metric(ROWS).unwrap(), stream(&server.client, &story("a")));
-            let first: Vec<_> = events.by_ref().take(40).map(Result::unwrap).collect();
-            freeze(executor.pid);
-            assert_eq!(server.metric("standfast_requests_running").unwrap(), 1.0, "the reply was over too soon");
+            let (before, story) = (server.metric(ROWS).unwrap(), FrozenStory::start(&server, "a", executor.pid));
+            let rows = before + story.rows;
             if is_damaged {
                 scramble_memory(executor);
             }
             kill(executor.pid);
-            assert!(anonymous([first, drain(events)].concat()) == expected, "{source}");
-            let repeated = server.metric(ROWS).unwrap() - rows - (PROMPT_TOKENS + REPLY_TOKENS - 1) as f64;
+            assert!(story.finish() == expected, "{source}");
+            let repeated = server.metric(ROWS).unwrap() - rows;
             assert_eq!(repeated > 1.0, is_damaged, "{repeated} rows of {source} were computed again");
             recoveries(&server, 1 + usize::from(is_damaged));
         }

@@ -31,6 +31,12 @@ pub fn choose(models: &mut [Candidate], gpu: &GpuInfo, limits: &Limits, budget: 
             if let Some(dims) = dims {
                 model.facts.batch.level = level.min(highest);
                 model.settings.max_model_len = dims.context.try_into().ok();
+                // Sliding windows need pages for a larger chunk, and a configured pool may have none to spare.
+                if model.settings.kv_memory.is_some()
+                    && sizing::pages_for(dims.context, &model.facts, limits) > dims.pages
+                {
+                    model.facts.batch.level = 0;
+                }
             }
             model
         };
@@ -79,7 +85,7 @@ fn divide(models: &[Candidate], limits: &Limits, mut budget: Budget) -> (Vec<Opt
 #[cfg(test)]
 mod tests {
     use bytesize::ByteSize;
-    use standfast_control::BatchChoice;
+    use standfast_control::{BatchChoice, Paging};
 
     use super::*;
 
@@ -120,6 +126,13 @@ mod tests {
         assert_eq!(level(ModelSettings { gpu_share: Some(25), ..plain() }, 64, 132), 2);
         assert_eq!(level(ModelSettings { gpu_memory_limit: Some(ByteSize::gib(1)), ..plain() }, 64, 132), 0);
         assert_eq!(level(ModelSettings { kv_memory: Some(ByteSize::gib(62)), ..plain() }, 64, 132), 0);
+    }
+
+    #[test]
+    fn windows_that_fill_a_configured_pool_keep_only_their_own_models_steps_small() {
+        let mut windowed = candidate(ModelSettings { kv_memory: Some(ByteSize::gib(4)), ..ModelSettings::default() });
+        windowed.facts.paging = Paging { window_groups: 5, window_runs: 32, ..Paging::PLAIN };
+        assert_eq!(check(vec![windowed, candidate(ModelSettings::default())], 64 << 30, 132), [0, 3]);
     }
 
     #[test]
