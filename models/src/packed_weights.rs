@@ -116,7 +116,7 @@ pub struct PackedWeights<'a> {
     matrices: Vec<(Matrix, Vec<Part>)>,
     /// Each is the start of a tensor with that shape.
     vectors: Vec<(Vector, String, Vec<usize>, Transform)>,
-    zero: Option<Vector>,
+    constants: Vec<(Vector, Vec<f32>)>,
     /// Tensors that are there and have no use, with their shapes.
     skipped: Vec<(String, Vec<usize>)>,
 }
@@ -130,7 +130,7 @@ impl<'a> PackedWeights<'a> {
             bytes: 0,
             matrices: Vec::new(),
             vectors: Vec::new(),
-            zero: None,
+            constants: Vec::new(),
             skipped: Vec::new(),
         }
     }
@@ -176,9 +176,10 @@ impl<'a> PackedWeights<'a> {
         vector
     }
 
-    pub fn zero(&mut self) -> Vector {
-        let zero = self.zero.unwrap_or_else(|| self.place_vector(1));
-        *self.zero.insert(zero)
+    pub fn constant(&mut self, values: Vec<f32>) -> Vector {
+        let vector = self.place_vector(values.len());
+        self.constants.push((vector, values));
+        vector
     }
 
     fn place_vector(&mut self, len: usize) -> Vector {
@@ -248,6 +249,7 @@ impl<'a> PackedWeights<'a> {
     pub fn cache_key(&self) -> Result<String> {
         let mut hasher =
             Sha256::new_with_prefix(format!("{} {:?} {:?}", self.target.layout(), self.matrices, self.vectors));
+        self.constants.iter().for_each(|(_, values)| hasher.update(bytemuck::cast_slice::<f32, u8>(values)));
         for (matrix, parts) in &self.matrices {
             let mut row = vec![0.0; matrix.in_features];
             for part in parts {
@@ -270,7 +272,7 @@ impl<'a> PackedWeights<'a> {
 
     /// After [`Self::check`].
     pub fn fill(&self, writer: &mut WeightsWriter) -> Result<()> {
-        self.zero.iter().try_for_each(|zero| writer.write_vector(zero.offset, &[0.0]))?;
+        self.constants.iter().try_for_each(|(vector, values)| writer.write_vector(vector.offset, values))?;
         for (vector, name, _, transform) in &self.vectors {
             let mut values = vec![0.0; vector.len];
             self.tensors.read(name, 0, &mut values)?;

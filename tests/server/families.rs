@@ -224,6 +224,29 @@ fn the_notes_of_a_fine_tune_are_harmless_and_yarn_lengthens_the_context() {
     assert_eq!(serve(&folder).status().unwrap().models[0].max_model_len, 512);
 }
 
+fn check_suppression(launch: Launch) {
+    let (folder, case) = (folder("gemma4"), expected("gemma4"));
+    let likeliest = &case["steps"][0]["id"];
+    folder.write("generation_config.json", json!({"suppress_tokens": [likeliest, 5000]}).to_string());
+    let server = launch.args(["--model"]).args([folder.as_ref()]).start().unwrap();
+    let body = json!({"prompt": case["prompt_ids"], "max_tokens": 1, "temperature": 0, "return_token_ids": true});
+    // So that its lead is no close call.
+    let body = with(&body, json!({"logit_bias": {likeliest.to_string(): 2}}));
+    assert_ne!(&post(&server.client, &body)["choices"][0]["token_ids"][0], likeliest);
+}
+
+#[test]
+fn a_suppressed_token_is_not_generated() {
+    check_suppression(launch());
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn a_suppressed_token_is_not_generated_on_a_gpu() {
+    let machine = Machine::new();
+    check_suppression(machine.launch(launch()));
+}
+
 #[test]
 fn the_tiny_synthetic_shapes_answer() {
     let sources = ["tiny-qwen3.5", "tiny-gemma-4", "tiny-moe"].map(|name| format!("synthetic:{name}"));

@@ -5,6 +5,8 @@ mod fields;
 pub mod pooling;
 mod rope;
 
+use std::collections::BTreeSet;
+
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -47,6 +49,8 @@ pub struct Config {
     /// The operator's.
     pub max_model_len: Option<usize>,
     end_tokens: Vec<u32>,
+    /// Those that it must not generate, such as the markers of an image.
+    pub suppressed_tokens: BTreeSet<usize>,
     pub pooling_config: Option<PoolingConfig>,
     /// The file to name in errors.
     pub origin: String,
@@ -66,6 +70,7 @@ pub enum LayerType {
 #[derive(Default, Deserialize)]
 struct Generation {
     eos_token_id: Option<Tokens>,
+    suppress_tokens: Option<BTreeSet<usize>>,
 }
 
 #[derive(Deserialize)]
@@ -86,6 +91,7 @@ impl Config {
         } else {
             let generation: Generation = files.find_json("generation_config.json")?.unwrap_or_default();
             config.end_tokens.extend(list(generation.eos_token_id));
+            config.suppressed_tokens = generation.suppress_tokens.unwrap_or_default();
         }
         Ok(config)
     }
@@ -140,6 +146,7 @@ impl Config {
             rope_divisors: Vec::new(),
             max_model_len: None,
             end_tokens,
+            suppressed_tokens: BTreeSet::new(),
             pooling_config: None,
             origin: "the model's settings".into(),
             fields,

@@ -134,7 +134,7 @@ fn feed_forward_beside_experts(model: &mut Decoder<'_, '_>, layer: usize, inner:
     let scales = Some(model.packed.vector(name("router.per_expert_scale"), shape.count));
     let experts = Experts { scales, ..model.experts(layer, shape) };
     // Experts only ever add.
-    model.ops.push(Op::Scale { buffer: branch, by: model.packed.zero() });
+    model.ops.push(Op::Scale { buffer: branch, by: model.packed.constant(vec![0.0]) });
     model.ops.push(Op::Experts { from, router, experts, to: branch });
     model.norm_add(branch, name("post_feedforward_layernorm_2.weight"), sum);
     model.norm_add(sum, name("post_feedforward_layernorm.weight"), STREAM);

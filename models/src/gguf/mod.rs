@@ -23,6 +23,8 @@ use self::vocabulary::Vocabulary;
 use crate::config::{Config, Family};
 use crate::files::OpenFile;
 
+const SUPPRESSED_TOKENS: &str = "tokenizer.ggml.suppress_tokens";
+
 pub fn is_named(source: &str) -> bool {
     source.rsplit_once('.').is_some_and(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))
 }
@@ -47,6 +49,9 @@ fn read(file: OpenFile) -> Result<(Config, TokenizerSources, GgufTensors)> {
     {
         ensure!(divisors.len() == config.head_dim() / 2, "the length of {ROPE_DIVISORS} does not fit the heads");
         config.rope_divisors = divisors;
+    }
+    if header.settings.contains_key(SUPPRESSED_TOKENS) {
+        config.suppressed_tokens.extend(header.list::<usize>(SUPPRESSED_TOKENS)?);
     }
     let predicts_further = header.settings.keys().any(|key| key.ends_with(".nextn_predict_layers"));
     let mut tensors = header.tensors;

@@ -8,6 +8,9 @@ use crate::packed_weights::{PackedWeights, Part, Transform};
 pub const EMBEDDINGS: &str = "model.embed_tokens.weight";
 pub const OUTPUT_HEAD: &str = "lm_head.weight";
 
+/// It is finite, so that a soft cap can take it.
+const SUPPRESSED_LOGIT: f32 = -1e4;
+
 pub const STREAM: Buffer = Buffer(0);
 
 pub struct Decoder<'a, 'b> {
@@ -83,7 +86,11 @@ impl<'a, 'b> Decoder<'a, 'b> {
             true => self.table,
             false => self.packed.vocabulary_matrix(OUTPUT_HEAD, self.config.vocab_size, self.config.hidden_size),
         };
-        let result = self.project(normed, Matrix { factor: self.style.logit_factor, ..matrix }, Role::Logits);
+        let suppressed = &self.config.suppressed_tokens;
+        let logit = |token| if suppressed.contains(&token) { SUPPRESSED_LOGIT } else { 0.0 };
+        let bias =
+            (!suppressed.is_empty()).then(|| self.packed.constant((0..matrix.out_features).map(logit).collect()));
+        let result = self.project(normed, Matrix { bias, factor: self.style.logit_factor, ..matrix }, Role::Logits);
         self.ops.extend(self.style.logit_cap.map(|cap| Op::SoftCap { buffer: result, cap }));
         let widths = self.buffers.iter().map(|&(_, width)| width).collect();
         Program { ops: self.ops, widths, result, is_causal: true, kv_layers: self.kv_layers, ropes: self.ropes }
