@@ -12,10 +12,10 @@ use crate::support::*;
 
 const FAMILIES: [&str; 13] = [
     "gemma4",
-    "gpt-oss",
     "qwen3.5-moe",
     "gemma3",
     "gemma4-moe",
+    "gpt-oss",
     "gpt-oss-bf16",
     "granite",
     "granite-moe",
@@ -25,8 +25,8 @@ const FAMILIES: [&str; 13] = [
     "qwen3-next",
     "qwen3.5",
 ];
-/// The first three have nearly every op between them.
-const VARIED: usize = 3;
+/// The first two have nearly every op between them.
+const VARIED: usize = 2;
 const TOLERANCE: f64 = 0.05;
 
 /// A whole checkpoint: the fixtures share one tokenizer.
@@ -170,7 +170,7 @@ fn so_do_the_most_varied_on_a_gpu() {
 #[test]
 #[ignore = "needs scripts/soft-gpu"]
 fn soak_so_do_the_others_on_a_gpu() {
-    FAMILIES[VARIED..].chunks(5).for_each(check_on_a_gpu);
+    FAMILIES[VARIED..].chunks(6).for_each(check_on_a_gpu);
 }
 
 #[test]
@@ -270,9 +270,8 @@ fn soak_a_real_granite_with_experts_matches_transformers() {
         let steps = list(&case["steps"]);
         let safe = steps.iter().take_while(|step| step["lead"].as_f64().unwrap() >= 0.3);
         let safe: Vec<_> = safe.map(|step| step["id"].clone()).collect();
-        let body =
-            json!({"prompt": case["prompt_ids"], "temperature": 0, "max_tokens": safe.len(), "return_token_ids": true});
-        assert_eq!(list(&post(&server.client, &body)["choices"][0]["token_ids"]), safe);
+        let body = json!({"prompt": case["prompt_ids"], "temperature": 0, "max_tokens": safe.len().max(1), "return_token_ids": true});
+        assert_eq!(list(&post(&server.client, &body)["choices"][0]["token_ids"])[..safe.len()], safe);
     }
     // Rounding changes a close route now and then, and that token's log-probability with it.
     let (mean, greatest) = (mean(all.clone()), greatest(all));
