@@ -58,8 +58,8 @@ impl Store {
         }
         let (expires_at, secret) = (request.expiry(Timestamp::now())?.map(format_time), new_secret()?);
         // A call that is repeated replaces its first key, which nobody has seen.
-        let id = format!("key-{}", hex::encode(&KeyDigest::of(&caller.origin.call).0[..8]));
-        self.change(caller.origin, "issue key", &id, |PendingChange { transaction, number, time, .. }| {
+        let id = format!("key-{}", hex::encode(&KeyDigest::of(&caller.requester.call).0[..8]));
+        self.change(caller.requester, "issue key", &id, |PendingChange { transaction, number, time, .. }| {
             if caller.configured(tenant).is_none() && tenants::find(transaction, tenant)?.is_none() {
                 return Err(tenants::missing(tenant));
             }
@@ -83,7 +83,7 @@ impl Store {
         if owner.is_some_and(|owner| tenant != owner) {
             return Err(Error::Missing("such key of that tenant".into()));
         }
-        self.change(caller.origin, "revoke key", id, |revision| {
+        self.change(caller.requester, "revoke key", id, |revision| {
             revision.revoke("id", id).map(|()| Some(json!({"tenant": tenant}).to_string()))
         })?;
         self.show_key(id)

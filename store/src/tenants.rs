@@ -45,7 +45,7 @@ impl Store {
         if fields.insert("name".into(), name.into()).is_some_and(|given| given != name) {
             return Err(Error::invalid("name", "differs from the one in the path; a tenant cannot be renamed"));
         }
-        self.change(caller.origin, "set tenant", name, |revision| {
+        self.change(caller.requester, "set tenant", name, |revision| {
             let earlier = find(revision.transaction, name)?;
             if keeps_the_rest {
                 let mut merged: Map<_, _> =
@@ -71,7 +71,7 @@ impl Store {
     /// Its usage stays in the ledger.
     pub(crate) fn delete_tenant(&mut self, name: &str, caller: &Caller<'_>) -> Result<Value> {
         refuse_configured(name, caller)?;
-        self.change(caller.origin, "delete tenant", name, |revision| {
+        self.change(caller.requester, "delete tenant", name, |revision| {
             if find(revision.transaction, name)?.is_none() && !revision.is_repeated {
                 return Err(missing(name));
             }
