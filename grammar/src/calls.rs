@@ -11,6 +11,8 @@ use crate::json_syntax::Json;
 const PREFIX: &str = "%calls ";
 const THINK: &[u8] = b"<think>";
 const END_THINK: &[u8] = b"</think>";
+const RECIPIENT: &[u8] = b"to=";
+const MESSAGE: &[u8] = b"<|message|>";
 
 /// Where a reply's calls begin.
 #[derive(Clone, PartialEq)]
@@ -30,6 +32,10 @@ pub enum Layout {
     Named,
     /// Objects, only at the start of the reply, with or without the opener.
     Bare,
+    /// As a list, but the opener may have bars in it: `<|tool_call|>` counts as `<tool_call>`.
+    LooseList,
+    /// A header begins the reply and follows each opener. An object follows a header that has a recipient.
+    Addressed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +57,8 @@ enum State {
     Lead(usize),
     /// So many bytes of a name and an id.
     Name(usize),
+    /// So many bytes of [`RECIPIENT`], which stay counted once it is whole, and of [`MESSAGE`].
+    Header(usize, usize),
     /// A bare object before its first inner one. It may still be text that only looks like JSON.
     MaybeCall(Json),
     Call(Json),
@@ -91,7 +99,8 @@ pub struct CallTracker {
 }
 
 impl CallSyntax {
-    const LAYOUTS: [Layout; 4] = [Layout::Single, Layout::List, Layout::Named, Layout::Bare];
+    const LAYOUTS: [Layout; 6] =
+        [Layout::Single, Layout::List, Layout::Named, Layout::Bare, Layout::LooseList, Layout::Addressed];
     const REASONING_MODES: [ReasoningMode; 3] = [ReasoningMode::Never, ReasoningMode::Possible, ReasoningMode::Begun];
     /// As the gateway's parser allows.
     const NAME_BYTES_MAX: usize = 260;
@@ -116,6 +125,7 @@ impl CallSyntax {
 
     fn start(&self) -> State {
         match self.reasoning {
+            _ if self.layout == Layout::Addressed => State::Header(0, 0),
             ReasoningMode::Never => self.answer(),
             ReasoningMode::Possible => State::Opening(0),
             ReasoningMode::Begun => State::Thinking(0),
@@ -147,9 +157,20 @@ impl CallSyntax {
                 count if count == END_THINK.len() => self.answer(),
                 count => State::Thinking(count),
             },
+            State::Header(recipient, message) => match (matched(MESSAGE, message), recipient == RECIPIENT.len()) {
+                (message, true) if message == MESSAGE.len() => State::Lead(0),
+                (message, false) if message == MESSAGE.len() => State::FreeText(0),
+                (message, true) => State::Header(recipient, message),
+                (message, false) => State::Header(matched(RECIPIENT, recipient), message),
+            },
+            State::FreeText(1..) | State::Lead(1..) if byte == b'|' && self.layout == Layout::LooseList => state,
+            State::Lead(_) if self.layout == Layout::Addressed && byte != b'{' && !byte.is_ascii_whitespace() => {
+                return self.then(State::FreeText(0), byte);
+            }
             State::FreeText(count) => match matched(opener, count) {
                 count if count < opener.len() => State::FreeText(count),
                 _ if self.layout == Layout::Named => State::Name(0),
+                _ if self.layout == Layout::Addressed => State::Header(0, 0),
                 _ => State::Lead(0),
             },
             State::Lead(_) if byte == b'{' && is_bare => State::MaybeCall(Json::BEGUN),
@@ -174,7 +195,7 @@ impl CallSyntax {
             },
             State::Call(json) => match json.then(byte)? {
                 json if json.depth() > 0 => State::Call(json),
-                _ if matches!(self.layout, Layout::List | Layout::Bare) => State::Lead(0),
+                _ if matches!(self.layout, Layout::List | Layout::LooseList | Layout::Bare) => State::Lead(0),
                 _ => State::FreeText(0),
             },
             State::Free => state,
@@ -184,9 +205,9 @@ impl CallSyntax {
     /// What may stand before and between calls, besides blanks.
     fn separators(&self) -> &'static [u8] {
         match self.layout {
-            Layout::List => b"[,]",
+            Layout::List | Layout::LooseList => b"[,]",
             Layout::Bare => b",;",
-            Layout::Single | Layout::Named => b"",
+            Layout::Single | Layout::Named | Layout::Addressed => b"",
         }
     }
 }
@@ -307,7 +328,7 @@ mod tests {
 
     #[test]
     fn masks_allow_exactly_the_tokens_that_fit_and_thoughts_have_none() {
-        let reply = r#"<think><c>{'</think><c> {"a": {"b\u00e9\n": [1.5, true]}} x"#.as_bytes();
+        let reply = r#"<think><c>{'</think><c> {"a": {"b\u00e9\n": [1.5, true]}} x to=<|message|>{"c": 1}"#.as_bytes();
         let pieces = (1..5).flat_map(|len| reply.windows(len)).chain([&b"'"[..], b"\n", b"\":{'", b"", b"1"]);
         let token_bytes: Vec<_> = pieces.map(<[_]>::to_vec).collect();
         let end = token_bytes.len() as u32 - 1;

@@ -3,18 +3,22 @@
 //! A grammar speaks only of text. So the gateway can [`check`] one without a model, and an executor needs nothing
 //! of a tokenizer but each token's bytes.
 
+mod arguments;
+mod branches;
 mod calls;
 mod json_syntax;
+mod parameter_types;
 mod schema;
 
 use std::sync::{Arc, LazyLock};
 
+pub use arguments::{Notation, argument_rules};
 pub use calls::{CallSyntax, CallTracker, CallVocabulary, Layout, ReasoningMode};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
-pub use schema::json;
-use serde_json::Value;
+pub use parameter_types::{ParameterTypes, Types};
+pub use schema::{json, literal};
 
 use self::calls::CallMatcher;
 
@@ -179,14 +183,9 @@ fn cause(error: &str) -> String {
     lines.join(" ").replace("NoExtensionBias", "no text can match it")
 }
 
-/// A part of a rule that matches exactly this text.
-pub fn literal(text: &str) -> String {
-    Value::from(text).to_string()
-}
-
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
 

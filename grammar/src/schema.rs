@@ -14,8 +14,13 @@ pub fn json(mut schema: Map<String, Value>) -> String {
     format!("%json {}", Value::Object(schema))
 }
 
+/// A part of a rule that matches exactly this text. It is the text as a JSON string.
+pub fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
 /// Zod and Pydantic write these. They exclude nothing, but llguidance would refuse them.
-fn drop_redundant_keywords(schema: &mut Map<String, Value>) {
+pub fn drop_redundant_keywords(schema: &mut Map<String, Value>) {
     schema.retain(|keyword, value| match keyword.as_str() {
         "propertyNames" => *value != json!({"type": "string"}),
         "uniqueItems" => *value != false,

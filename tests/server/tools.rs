@@ -11,6 +11,11 @@ use crate::support::*;
 
 /// For each format, what its templates write around a call. The last one knows no tools.
 const MARKS: [&str; 5] = ["<tool_call>", "<|start_header_id|>parameters", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", ""];
+const XML: &str = "<tool_call><function=";
+const GEMMA: &str = "<|tool_call>";
+const HARMONY: &str = "<|start|><|channel|>";
+const GRANITE: &str = "<|start_of_role|><|tool_call|>";
+const PHI: &str = "<|tool|><|/tool|>";
 
 fn with_template(folder: Folder, mark: &str, ending: &str) -> Server {
     let calls =
@@ -135,6 +140,80 @@ fn a_model_that_chooses_to_call_is_read_even_where_its_markers_are_control_token
         );
         assert_eq!(calls(&server.client, &asking(json!({"tool_choice": "none"}))).1, []);
     }
+}
+
+#[test]
+fn thoughts_and_calls_of_the_newer_formats_are_read_in_both_apis() {
+    let list = r#"[{"name": "get", "arguments": {"days": 2}}]"#;
+    let scripts: [(_, _, &[&str]); 5] = [
+        (
+            XML,
+            "<think>",
+            &[
+                "Hm.",
+                "</think>",
+                "<tool_call>",
+                "\n<function=get>\n<parameter=days>\n2",
+                "\n</parameter>\n</function>\n",
+                "</tool_call>",
+            ],
+        ),
+        (GEMMA, "", &["<|channel>", "thought\nHm.", "<channel|>", "<|tool_call>", "call:get{days:2}", "<tool_call|>"]),
+        (
+            HARMONY,
+            "",
+            &[
+                "<|channel|>",
+                "analysis<|message|>Hm.",
+                "<|end|>",
+                "<|start|>",
+                "assistant to=functions.get<|channel|>commentary ",
+                "<|constrain|>",
+                "json",
+                "<|message|>",
+                r#"{"days":2}"#,
+            ],
+        ),
+        (GRANITE, "", &["<|tool_call|>", list]),
+        (PHI, "", &["<|tool_call|>", list, "<|/tool_call|>"]),
+    ];
+    for (mark, ending, script) in scripts {
+        let folder = Folder::reciting(script);
+        let control = (2..).zip(script).filter(|(_, text)| text.starts_with('<')).map(|(id, text)| {
+            json!({"id": id, "content": text, "special": true, "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+        });
+        folder.edit("tokenizer.json", json!({"added_tokens": control.collect::<Vec<_>>()}));
+        let server = with_template(folder, mark, ending);
+        for choice in ["auto", "required"] {
+            let expected = (Value::Null, vec![("get".into(), json!({"days": 2}))], "tool_calls".into());
+            assert_eq!(
+                calls(&server.client, &asking(json!({"tool_choice": choice, "temperature": 0}))),
+                expected,
+                "{mark}"
+            );
+        }
+        let body = json!({"instructions": "a", "input": "b", "tools": functions(), "temperature": 0});
+        let output = post(&server.client, &body)["output"].take();
+        let (call, thoughts) = output.as_array().unwrap().split_last().unwrap();
+        assert_eq!(call["arguments"].as_str().unwrap().replace(' ', ""), r#"{"days":2}"#);
+        let thoughts: Vec<_> = thoughts.iter().map(|item| item["content"][0]["text"].as_str().unwrap()).collect();
+        assert_eq!(thoughts.concat(), if script.contains(&list) { "" } else { "Hm." });
+    }
+}
+
+#[test]
+fn in_harmony_a_schema_binds_the_final_channel_and_the_effort_reaches_the_template() {
+    let script =
+        ["<|channel|>analysis<|message|>", "Hm.", "<|end|><|start|>assistant", "<|channel|>final<|message|>", "6", "7"];
+    let server = with_template(Folder::reciting(&script), HARMONY, "");
+    let format = json!({"type": "json_schema", "json_schema": {"schema": {"const": 7}}});
+    for (changes, content) in [(json!({}), "67"), (json!({"response_format": format}), "7")] {
+        let reply = post(&server.client, &with(&with(&chat("a"), json!({"temperature": 0})), changes));
+        let message = &reply["choices"][0]["message"];
+        assert_eq!([&message["reasoning"], &message["content"]], ["Hm.", content]);
+    }
+    let server = with_template(Folder::tiny_llama(), HARMONY, "{{ reasoning_effort }}");
+    assert!(rendered(&server.client, &with(&chat("a"), json!({"reasoning_effort": "high"}))).ends_with(";high"));
 }
 
 #[test]
@@ -293,16 +372,17 @@ fn thoughts_have_their_own_field_and_item_and_come_before_a_schema() {
 
 #[test]
 fn a_call_streams_on_through_kills_in_both_apis() {
-    let server = with_template(Folder::tiny_llama(), MARKS[0], "");
     let schema =
         json!({"properties": {"a": {"type": "string", "minLength": 600, "maxLength": 600}}, "required": ["a"]});
     let function = json!({"type": "function", "name": "f", "parameters": schema});
-    let required = json!({"tool_choice": "required", "parallel_tool_calls": false, "seed": 1});
+    let required =
+        json!({"tool_choice": "required", "parallel_tool_calls": false, "seed": 1, "enable_thinking": false});
     let bodies = [
         with(&chat("a"), json!({"tools": [{"function": function}]})),
         json!({"instructions": "a", "input": "b", "tools": [function]}),
     ];
-    for body in bodies.map(|body| with(&body, required.clone())) {
+    for (mark, api) in [(MARKS[0], 0), (MARKS[0], 1), (XML, 0), (GEMMA, 1), (HARMONY, 0)] {
+        let (server, body) = (with_template(Folder::tiny_llama(), mark, ""), with(&bodies[api], required.clone()));
         // Each id becomes the number of its first appearance.
         let converse = |kills: &[Role]| {
             let mut events = stream(&server.client, &body);

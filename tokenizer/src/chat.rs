@@ -11,6 +11,8 @@ pub struct Chat {
     pub tools: Vec<Value>,
     pub variables: Map<String, Value>,
     pub add_generation_prompt: bool,
+    /// How much the model is to reason, in OpenAI's words.
+    pub effort: Option<String>,
 }
 
 /// A chat as its template writes it, with the messages' own special tokens escaped.
@@ -20,13 +22,41 @@ pub struct RenderedChat {
     pub reasoning: Reasoning,
 }
 
-/// Whether a reply begins with reasoning, which `</think>` ends.
+/// Whether a reply begins with reasoning.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Reasoning {
     #[default]
     Never,
-    /// The reply has reasoning if it begins with `<think>`.
+    /// The reply has reasoning if it begins with the opening marker.
     Possible,
-    /// The prompt ends with `<think>`.
+    /// The prompt ends with the opening marker.
     Begun,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ReasoningFormat {
+    #[default]
+    Think,
+    Gemma,
+    /// The whole reply is a row of messages, each with a header that names its channel.
+    Harmony,
+}
+
+impl ReasoningFormat {
+    pub fn of(calls: CallFormat) -> Self {
+        match calls {
+            CallFormat::Gemma => Self::Gemma,
+            CallFormat::Harmony => Self::Harmony,
+            _ => Self::Think,
+        }
+    }
+
+    /// What opens reasoning, and what closes it.
+    pub fn markers(self) -> &'static [&'static str; 2] {
+        match self {
+            Self::Think => &["<think>", "</think>"],
+            Self::Gemma => &["<|channel>thought", "<channel|>"],
+            Self::Harmony => &["<|channel|>analysis<|message|>", "<|end|>"],
+        }
+    }
 }

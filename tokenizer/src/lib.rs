@@ -5,6 +5,7 @@
 
 mod chat;
 mod escape;
+mod history;
 mod jinja;
 mod sampling;
 mod sources;
@@ -16,7 +17,7 @@ mod token_bytes;
 mod tokenizer;
 mod tools;
 
-pub use chat::{Chat, Reasoning, RenderedChat};
+pub use chat::{Chat, Reasoning, ReasoningFormat, RenderedChat};
 pub use sampling::SamplingDefaults;
 pub use sources::{TokenizerSources, added_token};
 pub use tokenizer::Tokenizer;

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 
 use crate::sampling::SamplingDefaults;
 use crate::token_bytes::byte_symbol;
+use crate::tools::{CallFormat, MARKERS};
 
 const START: &str = "<|im_start|>";
 const END: &str = "<|im_end|>";
@@ -27,6 +28,13 @@ pub struct TokenizerSources {
 }
 
 impl TokenizerSources {
+    /// All that may mark reasoning and calls in this model's replies.
+    pub(crate) fn markers(&self) -> Vec<&'static str> {
+        let formats =
+            self.chat_template.iter().chain(&self.tool_template).filter_map(|source| CallFormat::of_template(source));
+        MARKERS.into_iter().chain(formats.flat_map(CallFormat::markers).copied()).collect()
+    }
+
     /// The tokenizer of the synthetic models, which has one token for each byte.
     ///
     /// Ids beyond the bytes and the two special tokens are never encoded. They decode as words, so that a client sees

@@ -9,7 +9,7 @@ use tokenizers::Tokenizer;
 use crate::chat::Chat;
 use crate::escape::escape_json;
 use crate::sources::TokenizerSources;
-use crate::tools::{MARKERS, RESULT_MARKERS};
+use crate::tools::RESULT_MARKERS;
 
 /// A marker with one of these in it belongs inside a reply, and opens no turn.
 const REPLY_WORDS: [&str; 8] = ["think", "thought", "reason", "answer", "call", "arg", "tool▁sep", "python_tag"];
@@ -28,7 +28,9 @@ impl SpecialTokens {
     pub fn of(tokenizer: &Tokenizer, sources: &TokenizerSources) -> Result<Self> {
         let added = tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let ids = added.iter().filter(|(_, token)| token.special).map(|(&id, _)| id).collect();
-        let all: Vec<_> = added.values().filter(|token| token.special || is_marker(&token.content, sources)).collect();
+        let markers = sources.markers();
+        let all: Vec<_> =
+            added.values().filter(|token| token.special || is_marker(&token.content, &markers, sources)).collect();
         let is_of_replies = |text: &str| REPLY_WORDS.iter().any(|word| text.to_lowercase().contains(word));
         let outside_replies = all.iter().filter(|token| token.special || !is_of_replies(&token.content));
         Ok(Self {
@@ -57,7 +59,7 @@ impl SpecialTokens {
 }
 
 /// Whether a template or the server writes this added token. Others are words or runs of blanks, and stay tokens.
-fn is_marker(token: &str, sources: &TokenizerSources) -> bool {
+fn is_marker(token: &str, markers: &[&str], sources: &TokenizerSources) -> bool {
     let is_written = |template: &String| {
         // As in `'<|' + message.role + '|>'`.
         let around_role = |role: &str| {
@@ -71,7 +73,7 @@ fn is_marker(token: &str, sources: &TokenizerSources) -> bool {
     let has_signs = token.chars().any(|character| !character.is_alphanumeric() && !character.is_whitespace());
     has_signs
         && token.chars().count() > 1
-        && (MARKERS.contains(&token)
+        && (markers.contains(&token)
             || RESULT_MARKERS.contains(&token)
             || sources.named_tokens.values().any(|named| named == token)
             || sources.chat_template.iter().chain(&sources.tool_template).any(is_written))

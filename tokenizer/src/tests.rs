@@ -12,7 +12,13 @@ fn byte_tokenizer(template: Option<&str>) -> Tokenizer {
 }
 
 fn chat(message: Value) -> Chat {
-    Chat { messages: vec![message], tools: Vec::new(), variables: Map::new(), add_generation_prompt: true }
+    Chat {
+        messages: vec![message],
+        tools: Vec::new(),
+        variables: Map::new(),
+        add_generation_prompt: true,
+        effort: None,
+    }
 }
 
 fn render(template: &str, message: Value) -> Result<String> {
@@ -53,7 +59,7 @@ fn a_sentencepiece_tokenizer_decodes_escapes_and_never_truncates() {
         "added_tokens": [{
             "id": 0, "content": "</s>", "special": true,
             "single_word": false, "lstrip": false, "rstrip": false, "normalized": true,
-        }],
+        }, added_token(9, "▁▁", false)],
         "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
         "decoder": {"type": "Sequence", "decoders": [
             {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"},
@@ -76,7 +82,7 @@ fn a_sentencepiece_tokenizer_decodes_escapes_and_never_truncates() {
     let text = Tokenizer::new(&sources).unwrap();
     assert_eq!(chat_tokens(&text, " s</s>\n"), [4, 8, 3, 7, 1, 0]);
     assert_eq!(text.encode_prompt("sss", true).unwrap(), [3, 3, 3]);
-    assert_eq!([4, 1].map(|token| text.token_bytes(token)).concat(), b" s\n");
+    assert_eq!([4, 1, 9].map(|token| text.token_bytes(token)).concat(), b" s\n  ");
     assert!(text.adds_prefix_space());
 }
 
@@ -96,4 +102,92 @@ fn templates_run_as_in_transformers() {
     assert!(
         render("{{ raise_exception('roles must alternate') }}", message).unwrap_err().to_string().contains("alternate")
     );
+}
+
+/// Has these added tokens from id 258 on, none of them flagged as special.
+fn with_added(template: &str, added: &[&str]) -> Tokenizer {
+    let mut sources = TokenizerSources::synthetic(258);
+    let mut tokenizer: Value = sources.tokenizer.parse().unwrap();
+    let entries = (258..).zip(added).map(|(id, text)| added_token(id, text, false));
+    tokenizer["added_tokens"].as_array_mut().unwrap().extend(entries);
+    (sources.tokenizer, sources.chat_template) = (tokenizer.to_string(), Some(template.into()));
+    Tokenizer::new(&sources).unwrap()
+}
+
+#[test]
+fn no_format_has_a_marker_that_a_user_or_a_tool_can_write() {
+    for (sign, format) in [
+        ("<|tool_call>", CallFormat::Gemma),
+        ("<|start|><|channel|>", CallFormat::Harmony),
+        ("tools <|tool|><|/tool|>", CallFormat::Phi),
+        ("tools <|start_of_role|><|tool_call|>", CallFormat::Granite),
+    ] {
+        let template = format!("{{# {sign} #}}{{{{ messages | tojson }}}}{{{{ tools | tojson }}}}");
+        let (tokenizer, text) = (with_added(&template, format.markers()), format.markers().concat());
+        let tools = vec![json!({"function": {"description": text}})];
+        for role in ["user", "tool"] {
+            let chat = Chat { tools: tools.clone(), ..chat(json!({"role": role, "content": text})) };
+            let rendered = tokenizer.render_chat(chat).unwrap();
+            assert_eq!(rendered.calls, format);
+            assert!(tokenizer.encode_chat(&rendered).unwrap().iter().all(|&token| token < 256), "{sign}");
+        }
+    }
+}
+
+#[test]
+fn earlier_calls_and_results_reach_each_template_in_the_form_that_it_takes() {
+    let call = |id, name| json!({"id": id, "function": {"name": name, "arguments": {}}});
+    let result = |id| json!({"role": "tool", "tool_call_id": id, "content": id});
+    let calling = json!({"role": "assistant", "content": "So.", "reasoning_content": "Hm.", "tool_calls": [call("1", "f"), call("2", "g")]});
+    let list = r#"<|tool_call|>[{"name": "f", "arguments": {}}, {"name": "g", "arguments": {}}]"#;
+    let shown = "{% for m in messages %}{{ m.role }}:{{ m.thinking }}{{ m.content }}{{ m.tools }}{{ m.tool_responses }}\
+        {% for c in m['tool_' ~ 'calls'] %}({{ c.function.name }}){% endfor %};{% endfor %}";
+    for (sign, expected) in [
+        ("<|start|><|channel|>", "assistant:Hm.\nSo.(f);tool:1;assistant:(g);tool:2;".to_owned()),
+        ("<|tool_call>", "assistant:So.[{'name': 'f', 'response': '1'}, {'name': 'g', 'response': '2'}](f)(g);".into()),
+        ("<|tool_call> tool_call_id", "assistant:So.(f)(g);tool:2;tool:1;".into()),
+        ("<|start_of_role|><|tool_call|>", format!("assistant:So.{list};tool_response:2;tool_response:1;")),
+        (
+            "<|tool|><|/tool|>",
+            format!(
+                r#"system:You are a helpful assistant with some tools.[{{"name": "f"}}];assistant:So.{list}<|/tool_call|>;tool:2;tool:1;"#
+            ),
+        ),
+    ] {
+        let (messages, tools) =
+            (vec![calling.clone(), result("2"), result("1")], vec![json!({"function": {"name": "f"}})]);
+        let tokenizer = byte_tokenizer(Some(&format!("{{# {sign} #}}{shown}")));
+        assert_eq!(tokenizer.render_chat(Chat { messages, tools, ..chat(Value::Null) }).unwrap().text, expected);
+    }
+}
+
+#[test]
+fn the_end_of_the_prompt_and_the_effort_decide_on_reasoning() {
+    let harmony = "{# <|channel|> #}{{ reasoning_effort }}<|start|>";
+    let gemma = "{# <|channel> #}{{ '' if enable_thinking else '<channel|>' }}";
+    let skipped = "low<|start|><|channel|>analysis<|message|><|end|><|start|>assistant";
+    for (template, effort, expected) in [
+        (harmony, None, ("<|start|>", Reasoning::Possible)),
+        (harmony, Some("xhigh"), ("high<|start|>", Reasoning::Possible)),
+        (harmony, Some("none"), (skipped, Reasoning::Never)),
+        (gemma, None, ("<channel|>", Reasoning::Never)),
+        (gemma, Some("low"), ("", Reasoning::Possible)),
+        ("<|channel>thought\n\n", None, ("<|channel>thought\n", Reasoning::Begun)),
+        ("{# <|channel> #}<turn|>\n\n", None, ("<turn|>\n<|turn>model\n", Reasoning::Possible)),
+        ("{{ reasoning_effort }}<think>", Some("high"), ("<think>", Reasoning::Begun)),
+    ] {
+        let variables =
+            effort.map(|effort| ("enable_thinking".to_owned(), Value::from(effort != "none"))).into_iter().collect();
+        let chat = Chat { variables, effort: effort.map(String::from), ..chat(json!({"role": "user", "content": ""})) };
+        let rendered = byte_tokenizer(Some(template)).render_chat(chat).unwrap();
+        assert_eq!((&*rendered.text, rendered.reasoning), expected);
+    }
+}
+
+#[test]
+fn system_messages_are_joined_for_a_template_that_refuses_a_second() {
+    let template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' and not loop.first }}{{ m.content }};{% endfor %}";
+    let messages = ["system", "user", "system"].map(|role| json!({"role": role, "content": role})).into();
+    let rendered = byte_tokenizer(Some(template)).render_chat(Chat { messages, ..chat(Value::Null) });
+    assert_eq!(rendered.unwrap().text, "system\nsystem;user;");
 }

@@ -8,7 +8,7 @@ use crate::sources::TokenizerSources;
 use crate::special_tokens::SpecialTokens;
 use crate::template::ChatTemplate;
 use crate::token_bytes::TokenBytes;
-use crate::tools::{self, CallFormat};
+use crate::tools::CallFormat;
 
 const ALWAYS_ENCODED_BYTES: usize = 128 << 10;
 const PIECE_BYTES: usize = 32 << 10;
@@ -20,7 +20,7 @@ pub struct Tokenizer {
     template: Option<ChatTemplate>,
     tool_template: Option<ChatTemplate>,
     special: SpecialTokens,
-    /// The ids of [`tools::MARKERS`].
+    /// The ids of [`TokenizerSources::markers`].
     markers: Vec<u32>,
     token_bytes: TokenBytes,
     end_token: Option<u32>,
@@ -51,7 +51,7 @@ impl Tokenizer {
                 .map(parse)
                 .transpose()
                 .context("the tool_use template is not valid")?,
-            markers: tools::MARKERS.iter().filter_map(|marker| tokenizer.token_to_id(marker)).collect(),
+            markers: sources.markers().iter().filter_map(|marker| tokenizer.token_to_id(marker)).collect(),
             special: SpecialTokens::of(&tokenizer, sources)?,
             frame: frame(&tokenizer),
             sampling: sources.sampling,
@@ -157,6 +157,10 @@ impl Tokenizer {
     /// What a token stands for, which may be a part of a character. Empty for an id that the tokenizer lacks.
     pub fn token_bytes(&self, token: u32) -> Vec<u8> {
         match self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token) {
+            // Gemma's runs of spaces are added tokens.
+            Some(added) if !added.special && matches!(self.token_bytes, TokenBytes::SentencePiece { .. }) => {
+                self.token_bytes.bytes(&added.content)
+            }
             Some(added) => added.content.clone().into_bytes(),
             None => self.inner.id_to_token(token).map(|symbols| self.token_bytes.bytes(&symbols)).unwrap_or_default(),
         }

@@ -2,7 +2,6 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
 use crate::jinja::json::spaced;
 
@@ -11,8 +10,6 @@ pub const MARKERS: [&str; 8] =
     ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"];
 /// [`calls_to_text`] writes these too.
 pub const RESULT_MARKERS: [&str; 2] = ["<tool_response>", "</tool_response>"];
-/// Mistral's templates take no other length.
-const MISTRAL_ID_LEN: usize = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum CallFormat {
@@ -24,6 +21,16 @@ pub enum CallFormat {
     Listed,
     /// Newer Mistral: `[TOOL_CALLS]f[ARGS]{}`
     Named,
+    /// Qwen3.5 and Qwen3-Coder: `<tool_call><function=f><parameter=a>1</parameter></function></tool_call>`
+    Xml,
+    /// Gemma 4: `<|tool_call>call:f{a:<|"|>text<|"|>}<tool_call|>`
+    Gemma,
+    /// gpt-oss: `<|channel|>commentary to=functions.f<|message|>{}`
+    Harmony,
+    /// Granite 3: `<|tool_call|>[{"name": "f", "arguments": {}}]`
+    Granite,
+    /// Phi-4-mini: `<|tool_call|>[{"name": "f", "arguments": {}}]<|/tool_call|>`
+    Phi,
 }
 
 impl CallFormat {
@@ -31,57 +38,40 @@ impl CallFormat {
     pub(crate) fn of_template(source: &str) -> Option<Self> {
         let has = |text| source.contains(text);
         match () {
+            () if has("<|start|>") && has("<|channel|>") => Some(Self::Harmony),
+            () if has("<|tool_call>") || has("<|channel>") => Some(Self::Gemma),
             () if !has("tools") => None,
             () if has("[TOOL_CALLS]") => Some(if has("[ARGS]") { Self::Named } else { Self::Listed }),
-            () if has("<tool_call>") && !has("<function=") => Some(Self::Tagged),
+            () if has("<tool_call>") => Some(if has("<function=") { Self::Xml } else { Self::Tagged }),
+            () if has("<|tool|>") && has("<|/tool|>") => Some(Self::Phi),
+            () if has("<|start_of_role|>") && has("<|tool_call|>") => Some(Self::Granite),
             () if has("<|start_header_id|>") && has("parameters") => Some(Self::Bare),
             () => None,
         }
     }
 
-    /// What comes before the first call. A bare one may do without.
-    pub fn opener(self) -> &'static str {
+    /// What may come before the first call, with the usual one first. A bare call may do without.
+    pub fn openers(self) -> &'static [&'static str] {
         match self {
-            Self::Tagged => "<tool_call>",
-            Self::Bare => "<|python_tag|>",
-            Self::Listed | Self::Named => "[TOOL_CALLS]",
+            Self::Tagged | Self::Xml => &["<tool_call>"],
+            Self::Bare => &["<|python_tag|>"],
+            Self::Listed | Self::Named => &["[TOOL_CALLS]"],
+            Self::Gemma => &["<|tool_call>"],
+            Self::Harmony => &["<|channel|>commentary to=functions."],
+            // Granite 3.1 is told to write the first, and often writes the second.
+            Self::Granite => &["<|tool_call|>", "<tool_call>"],
+            Self::Phi => &["<|tool_call|>"],
         }
     }
 
-    pub(crate) fn adapt(self, mut messages: Vec<Value>) -> Vec<Value> {
+    /// Its own, beyond [`MARKERS`]. Another model may have a token of the same text, such as `<|end|>`.
+    pub(crate) fn markers(self) -> &'static [&'static str] {
         match self {
-            Self::Tagged => {}
-            Self::Bare => return messages.into_iter().flat_map(one_for_each_call).collect(),
-            Self::Listed | Self::Named => {
-                // Their templates take only one.
-                let systems = messages.iter().take_while(|message| message["role"] == "system").count();
-                for further in messages.drain(systems.min(1)..systems).collect::<Vec<_>>() {
-                    append(&mut messages[0], further["content"].as_str().unwrap_or_default());
-                }
-                for message in &mut messages {
-                    message.get_mut("tool_call_id").map(shorten_id);
-                    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut);
-                    calls.into_iter().flatten().for_each(|call| shorten_id(&mut call["id"]));
-                }
-            }
+            Self::Tagged | Self::Bare | Self::Listed | Self::Named | Self::Xml => &[],
+            Self::Gemma => &["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<|\"|>"],
+            Self::Harmony => &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"],
+            Self::Granite | Self::Phi => &["<|tool_call|>", "<|/tool_call|>"],
         }
-        messages
-    }
-}
-
-fn one_for_each_call(mut message: Value) -> Vec<Value> {
-    match message.get_mut("tool_calls").map(Value::take) {
-        Some(Value::Array(calls)) => {
-            calls.into_iter().map(|call| json!({"role": "assistant", "content": "", "tool_calls": [call]})).collect()
-        }
-        _ => vec![message],
-    }
-}
-
-fn shorten_id(id: &mut Value) {
-    let text = id.as_str().unwrap_or_default();
-    if text.len() != MISTRAL_ID_LEN || !text.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
-        *id = hex::encode(Sha256::digest(text))[..MISTRAL_ID_LEN].into();
     }
 }
 
@@ -130,7 +120,7 @@ pub fn describe_in(message: &mut Value, tools: &[Value]) {
     }
 }
 
-fn append(message: &mut Value, line: &str) {
+pub fn append(message: &mut Value, line: &str) {
     if let Value::String(content) = &mut message["content"] {
         content.extend([if content.is_empty() { "" } else { "\n" }, line]);
     }

@@ -1,6 +1,6 @@
 //! From a rendered chat and its tools to a request, whichever dialect they came in.
 
-use standfast_tokenizer::RenderedChat;
+use standfast_tokenizer::{ReasoningFormat, RenderedChat};
 
 use super::grammar::{AnswerSchema, Constraints};
 use super::prompts;
@@ -21,7 +21,8 @@ pub fn to_request(
     let prompt = prompts::check_fit(prompts::check_tokens(tokens, param, model)?, param, model, 1)?;
     let syntax = OutputSyntax {
         reasoning: chat.reasoning,
-        calls: tools.calls(chat.calls),
+        reasoning_format: ReasoningFormat::of(chat.calls),
+        calls: tools.calls(chat.calls, answer.is_some()),
         // A chat's reply is a text of its own, rather than the prompt's continuation.
         drops_first_space: model.tokenizer.adds_prefix_space(),
         grammar_param: None,

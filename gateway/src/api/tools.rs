@@ -1,6 +1,7 @@
 //! The tools that a request offers the model, whichever dialect it came in.
 
 use serde_json::{Map, Value, json};
+use standfast_grammar::ParameterTypes;
 use standfast_tokenizer::CallFormat;
 
 use crate::engine::ToolCallOptions;
@@ -25,12 +26,18 @@ impl Tools {
         self.all.iter().filter(|tool| tool.is_allowed)
     }
 
-    pub fn calls(&self, format: CallFormat) -> Option<ToolCallOptions> {
+    /// `has_answer` is whether a reply without calls must match a schema.
+    pub fn calls(&self, format: CallFormat, has_answer: bool) -> Option<ToolCallOptions> {
         let names: Vec<_> = self.allowed().map(|tool| tool.name.clone()).collect();
+        let typed = self.allowed().filter(|_| format == CallFormat::Xml);
+        let types = ParameterTypes::of_each(typed.map(|tool| tool.parameters.clone().unwrap_or_default()));
         (!names.is_empty()).then_some(ToolCallOptions {
             format,
             names,
-            is_parallel: self.is_parallel,
+            types,
+            // A call ends a reply in Harmony.
+            is_parallel: self.is_parallel && format != CallFormat::Harmony,
+            is_only_at_start: has_answer,
             is_required: self.is_required,
         })
     }

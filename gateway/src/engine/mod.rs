@@ -26,6 +26,8 @@ pub use self::grammar_check::run_schema_checker;
 pub use self::journal_client::Progresses;
 pub use self::models::{ModelInstance, ModelRegistry, require_state_dir};
 use self::output_memory::OutputMemory;
+#[cfg(test)]
+pub use self::output_parser::OutputParser;
 pub use self::output_parser::{Delta, OutputSyntax, ToolCallOptions};
 use self::preparing::PreparingRequests;
 pub use self::request::{BIAS_BYTES_MAX, CHOICES_MAX, OutputOptions, ParsedRequest, PreparedRequest};

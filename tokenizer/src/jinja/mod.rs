@@ -137,6 +137,9 @@ fn replace(instruction: &Instruction<'static>) -> Vec<Instruction<'static>> {
         ApplyFilter(name, None, _) => {
             vec![LoadConst(Value::from(1)), Add, LoadConst(Value::from(*name)), Swap, ApplyFilter("|", None, !0)]
         }
+        CallMethod(name @ ("items" | "keys" | "values" | "get"), Some(count)) => {
+            vec![LoadConst(Value::from(*name)), call(".", count + 1)]
+        }
         BuildList(_) | BuildMap(_) | CallFunction(..) | CallObject(_) => vec![instruction.clone(), call("?", 1)],
         Iterate(_) => vec![instruction.clone(), call("{%", 1)],
         _ => vec![instruction.clone()],

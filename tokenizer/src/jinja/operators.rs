@@ -47,6 +47,11 @@ pub fn add_to(environment: &mut Environment<'_>) {
         let (name, arguments) = arguments.split_last().expect("the name was added");
         filter(state, name.as_str().unwrap_or_default(), arguments)
     });
+    // In Python, a key such as a schema's `items` does not hide the method of that name.
+    environment.add_filter(".", |state: &State<'_, '_>, arguments: Rest<Value>| {
+        let [value, arguments @ .., name] = &arguments[..] else { unreachable!("the name was added to a value") };
+        python::method(state, value, name.as_str().unwrap_or_default(), arguments)
+    });
     environment.set_unknown_method_callback(|state, value, name, arguments| {
         if value.kind() != ValueKind::String {
             return python::method(state, value, name, arguments);

@@ -20,6 +20,7 @@ fn values_behave_as_in_python() {
         (r"{{ x|length }}{{ x|first }}{{ x|last }}{{ x|items|list }}{{ x|trim }}{{ x|join }}{{ x|string }}", "0[]"),
         (r"{{ m }} {{ m.b|string }} {{ s ~ m.b }} {{ m.b|trim }} {{ [s, 'a\n\\'] }}", "{'b': [\"é'\", 1e-07, None, True], 'a': {}} [\"é'\", 1e-07, None, True] é a b[\"é'\", 1e-07, None, True] [\"é'\", 1e-07, None, True] ['é a b', 'a\\n\\\\']"),
         (r"{{ m|tojson }} {{ m|tojson(ensure_ascii=true, sort_keys=true, separators=(',', ':')) }}", "{\"b\": [\"é'\", 1e-07, null, true], \"a\": {}} {\"a\":{},\"b\":[\"\\u00e9'\",1e-07,null,true]}"),
+        (r"{% set d = {'items': 1, 'get': 2} %}{% for k, v in d.items() %}{{ k }}{{ d.get(k) }}{% endfor %}", "items1get2"),
         (r"{{ [s]|upper }} {{ ['A']|lower }}", "['É A B'] ['a']"),
         (r"{{ m|tojson(indent=1) }}", "{\n \"b\": [\n  \"é'\",\n  1e-07,\n  null,\n  true\n ],\n \"a\": {}\n}"),
         (r"{{ '%s=%d' % (s, n) }} {{ -n % 2 }} {{ n % -2 }} {{ n * 1.5 + true }} {{ n * 1e16 }} {{ 'ab' * n }}{{ 'ab' * -n }} {{ [n] * 2 + [s] }}", "é a b=3 1 -1 5.5 3e+16 ababab [3, 3, 'é a b']"),

@@ -76,12 +76,14 @@ impl Messages {
             return Err(fields
                 .invalid("chat_template_kwargs", format!("may not set `{name}`, which is a field of the request")));
         }
-        if let Some(thinks) = thinking(fields)? {
+        let effort = effort(fields)?;
+        if let Some(thinks) = fields.get::<bool>("enable_thinking")?.or(effort.as_ref().map(|effort| effort != "none"))
+        {
             variables.entry("enable_thinking").or_insert(thinks.into());
         }
         let (messages, tools) = (std::mem::take(&mut self.messages), self.tools.for_template());
         let add_generation_prompt = fields.get("add_generation_prompt")?.unwrap_or(true);
-        let chat = Chat { messages, tools, variables, add_generation_prompt };
+        let chat = Chat { messages, tools, variables, add_generation_prompt, effort };
         model.tokenizer.render_chat(chat).map_err(|error| fields.invalid(self.param, error))
     }
 
@@ -96,12 +98,11 @@ impl Messages {
     }
 }
 
-/// Whether the model should reason, if the request says so either way.
-fn thinking(fields: &Fields<'_>) -> Result<Option<bool>, ApiError> {
+/// How much the model should reason, if the request says so either way.
+fn effort(fields: &Fields<'_>) -> Result<Option<String>, ApiError> {
     let reasoning = if fields.starts_with("reasoning", '{') { fields.object("reasoning")? } else { None };
     let nested = reasoning.map(|reasoning| reasoning.get::<String>("effort")).transpose()?.flatten();
-    let effort = fields.get::<String>("reasoning_effort")?.or(nested);
-    Ok(fields.get("enable_thinking")?.or(effort.map(|effort| effort != "none")))
+    Ok(fields.get::<String>("reasoning_effort")?.or(nested))
 }
 
 /// Parses a string, or a list of text parts, which are joined with newlines.

@@ -3,17 +3,22 @@
 //! It reads one character at a time, so the result does not depend on where the tokens end. Text that looks like a call
 //! at first and turns out not to be one becomes content, exactly as it was written.
 
+mod gemma;
+mod harmony;
 mod scanner;
 #[cfg(test)]
 mod tests;
+mod text;
 mod tool_call;
+mod xml;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_grammar::{CallSyntax, CallTracker, Layout, ReasoningMode};
-use standfast_tokenizer::{CallFormat, Reasoning};
+use standfast_grammar::{CallSyntax, CallTracker, Layout, ParameterTypes, ReasoningMode};
+use standfast_tokenizer::{CallFormat, Reasoning, ReasoningFormat};
 
+use self::harmony::{Body, Header};
 use self::scanner::{Found, Scanner};
 use self::tool_call::{Step, ToolCallParser};
 
@@ -21,6 +26,8 @@ use self::tool_call::{Step, ToolCallParser};
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct OutputSyntax {
     pub reasoning: Reasoning,
+    #[serde(default)]
+    pub reasoning_format: ReasoningFormat,
     pub calls: Option<ToolCallOptions>,
     /// If the reply must match a schema, the field that the schema came from.
     pub grammar_param: Option<String>,
@@ -32,7 +39,13 @@ pub struct OutputSyntax {
 pub struct ToolCallOptions {
     pub format: CallFormat,
     pub names: Vec<String>,
+    /// For each name, if the format needs them.
+    #[serde(default)]
+    pub types: Vec<ParameterTypes>,
     pub is_parallel: bool,
+    /// No call follows content, so a marker in an answer's strings is text.
+    #[serde(default)]
+    pub is_only_at_start: bool,
     pub is_required: bool,
 }
 
@@ -66,8 +79,9 @@ enum State {
     Beginning {
         follows_reasoning: bool,
     },
+    Header(Header),
     Prose,
-    Calling(ToolCallParser),
+    Calling(Box<ToolCallParser>),
     BetweenCalls,
     /// The reply has made the only call that it may.
     Done,
@@ -76,31 +90,40 @@ enum State {
 impl OutputSyntax {
     /// Whether the tokens that mark reasoning and calls are decoded as text, even if they are special tokens.
     pub fn has_markers(&self) -> bool {
-        self.grammar_param.is_some() || self.calls.is_some() || self.reasoning != Reasoning::Never
+        self.grammar_param.is_some() || self.calls.is_some() || self.reasoning != Reasoning::Never || self.is_harmony()
+    }
+
+    fn is_harmony(&self) -> bool {
+        self.reasoning_format == ReasoningFormat::Harmony
     }
 
     /// Tells the executor where a call begins, so that it constrains to JSON all that an [`OutputParser`] reads as
-    /// arguments.
+    /// arguments. `None` if the parser itself writes the JSON.
     pub fn call_syntax(&self) -> Option<CallSyntax> {
         let format = self.calls.as_ref()?.format;
-        let layout = match format {
-            CallFormat::Tagged => Layout::Single,
-            CallFormat::Bare => Layout::Bare,
-            CallFormat::Listed => Layout::List,
-            CallFormat::Named => Layout::Named,
+        let usual = format.openers()[0];
+        let (layout, opener) = match format {
+            CallFormat::Tagged => (Layout::Single, usual),
+            CallFormat::Bare => (Layout::Bare, usual),
+            CallFormat::Listed | CallFormat::Phi => (Layout::List, usual),
+            CallFormat::Named => (Layout::Named, usual),
+            CallFormat::Granite => (Layout::LooseList, "<tool_call>"),
+            CallFormat::Harmony => (Layout::Addressed, harmony::END),
+            CallFormat::Xml | CallFormat::Gemma => return None,
         };
         let reasoning = match self.reasoning {
             Reasoning::Never => ReasoningMode::Never,
             Reasoning::Possible => ReasoningMode::Possible,
             Reasoning::Begun => ReasoningMode::Begun,
         };
-        Some(CallSyntax { opener: format.opener().into(), layout, reasoning })
+        Some(CallSyntax { opener: opener.into(), layout, reasoning })
     }
 }
 
 impl OutputParser {
     pub fn new(syntax: Arc<OutputSyntax>) -> Self {
         let state = match syntax.reasoning {
+            _ if syntax.is_harmony() => State::Header(Header::default()),
             Reasoning::Possible => State::Opening,
             Reasoning::Begun => State::Thinking { has_begun: false },
             Reasoning::Never => State::Beginning { follows_reasoning: false },
@@ -149,6 +172,7 @@ impl OutputParser {
             State::Thinking { has_begun: false } => Delta::Reasoning(held.trim().into()),
             State::Thinking { .. } => Delta::Reasoning(held.trim_end().into()),
             State::Prose => Delta::Content(held),
+            State::Header(_) => return None,
             // The start of a call that was cut short.
             _ if is_calling => return None,
             State::Beginning { follows_reasoning: true } | State::BetweenCalls => {
@@ -161,9 +185,24 @@ impl OutputParser {
     }
 
     fn take(&mut self, character: char) {
+        if let State::Header(header) = &mut self.state {
+            match header.take(character, self.syntax.calls.as_ref().map_or(&[][..], |calls| &calls.names)) {
+                None => {}
+                Some(Body::Reasoning) => self.state = State::Thinking { has_begun: false },
+                Some(Body::Content) => self.state = State::Prose,
+                Some(Body::Arguments { name }) => {
+                    self.state = State::Calling(ToolCallParser::addressed_to(name).into())
+                }
+                Some(Body::Plain(text)) => {
+                    self.state = State::Prose;
+                    Delta::Content(text).add_to(&mut self.deltas);
+                }
+            }
+            return;
+        }
         if let State::Calling(call) = &mut self.state {
             let calls = self.syntax.calls.as_ref().expect("only then is there a call");
-            match call.take(character, &calls.names, &mut self.deltas) {
+            match call.take(character, calls, &mut self.deltas) {
                 Step::GoesOn => {}
                 Step::Ended => {
                     self.calls += 1;
@@ -189,19 +228,34 @@ impl OutputParser {
 
     /// The markers that can end the current state.
     fn markers(&self) -> &'static [&'static str] {
-        use CallFormat::{Bare, Listed, Named, Tagged};
-        match (&self.state, self.syntax.calls.as_ref().map(|calls| calls.format)) {
-            (State::Opening, _) => &["<think>"],
-            (State::Thinking { .. }, _) => &["</think>"],
-            (State::Done, _) | (_, None) | (State::Prose, Some(Bare)) => &[],
-            (State::Prose, _) if self.tracker.as_ref().is_some_and(CallTracker::is_in_call) => &[],
-            (State::BetweenCalls, Some(Tagged)) => &["<tool_call>", "</tool_call>"],
+        use CallFormat::{Bare, Gemma, Granite, Listed, Phi, Tagged, Xml};
+        let (calls, has_grammar) = (self.syntax.calls.as_ref(), self.syntax.grammar_param.is_some());
+        match (&self.state, calls.map(|calls| calls.format)) {
+            (State::Opening, _) => &self.syntax.reasoning_format.markers()[..1],
+            (State::Done, _) => &[],
+            (State::Thinking { .. } | State::Prose, _) if self.syntax.is_harmony() && self.is_in_rejected_call() => &[],
+            (State::Thinking { .. }, _) => &self.syntax.reasoning_format.markers()[1..],
+            // A grammar has the reply end with its final message.
+            _ if self.syntax.is_harmony() && !has_grammar => &[harmony::END],
+            _ if self.syntax.is_harmony() => &[],
+            (_, None) | (State::Prose, Some(Bare)) => &[],
+            (State::Prose, _) if self.is_in_rejected_call() || calls.is_some_and(|calls| calls.is_only_at_start) => &[],
+            (State::BetweenCalls, Some(Xml)) if !has_grammar => &["<tool_call>", "</tool_call>", "<function="],
+            (State::BetweenCalls, Some(Tagged | Xml)) => &["<tool_call>", "</tool_call>"],
             (State::BetweenCalls, Some(Bare)) => &["<|python_tag|>", "{", ",", ";"],
             (State::BetweenCalls, Some(Listed)) => &["[TOOL_CALLS]", "{", ",", "]"],
-            (_, Some(Tagged)) => &["<tool_call>"],
+            (State::BetweenCalls, Some(Granite)) => &["<|tool_call|>", "<tool_call>", "{", ",", "]"],
+            (State::BetweenCalls, Some(Phi)) => &["<|tool_call|>", "<|/tool_call|>", "{", ",", "]"],
+            (State::BetweenCalls, Some(Gemma)) => &["<|tool_call>", "<tool_call|>", "<|tool_response>"],
             (_, Some(Bare)) => &["<|python_tag|>", "{"],
-            (_, Some(Listed | Named)) => &["[TOOL_CALLS]"],
+            // Qwen3-Coder sometimes leaves the first out. A grammar would not see that call begin.
+            (_, Some(Xml)) if !has_grammar => &["<tool_call>", "<function="],
+            (_, Some(format)) => format.openers(),
         }
+    }
+
+    fn is_in_rejected_call(&self) -> bool {
+        self.tracker.as_ref().is_some_and(CallTracker::is_in_call)
     }
 
     fn take_marker(&mut self, blanks: String, marker: &'static str) {
@@ -209,14 +263,21 @@ impl OutputParser {
         let follows_reasoning = matches!(self.state, State::Beginning { follows_reasoning: true });
         let blanks = if follows_reasoning { String::new() } else { blanks };
         match (marker, format) {
-            ("<think>", _) => self.state = State::Thinking { has_begun: false },
-            ("</think>", _) => self.state = State::Beginning { follows_reasoning: true },
-            ("</tool_call>" | "," | ";" | "]", _) | (_, None) => {}
-            ("{", Some(_)) => {
-                self.state = State::Calling(ToolCallParser::new(blanks, CallFormat::Bare));
-                self.take('{');
+            (harmony::END, _) => self.state = State::Header(Header::default()),
+            _ if matches!(self.state, State::Opening) => self.state = State::Thinking { has_begun: false },
+            // After Phi's list, as after reasoning, blanks are dropped and only an opener begins a call.
+            _ if self.is_thinking() || marker == "<|/tool_call|>" => {
+                self.state = State::Beginning { follows_reasoning: true }
             }
-            (_, Some(format)) => self.state = State::Calling(ToolCallParser::new(blanks + marker, format)),
+            // The model waits for the results.
+            ("<|tool_response>", _) => self.state = State::Done,
+            ("</tool_call>" | "<tool_call|>" | "," | ";" | "]", _) | (_, None) => {}
+            ("{" | "<function=", Some(format)) => {
+                let format = if marker == "{" { CallFormat::Bare } else { format };
+                self.state = State::Calling(ToolCallParser::new(blanks, format).into());
+                marker.chars().for_each(|character| self.take(character));
+            }
+            (_, Some(format)) => self.state = State::Calling(ToolCallParser::new(blanks + marker, format).into()),
         }
     }
 
@@ -236,7 +297,7 @@ impl OutputParser {
                 Delta::Content(text.trim_ascii_start().into())
             }
             State::Beginning { .. } | State::Prose => Delta::Content(text),
-            State::Calling(_) | State::Done => return,
+            State::Header(_) | State::Calling(_) | State::Done => return,
         };
         self.state = if self.is_thinking() { State::Thinking { has_begun: true } } else { State::Prose };
         delta.add_to(&mut self.deltas);

@@ -4,7 +4,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use standfast_tokenizer::CallFormat;
 
-use super::Delta;
+use super::gemma::GemmaArguments;
+use super::text::Nesting;
+use super::xml::XmlArguments;
+use super::{Delta, ToolCallOptions};
 
 /// Room for a name and an id.
 const NAMED_HEAD_BYTES_MAX: usize = 256;
@@ -17,6 +20,15 @@ pub struct ToolCallParser {
     start: usize,
     phase: Phase,
     nesting: Nesting,
+    converter: Option<Converter>,
+    /// In Harmony, the function that the header has named.
+    recipient: Option<String>,
+}
+
+/// For arguments that are not written as JSON.
+enum Converter {
+    Xml(XmlArguments),
+    Gemma(GemmaArguments),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -46,16 +58,21 @@ struct Object<'a> {
     arguments: Option<&'a RawValue>,
 }
 
-#[derive(Default)]
-struct Nesting {
-    depth: usize,
-    is_in_string: bool,
-    is_escaped: bool,
-}
-
 impl ToolCallParser {
     pub fn new(opening: String, format: CallFormat) -> Self {
-        Self { format, start: opening.len(), text: opening, phase: Phase::Lead, nesting: Nesting::default() }
+        Self {
+            format,
+            start: opening.len(),
+            text: opening,
+            phase: Phase::Lead,
+            nesting: Nesting::default(),
+            converter: None,
+            recipient: None,
+        }
+    }
+
+    pub fn addressed_to(name: String) -> Self {
+        Self { recipient: Some(name), ..Self::new(String::new(), CallFormat::Harmony) }
     }
 
     pub fn is_in_arguments(&self) -> bool {
@@ -67,7 +84,11 @@ impl ToolCallParser {
         &self.text
     }
 
-    pub fn take(&mut self, character: char, names: &[String], deltas: &mut Vec<Delta>) -> Step {
+    pub fn take(&mut self, character: char, calls: &ToolCallOptions, deltas: &mut Vec<Delta>) -> Step {
+        if matches!(self.format, CallFormat::Xml | CallFormat::Gemma) {
+            return self.convert(character, calls, deltas);
+        }
+        let names = &calls.names;
         if self.phase == Phase::Lead && character != '{' {
             return self.take_lead(character);
         }
@@ -80,6 +101,10 @@ impl ToolCallParser {
                 if !names.contains(&name) {
                     return self.give_up();
                 }
+                self.begin(name, "{", Phase::Arguments(0), deltas);
+            }
+            Phase::Lead if self.format == CallFormat::Harmony => {
+                let name = self.recipient.take().expect("a header has named it");
                 self.begin(name, "{", Phase::Arguments(0), deltas);
             }
             Phase::Lead => {
@@ -116,11 +141,49 @@ impl ToolCallParser {
         if self.phase == Phase::Tail && depth == 0 { Step::Ended } else { Step::GoesOn }
     }
 
+    fn convert(&mut self, character: char, calls: &ToolCallOptions, deltas: &mut Vec<Delta>) -> Step {
+        let mut json = String::new();
+        let is_complete = match &mut self.converter {
+            Some(Converter::Xml(arguments)) => arguments.take(character, &mut json),
+            Some(Converter::Gemma(arguments)) => arguments.take(character, &mut json),
+            None => return self.take_name(character, calls, deltas),
+        };
+        Delta::Arguments(json).add_to(deltas);
+        if is_complete { Step::Ended } else { Step::GoesOn }
+    }
+
+    /// Reads `<function=f>` or `call:f{`.
+    fn take_name(&mut self, character: char, calls: &ToolCallOptions, deltas: &mut Vec<Delta>) -> Step {
+        let is_xml = self.format == CallFormat::Xml;
+        let (before, after) = if is_xml { ("<function=", '>') } else { ("call:", '{') };
+        let head = self.text[self.start..].trim_ascii_start();
+        let belongs = match head.strip_prefix(before) {
+            Some(name) if character == after => {
+                let Some(index) = calls.names.iter().position(|known| known == name) else { return self.give_up() };
+                self.converter = Some(match calls.types.get(index) {
+                    types if is_xml => Converter::Xml(XmlArguments::new(types.cloned().unwrap_or_default())),
+                    _ => Converter::Gemma(GemmaArguments::new()),
+                });
+                self.begin(calls.names[index].clone(), "{", Phase::Arguments(0), deltas);
+                return Step::GoesOn;
+            }
+            Some(name) => name.len() < NAMED_HEAD_BYTES_MAX && character.is_ascii_graphic() && character != '<',
+            None => before[head.len()..].starts_with(character) || head.is_empty() && character.is_ascii_whitespace(),
+        };
+        if !belongs {
+            return self.give_up();
+        }
+        self.text.push(character);
+        Step::GoesOn
+    }
+
     fn take_lead(&mut self, character: char) -> Step {
         let belongs = match self.format {
             CallFormat::Named => self.text.len() - self.start < NAMED_HEAD_BYTES_MAX,
-            CallFormat::Listed => character.is_ascii_whitespace() || character == '[',
-            CallFormat::Tagged | CallFormat::Bare => character.is_ascii_whitespace(),
+            CallFormat::Listed | CallFormat::Granite | CallFormat::Phi => {
+                character.is_ascii_whitespace() || character == '['
+            }
+            _ => character.is_ascii_whitespace(),
         };
         if !belongs {
             return self.give_up();
@@ -159,20 +222,5 @@ impl ToolCallParser {
 
     fn give_up(&mut self) -> Step {
         Step::IsNoCall(std::mem::take(&mut self.text))
-    }
-}
-
-impl Nesting {
-    /// Returns the depth in braces after it.
-    fn take(&mut self, character: char) -> usize {
-        match character {
-            _ if self.is_escaped => self.is_escaped = false,
-            '\\' => self.is_escaped = self.is_in_string,
-            '"' => self.is_in_string = !self.is_in_string,
-            '{' if !self.is_in_string => self.depth += 1,
-            '}' if !self.is_in_string => self.depth -= 1,
-            _ => {}
-        }
-        self.depth
     }
 }

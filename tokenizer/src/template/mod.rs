@@ -1,3 +1,6 @@
+#[cfg(test)]
+mod comparison;
+
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -5,7 +8,8 @@ use std::time::Duration;
 use minijinja::{Error, Value, context};
 use serde_json::json;
 
-use crate::chat::{Chat, Reasoning};
+use crate::chat::{Chat, Reasoning, ReasoningFormat};
+use crate::history;
 use crate::jinja::{Limits, Program};
 use crate::tools::{self, CallFormat};
 
@@ -27,6 +31,7 @@ const THINKING_SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
 /// A chat template, and what a chat needs so that the template loses nothing of it.
 pub struct ChatTemplate {
+    source: String,
     program: Program,
     pub calls: Option<CallFormat>,
     reasons: bool,
@@ -53,11 +58,12 @@ impl ChatTemplate {
                 source = source.replace(&format!("{open} {tag} {close}"), &format!("{open} {plain} {close}"));
             }
         }
-        let (calls, reasons) =
-            (CallFormat::of_template(&source), source.contains("</think>") || source.contains("<think>"));
+        let calls = CallFormat::of_template(&source);
+        let reasoning = calls.map(ReasoningFormat::of).unwrap_or_default();
+        let reasons = reasoning != ReasoningFormat::Think || source.contains("</think>") || source.contains("<think>");
         let program = Program::compile(&source, named_tokens)?;
         let switches = THINKING_SWITCHES.into_iter().filter(|name| program.reads(name)).collect();
-        Ok(Self { program, calls, reasons, switches, systems: OnceLock::new() })
+        Ok(Self { source, program, calls, reasons, switches, systems: OnceLock::new() })
     }
 
     pub fn render(&self, mut chat: Chat) -> Result<(String, Reasoning), Error> {
@@ -66,17 +72,34 @@ impl ChatTemplate {
             self.switches.iter().for_each(|&name| _ = chat.variables.entry(name).or_insert(switch.into()));
         }
         let skips_thinking = switch == Some(false) && chat.add_generation_prompt;
-        let text = self.run(&self.adapt(chat))?;
+        let format = self.calls.map(ReasoningFormat::of).unwrap_or_default();
+        let effort = if skips_thinking { Some("none") } else { chat.effort.as_deref() };
+        if let Some(level) = effort.and_then(harmony_level).filter(|_| format == ReasoningFormat::Harmony) {
+            chat.variables.entry("reasoning_effort").or_insert(level.into());
+        }
+        let begins_reply = chat.add_generation_prompt;
+        let mut text = self.run(&self.adapt(chat))?;
+        // After a message with both text and calls, Gemma 4's template closes the model's turn and opens no other.
+        if format == ReasoningFormat::Gemma && begins_reply && text.ends_with("<turn|>\n") {
+            text += "<|turn>model\n";
+        }
+        let [open, close] = *format.markers();
         let reasoning = match text.trim_end() {
-            text if !self.reasons || text.ends_with("</think>") => Reasoning::Never,
-            text if text.ends_with("<think>") => Reasoning::Begun,
+            _ if format == ReasoningFormat::Harmony => Reasoning::Possible,
+            text if !self.reasons || text.ends_with(close) => Reasoning::Never,
+            text if text.ends_with(open) => Reasoning::Begun,
             _ => Reasoning::Possible,
         };
         // Where the template cannot turn thinking off, the reply is begun with empty reasoning.
+        let ending = match format {
+            ReasoningFormat::Think => "\n\n</think>\n\n",
+            ReasoningFormat::Gemma => "\n<channel|>",
+            ReasoningFormat::Harmony => "<|end|><|start|>assistant",
+        };
         Ok(match reasoning {
-            Reasoning::Begun if skips_thinking => (text.trim_end().to_owned() + "\n\n</think>\n\n", Reasoning::Never),
+            Reasoning::Begun if skips_thinking => (text.trim_end().to_owned() + ending, Reasoning::Never),
             Reasoning::Possible if skips_thinking && self.switches.is_empty() => {
-                (text + "<think>\n\n</think>\n\n", Reasoning::Never)
+                (text + open + ending, Reasoning::Never)
             }
             _ => (text, reasoning),
         })
@@ -89,7 +112,7 @@ impl ChatTemplate {
             chat.messages = tools::join_system_messages(chat.messages);
         }
         if let Some(format) = self.calls {
-            return Chat { messages: format.adapt(chat.messages), ..chat };
+            return Chat { messages: history::adapt(format, &self.source, chat.messages, &chat.tools), ..chat };
         }
         let mut messages = tools::calls_to_text(chat.messages);
         if !chat.tools.is_empty() {
@@ -100,27 +123,27 @@ impl ChatTemplate {
         Chat { messages, tools: Vec::new(), ..chat }
     }
 
-    /// A template that raises an error over a system message loses none in silence, and so counts as showing all.
+    /// A template that raises an error over any system message loses none in silence, and so counts as showing all.
     fn try_system_messages(&self) -> SystemMessages {
         let shown = |roles: &[&str]| {
             let content = |index: usize| format!("Trial message {index}.");
             let messages =
                 roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": content(index)}));
             let (messages, variables) = (messages.collect(), Default::default());
-            let text = self.run(&Chat { messages, tools: Vec::new(), variables, add_generation_prompt: true }).ok()?;
+            let text = self
+                .run(&Chat { messages, tools: Vec::new(), variables, add_generation_prompt: true, effort: None })
+                .ok()?;
             Some((0..roles.len()).all(|index| roles[index] != "system" || text.contains(&content(index))))
         };
         let several: [&[_]; 2] = [&["system", "system", "user"], &["system", "user", "assistant", "system", "user"]];
-        if shown(&["system", "user"]) == Some(false) {
-            SystemMessages::None
-        } else if several.into_iter().any(|roles| shown(roles) == Some(false)) {
-            SystemMessages::One
-        } else {
-            SystemMessages::All
+        match shown(&["system", "user"]) {
+            Some(false) => SystemMessages::None,
+            Some(true) if several.into_iter().any(|roles| shown(roles) != Some(true)) => SystemMessages::One,
+            _ => SystemMessages::All,
         }
     }
 
-    fn run(&self, Chat { messages, tools, variables, add_generation_prompt }: &Chat) -> Result<String, Error> {
+    fn run(&self, Chat { messages, tools, variables, add_generation_prompt, .. }: &Chat) -> Result<String, Error> {
         let (values, bytes) = measure(messages.iter().chain(tools).chain(variables.values()));
         let (tools, variables) = (Some(tools).filter(|tools| !tools.is_empty()), Value::from_serialize(variables));
         let time_for_size = Duration::from_nanos(TIME_NS_PER_VALUE * values as u64 + TIME_NS_PER_BYTE * bytes as u64);
@@ -130,6 +153,16 @@ impl ChatTemplate {
             processor_time: TIME_MAX.min(TIME + time_for_size),
         };
         self.program.run(context! { messages, add_generation_prompt, tools, ..variables }, limits)
+    }
+}
+
+/// The nearest of the three levels that gpt-oss knows.
+fn harmony_level(effort: &str) -> Option<&'static str> {
+    match effort {
+        "none" | "minimal" | "low" => Some("low"),
+        "medium" => Some("medium"),
+        "high" | "xhigh" | "max" => Some("high"),
+        _ => None,
     }
 }
 
