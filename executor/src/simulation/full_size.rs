@@ -229,7 +229,7 @@ fn soak_the_hosts_time_between_steps_and_in_a_takeover() {
         }
     }
     let windows = Paging { window_groups: 5, window_runs: 32, ..Paging::PLAIN };
-    for paging in [Paging::PLAIN, windows, Paging { state_pages: 75, ..Paging::PLAIN }] {
+    for paging in [Paging::PLAIN, windows, Paging { state_pages: 48, ..Paging::PLAIN }] {
         let gpu = Gpu::with(paging);
         let mut engine = gpu.take_over();
         for _ in 0..2 {

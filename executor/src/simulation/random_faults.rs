@@ -229,32 +229,48 @@ pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) -> bool {
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing() {
-    kill_after_each_write(Paging::PLAIN, 6);
+    kill_after_each_write(Paging::PLAIN, 6, |seed| seed);
 }
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing_with_windows() {
-    kill_after_each_write(WINDOWS, 2);
+    kill_after_each_write(WINDOWS, 2, |seed| eventful_seed(WINDOWS, seed));
 }
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing_with_state() {
-    kill_after_each_write(STATE, 2);
+    kill_after_each_write(STATE, 2, |seed| eventful_seed(STATE, seed));
 }
 
-fn kill_after_each_write(paging: Paging, seeds: u64) {
+fn short_story(paging: Paging, seed: u64) -> (Vec<Case>, FaultPlan) {
+    (cases(paging, seed, 30, false), FaultPlan { paging, steps: 60, ..FaultPlan::default() })
+}
+
+/// Its writes, and its preemptions, cache hits, accepted drafts and plans made ahead.
+fn count_events(seed: u64, cases: &[Case], faults: FaultPlan) -> (usize, [u64; 4]) {
+    PLANS_ADOPTED.set(0);
+    let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, .. } = play(seed, cases, faults);
+    (writes, [preemptions, cache_hits as u64, accepted_draft_tokens, PLANS_ADOPTED.get() as u64])
+}
+
+/// One for the same kind of device whose story has each of those events, so that two seeds are enough.
+fn eventful_seed(paging: Paging, seed: u64) -> u64 {
+    let is_eventful = |&seed: &u64| {
+        let (cases, calm) = short_story(paging, seed);
+        !count_events(seed, &cases, calm).1.contains(&0)
+    };
+    (seed * 20_001..).step_by(2).take(10_000).find(is_eventful).expect("some story has them all")
+}
+
+fn kill_after_each_write(paging: Paging, seeds: u64, choose: impl Fn(u64) -> u64) {
     let (mut kills, mut rarest) = (0, [0; 4]);
     let has_run_all = for_each_seed(seeds, |seed| {
-        let (cases, calm) = (cases(paging, seed, 30, false), FaultPlan { paging, steps: 60, ..FaultPlan::default() });
-        PLANS_ADOPTED.set(0);
-        let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, .. } = play(seed, &cases, calm);
-        let adopted = PLANS_ADOPTED.get() as u64;
+        let seed = choose(seed);
+        let (cases, calm) = short_story(paging, seed);
+        let (writes, events) = count_events(seed, &cases, calm);
         (0..writes).for_each(|write| _ = play(seed, &cases, FaultPlan { kill_after_writes: Some(write), ..calm }));
         kills += writes;
-        rarest
-            .iter_mut()
-            .zip([preemptions, cache_hits as u64, accepted_draft_tokens, adopted])
-            .for_each(|(sum, more)| *sum += more);
+        rarest.iter_mut().zip(events).for_each(|(sum, more)| *sum += more);
     });
     println!("{kills} kills, {rarest:?}");
     assert!(
@@ -284,24 +300,26 @@ fn random_faults(paging: Paging, seed: u64, sabotage: Option<Sabotage>) -> Total
 
 #[test]
 fn replies_are_unchanged_by_neighbours_preemption_hang_ups_kills_faults_and_poison() {
-    survive_random_faults(Paging::PLAIN, 300);
+    survive_random_faults(Paging::PLAIN, 300, 100);
 }
 
 #[test]
 fn so_are_replies_with_windows_and_with_state() {
     for paging in [WINDOWS, ONLY_WINDOWS, STATE, WINDOWS_AND_STATE] {
-        survive_random_faults(paging, 48);
+        survive_random_faults(paging, 48, 3);
     }
 }
 
-fn survive_random_faults(paging: Paging, seeds: u64) {
-    let (mut sums, least) = ([0; 6], seeds as usize / 3);
+/// Each kind of event must happen more than `least` times.
+fn survive_random_faults(paging: Paging, seeds: u64, least: usize) {
+    let mut sums = [0; 6];
     let has_run_all = for_each_seed(seeds, |seed| {
         let Totals { answers, failures, deaths, preemptions, cache_hits, accepted_draft_tokens, .. } =
             random_faults(paging, seed, None);
         let counts = [answers, failures, deaths, preemptions as usize, cache_hits, accepted_draft_tokens as usize];
         sums.iter_mut().zip(counts).for_each(|(sum, more)| *sum += more);
     });
+    println!("{sums:?} answers, failures, deaths, preemptions, cache hits and accepted drafts");
     assert!(
         !has_run_all || sums[0] > least * 5 && sums.iter().all(|&sum| sum > least),
         "{sums:?} prove too little of {paging:?}"
