@@ -3,7 +3,7 @@
 use serde_json::json;
 use standfast_device::Format;
 use standfast_device::cuda::CudaError;
-use standfast_device::cuda::timing::{Part, Pick, Tuning};
+use standfast_device::cuda::timing::{Part, TileConfig, Tuning};
 
 use crate::Bench;
 
@@ -22,7 +22,7 @@ impl Bench {
             tiles.retain(|tile| tile.kind() == bits && tile.rows <= 4 * rows.max(4) && 8 * tile.rows >= rows.min(1024));
             parts.iter().for_each(|&(_, part)| model.gpu.force(part, None));
             for &(name, part) in parts.iter().rev() {
-                let mut time = |pick: Pick| {
+                let mut time = |pick: TileConfig| {
                     model.gpu.force(part, Some(pick));
                     let us = model.time(Part::All, case, 4)? / LAYERS as f64;
                     let line = json!({"format": format_name, "rows": rows, "name": name, "tile": pick.tile.to_string(),
@@ -30,13 +30,13 @@ impl Bench {
                     println!("{line}");
                     Ok((us, pick))
                 };
-                let sizes = |&tile| SHARED_KIB.map(|kib| Pick { tile, shared_bytes: kib << 10, ahead_bytes: 0 });
+                let sizes = |&tile| SHARED_KIB.map(|kib| TileConfig { tile, shared_bytes: kib << 10, ahead_bytes: 0 });
                 let picks =
                     tiles.iter().flat_map(sizes).filter(|pick| pick.tile.shared_bytes_min() <= pick.shared_bytes);
                 let timed = picks.map(&mut time).collect::<Result<Vec<_>, CudaError>>()?;
                 let Some((_, best)) = timed.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)) else { continue };
                 for kib in [32, 96, 192] {
-                    time(Pick { ahead_bytes: kib << 10, ..best })?;
+                    time(TileConfig { ahead_bytes: kib << 10, ..best })?;
                 }
                 model.gpu.force(part, Some(best));
             }

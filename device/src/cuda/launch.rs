@@ -11,7 +11,7 @@ use super::driver::{Address, Context, Driver, Function, Grid, Result};
 use super::page_layout::{KEY_DIMS, STRIP, padded_keys};
 use super::query_tiles::{self, QUERIES};
 use super::step::Extent;
-use super::tiles::{self, HEADER_BYTES, Instruction, Pick, Tile};
+use super::tiles::{self, HEADER_BYTES, Instruction, Tile, TileConfig};
 use crate::PAGE_TOKENS;
 
 const HEAD_DIMS: [u32; 6] = [32, 64, 96, 128, 256, 512];
@@ -78,7 +78,7 @@ pub struct Kernels {
     shared_bytes_max: u32,
     pub tuning: Tuning,
     /// For tests and sweeps, by the address of a matmul's weights.
-    pub forced: HashMap<Address, Pick>,
+    pub forced: HashMap<Address, TileConfig>,
 }
 
 impl Kernels {
@@ -151,7 +151,7 @@ impl Kernels {
         self.tuning.attention_blocks.map(|blocks| blocks * self.multiprocessors)
     }
 
-    pub fn pick(&self, args: &MatmulArgs, kind: u32, rows: u32) -> Pick {
+    pub fn pick(&self, args: &MatmulArgs, kind: u32, rows: u32) -> TileConfig {
         let tiles = self.tiles().filter(|tile| tile.kind() == kind);
         let fastest = || tiles::pick(tiles, rows, args.groups, self.multiprocessors, self.shared_bytes_max);
         self.forced.get(&args.weights).copied().unwrap_or_else(fastest)
@@ -204,7 +204,7 @@ impl Kernels {
         })
     }
 
-    fn matmul(&self, context: &Context, pick: Pick, grid: Grid, args: MatmulArgs) -> Result<()> {
+    fn matmul(&self, context: &Context, pick: TileConfig, grid: Grid, args: MatmulArgs) -> Result<()> {
         let (_, kernel) = self.matmuls.iter().find(|(tile, _)| *tile == pick.tile).expect("it was picked here");
         self.launch(context, *kernel, grid, MatmulArgs { ahead_bytes: pick.ahead_bytes, ..args })
     }

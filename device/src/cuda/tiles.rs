@@ -51,7 +51,7 @@ pub fn compiled() -> impl Iterator<Item = Tile> {
 
 /// A tile, and the shared memory for its stages.
 #[derive(Clone, Copy, Debug)]
-pub struct Pick {
+pub struct TileConfig {
     pub tile: Tile,
     /// It gets three stages even if they need more.
     pub shared_bytes: u32,
@@ -59,13 +59,13 @@ pub struct Pick {
     pub ahead_bytes: u32,
 }
 
-impl From<Tile> for Pick {
+impl From<Tile> for TileConfig {
     fn from(tile: Tile) -> Self {
         Self { tile, shared_bytes: 0, ahead_bytes: 0 }
     }
 }
 
-impl Pick {
+impl TileConfig {
     pub fn grid(self, rows: u32, groups: u32) -> Grid {
         let tile = self.tile;
         let stages = (self.shared_bytes.saturating_sub(HEADER_BYTES) / tile.stage_bytes()).min(STAGES_MAX);
@@ -111,7 +111,13 @@ impl fmt::Display for Tile {
 /// A multiprocessor is taken to need, for one slab, a cycle for every 32 sums with `wgmma` or 20 with `mma`, one for
 /// every 64 bytes, and three to unpack two rows of levels. So a tile is as large as it can be while
 /// its blocks still fill the GPU.
-pub fn pick(tiles: impl Iterator<Item = Tile>, rows: u32, groups: u32, multiprocessors: u32, shared_max: u32) -> Pick {
+pub fn pick(
+    tiles: impl Iterator<Item = Tile>,
+    rows: u32,
+    groups: u32,
+    multiprocessors: u32,
+    shared_max: u32,
+) -> TileConfig {
     let cost = |tile: &Tile| {
         let waves = tile.blocks(rows, groups).iter().product::<u32>().div_ceil(multiprocessors);
         let sums = tile.rows * tile.outputs / if tile.instruction == Wgmma { 32 } else { 20 };
@@ -120,7 +126,7 @@ pub fn pick(tiles: impl Iterator<Item = Tile>, rows: u32, groups: u32, multiproc
     };
     let tile = tiles.min_by_key(cost).expect("every format has a tile that fits any GPU");
     // A short tile leaves half of the shared memory to the next kernel, which can then start early.
-    Pick { tile, shared_bytes: if tile.rows <= 32 { shared_max / 2 - 2048 } else { shared_max }, ahead_bytes: 0 }
+    TileConfig { tile, shared_bytes: if tile.rows <= 32 { shared_max / 2 - 2048 } else { shared_max }, ahead_bytes: 0 }
 }
 
 #[cfg(test)]

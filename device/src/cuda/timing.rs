@@ -7,7 +7,7 @@ use super::args::Launch;
 use super::driver::{Access, Result};
 pub use super::launch::Tuning;
 use super::launch::{Code, Kernels};
-pub use super::tiles::{Instruction, Pick, Tile};
+pub use super::tiles::{Instruction, Tile, TileConfig};
 use super::{Cuda, GpuMemory};
 use crate::Batch;
 
@@ -54,7 +54,7 @@ impl Cuda {
     }
 
     /// For the first of the part's matmuls.
-    pub fn picked(&self, part: Part, rows: usize) -> Option<Pick> {
+    pub fn picked(&self, part: Part, rows: usize) -> Option<TileConfig> {
         self.lowered.launches.iter().find_map(|launch| match launch {
             Launch::Matmul { args, kind } if part.has(launch) => Some(self.kernels.pick(args, *kind, rows as u32)),
             _ => None,
@@ -62,7 +62,7 @@ impl Cuda {
     }
 
     /// With `None`, the part's matmuls choose for themselves again.
-    pub fn force(&mut self, part: Part, pick: Option<Pick>) {
+    pub fn force(&mut self, part: Part, pick: Option<TileConfig>) {
         for launch in self.lowered.launches.iter().filter(|launch| part.has(launch)) {
             let Launch::Matmul { args, .. } = launch else { continue };
             self.kernels.forced.remove(&args.weights);

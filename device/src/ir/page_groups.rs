@@ -5,8 +5,8 @@
 
 use super::KvLayer;
 
-/// For one window. It bounds the length of a page table.
-const GROUPS_MAX: usize = 8;
+/// For one window. It bounds the length of a page table, and is what Gemma 4 12B needs to fill its pages.
+const GROUPS_MAX: usize = 20;
 
 /// A sequence has one page in each group for every [`crate::PAGE_TOKENS`] positions.
 #[derive(Clone, Debug, PartialEq, Eq)]
