@@ -46,7 +46,6 @@ static float rsqrtf(float value) { return 1.0f / sqrtf(value); }
 static void sincospif(float turns, float* sine, float* cosine) {
     *sine = sin(turns * M_PI), *cosine = cos(turns * M_PI);
 }
-static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (__uint128_t)a * b >> 64; }
 static unsigned atomicAdd(unsigned* sum, unsigned more) { return __atomic_fetch_add(sum, more, __ATOMIC_RELAXED); }
 static unsigned atomicInc(unsigned* count, unsigned last) {
     return std::exchange(*count, *count >= last ? 0 : *count + 1);
@@ -93,6 +92,17 @@ static unsigned multiply_bf16x2(unsigned a, unsigned b) {
         return to_bf16((double)__uint_as_float(a) * __uint_as_float(b));
     };
     return product(a & 0xffff0000, b & 0xffff0000) << 16 | product(a << 16, b << 16);
+}
+
+static __m128 widen_f16x2(unsigned pair) { return _mm_cvtph_ps(_mm_cvtsi32_si128(pair)); }
+static unsigned narrow_f16x2(__m128 pair) { return _mm_cvtsi128_si32(_mm_cvtps_ph(pair, _MM_FROUND_TO_NEAREST_INT)); }
+static unsigned subtract_f16x2(unsigned a, unsigned b) { return narrow_f16x2(widen_f16x2(a) - widen_f16x2(b)); }
+static unsigned multiply_f16x2(unsigned a, unsigned b) { return narrow_f16x2(widen_f16x2(a) * widen_f16x2(b)); }
+
+// Each of the four low nibbles of `choices` picks a byte by its three low bits.
+static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    const auto byte = [&](int at) { return (((uint64_t)high << 32 | low) >> (choices >> 4 * at & 7) * 8 & 0xff) << 8 * at; };
+    return byte(0) | byte(1) | byte(2) | byte(3);
 }
 
 static unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) { return (bits & mask) ^ flip; }

@@ -170,7 +170,7 @@ pub struct AttentionArgs {
     pub page_group: u32,
     pub layer_at: u32,
     pub spare_lines: u32,
-    pub padding: u32,
+    pub is_quantized: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

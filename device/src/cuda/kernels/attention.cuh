@@ -1,4 +1,4 @@
-// Paged, grouped-query attention in F16.
+// Paged, grouped-query attention in F16. Pages in q8_0 are widened to that as they arrive.
 //
 // Positions fall into fixed segments. Each segment has a softmax of its own, and the segments are folded in their
 // order. One block may do all that, or each segment may have a block, the last of which folds: the bits are the same.
@@ -173,16 +173,30 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
     constexpr u32 KEYS_BYTES = 2 * PAGE_TOKENS * DIM, SLICES = Queries<DIM>::SLICES;
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, end = tile.end;
     const u32 pages_at = args.step->row(tile.first_row, args.page_group).pages_at, start = tile.start;
+    using Keys = StagedLevels<DIM>;
+    using Values = StagedLevels<DIM / SLICES>;
+    const auto first_scale = [&](bool is_values) {
+        return is_values * (scales_of_head(DIM) + slice % SLICES * (DIM / SLICES / BLOCK));
+    };
     // The half page that lies so many after the keys of the page at `position`.
     const auto copy = [&](u32 position, u32 ahead) {
         const u32 page = position / PAGE_TOKENS + ahead / 2, is_values = ahead % 2;
         if (page * PAGE_TOKENS >= end) return;
-        const u32 bytes = is_values ? KEYS_BYTES / SLICES : KEYS_BYTES;
+        const u32 bytes = is_values ? KEYS_BYTES / SLICES : KEYS_BYTES, stage = pipeline.filling.stage;
+        const u32 scales_bytes = is_values ? Values::SCALES_BYTES : Keys::SCALES_BYTES;
         if (pipeline.copies()) {
-            const char* block = (const char*)args.block(*args.step->at<u32>(pages_at + page), slice / SLICES);
-            pipeline.copy(pipeline.filling.stage, 0, block + is_values * (KEYS_BYTES + slice % SLICES * bytes), bytes);
+            const u32 page_id = *args.step->at<u32>(pages_at + page);
+            const char* block = (const char*)args.block(page_id, slice / SLICES);
+            const u32 skipped = is_values * (KEYS_BYTES + slice % SLICES * bytes);
+            if (args.is_quantized) {
+                const char* scales = block + KEYS_BYTES + first_scale(is_values) / LINE_SCALES * LINE_BYTES;
+                pipeline.copy(stage, is_values ? Values::LEVELS_AT : Keys::LEVELS_AT, block + skipped / 2, bytes / 2);
+                pipeline.copy(stage, is_values ? Values::SCALES_AT : Keys::SCALES_AT, scales, scales_bytes);
+            } else {
+                pipeline.copy(stage, 0, block + skipped, bytes);
+            }
         }
-        pipeline.commit(bytes);
+        pipeline.commit(args.is_quantized ? bytes / 2 + scales_bytes : bytes);
     };
     // A stage is filled again when the one after it is taken, so the copies stay one stage short.
 #pragma unroll 1
@@ -220,13 +234,17 @@ __device__ inline void attend_tile(const AttentionArgs& args, PagePipeline<DIM, 
                     pipeline.release_together(has_loaded), copy(position, half + pipeline.stages - 1);
                 };
             };
+            const char* keys = pipeline.take();
+            if (args.is_quantized) Keys::template widen<WARPS>(keys, first_scale(false));
             float scores[4][4] = {};
-            softmax.template score<WARPS>(scores, pipeline.take(), refill(0));
+            softmax.template score<WARPS>(scores, keys, refill(0));
             if (args.cap != 0.0f) softmax.cap(scores, args.cap);
             softmax.mask(scores, position, args.window);
             uint4 weights[2];
             softmax.weigh(weights, scores, args.scale);
-            softmax.template mix<WARPS>(weights, pipeline.take(), end - position, refill(1));
+            const char* values = pipeline.take();
+            if (args.is_quantized) Values::template widen<WARPS>(values, first_scale(true));
+            softmax.template mix<WARPS>(weights, values, end - position, refill(1));
             position += PAGE_TOKENS;
         } while (position < end && !starts_segment(position));
         if (tile.splits > 1) break;

@@ -57,6 +57,18 @@ __device__ inline unsigned multiply_bf16x2(unsigned a, unsigned b) {
     return product;
 }
 
+__device__ inline unsigned subtract_f16x2(unsigned a, unsigned b) {
+    unsigned difference;
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(difference) : "r"(a), "r"(b));
+    return difference;
+}
+
+__device__ inline unsigned multiply_f16x2(unsigned a, unsigned b) {
+    unsigned product;
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+    return product;
+}
+
 // (bits & mask) ^ flip, in one instruction. Its table is the same function of 0xf0, 0xcc and 0xaa.
 __device__ inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) {
     unsigned result;

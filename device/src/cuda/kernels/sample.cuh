@@ -144,8 +144,16 @@ __device__ inline u64 own_mass(const u32* weights, u32 vocabulary, u32 floor) {
     return mass;
 }
 
+// As in sampling/src/noise.rs, but rounded to f32. It keeps its precision near zero, where unlikely tokens win.
+__device__ inline float uniform(const Output& output, u32 token) {
+    u64 word = ((u64)output.noise_key[1] << 32 | output.noise_key[0]) + token * 0x9e3779b97f4a7c15ull;
+    word = (word ^ word >> 30) * 0xbf58476d1ce4e5b9ull;
+    word = (word ^ word >> 27) * 0x94d049bb133111ebull;
+    return ((float)((word ^ word >> 31) >> 12) + 0.5f) * (1.0f / (1ull << 52));
+}
+
 // Tokens that tie with the last one to pass a filter pass too.
-__device__ inline u32 draw(const Output& output, const u32* weights, u32 vocabulary) {
+__device__ inline u32 draw(const Output& output, const u32* weights, u32 vocabulary, u32 likeliest) {
     u32 floor = output.params.top_k > 0 && output.params.top_k < vocabulary
                     ? threshold(weights, vocabulary, false, output.params.top_k)
                     : 0;
@@ -156,29 +164,18 @@ __device__ inline u32 draw(const Output& output, const u32* weights, u32 vocabul
     }
     floor = max(floor, (u32)(output.params.min_p * FULL_WEIGHT));
 
-    // The tokens line up by thread. The thread whose stretch holds the drawn point walks to it.
-    __shared__ u64 of_warp[SAMPLE_WARPS];
-    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    const u64 mass = own_mass(weights, vocabulary, floor);
-    u64 before = 0, together = mass, total = 0;
-    for (int distance = 1; distance < WARP; distance *= 2) {
-        const u64 other = __shfl_xor_sync(ALL_LANES, together, distance);
-        before += lane & distance ? other : 0;
-        together += other;
-    }
-    if (lane == 0) of_warp[warp] = together;
-    __syncthreads();
-    for (u32 other = 0; other < SAMPLE_WARPS; other++)
-        total += of_warp[other], before += other < warp ? of_warp[other] : 0;
-    const u64 point = __umul64hi(total, (u64)output.uniform << 32);
-    u32 drawn = 0;
-    if (before <= point && point < before + mass) {
-        each_token(weights, vocabulary, [&](u32 token, u32 weight) {
-            drawn = before <= point ? token : drawn;
-            before += weight >= floor ? weight : 0;
-        });
-    }
-    return (u32)block_reduce<false>(drawn);
+    // Gumbel-max: the least exponential noise for its weight wins. The likeliest token passes every filter, so all
+    // threads start from it. The noise exceeds its uniform number, so few tokens need the logarithm.
+    u32 winner = likeliest;
+    float least = -log1pf(-uniform(output, likeliest)) * (1.0f / FULL_WEIGHT);
+    each_token(weights, vocabulary, [&](u32 token, u32 weight) {
+        if (weight < max(floor, 1u)) return;
+        const float number = uniform(output, token);
+        if (number >= least * weight) return;
+        const float score = -log1pf(-number) * reciprocal(weight);
+        if (score < least) winner = token, least = score;
+    });
+    return token_of(block_reduce<false>((u64)~__float_as_uint(least) << 32 | ~winner));
 }
 
 __device__ inline u32 choose(const SampleArgs& args, const Output& output, const float* logits, u32 likeliest) {
@@ -198,7 +195,7 @@ __device__ inline u32 choose(const SampleArgs& args, const Output& output, const
     __syncthreads();
     const float coldness = 1.0f / output.params.temperature;
     each_token(logits, vocabulary, [&](u32 token, float logit) { scratch[token] = weigh(logit, peak, coldness); });
-    return draw(output, scratch, vocabulary);
+    return draw(output, scratch, vocabulary, likeliest);
 }
 
 // One block for each output.

@@ -81,7 +81,7 @@ struct Output {
     u32 row;
     u32 given, logprobs, allowed_at;  // Each may be NONE.
     u32 adjustments_at, adjustment_count;
-    u32 uniform;  // In 2^-32.
+    u32 noise_key[2];  // The low half first.
     SamplingParams params;
 };
 

@@ -2,11 +2,12 @@
 //
 // A KV page has one block for each KV head of its group's layers: its keys, then its values, each as [octet of
 // dimensions] [position][8], with the head padded. So the eight rows of an `ldmatrix` lie side by side.
+// `kv_levels.cuh` describes a block in q8_0.
 //
 // A row's checksum is taken here, before its keys and values reach memory that another process could damage.
 #pragma once
 #include "activations.cuh"
-#include "checksum.cuh"
+#include "kv_levels.cuh"
 
 constexpr int STORE_WARPS = 8;
 
@@ -36,8 +37,11 @@ struct AttentionArgs {
     u32 shape, page_group;
     u32 layer_at;     // In values from the start of a page, like `block_at`.
     u32 spare_lines;  // At the end of a page that its group does not fill.
+    u32 is_quantized;
 
-    __device__ u32 block_at(u32 kv_head) const { return layer_at + kv_head * 2 * PAGE_TOKENS * padded_dim; }
+    __device__ u32 block_at(u32 kv_head) const {
+        return layer_at + kv_head * (is_quantized ? quantized_block_bytes(padded_dim) / 2 : 2 * PAGE_TOKENS * padded_dim);
+    }
     __device__ u16* block(u32 page, u32 kv_head) const { return kv + page * page_values + block_at(kv_head); }
 };
 
@@ -118,15 +122,19 @@ __device__ inline void store_kv(const AttentionArgs& args) {
     __syncwarp();
 
     const u32 kv_head = head - args.heads - (is_value ? args.kv_heads : 0);
-    const u32 first_vector =
-        (args.block_at(kv_head) + is_value * PAGE_TOKENS * args.padded_dim) / 8 + place.position % PAGE_TOKENS;
+    const u32 first_vector = args.block_at(kv_head) / 8 + place.position % PAGE_TOKENS;
+    uint4* vectors = (uint4*)(args.kv + page * args.page_values);
+    const bool has_levels = args.is_quantized && !is_query;
     u64 sum = 0;
-    for (u32 octet = lane; octet < args.padded_dim / 8 && head < all_heads; octet += LANES) {
+    if (has_levels && head < all_heads && lane < scales_of_head(args.padded_dim)) {
+        sum = store_levels(vectors, first_vector, (const u16*)octets, args.padded_dim, is_value, lane);
+    }
+    for (u32 octet = lane; octet < args.padded_dim / 8 && head < all_heads && !has_levels; octet += LANES) {
         if (is_query) {
             ((uint4*)(args.queries + ((u64)row * args.heads + head) * args.padded_dim))[octet] = octets[octet];
         } else {
-            const u32 vector = first_vector + octet * PAGE_TOKENS;
-            ((uint4*)(args.kv + page * args.page_values))[vector] = octets[octet];
+            const u32 vector = first_vector + (is_value * args.padded_dim / 8 + octet) * PAGE_TOKENS;
+            vectors[vector] = octets[octet];
             sum += weigh_vector(octets[octet], vector);
         }
     }
