@@ -17,9 +17,9 @@ mod weights_writer;
 pub use device::{Device, InFlightWork, PagePart};
 pub use error::DeviceError;
 pub use ir::{
-    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, Experts, HeadNorm, KvLayer, Matrix,
-    NO_PAGE, Op, Output, PAGE_TOKENS, PageGroups, Pick, Program, Rope, SampledToken, SamplingInput, Span, StateSave,
-    StateSlots, Vector,
+    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, Experts, HeadNorm, KvFormat, KvLayer,
+    Matrix, NO_PAGE, Op, Output, PAGE_TOKENS, PageGroups, Pick, Program, Rope, SampledToken, SamplingInput, Span,
+    StateSave, StateSlots, Vector,
 };
 pub use quant::{BLOCK, Format, QuantBlock};
 pub use standfast_sampling::{LogitAdjustment, SamplingParams};

@@ -88,7 +88,11 @@ impl Shape {
         let [(_, qkv_width, _), (_, _, attended_width), ..] = self.matrices();
         let widths = vec![self.hidden, self.hidden, qkv_width, attended_width, self.inner, table.out_features];
         let frequencies = (0..self.head_dim as i32 / 2).map(|pair| 0.8f32.powi(pair)).collect();
-        let kv_layers = vec![KvLayer { kv_heads: self.kv_heads, head_dim: self.head_dim, window: None }; self.layers];
+        let kv_layers =
+            vec![
+                KvLayer { kv_heads: self.kv_heads, head_dim: self.head_dim, window: None, format: KvFormat::Bits16 };
+                self.layers
+            ];
         let ropes = vec![Rope { frequencies, factor: 1.0 }];
         (Program { ops, widths, result: logits, is_causal: true, kv_layers, ropes }, end)
     }

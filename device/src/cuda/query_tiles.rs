@@ -157,7 +157,12 @@ mod tests {
             };
             let batch = Batch { spans: (0..4).map(&mut span).collect(), outputs: Vec::new() };
             let capacity = Capacity { rows: batch.rows(), sequences: 4, context: 70_000, adjustments: 0 };
-            let mut shape = Shape::new(2 * sharing, KvLayer { kv_heads: 2, head_dim: 64, window }, true, &capacity);
+            let mut shape = Shape::new(
+                2 * sharing,
+                KvLayer { kv_heads: 2, head_dim: 64, window, format: crate::KvFormat::Bits16 },
+                true,
+                &capacity,
+            );
             shape.partials_max >>= rng.u32(..8);
             let (partials, tiles) = (shape.partials_max, plan(&batch, &shape, [rng.u32(1..600); 2]).concat());
             assert!(tiles.len() <= count_max(&capacity, &shape));

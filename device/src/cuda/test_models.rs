@@ -8,8 +8,8 @@ use half::{bf16, f16};
 use super::Allocator;
 use crate::tests::model::{Model, VOCABULARY, model};
 use crate::{
-    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvLayer, Matrix, Op, Program, QuantBlock, Rope, Target, Vector,
-    WeightsWriter,
+    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvFormat, KvLayer, Matrix, Op, Program, QuantBlock, Rope,
+    Target, Vector, WeightsWriter,
 };
 
 /// Its matrices take the formats in turn.
@@ -58,7 +58,7 @@ pub fn table_model(format: Format, in_features: usize) -> Model {
         widths: vec![in_features, in_features, VOCABULARY],
         result: logits,
         is_causal: true,
-        kv_layers: vec![KvLayer { kv_heads: 1, head_dim: 2, window: None }],
+        kv_layers: vec![KvLayer { kv_heads: 1, head_dim: 2, window: None, format: KvFormat::Bits16 }],
         ropes: vec![Rope { frequencies: vec![1.0], factor: 1.0 }],
     };
     let plain = HashMap::from([(0, vec![1.0; in_features]), (offset, weights)]);

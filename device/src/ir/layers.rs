@@ -42,6 +42,18 @@ pub struct KvLayer {
     pub head_dim: usize,
     /// A query sees only this many positions, up to its own.
     pub window: Option<usize>,
+    pub format: KvFormat,
+}
+
+/// How keys and values are rounded. That happens once, when they are stored, and every query reads the rounded form.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KvFormat {
+    /// F16 on a GPU. On the CPU, integers with a scale for each key and each value.
+    #[default]
+    Bits16,
+    /// Levels from -127 to 127, with a scale for each key and each value. To spread their outliers, keys and queries
+    /// first pass an orthonormal Hadamard transform of every 32 dimensions, which changes no score.
+    Q8_0,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

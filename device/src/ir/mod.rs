@@ -6,7 +6,7 @@ mod page_groups;
 mod program;
 
 pub use batch::{Batch, Capacity, Output, Pick, SampledToken, SamplingInput, Span, StateSave, StateSlots};
-pub use layers::{Attention, DeltaNet, Experts, HeadNorm, KvLayer, Rope};
+pub use layers::{Attention, DeltaNet, Experts, HeadNorm, KvFormat, KvLayer, Rope};
 pub use page_groups::PageGroups;
 pub use program::{Activation, Buffer, Matrix, Op, Program, Vector};
 

@@ -8,8 +8,8 @@ use half::{bf16, f16};
 
 use crate::cuda::Allocator;
 use crate::{
-    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvLayer, Matrix, Op, Program, QuantBlock, Rope, Target, Vector,
-    WeightsWriter,
+    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvFormat, KvLayer, Matrix, Op, Program, QuantBlock, Rope,
+    Target, Vector, WeightsWriter,
 };
 
 pub struct Model {
@@ -65,7 +65,7 @@ impl Builder {
     }
 
     pub fn kv_layer(&mut self, kv_heads: usize, head_dim: usize, window: Option<usize>) -> usize {
-        self.program.kv_layers.push(KvLayer { kv_heads, head_dim, window });
+        self.program.kv_layers.push(KvLayer { kv_heads, head_dim, window, format: KvFormat::Bits16 });
         self.program.kv_layers.len() - 1
     }
 

@@ -17,7 +17,7 @@ pub fn attend(
     stored: (&[Vec<f64>], &Attention),
 ) -> Vec<Vec<f64>> {
     let (program, (kv, storer)) = (&model.program, stored);
-    let KvLayer { kv_heads, head_dim, window } = program.kv_layers[attention.kv_layer];
+    let KvLayer { kv_heads, head_dim, window, .. } = program.kv_layers[attention.kv_layer];
     let head = |row: &[f64], index: usize| row[index * head_dim..][..head_dim].to_vec();
     let prepare = |op: &Attention, mut head: Vec<f64>, position: usize, is_key: bool| {
         if let Some(norm) = op.head_norm {

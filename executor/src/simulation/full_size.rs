@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use standfast_device::{
-    Activation, Attention, Batch, Buffer, Device, DeviceError, Format, InFlightWork, KvLayer, Matrix, Op, PagePart,
-    Program, SampledToken, Target,
+    Activation, Attention, Batch, Buffer, Device, DeviceError, Format, InFlightWork, KvFormat, KvLayer, Matrix, Op,
+    PagePart, Program, SampledToken, Target,
 };
 use standfast_ipc::thread_time;
 
@@ -126,7 +126,7 @@ impl Gpu {
             widths: Vec::new(),
             result: Buffer(0),
             is_causal: true,
-            kv_layers: vec![KvLayer { kv_heads: 8, head_dim: 128, window: None }; 32],
+            kv_layers: vec![KvLayer { kv_heads: 8, head_dim: 128, window: None, format: KvFormat::Bits16 }; 32],
             ropes: Vec::new(),
         };
         let (max_running, prompt_chunk) = (256.try_into().ok(), 2048.try_into().ok());

@@ -1,7 +1,7 @@
 //! BERT and RoBERTa: encoders with learned positions, and a layer norm after each sum.
 
 use anyhow::{Result, ensure};
-use standfast_device::{Activation, Attention, Buffer, KvLayer, Matrix, Op, Program, Rope};
+use standfast_device::{Activation, Attention, Buffer, KvFormat, KvLayer, Matrix, Op, Program, Rope};
 
 use crate::config::Config;
 use crate::packed_weights::{PackedWeights, Part};
@@ -73,7 +73,7 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> 
         widths,
         result: stream,
         is_causal: false,
-        kv_layers: vec![KvLayer { kv_heads: heads, head_dim, window: None }],
+        kv_layers: vec![KvLayer { kv_heads: heads, head_dim, window: None, format: KvFormat::Bits16 }],
         ropes: vec![Rope { frequencies: vec![0.0; head_dim / 2], factor: 1.0 }],
     })
 }

@@ -211,7 +211,7 @@ impl Shrinker<'_> {
         let real @ KvLayer { head_dim, .. } = self.real.kv_layers[attention.kv_layer];
         let (kv_heads, window) = (key_heads(real.kv_heads, head_dim), real.window.map(|window| window.min(WINDOW_MAX)));
         if attention.stores_kv {
-            program.kv_layers.push(KvLayer { kv_heads, head_dim, window });
+            program.kv_layers.push(KvLayer { kv_heads, window, ..real });
             self.kv_layers.push(real);
         }
         let (heads, mut scale) = (attention.heads / real.kv_heads * kv_heads, || weights.vector(head_dim, QKV_GAIN));

@@ -20,7 +20,7 @@ impl Lowering<'_> {
     pub(super) fn attend(&mut self, qkv: Buffer, attention: &Attention, to: Buffer) -> Launch {
         assert_eq!(self.phase, 0, "attention works on all rows");
         let (program, index, heads) = (self.program, attention.kv_layer, attention.heads);
-        let layer @ KvLayer { kv_heads, head_dim, window } = program.kv_layers[index];
+        let layer @ KvLayer { kv_heads, head_dim, window, .. } = program.kv_layers[index];
         let (groups, page_bytes) = (PageGroups::new(&program.kv_layers), page_layout::page_bytes(program));
         let group = groups.of_layer[index];
         let layer_at = page_layout::bytes_before(program, &groups, group, index);

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use standfast_device::{Attention, HeadNorm, KvLayer, Matrix, Op, Rope};
+use standfast_device::{Attention, HeadNorm, KvFormat, KvLayer, Matrix, Op, Rope};
 
 use super::builder::{Decoder, Role, index_in};
 use crate::config::{Config, LayerType};
@@ -42,7 +42,7 @@ impl AttentionShape {
         config.check_heads(kv_heads, head_dim)?;
         let window = if layer_type == LayerType::Sliding { config.sliding_window()? } else { None };
         Ok(Self {
-            kv: KvLayer { kv_heads, head_dim, window },
+            kv: KvLayer { kv_heads, head_dim, window, format: KvFormat::Bits16 },
             rope: config.rope(layer_type, head_dim)?,
             scale: (head_dim as f32).sqrt().recip(),
             projections: Projections::Separate,
