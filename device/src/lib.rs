@@ -22,10 +22,10 @@ pub use ir::{
     StateSlots, Vector,
 };
 pub use quant::{BLOCK, Format, QuantBlock};
-pub use standfast_sampling::{LogitAdjustment, SamplingParams};
+pub use standfast_sampling::{LogitAdjustment, Noise, SamplingParams};
 pub use target::Target;
 pub use weights_writer::WeightsWriter;
 
 /// Raise it with any change to the kernels or to sampling that can change a token. Replies that are under way are
 /// never handed from one version to another.
-pub const NUMERICS_VERSION: u32 = 3;
+pub const NUMERICS_VERSION: u32 = 4;

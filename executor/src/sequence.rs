@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, TryRecvError};
 use standfast_device::{LogitAdjustment, NO_PAGE, PAGE_TOKENS, SamplingInput};
 use standfast_grammar::GrammarMatcher;
 use standfast_journal::{Paging, PrefixHash, Progress, Request, SlotRef};
-use standfast_sampling::{Penalties, uniform};
+use standfast_sampling::{Noise, Penalties};
 
 use crate::speculation::NgramProposer;
 use crate::states::StateTable;
@@ -227,7 +227,7 @@ impl Sequence {
             adjustments: penalties.adjustments().chain(biases).collect(),
             allowed: None,
             params: request.sampling,
-            uniform: uniform(request.seed, self.tokens.len() + draft.len()),
+            noise: Noise::new(request.seed, self.tokens.len() + draft.len()),
         }
     }
 }

@@ -8,12 +8,12 @@
 //!
 //! The seed and whatever has no fixed size, such as `logit_bias` and the grammar, are fields of the journal's `Request`.
 
+mod noise;
 mod penalties;
-mod random;
 
 use bytemuck::{Pod, Zeroable};
+pub use noise::Noise;
 pub use penalties::{LogitAdjustment, Penalties};
-pub use random::uniform;
 use serde::{Deserialize, Serialize};
 
 /// They apply in the order of the fields. Each field has four bytes, since a GPU gets the struct's bytes as they are.

@@ -5,7 +5,7 @@ use std::iter;
 
 use super::math;
 use super::simd::Simd;
-use crate::{Output, Pick, SampledToken, SamplingInput};
+use crate::{Output, Pick, SampledToken, SamplingInput, SamplingParams};
 
 /// Colder than this, dividing by the temperature could overflow, and the result is the likeliest token anyway.
 const TEMPERATURE_MIN: f32 = 1e-5;
@@ -44,13 +44,11 @@ fn sample<S: Simd>(simd: S, logits: &mut [f32], input: &SamplingInput) -> Option
         return logits.iter().position(|&logit| logit == max).map(|token| token as u32);
     }
     let total = math::exponentiate(simd, logits.as_chunks_mut().0, max, input.params.temperature.recip());
-    let candidates = candidates(logits, f64::from(total), input);
-    let mut remaining = input.uniform * weight_of(&candidates);
-    let drawn = candidates.iter().find(|(_, weight)| {
-        remaining -= f64::from(*weight);
-        remaining < 0.0
-    });
-    drawn.or(candidates.last()).map(|&(token, _)| token)
+    let SamplingParams { top_k, top_p, min_p, .. } = input.params;
+    if top_k == 0 && top_p >= 1.0 && min_p == 0.0 {
+        return input.noise.draw((0..).zip(logits.iter().copied()));
+    }
+    input.noise.draw(candidates(logits, f64::from(total), input))
 }
 
 #[inline(always)]

@@ -184,7 +184,7 @@ fn encode_output(output: &Output, vocabulary: usize, words: &mut Vec<u32>) -> Ou
         allowed_at,
         adjustments_at: append(words, adjustments.as_flattened()),
         adjustment_count: adjustments.len() as u32,
-        uniform: (input.uniform * 2f64.powi(32)) as u32,
+        uniform: (input.noise.key >> 32) as u32,
         params: input.params,
     }
 }

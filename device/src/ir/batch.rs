@@ -1,4 +1,4 @@
-use standfast_sampling::{LogitAdjustment, SamplingParams};
+use standfast_sampling::{LogitAdjustment, Noise, SamplingParams};
 
 use crate::Program;
 
@@ -99,13 +99,12 @@ pub struct SamplingInput {
     pub allowed: Option<Vec<u32>>,
     /// A device ignores the penalties here, since `adjustments` has them.
     pub params: SamplingParams,
-    /// The draw's randomness, in `0..1`.
-    pub uniform: f64,
+    pub noise: Noise,
 }
 
 impl SamplingInput {
     pub const GREEDY: Self =
-        Self { adjustments: Vec::new(), allowed: None, params: SamplingParams::GREEDY, uniform: 0.0 };
+        Self { adjustments: Vec::new(), allowed: None, params: SamplingParams::GREEDY, noise: Noise { key: 0 } };
 }
 
 #[derive(Clone, Debug, PartialEq)]

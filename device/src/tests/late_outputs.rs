@@ -2,15 +2,15 @@
 
 use super::cuda::open;
 use super::model::{VOCABULARY, model};
-use crate::{Batch, Format, LogitAdjustment, Output, Pick, SamplingInput, SamplingParams, Span, Target};
+use crate::{Batch, Format, LogitAdjustment, Noise, Output, Pick, SamplingInput, SamplingParams, Span, Target};
 
 #[test]
 #[ignore = "needs a GPU"]
 fn outputs_that_are_replaced_give_the_bits_of_those_that_were_there_from_the_start() {
     let mut device = open(&model(Target::Cuda, Format::Bf16, VOCABULARY, [45, 3, 1, 18]), 8);
     let adjustments = vec![LogitAdjustment { token: 40, penalty: 2.0, bias: 1.0 }];
-    let input =
-        SamplingInput { adjustments, allowed: Some(vec![0, 0xff00]), params: SamplingParams::NEUTRAL, uniform: 0.4 };
+    let noise = Noise::new(0, 0);
+    let input = SamplingInput { adjustments, allowed: Some(vec![0, 0xff00]), params: SamplingParams::NEUTRAL, noise };
     // A graph, and direct launches.
     for tokens in [&[5, 6][..], &[7; 30]] {
         let batch = |pick: Pick, logprobs| Batch {

@@ -3,8 +3,8 @@
 use super::cuda;
 use super::model::model;
 use crate::{
-    Batch, Device, Format, LogitAdjustment, Output, Pick, SampledToken, SamplingInput, SamplingParams, Span, Target,
-    cpu,
+    Batch, Device, Format, LogitAdjustment, Noise, Output, Pick, SampledToken, SamplingInput, SamplingParams, Span,
+    Target, cpu,
 };
 
 const VOCABULARY: usize = 2100;
@@ -62,20 +62,14 @@ fn check_sampler(device: &mut dyn Device) {
             [0.0, 0.0, 1.0, 0.0],
         ),
     ] {
-        // An even sweep of the randomness gives each token its share of the draws, to within one.
-        let sweep = (0..DRAWS)
-            .map(|step| Pick::Sample(SamplingInput { uniform: (step as f64 + 0.5) / DRAWS as f64, ..input.clone() }));
-        let mut counts = [0.0f32; 4];
-        for sampled in choose(device, sweep.collect()).into_iter().map(Option::unwrap) {
-            let index = TOKENS.iter().position(|&token| token == sampled.token).unwrap();
-            counts[index] += 1.0;
+        let noises = (0..DRAWS).map(|position| Noise::new(7, position));
+        let picks = noises.clone().map(|noise| Pick::Sample(SamplingInput { noise, ..input.clone() }));
+        for (noise, sampled) in noises.zip(choose(device, picks.collect()).into_iter().map(Option::unwrap)) {
+            let gumbel = |i: usize| f64::ln(shares[i]) - noise.exponential(TOKENS[i]).ln();
+            let index = (0..4).max_by(|&a, &b| gumbel(a).total_cmp(&gumbel(b))).unwrap();
+            assert_eq!(sampled.token, TOKENS[index], "{noise:?} for {input:?}");
             assert_eq!(sampled.logprobs, own[index], "log-probabilities are the model's own");
         }
-        let expected = shares.map(|share| DRAWS as f32 * share / shares.iter().sum::<f32>());
-        assert!(
-            counts.iter().zip(expected).all(|(count, expected)| (count - expected).abs() < 1.0),
-            "{counts:?} for {input:?}"
-        );
     }
 
     let [greedy, forbidden] =
