@@ -76,7 +76,7 @@ pub fn layer_weights(program: &Program) -> (f64, Format) {
 /// Those that one token is multiplied by. The first expert stands for each chosen one.
 fn matrices(ops: &[Op]) -> impl Iterator<Item = Matrix> {
     ops.iter().flat_map(|op| match *op {
-        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => vec![matrix],
+        Op::Project { matrix, .. } | Op::ProjectPart { matrix, .. } | Op::ProjectAdd { matrix, .. } => vec![matrix],
         Op::Experts { experts, .. } => [experts.up, experts.down].repeat(experts.chosen),
         _ => Vec::new(),
     })

@@ -18,10 +18,13 @@ pub use device::{Device, InFlightWork, PagePart};
 pub use error::DeviceError;
 pub use ir::{
     ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, Experts, HeadNorm, KvFormat, KvLayer,
-    Matrix, NO_PAGE, Op, Output, PAGE_TOKENS, PageGroups, Pick, Program, Rope, SampledToken, SamplingInput, Span,
-    StateSave, StateSlots, Vector,
+    Matrix, NO_PAGE, Op, Output, PAGE_TOKENS, PART_ALIGNMENT, PageGroups, Pick, Program, Rope, SampledToken,
+    SamplingInput, Span, StateSave, StateSlots, Vector,
 };
-pub use quant::{BLOCK, Format, QuantBlock};
+pub use quant::{
+    BLOCK, E2M1_LEVELS, Encoding, Format, IQ4_LEVELS, Levels, Offset, QuantBlock, QuantRow, ScaleType, SubScales, e4m3,
+    e4m3_code,
+};
 pub use standfast_sampling::{LogitAdjustment, Noise, SamplingParams};
 pub use target::Target;
 pub use weights_writer::WeightsWriter;

@@ -19,7 +19,7 @@ impl Target {
 
     /// Whether it has a kernel for matrices in this format.
     pub fn supports(self, format: Format) -> bool {
-        self == Self::Cpu || format.descriptor().cuda.is_some()
+        self == Self::Cpu || format.cuda_kernel().is_some()
     }
 
     pub fn packed_bytes(self, matrix: &Matrix) -> usize {

@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use standfast_ipc::UnsealedBytes;
 
 use crate::cuda::{self, Allocator, Upload};
-use crate::{ALIGNMENT_BYTES, Matrix, QuantBlock, Target, cpu};
+use crate::{ALIGNMENT_BYTES, Matrix, QuantRow, Target, cpu};
 
 /// The weights are copied in pieces that fit in a processor's cache.
 const PIECE_BYTES: usize = 1 << 20;
@@ -50,11 +50,11 @@ impl WeightsWriter {
         Ok(self.write(matrix.offset, bytemuck::cast_slice(&packed))?)
     }
 
-    /// As [`Self::write_matrix`], for a quantized one.
+    /// As [`Self::write_matrix`], for a quantized one. `read` may be given a row that it has filled before.
     pub fn write_quantized<E: From<io::Error> + Send>(
         &mut self,
         matrix: &Matrix,
-        read: impl Fn(usize, &mut [QuantBlock]) -> Result<(), E> + Sync,
+        read: impl Fn(usize, &mut QuantRow) -> Result<(), E> + Sync,
     ) -> Result<(), E> {
         if let Self::Cpu(unsealed) = self {
             return cpu::layout::pack_quantized(matrix, unsealed.bytes_mut(), read);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use half::{bf16, f16};
 use sha2::{Digest, Sha256};
-use standfast_device::{ALIGNMENT_BYTES, Activation, Format, Matrix, QuantBlock, Target, Vector, WeightsWriter};
+use standfast_device::{ALIGNMENT_BYTES, Activation, Format, Matrix, QuantRow, Target, Vector, WeightsWriter};
 
 /// A source of tensors, with the names and values that a text model's checkpoint has. A vector is one row.
 ///
@@ -30,15 +30,8 @@ pub trait TensorSource: Sync {
     }
 
     /// The format is MXFP4 only if the tensor has it, and such a tensor is never asked for in Q4_0.
-    fn read_quantized(
-        &self,
-        tensor: &str,
-        row: usize,
-        in_features: usize,
-        format: Format,
-        out: &mut [QuantBlock],
-    ) -> Result<()> {
-        quantize_row(self, tensor, row, in_features, format, out)
+    fn read_quantized(&self, tensor: &str, row: usize, out: &mut QuantRow) -> Result<()> {
+        quantize_row(self, tensor, row, out)
     }
 }
 
@@ -57,16 +50,9 @@ pub fn round_to_16_bit(
     Ok(())
 }
 
-pub fn quantize_row(
-    source: &(impl TensorSource + ?Sized),
-    tensor: &str,
-    row: usize,
-    in_features: usize,
-    format: Format,
-    out: &mut [QuantBlock],
-) -> Result<()> {
-    let (mut values, bits) = (vec![0.0; in_features], format.quantized_bits().expect("it is quantized"));
-    source.read(tensor, row, &mut values).map(|()| QuantBlock::of_row(&values, bits, out))
+pub fn quantize_row(source: &(impl TensorSource + ?Sized), tensor: &str, row: usize, out: &mut QuantRow) -> Result<()> {
+    let mut values = vec![0.0; out.in_features];
+    source.read(tensor, row, &mut values).map(|()| out.round(&values))
 }
 
 /// Rows of a tensor, to be stacked with others in one matrix.
@@ -294,7 +280,7 @@ impl<'a> PackedWeights<'a> {
                 })?,
                 Some(_) => writer.write_quantized(matrix, |row, out| {
                     let (name, row) = locate(parts, row);
-                    self.tensors.read_quantized(name, row, matrix.in_features, matrix.format, out)
+                    self.tensors.read_quantized(name, row, out)
                 })?,
             }
         }

@@ -59,8 +59,15 @@ impl Layer<'_> {
         let Scratch { choices, runs, sources, inner, results, .. } = scratch;
         inner.shape(sources.len(), up.out_features);
         results.shape_staggered(sources.len(), down.out_features);
-        let matmul =
-            Matmul { from: self.from, sources: Some(sources), runs, matrix: up, packed_weights, accumulate: false };
+        let matmul = Matmul {
+            from: self.from,
+            sources: Some(sources),
+            runs,
+            matrix: up,
+            packed_weights,
+            first_column: 0,
+            accumulate: false,
+        };
         matmul.compute(simd, pool, matmul_scratch, inner);
         Matmul { from: inner, sources: None, matrix: down, ..matmul }.compute(simd, pool, matmul_scratch, results);
 

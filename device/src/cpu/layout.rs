@@ -8,8 +8,7 @@ use rayon::prelude::*;
 
 use super::quant_layout;
 use super::simd::{LANES, Line};
-use crate::quant::CpuKernel;
-use crate::{BLOCK, Matrix, QuantBlock, Vector};
+use crate::{BLOCK, Format, Matrix, QuantRow, Vector};
 
 pub fn packed_bytes(matrix: &Matrix) -> usize {
     groups(matrix) * group_lines(matrix) * size_of::<Line>()
@@ -21,10 +20,10 @@ pub fn pack<E: Send>(
     packed_weights: &mut [u8],
     read: impl Fn(usize, &mut [u16]) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    let kernel = matrix.format.descriptor().cpu;
-    pack_rows(matrix, packed_weights, matrix.in_features, read, |group, output, row| {
+    let read = |output, row: &mut Vec<u16>| read(output, row);
+    pack_rows(matrix, packed_weights, &vec![0; matrix.in_features], read, |group, output, row| {
         for (step, &bits) in row.iter().enumerate() {
-            let (line, index) = place(kernel, output, step);
+            let (line, index) = place(matrix.format, output, step);
             group[line].0[index] = bits;
         }
     })
@@ -34,23 +33,21 @@ pub fn pack<E: Send>(
 pub fn pack_quantized<E: Send>(
     matrix: &Matrix,
     packed_weights: &mut [u8],
-    read: impl Fn(usize, &mut [QuantBlock]) -> Result<(), E> + Sync,
+    read: impl Fn(usize, &mut QuantRow) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    let write =
-        |group: &mut [Line], output, row: &[QuantBlock]| quant_layout::pack_row(group, matrix.format, output, row);
-    pack_rows(matrix, packed_weights, matrix.in_features.div_ceil(BLOCK), read, write)
+    pack_rows(matrix, packed_weights, &QuantRow::new(matrix.format, matrix.in_features), read, quant_layout::pack_row)
 }
 
-fn pack_rows<T: Clone + Default, E: Send>(
+fn pack_rows<T: Clone + Sync, E: Send>(
     matrix: &Matrix,
     packed_weights: &mut [u8],
-    row_len: usize,
-    read: impl Fn(usize, &mut [T]) -> Result<(), E> + Sync,
-    write: impl Fn(&mut [Line], usize, &[T]) + Sync,
+    empty_row: &T,
+    read: impl Fn(usize, &mut T) -> Result<(), E> + Sync,
+    write: impl Fn(&mut [Line], usize, &T) + Sync,
 ) -> Result<(), E> {
     let lines: &mut [Line] = bytemuck::cast_slice_mut(&mut packed_weights[matrix.offset..][..packed_bytes(matrix)]);
     lines.par_chunks_mut(group_lines(matrix)).enumerate().try_for_each(|(index, group)| {
-        let mut row = vec![T::default(); row_len];
+        let mut row = empty_row.clone();
         for (panel, lane) in (0..2).flat_map(|panel| (0..LANES).map(move |lane| (panel, lane))) {
             let (output, part) =
                 if matrix.is_gated() { (index * LANES + lane, panel) } else { ((2 * index + panel) * LANES + lane, 0) };
@@ -70,20 +67,15 @@ pub fn unpack_row(matrix: &Matrix, packed_weights: &[u8], output: usize, row: &m
     if matrix.format.quantized_bits().is_some() {
         return quant_layout::unpack_row(group, matrix.format, output, &mut row[..matrix.in_features]);
     }
-    let kernel = matrix.format.descriptor().cpu;
     for (step, value) in row[..matrix.in_features].iter_mut().enumerate() {
-        let (line, index) = place(kernel, output, step);
+        let (line, index) = place(matrix.format, output, step);
         *value = matrix.format.widen(group[line].0[index]);
     }
 }
 
 /// Where a 16-bit group keeps a step of one of its outputs: the line, and the place in it.
-fn place(kernel: CpuKernel, output: usize, step: usize) -> (usize, usize) {
-    if kernel == CpuKernel::F16 {
-        (step, output)
-    } else {
-        (step / 2 * 2 + output / LANES, output % LANES * 2 + step % 2)
-    }
+fn place(format: Format, output: usize, step: usize) -> (usize, usize) {
+    if format == Format::F16 { (step, output) } else { (step / 2 * 2 + output / LANES, output % LANES * 2 + step % 2) }
 }
 
 /// Of this many matrices that follow each other.

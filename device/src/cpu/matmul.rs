@@ -9,8 +9,7 @@ use super::simd::{LANES, Lanes, Line, Simd};
 use super::thread_pool::ThreadPool;
 use super::tile::{self, Ahead, Encoding, Inputs, Sums};
 use super::{layout, math};
-use crate::quant::CpuKernel;
-use crate::{Activation, Matrix};
+use crate::{Activation, Format, Matrix};
 
 /// How far ahead weights are fetched for one or two rows, and for one tile of more. Further than that is slower.
 const STREAM_AHEAD_BYTES: usize = 2048;
@@ -25,6 +24,8 @@ pub struct Matmul<'a> {
     /// The first expert's.
     pub matrix: &'a Matrix,
     pub packed_weights: &'a [u8],
+    /// Of the destination. It is a whole number of groups.
+    pub first_column: usize,
     /// Adds to the destination instead of replacing it.
     pub accumulate: bool,
 }
@@ -51,26 +52,27 @@ struct Task<'a> {
 
 impl Matmul<'_> {
     pub fn compute<S: Simd>(&self, simd: S, pool: &mut ThreadPool, scratch: &mut Scratch, to: &mut Rows) {
-        assert!(self.matrix.out_features <= to.stride() && self.matrix.in_features <= self.from.stride());
+        assert!(self.first_column.is_multiple_of(2 * LANES) && self.matrix.in_features <= self.from.stride());
+        assert!(self.first_column + self.matrix.out_features <= to.stride());
         let end = self.runs.iter().try_fold(0, |end, run| (run.rows.start == end).then_some(run.rows.end));
         assert!(end == Some(to.count()) && to.count() == self.sources.map_or(self.from.count(), <[_]>::len));
         let rounded = &mut scratch.rounded;
-        match self.matrix.format.descriptor().cpu {
-            CpuKernel::F16 => {
+        match self.matrix.format {
+            Format::F16 => {
                 let from = self.gather(pool, rounded);
                 self.all_groups::<S, { tile::F16 }>(simd, pool, from, to);
             }
-            CpuKernel::Bf16 if S::DOTS_BF16 => {
+            Format::Bf16 if S::DOTS_BF16 => {
                 self.round_to_pairs(simd, pool, to.count(), rounded);
                 self.all_groups::<S, { tile::BF16_PAIRS }>(simd, pool, rounded, to);
             }
-            CpuKernel::Bf16 => {
+            Format::Bf16 => {
                 let from = self.gather(pool, rounded);
                 self.all_groups::<S, { tile::BF16 }>(simd, pool, from, to);
             }
-            CpuKernel::Int8 => self.all_quantized_groups::<S, 8, false>(simd, pool, scratch, to),
-            CpuKernel::Int4 => self.all_quantized_groups::<S, 4, false>(simd, pool, scratch, to),
-            CpuKernel::E2m1 => self.all_quantized_groups::<S, 4, true>(simd, pool, scratch, to),
+            Format::Q8_0 => self.all_quantized_groups::<S, 8, false>(simd, pool, scratch, to),
+            Format::Q4_0 => self.all_quantized_groups::<S, 4, false>(simd, pool, scratch, to),
+            _ => self.all_quantized_groups::<S, 4, true>(simd, pool, scratch, to),
         }
     }
 
@@ -209,7 +211,7 @@ impl Matmul<'_> {
             let results = [simd.add(simd.load(&sums[0]), biases[0]), simd.add(simd.load(&sums[1]), biases[1])];
             // SAFETY: the runs do not overlap, and these columns of this run's rows belong to this task, which the pool
             // gives to one thread. They stay inside the row, because the stride is a whole number of groups.
-            let out = unsafe { to.part(row * stride + task.group * width, width) };
+            let out = unsafe { to.part(row * stride + self.first_column + task.group * width, width) };
             for (out, result) in out.as_chunks_mut().0.iter_mut().zip(activate(simd, activation, results)) {
                 let result = simd.mul(result, simd.splat(factor));
                 *out = simd.store(if self.accumulate { simd.add(simd.load(out), result) } else { result });
@@ -227,6 +229,7 @@ fn activate<S: Simd>(simd: S, activation: Activation, [first, second]: [S::Vecto
         Activation::Gelu => [math::gelu(simd, first), math::gelu(simd, second)],
         Activation::GeluTanh => [math::gelu_tanh(simd, first), math::gelu_tanh(simd, second)],
         Activation::Sigmoid => [math::times_sigmoid(simd, one, first), math::times_sigmoid(simd, one, second)],
+        Activation::Silu => [math::times_sigmoid(simd, first, first), math::times_sigmoid(simd, second, second)],
         Activation::SwiGlu => [math::times_sigmoid(simd, simd.mul(first, second), first), second],
         Activation::GeGlu => [simd.mul(math::gelu_tanh(simd, first), second), second],
         Activation::ClampedSwiGlu { alpha, limit } => {

@@ -153,6 +153,7 @@ impl<S: Simd> Cpu<S> {
                 | Op::NormAdd { to, .. }
                 | Op::LayerNorm { buffer: to, .. }
                 | Op::Project { to, .. }
+                | Op::ProjectPart { to, .. }
                 | Op::ProjectAdd { to, .. }
                 | Op::Scale { buffer: to, .. }
                 | Op::Multiply { buffer: to, .. }
@@ -173,10 +174,21 @@ impl<S: Simd> Cpu<S> {
         let (program, buffers, page_layout, first_rows) =
             (&self.program, &self.buffers, &self.page_layout, &self.first_rows);
         match op {
-            Op::Project { from, matrix, .. } | Op::ProjectAdd { from, matrix, .. } => {
+            Op::Project { from, matrix, .. }
+            | Op::ProjectPart { from, matrix, .. }
+            | Op::ProjectAdd { from, matrix, .. } => {
+                let first_column = if let Op::ProjectPart { first_column, .. } = op { *first_column } else { 0 };
                 let (runs, accumulate) =
                     (&[Run { expert: 0, rows: 0..out.count() }], matches!(op, Op::ProjectAdd { .. }));
-                let matmul = Matmul { from: &buffers[from.0], sources: None, runs, matrix, packed_weights, accumulate };
+                let matmul = Matmul {
+                    from: &buffers[from.0],
+                    sources: None,
+                    runs,
+                    matrix,
+                    packed_weights,
+                    first_column,
+                    accumulate,
+                };
                 matmul.compute(simd, pool, &mut self.matmul_scratch, out);
             }
             Op::Attend { qkv, attention, .. } => {

@@ -8,8 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use half::f16;
 
 use super::simd::{LANES, Line};
-use crate::quant::bias;
-use crate::{BLOCK, Format, QuantBlock};
+use crate::{BLOCK, Format, QuantRow};
 
 /// The runs of four steps in a block.
 pub const QUADS: usize = BLOCK / 4;
@@ -47,18 +46,17 @@ impl ActivationBlock {
             *byte = (value * factor + ROUNDER).to_bits() as i8;
             sum += i32::from(*byte);
         }
-        Self { quads: bytemuck::cast(bytes), scale, correction: -bias(weight_bits) * sum }
+        Self { quads: bytemuck::cast(bytes), scale, correction: -(1 << (weight_bits - 1)) * sum }
     }
 }
 
 /// One output's weights in a group that is still zero there. `output` counts from the group's first.
-pub fn pack_row(group: &mut [Line], format: Format, output: usize, blocks: &[QuantBlock]) {
-    let bits = format.quantized_bits().expect("the matrix is quantized");
+pub fn pack_row(group: &mut [Line], output: usize, row: &QuantRow) {
+    let bits = row.format.quantized_bits().expect("the matrix is quantized");
     let places: [_; QUADS] = std::array::from_fn(|quad| place(bits, output, 4 * quad));
-    for (lines, block) in group.chunks_mut(block_lines(bits)).zip(blocks) {
-        lines[0].0[output] = block.scale.to_bits();
+    for ((lines, &scale), codes) in group.chunks_mut(block_lines(bits)).zip(&row.scales).zip(row.codes.chunks(BLOCK)) {
+        lines[0].0[output] = f16::from_f32(scale).to_bits();
         let words: &mut [u32] = bytemuck::cast_slice_mut(lines);
-        let codes = format.codes(block);
         for (&codes, &(byte, shift)) in codes.as_chunks().0.iter().zip(&places) {
             words[byte / 4] |= u32::from_ne_bytes(codes) << shift;
         }
@@ -71,7 +69,7 @@ pub fn unpack_row(group: &[Line], format: Format, output: usize, weights: &mut [
         let (scale, bytes): (_, &[u8]) = (f16::from_bits(lines[0].0[output]).to_f32(), bytemuck::cast_slice(lines));
         for (step, weight) in weights.iter_mut().enumerate() {
             let (byte, shift) = place(bits, output, step);
-            *weight = scale * f32::from(format.level(bytes[byte] >> shift & u8::MAX >> (8 - bits)));
+            *weight = scale * format.encoding().unwrap().levels.of(bytes[byte] >> shift & u8::MAX >> (8 - bits));
         }
     }
 }

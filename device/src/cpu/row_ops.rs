@@ -70,6 +70,7 @@ impl RowOps<'_> {
             }
             Op::SoftCap { cap, .. } => math::soft_cap(simd, out.as_chunks_mut().0, 1.0, *cap),
             Op::Project { .. }
+            | Op::ProjectPart { .. }
             | Op::ProjectAdd { .. }
             | Op::Attend { .. }
             | Op::Experts { .. }

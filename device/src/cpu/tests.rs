@@ -71,8 +71,15 @@ fn check_matmul<S: Simd>(simd: S, format: Format) {
             block[0] = -127.0 * scale;
         }
         let runs = &[Run { expert: 0, rows: 0..from.count() }];
-        let matmul =
-            Matmul { from: &from, sources: None, runs, matrix, packed_weights: cpu.weights.bytes(), accumulate: false };
+        let matmul = Matmul {
+            from: &from,
+            sources: None,
+            runs,
+            matrix,
+            packed_weights: cpu.weights.bytes(),
+            first_column: 0,
+            accumulate: false,
+        };
         matmul.compute(simd, &mut cpu.pool, &mut cpu.matmul_scratch, &mut to);
         for row in 0..from.count() {
             let inputs: Vec<_> = from.row(row).iter().map(|&input| input.into()).collect();

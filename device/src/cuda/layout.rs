@@ -8,7 +8,7 @@
 
 use rayon::prelude::*;
 
-use crate::{ALIGNMENT_BYTES, BLOCK, Format, Matrix, QuantBlock};
+use crate::{ALIGNMENT_BYTES, BLOCK, Format, Matrix, QuantRow};
 
 pub const GROUP: usize = 32;
 pub const SLAB: usize = 64;
@@ -26,7 +26,7 @@ pub fn groups(matrix: &Matrix) -> usize {
 
 /// As `weights.cuh` has it.
 pub fn weight_kind(matrix: &Matrix) -> u32 {
-    matrix.format.descriptor().cuda.expect("the loader converts a format that has no CUDA kernel") as u32
+    matrix.format.cuda_kernel().expect("the loader converts a format that has no CUDA kernel") as u32
 }
 
 fn weight_bits(matrix: &Matrix) -> usize {
@@ -74,15 +74,15 @@ pub fn pack<E: Send>(matrix: &Matrix, read: impl Fn(usize, &mut [u16]) -> Result
 
 pub fn pack_quantized<E: Send>(
     matrix: &Matrix,
-    read: impl Fn(usize, &mut [QuantBlock]) -> Result<(), E> + Sync,
+    read: impl Fn(usize, &mut QuantRow) -> Result<(), E> + Sync,
 ) -> Result<Vec<u16>, E> {
     let (mut packed, bits) = (vec![0; packed_bytes(matrix) / size_of::<u16>()], weight_bits(matrix));
     packed.par_chunks_exact_mut(group_values(matrix)).enumerate().try_for_each(|(group, slabs)| {
-        let mut blocks = vec![QuantBlock::default(); matrix.in_features.div_ceil(BLOCK)];
+        let mut blocks = QuantRow::new(matrix.format, matrix.in_features);
         for (row, source) in sources(matrix, group) {
             read(source, &mut blocks)?;
-            for (index, block) in blocks.iter().enumerate() {
-                put_block(panel(slabs, bits, row, index / 2), matrix, row % PANEL, index % 2, block);
+            for index in 0..blocks.scales.len() {
+                put_block(panel(slabs, bits, row, index / 2), matrix, row % PANEL, index, &blocks);
             }
         }
         Ok(())
@@ -105,13 +105,13 @@ fn panel(slabs: &mut [u16], bits: usize, row: usize, slab: usize) -> &mut [u16] 
 
 /// Lane 4g + t has steps 2t and 2t + 1 of every eight of row g. Such a pair lies at the same place in the two halves of
 /// a 32-bit word, so that one shift and one mask take out both. The four scales that a lane needs lie side by side.
-fn put_block(panel: &mut [u16], matrix: &Matrix, row: usize, block: usize, levels: &QuantBlock) {
-    let (bits, format) = (weight_bits(matrix), matrix.format);
-    panel[scales_at(bits) + row / 2 * 4 + block * 2 + row % 2] = levels.scale.to_bits();
-    for (step, &level) in (block * BLOCK..).zip(&levels.levels) {
+fn put_block(panel: &mut [u16], matrix: &Matrix, row: usize, index: usize, weights: &QuantRow) {
+    let (bits, format, block) = (weight_bits(matrix), matrix.format, index % 2);
+    panel[scales_at(bits) + row / 2 * 4 + block * 2 + row % 2] = half::f16::from_f32(weights.scales[index]).to_bits();
+    for (step, &code) in (block * BLOCK..).zip(&weights.codes[index * BLOCK..][..BLOCK]) {
         let (lane, pair) = (4 * row + step / 2 % 4, step / 8);
         let (word, shift) = (pair * bits / 16, pair * bits % 16);
-        let code = if format == Format::Mxfp4 { crate::quant::e2m1_code(level) } else { level as u8 };
+        let code = if format == Format::Mxfp4 { code } else { code ^ 1 << (bits - 1) };
         panel[lane * bits + word * 2 + step % 2] |= (u16::from(code) & ((1 << bits) - 1)) << shift;
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::io;
 
-use half::{bf16, f16};
+use half::bf16;
 
 use super::Allocator;
 use crate::tests::model::{Model, VOCABULARY, model};
 use crate::{
-    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvFormat, KvLayer, Matrix, Op, Program, QuantBlock, Rope,
-    Target, Vector, WeightsWriter,
+    ALIGNMENT_BYTES, Activation, Buffer, Format, KvFormat, KvLayer, Matrix, Op, Program, QuantRow, Rope, Target,
+    Vector, WeightsWriter,
 };
 
 /// Its matrices take the formats in turn.
@@ -69,7 +69,7 @@ pub fn table_model(format: Format, in_features: usize) -> Model {
 fn write_random(packed_weights: &mut WeightsWriter, matrix: &Matrix, rng: &mut fastrand::Rng) -> Vec<f64> {
     let (rows, in_features) = (matrix.out_features * (1 + usize::from(matrix.is_gated())), matrix.in_features);
     let random = |rng: &mut fastrand::Rng| (rng.f32() - 0.5) * 4.0 / (in_features as f32).sqrt();
-    let Some(bits) = matrix.format.quantized_bits() else {
+    if matrix.format.encoding().is_none() {
         let weights: Vec<_> = (0..rows * in_features).map(|_| bf16::from_f32(random(rng))).collect();
         let read = |row: usize, out: &mut [u16]| {
             out.copy_from_slice(bytemuck::cast_slice(&weights[row * in_features..][..in_features]));
@@ -77,17 +77,13 @@ fn write_random(packed_weights: &mut WeightsWriter, matrix: &Matrix, rng: &mut f
         };
         packed_weights.write_matrix(matrix, read).unwrap();
         return weights.into_iter().map(f64::from).collect();
-    };
-    let level = |rng: &mut fastrand::Rng| matrix.format.level(rng.u8(..) >> (8 - bits));
-    let mut block = |start: usize| QuantBlock {
-        scale: f16::from_f32(random(rng) / (1 << (bits - 1)) as f32),
-        levels: std::array::from_fn(|step| if start + step < in_features { level(rng) } else { 0 }),
-    };
-    let rows: Vec<Vec<_>> = (0..rows).map(|_| (0..in_features).step_by(BLOCK).map(&mut block).collect()).collect();
-    let read = |row: usize, out: &mut [QuantBlock]| {
-        out.copy_from_slice(&rows[row]);
+    }
+    let mut rows = vec![QuantRow::new(matrix.format, in_features); rows];
+    rows.iter_mut().for_each(|row| row.fill_random(0.67 / (in_features as f32).sqrt(), || rng.u32(..)));
+    let read = |row: usize, out: &mut QuantRow| {
+        out.clone_from(&rows[row]);
         io::Result::Ok(())
     };
     packed_weights.write_quantized(matrix, read).unwrap();
-    rows.iter().flat_map(|row| row.iter().flat_map(QuantBlock::weights).take(in_features)).map(f64::from).collect()
+    rows.iter().flat_map(QuantRow::weights).map(f64::from).collect()
 }

@@ -16,5 +16,8 @@ pub const PAGE_TOKENS: usize = 32;
 /// In a page table, in place of a page that a window has left behind.
 pub const NO_PAGE: u32 = u32::MAX;
 
+/// An [`Op::ProjectPart`] begins at a multiple of this many columns.
+pub const PART_ALIGNMENT: usize = 64;
+
 /// Every matrix and vector begins at a multiple of this: a GPU's cache line, and two of a CPU's.
 pub const ALIGNMENT_BYTES: usize = 128;

@@ -45,6 +45,9 @@ pub enum Op {
     LayerNorm { buffer: Buffer, scale: Vector, shift: Vector, epsilon: f32 },
     /// `to = from × matrix`
     Project { from: Buffer, matrix: Matrix, to: Buffer },
+    /// The same into the columns from `first_column`, for stacked matrices that differ in format. The parts' ops follow
+    /// each other, from column zero on, and fill the buffer. See [`crate::PART_ALIGNMENT`].
+    ProjectPart { from: Buffer, matrix: Matrix, first_column: usize, to: Buffer },
     /// `to += from × matrix`
     ProjectAdd { from: Buffer, matrix: Matrix, to: Buffer },
     /// Multiplies every value by the one value of `by`.
@@ -95,6 +98,8 @@ pub enum Activation {
     Gelu,
     GeluTanh,
     Sigmoid,
+    /// For a gate whose format differs from that of its up matrix.
+    Silu,
     /// `silu(gate) * up`
     SwiGlu,
     /// `gelu_tanh(gate) * up`

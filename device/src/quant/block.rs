@@ -1,12 +1,11 @@
-//! Quantized weights, before any device lays them out.
+//! Blocks of Q8_0, Q4_0 and MXFP4, and rounding to the first two.
 
 use half::f16;
 
+use super::E2M1_LEVELS;
+
 /// Input features that share a scale.
 pub const BLOCK: usize = 32;
-
-/// Twice the value of each four-bit float, which makes them integers.
-pub const E2M1_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// One output's weights in one block: each is `scale * level`. A row's last block is padded with zeros.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,10 +30,6 @@ impl QuantBlock {
         Self { scale, levels: codes.map(|code| E2M1_LEVELS[usize::from(code & 0xf)]) }
     }
 
-    pub fn of_row(weights: &[f32], bits: usize, blocks: &mut [Self]) {
-        blocks.iter_mut().zip(weights.chunks(BLOCK)).for_each(|(block, weights)| *block = Self::of(weights, bits));
-    }
-
     pub fn weights(&self) -> [f32; BLOCK] {
         self.levels.map(|level| self.scale.to_f32() * f32::from(level))
     }
@@ -50,7 +45,7 @@ pub fn e2m1_code(level: i8) -> u8 {
 }
 
 /// What makes the lowest level zero.
-pub const fn bias(bits: usize) -> i32 {
+const fn bias(bits: usize) -> i32 {
     1 << (bits - 1)
 }
 

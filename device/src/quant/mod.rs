@@ -1,56 +1,45 @@
-//! The formats in which weights are stored, each described once with the kernels that multiply it.
+//! The formats in which weights are stored, each described once.
 //!
-//! To add a format, add a variant to [`Format`] and its row to [`Format::descriptor`]. The rest of this crate matches
-//! on kernels and not on formats, so a format that an existing kernel can read needs nothing else here. A new kernel
-//! is a variant of [`CpuKernel`] or [`CudaKernel`], whose comments name the files that pack and read its weights.
+//! To add a format, add a variant to [`Format`] and its row to [`Format::encoding`]. The devices pack and multiply
+//! weights by their [`Encoding`], so a format that only combines known properties needs no new kernel.
 
 mod block;
+mod encoding;
+mod random;
+mod row;
 
 pub use block::{BLOCK, QuantBlock};
-pub(crate) use block::{E2M1_LEVELS, bias, e2m1_code};
+pub use encoding::{E2M1_LEVELS, Encoding, IQ4_LEVELS, Levels, Offset, ScaleType, SubScales, e4m3, e4m3_code};
 use half::{bf16, f16};
+pub use row::QuantRow;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Format {
     Bf16,
     F16,
     Q8_0,
     Q4_0,
-    /// Only for weights that come in it. Nothing is rounded to it.
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q4K,
+    Q5K,
+    Q6K,
+    Iq4Nl,
+    Iq4Xs,
     Mxfp4,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct FormatDescriptor {
-    encoding: Encoding,
-    pub cpu: CpuKernel,
-    /// `None` if a GPU has no kernel for it. The loader then converts the weights.
-    pub cuda: Option<CudaKernel>,
-}
-
-/// What a format's bits mean, whichever way a device lays them out.
-#[derive(Clone, Copy)]
-enum Encoding {
-    Bf16,
-    F16,
-    /// Signed integers, with one F16 scale for each [`BLOCK`] of them. See [`QuantBlock`].
-    ScaledInteger {
-        bits: usize,
+    Nvfp4,
+    /// E4M3. A scale for a whole row or tensor is repeated for each block.
+    Fp8,
+    /// AWQ, GPTQ and compressed-tensors. `block` is 32, 64 or 128, and the scale of a longer group is repeated.
+    Int4 {
+        block: usize,
     },
-    /// The same, but each weight is four bits that choose one of [`E2M1_LEVELS`].
-    ScaledE2m1,
-}
-
-/// `cpu/matmul.rs` dispatches on it. The float kernels are in `cpu/tile.rs` and packed by `cpu/layout.rs`, and the
-/// integer ones are in `cpu/quant_matmul.rs` and packed by `cpu/quant_layout.rs`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum CpuKernel {
-    Bf16,
-    F16,
-    Int8,
-    Int4,
-    E2m1,
+    /// The same with eight bits.
+    Int8 {
+        block: usize,
+    },
 }
 
 /// `cuda/layout.rs` packs the weights, `cuda/kernels/weights.cuh` unpacks them, and `cuda/tiles.rs` lists the
@@ -64,59 +53,87 @@ pub(crate) enum CudaKernel {
 }
 
 impl Format {
-    pub(crate) fn descriptor(self) -> FormatDescriptor {
-        use Encoding::{Bf16, F16, ScaledE2m1, ScaledInteger};
-        let (encoding, cpu, cuda) = match self {
-            Self::Bf16 => (Bf16, CpuKernel::Bf16, Some(CudaKernel::Bf16)),
-            Self::F16 => (F16, CpuKernel::F16, None),
-            Self::Q8_0 => (ScaledInteger { bits: 8 }, CpuKernel::Int8, Some(CudaKernel::Int8)),
-            Self::Q4_0 => (ScaledInteger { bits: 4 }, CpuKernel::Int4, Some(CudaKernel::Int4)),
-            Self::Mxfp4 => (ScaledE2m1, CpuKernel::E2m1, Some(CudaKernel::E2m1)),
-        };
-        FormatDescriptor { encoding, cpu, cuda }
+    pub const QUANTIZED: [Self; 19] = [
+        Self::Q8_0,
+        Self::Q4_0,
+        Self::Q4_1,
+        Self::Q5_0,
+        Self::Q5_1,
+        Self::Q4K,
+        Self::Q5K,
+        Self::Q6K,
+        Self::Iq4Nl,
+        Self::Iq4Xs,
+        Self::Mxfp4,
+        Self::Nvfp4,
+        Self::Fp8,
+        Self::Int4 { block: 32 },
+        Self::Int4 { block: 64 },
+        Self::Int4 { block: 128 },
+        Self::Int8 { block: 32 },
+        Self::Int8 { block: 64 },
+        Self::Int8 { block: 128 },
+    ];
+
+    /// `None` for the 16-bit formats.
+    pub const fn encoding(self) -> Option<Encoding> {
+        const fn small(bits: usize, levels: Levels, offset: Offset) -> Encoding {
+            Encoding { bits, levels, block: BLOCK, scale: ScaleType::F16, sub_scales: None, offset, has_factor: false }
+        }
+        const fn large(small: Encoding, block: usize, lowest: i8, highest: i8) -> Encoding {
+            Encoding { block: 256, sub_scales: Some(SubScales { block, lowest, highest }), ..small }
+        }
+        const fn centred(bits: usize) -> Encoding {
+            small(bits, Levels::Linear { zero: 1 << (bits - 1) }, Offset::None)
+        }
+        const fn unsigned(bits: usize, offset: Offset) -> Encoding {
+            small(bits, Levels::Linear { zero: 0 }, offset)
+        }
+        const fn table(levels: &'static [i8; 16]) -> Encoding {
+            small(4, Levels::Table(levels), Offset::None)
+        }
+        Some(match self {
+            Self::Bf16 | Self::F16 => return None,
+            Self::Q8_0 => centred(8),
+            Self::Q4_0 => centred(4),
+            Self::Q4_1 => unsigned(4, Offset::Minimum),
+            Self::Q5_0 => centred(5),
+            Self::Q5_1 => unsigned(5, Offset::Minimum),
+            Self::Q4K => large(unsigned(4, Offset::Minimum), 32, 0, 63),
+            Self::Q5K => large(unsigned(5, Offset::Minimum), 32, 0, 63),
+            Self::Q6K => large(centred(6), 16, i8::MIN, i8::MAX),
+            Self::Iq4Nl => table(&IQ4_LEVELS),
+            Self::Iq4Xs => large(table(&IQ4_LEVELS), 32, -32, 31),
+            Self::Mxfp4 => table(&E2M1_LEVELS),
+            Self::Nvfp4 => Encoding { block: 16, scale: ScaleType::E4m3, has_factor: true, ..table(&E2M1_LEVELS) },
+            Self::Fp8 => Encoding { block: 128, scale: ScaleType::F32, ..small(8, Levels::E4m3, Offset::None) },
+            Self::Int4 { block } => Encoding { block, has_factor: true, ..unsigned(4, Offset::ZeroPoint) },
+            Self::Int8 { block } => Encoding { block, has_factor: true, ..unsigned(8, Offset::ZeroPoint) },
+        })
     }
 
-    /// The bits of one weight, if weights come in [`QuantBlock`]s. Formats of one size may have different levels.
+    /// `None` if a GPU has no kernel for it. The loader then converts the weights.
+    pub(crate) fn cuda_kernel(self) -> Option<CudaKernel> {
+        match self {
+            Self::Bf16 => Some(CudaKernel::Bf16),
+            Self::Q8_0 => Some(CudaKernel::Int8),
+            Self::Q4_0 => Some(CudaKernel::Int4),
+            Self::Mxfp4 => Some(CudaKernel::E2m1),
+            _ => None,
+        }
+    }
+
+    /// The bits of one weight's code, if weights come in [`QuantRow`]s.
     pub fn quantized_bits(self) -> Option<usize> {
-        match self.descriptor().encoding {
-            Encoding::Bf16 | Encoding::F16 => None,
-            Encoding::ScaledInteger { bits } => Some(bits),
-            Encoding::ScaledE2m1 => Some(4),
-        }
-    }
-
-    /// The bits that store each of a block's levels.
-    #[inline]
-    pub(crate) fn codes(self, block: &QuantBlock) -> [u8; BLOCK] {
-        let mut codes: [u8; BLOCK] = bytemuck::cast(block.levels);
-        match self.descriptor().encoding {
-            Encoding::ScaledInteger { bits } => {
-                codes.iter_mut().for_each(|code| *code = code.wrapping_add(bias(bits) as u8))
-            }
-            Encoding::ScaledE2m1 => codes.iter_mut().for_each(|code| *code = e2m1_code(*code as i8)),
-            Encoding::Bf16 | Encoding::F16 => unreachable!("{self:?} has no levels"),
-        }
-        codes
-    }
-
-    /// The level that one of [`Self::codes`] stands for.
-    #[inline]
-    pub(crate) fn level(self, code: u8) -> i8 {
-        match self.descriptor().encoding {
-            Encoding::ScaledInteger { bits } => (i32::from(code) - bias(bits)) as i8,
-            Encoding::ScaledE2m1 => E2M1_LEVELS[usize::from(code)],
-            Encoding::Bf16 | Encoding::F16 => unreachable!("{self:?} has no levels"),
-        }
+        self.encoding().map(|encoding| encoding.bits)
     }
 
     /// Converts one weight of a 16-bit format.
     pub fn widen(self, bits: u16) -> f32 {
-        match self.descriptor().encoding {
-            Encoding::Bf16 => bf16::from_bits(bits).to_f32(),
-            Encoding::F16 => f16::from_bits(bits).to_f32(),
-            Encoding::ScaledInteger { .. } | Encoding::ScaledE2m1 => {
-                unreachable!("a weight in {self:?} needs its block's scale")
-            }
+        match self {
+            Self::Bf16 => bf16::from_bits(bits).to_f32(),
+            Self::F16 => f16::from_bits(bits).to_f32(),
+            _ => unreachable!("a weight in {self:?} needs its block's scale"),
         }
     }
 }

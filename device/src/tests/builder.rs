@@ -8,8 +8,8 @@ use half::{bf16, f16};
 
 use crate::cuda::Allocator;
 use crate::{
-    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvFormat, KvLayer, Matrix, Op, Program, QuantBlock, Rope,
-    Target, Vector, WeightsWriter,
+    ALIGNMENT_BYTES, Activation, BLOCK, Buffer, Format, KvFormat, KvLayer, Matrix, Op, Program, QuantBlock, QuantRow,
+    Rope, Target, Vector, WeightsWriter,
 };
 
 pub struct Model {
@@ -125,17 +125,24 @@ impl Builder {
 
     fn write(&mut self, matrix: &Matrix, weights: Vec<f32>) {
         let (format, in_features) = (matrix.format, matrix.in_features);
-        let rounded: Vec<f32> = if let Some(bits) = format.quantized_bits() {
-            let round =
-                |weights| if format == Format::Mxfp4 { to_mxfp4(weights) } else { QuantBlock::of(weights, bits) };
-            let rows: Vec<Vec<_>> =
-                weights.chunks(in_features).map(|row| row.chunks(BLOCK).map(round).collect()).collect();
-            let read = |output: usize, row: &mut [QuantBlock]| {
-                row.copy_from_slice(&rows[output]);
+        let rounded: Vec<f32> = if format.encoding().is_some() {
+            let mut rows = vec![QuantRow::new(format, in_features); weights.len() / in_features];
+            for (row, weights) in rows.iter_mut().zip(weights.chunks(in_features)) {
+                match format {
+                    Format::Q8_0 | Format::Q4_0 => row.round(weights),
+                    Format::Mxfp4 => weights
+                        .chunks(BLOCK)
+                        .enumerate()
+                        .for_each(|(index, block)| row.set_block(index, &to_mxfp4(block))),
+                    _ => row.fill_random((in_features as f32).sqrt().recip(), || self.rng.u32(..)),
+                }
+            }
+            let read = |output: usize, row: &mut QuantRow| {
+                row.clone_from(&rows[output]);
                 io::Result::Ok(())
             };
             self.writer.write_quantized(matrix, read).unwrap();
-            rows.iter().flat_map(|row| row.iter().flat_map(QuantBlock::weights).take(in_features)).collect()
+            rows.iter().flat_map(QuantRow::weights).collect()
         } else {
             let round = |weight| match format {
                 Format::F16 => f16::from_f32(weight).to_bits(),

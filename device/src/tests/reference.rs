@@ -116,6 +116,7 @@ pub fn project(model: &Model, matrix: &Matrix, row: &[f64]) -> Vec<f64> {
             Activation::Gelu => sum * normal_distribution(sum),
             Activation::GeluTanh => gelu_tanh(sum),
             Activation::Sigmoid => sigmoid(sum),
+            Activation::Silu => silu(sum),
             Activation::SwiGlu => silu(sum) * up(),
             Activation::GeGlu => gelu_tanh(sum) * up(),
             Activation::ClampedSwiGlu { alpha, limit } => {
@@ -207,6 +208,10 @@ pub fn results(model: &Model, tokens: &[u32]) -> Vec<Vec<f64>> {
                 (buffer, buffers[buffer.0].iter().map(normalize).collect())
             }
             Op::Project { from, matrix, to } => (to, each(&|row| project(model, matrix, &buffers[from.0][row]))),
+            Op::ProjectPart { from, matrix, first_column, to } => {
+                let part = |row: usize| project(model, matrix, &buffers[from.0][row]);
+                (to, each(&|row| [&buffers[to.0][row][..*first_column], &part(row)[..]].concat()))
+            }
             Op::ProjectAdd { from, matrix, to } => {
                 (to, each(&|row| add(&buffers[to.0][row], &project(model, matrix, &buffers[from.0][row]))))
             }

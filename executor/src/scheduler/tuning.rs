@@ -85,7 +85,7 @@ impl Tuning {
 fn weights_of_row(op: &Op) -> usize {
     let size = |matrix: &Matrix| matrix.out_features * matrix.in_features * (1 + usize::from(matrix.is_gated()));
     match op {
-        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => size(matrix),
+        Op::Project { matrix, .. } | Op::ProjectPart { matrix, .. } | Op::ProjectAdd { matrix, .. } => size(matrix),
         Op::Experts { experts, .. } => experts.chosen * (size(&experts.up) + size(&experts.down)),
         _ => 0,
     }

@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
-use standfast_device::{Format, QuantBlock};
+use standfast_device::{Format, QuantRow};
 
 use self::tensor::{FLOATS, Layout, Tensor};
 use crate::config::Family;
@@ -159,17 +159,10 @@ impl TensorSource for Checkpoint {
         }
     }
 
-    fn read_quantized(
-        &self,
-        name: &str,
-        row: usize,
-        in_features: usize,
-        format: Format,
-        out: &mut [QuantBlock],
-    ) -> Result<()> {
+    fn read_quantized(&self, name: &str, row: usize, out: &mut QuantRow) -> Result<()> {
         match &self.tensors[name] {
             tensor if tensor.is_mxfp4() => tensor.read_blocks(row, out),
-            _ => packed_weights::quantize_row(self, name, row, in_features, format, out),
+            _ => packed_weights::quantize_row(self, name, row, out),
         }
     }
 }

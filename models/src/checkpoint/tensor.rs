@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Context, Result};
 use half::{bf16, f16};
 use safetensors::Dtype;
-use standfast_device::{BLOCK, QuantBlock};
+use standfast_device::{BLOCK, Format, QuantBlock, QuantRow};
 
 use crate::files::OpenFile;
 
@@ -77,9 +77,9 @@ impl Tensor {
     /// Unless the layout is plain, `out` is one row.
     pub fn read_f32(&self, first: usize, out: &mut [f32]) -> Result<()> {
         if self.is_mxfp4() {
-            let mut blocks = vec![QuantBlock::default(); out.len() / BLOCK];
+            let mut blocks = QuantRow::new(Format::Mxfp4, out.len());
             self.read_blocks(first / out.len(), &mut blocks)?;
-            out.iter_mut().zip(blocks.iter().flat_map(QuantBlock::weights)).for_each(|(out, weight)| *out = weight);
+            blocks.dequantize(out);
             return Ok(());
         }
         let widen = match self.dtype {
@@ -112,14 +112,16 @@ impl Tensor {
         Ok(())
     }
 
-    pub fn read_blocks(&self, row: usize, out: &mut [QuantBlock]) -> Result<()> {
+    pub fn read_blocks(&self, row: usize, out: &mut QuantRow) -> Result<()> {
         let Layout::Mxfp4 { turn, ways, scales } = &self.layout else { unreachable!("only MXFP4 is stored in blocks") };
+        let blocks = out.scales.len();
         let (first, mut codes, mut exponents) =
-            ((row * ways + turn) * out.len(), vec![[0u8; BLOCK / 2]; out.len()], vec![0u8; out.len()]);
+            ((row * ways + turn) * blocks, vec![[0u8; BLOCK / 2]; blocks], vec![0u8; blocks]);
         self.read_stored(first, &mut codes)?;
         scales.read_stored(first, &mut exponents)?;
-        for ((out, codes), exponent) in out.iter_mut().zip(codes).zip(exponents) {
-            *out = QuantBlock::from_mxfp4(exponent, std::array::from_fn(|at| codes[at / 2] >> (at % 2 * 4) & 0xf));
+        for (index, (codes, exponent)) in codes.into_iter().zip(exponents).enumerate() {
+            let codes = std::array::from_fn(|at| codes[at / 2] >> (at % 2 * 4) & 0xf);
+            out.set_block(index, &QuantBlock::from_mxfp4(exponent, codes));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, bail, ensure};
-use standfast_device::{BLOCK, Format, QuantBlock};
+use standfast_device::{BLOCK, Format, QuantRow};
 
 use super::conversion::{Changes, Conversion, Transposition};
 use super::dequantize::{dequantize, quant_block};
@@ -168,14 +168,8 @@ impl TensorSource for GgufTensors {
         }
     }
 
-    fn read_quantized(
-        &self,
-        name: &str,
-        row: usize,
-        in_features: usize,
-        format: Format,
-        out: &mut [QuantBlock],
-    ) -> Result<()> {
+    fn read_quantized(&self, name: &str, row: usize, out: &mut QuantRow) -> Result<()> {
+        let (format, in_features) = (out.format, out.in_features);
         let view = self.checked(name);
         let (kind, columns) = (view.tensor.kind, view.changes.columns);
         let is_exact = matches!(
@@ -185,13 +179,13 @@ impl TensorSource for GgufTensors {
                 | (TensorType::Mxfp4, Format::Mxfp4)
         );
         if !is_exact || columns.is_some_and(|Transposition { run, .. }| !run.is_multiple_of(BLOCK)) {
-            return packed_weights::quantize_row(self, name, row, in_features, format, out);
+            return packed_weights::quantize_row(self, name, row, out);
         }
         let (mut bytes, (_, block_bytes)) = (vec![0; view.tensor.row_bytes], kind.block());
         self.read_bytes(&view, row, &mut bytes)?;
-        for (block, out) in out.iter_mut().enumerate().take(in_features / BLOCK) {
-            let block = columns.map_or(block, |columns| columns.stored_index(block * BLOCK) / BLOCK);
-            *out = quant_block(kind, &bytes[block * block_bytes..][..block_bytes]);
+        for index in 0..in_features / BLOCK {
+            let block = columns.map_or(index, |columns| columns.stored_index(index * BLOCK) / BLOCK);
+            out.set_block(index, &quant_block(kind, &bytes[block * block_bytes..][..block_bytes]));
         }
         Ok(())
     }

@@ -120,6 +120,7 @@ impl Shrinker<'_> {
                 self.write(to, out_features);
                 self.matrices(matrix, 1, [out_features, in_features], if is_qkv { QKV_GAIN } else { 1.0 });
             }
+            Op::ProjectPart { .. } => unimplemented!("stacked matrices in several formats"),
             Op::ProjectAdd { from, matrix, to } => self.matrices(matrix, 1, [self.read(to), self.read(from)], 1.0),
             Op::Scale { buffer, by } => {
                 self.read(buffer);

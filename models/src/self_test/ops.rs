@@ -39,7 +39,9 @@ fn added_to(op: &Op) -> Option<Buffer> {
 fn details(real: &Program, op: &Op) -> String {
     let of = |matrix: &Matrix| (matrix.format, matrix.activation, matrix.bias.is_some());
     match op {
-        Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } => format!("{:?}", of(matrix)),
+        Op::Project { matrix, .. } | Op::ProjectPart { matrix, .. } | Op::ProjectAdd { matrix, .. } => {
+            format!("{:?}", of(matrix))
+        }
         Op::Experts { experts, .. } => format!("{:?}", [&experts.up, &experts.down].map(of)),
         Op::Attend { attention, .. } => {
             let options = [attention.head_norm.is_some(), attention.soft_cap.is_some(), attention.sinks.is_some()];

@@ -5,10 +5,7 @@ use std::os::fd::OwnedFd;
 
 use half::bf16;
 use standfast_device::cuda::Allocator;
-use standfast_device::{ALIGNMENT_BYTES, BLOCK, Format, Matrix, QuantBlock, Target, Vector, WeightsWriter};
-
-/// Of the sixteen four-bit floats.
-const E2M1_DEVIATION: f32 = 2.93;
+use standfast_device::{ALIGNMENT_BYTES, Format, Matrix, Target, Vector, WeightsWriter};
 
 pub struct Weights {
     target: Target,
@@ -60,17 +57,12 @@ impl Weights {
                     out.iter_mut().zip(row(index)).for_each(|(out, value)| *out = bf16::from_f32(value).to_bits());
                     io::Result::Ok(())
                 }),
-                Some(_) if matrix.format == Format::Mxfp4 => packed.write_quantized(matrix, |index, out| {
-                    let (mut rng, exponent) = (rng_of(index), (127.0 + (deviation / E2M1_DEVIATION).log2()) as u8);
-                    for (first, block) in (0..).step_by(BLOCK).zip(out) {
-                        let code = |step| if first + step < matrix.in_features { rng.u8(..16) } else { 0 };
-                        let codes = std::array::from_fn(code);
-                        *block = QuantBlock::from_mxfp4(exponent + rng.u8(..2), codes);
+                Some(_) => packed.write_quantized(matrix, |index, out| {
+                    let mut rng = rng_of(index);
+                    match matrix.format {
+                        Format::Q8_0 | Format::Q4_0 => out.round(&row(index).collect::<Vec<_>>()),
+                        _ => out.fill_random(*deviation, || rng.u32(..)),
                     }
-                    Ok(())
-                }),
-                Some(bits) => packed.write_quantized(matrix, |index, out| {
-                    QuantBlock::of_row(&row(index).collect::<Vec<_>>(), bits, out);
                     io::Result::Ok(())
                 }),
             }?;

@@ -36,7 +36,7 @@ pub struct Uses {
 fn accesses(op: &Op) -> (Vec<Buffer>, Option<Buffer>, Option<Buffer>) {
     match *op {
         Op::Embed { to, .. } => (vec![], None, Some(to)),
-        Op::Project { from, to, .. } => (vec![], Some(from), Some(to)),
+        Op::Project { from, to, .. } | Op::ProjectPart { from, to, .. } => (vec![], Some(from), Some(to)),
         Op::ProjectAdd { from, to, .. } => (vec![to], Some(from), Some(to)),
         Op::Experts { from, router, to, .. } => (vec![router, to], Some(from), Some(to)),
         Op::Norm { from, to, .. } | Op::Attend { qkv: from, to, .. } => (vec![from], None, Some(to)),

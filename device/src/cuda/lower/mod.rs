@@ -156,6 +156,7 @@ impl Lowering<'_> {
                 let args = MatmulArgs { from_squares, epsilon, ..self.matmul(&matrix, source, (form, place)) };
                 Launch::Matmul { args, kind: weight_kind(&matrix) }
             }
+            Op::ProjectPart { .. } => unimplemented!("stacked matrices in several formats"),
             Op::ProjectAdd { from, matrix, to } => self.project_add(from, &matrix, to),
             Op::Attend { qkv, attention, to } => self.attend(qkv, &attention, to),
             Op::Experts { from, router, experts, to } => self.experts(from, router, &experts, to),
@@ -234,6 +235,7 @@ impl Lowering<'_> {
             Activation::Gelu => (Finish::Gelu, silu),
             Activation::GeluTanh => (Finish::Swish, gelu_tanh),
             Activation::Sigmoid => (Finish::Sigmoid, silu),
+            Activation::Silu => (Finish::Swish, silu),
             Activation::SwiGlu if is_plain => (Finish::PlainGate, silu),
             Activation::SwiGlu => (Finish::Gate, silu),
             Activation::GeGlu => (Finish::Gate, gelu_tanh),
