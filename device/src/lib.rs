@@ -17,15 +17,18 @@ mod weights_writer;
 pub use device::{Device, InFlightWork, PagePart};
 pub use error::DeviceError;
 pub use ir::{
-    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, Experts, HeadNorm, KvLayer, Matrix,
-    NO_PAGE, Op, Output, PAGE_TOKENS, PageGroups, Pick, Program, Rope, SampledToken, SamplingInput, Span, StateSave,
-    StateSlots, Vector,
+    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, Experts, HeadNorm, KvFormat, KvLayer,
+    Matrix, NO_PAGE, Op, Output, PAGE_TOKENS, PART_ALIGNMENT, PageGroups, Pick, Program, Rope, SampledToken,
+    SamplingInput, Span, StateSave, StateSlots, Vector,
 };
-pub use quant::{BLOCK, Format, QuantBlock};
-pub use standfast_sampling::{LogitAdjustment, SamplingParams};
+pub use quant::{
+    BLOCK, E2M1_LEVELS, Encoding, Format, IQ4_LEVELS, Levels, Offset, QuantBlock, QuantRow, ScaleType, SubScales, e4m3,
+    e4m3_code,
+};
+pub use standfast_sampling::{LogitAdjustment, Noise, SamplingParams};
 pub use target::Target;
 pub use weights_writer::WeightsWriter;
 
 /// Raise it with any change to the kernels or to sampling that can change a token. Replies that are under way are
 /// never handed from one version to another.
-pub const NUMERICS_VERSION: u32 = 3;
+pub const NUMERICS_VERSION: u32 = 4;
