@@ -19,7 +19,7 @@ impl Target {
 
     /// Whether it has a kernel for matrices in this format.
     pub fn supports(self, format: Format) -> bool {
-        self == Self::Cpu || format.cuda_kernel().is_some()
+        self == Self::Cpu || cuda::layout::Kind::of(format).is_some()
     }
 
     pub fn packed_bytes(self, matrix: &Matrix) -> usize {

@@ -3,6 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::driver::Address;
+use super::encoding::EncodingArgs;
+use super::layout::Kind;
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
@@ -52,7 +54,8 @@ pub struct MatmulArgs {
     pub epsilon: f32,
     pub factor: f32,
     pub ahead_bytes: u32,
-    pub padding: u32,
+    pub to_stride: u32,
+    pub encoding: EncodingArgs,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -66,6 +69,7 @@ pub struct EmbedArgs {
     pub in_features: u32,
     pub kind: u32,
     pub factor: f32,
+    pub encoding: EncodingArgs,
     pub padding: u32,
 }
 
@@ -79,6 +83,7 @@ pub struct PositionArgs {
     pub in_features: u32,
     pub kind: u32,
     pub first: u32,
+    pub encoding: EncodingArgs,
     pub padding: u32,
 }
 
@@ -244,15 +249,14 @@ pub enum Launch {
     AddPosition(PositionArgs),
     LayerNorm(LayerNormArgs),
     Map(MapArgs),
-    /// The kind of its weights is as in `weights.cuh`.
     Matmul {
         args: MatmulArgs,
-        kind: u32,
+        kind: Kind,
     },
     Attention(AttentionArgs),
     Experts {
         args: ExpertsArgs,
-        matmuls: Box<[(MatmulArgs, u32); 2]>,
+        matmuls: Box<[(MatmulArgs, Kind); 2]>,
     },
     DeltaNet(DeltaArgs),
     Copy(CopyArgs),
@@ -261,7 +265,7 @@ pub enum Launch {
 
 impl Launch {
     /// Each with the kind of its weights.
-    pub fn matmuls(&self) -> Vec<(MatmulArgs, u32)> {
+    pub fn matmuls(&self) -> Vec<(MatmulArgs, Kind)> {
         match self {
             Self::Matmul { args, kind } => vec![(*args, *kind)],
             Self::Experts { matmuls, .. } => matmuls.to_vec(),

@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 
 use super::args::{AttentionArgs, DeltaArgs, ExpertsArgs, Launch, MatmulArgs};
 use super::driver::{Address, Context, Driver, Function, Grid, Result};
+use super::layout::Kind;
 use super::page_layout::{KEY_DIMS, STRIP, padded_keys};
 use super::query_tiles::{self, QUERIES};
 use super::step::Extent;
@@ -151,8 +152,8 @@ impl Kernels {
         self.tuning.attention_blocks.map(|blocks| blocks * self.multiprocessors)
     }
 
-    pub fn pick(&self, args: &MatmulArgs, kind: u32, rows: u32) -> TileConfig {
-        let tiles = self.tiles().filter(|tile| tile.kind() == kind);
+    pub fn pick(&self, args: &MatmulArgs, kind: Kind, rows: u32) -> TileConfig {
+        let tiles = self.tiles().filter(|tile| tile.kind == kind);
         let fastest = || tiles::pick(tiles, rows, args.groups, self.multiprocessors, self.shared_bytes_max);
         self.forced.get(&args.weights).copied().unwrap_or_else(fastest)
     }
@@ -210,7 +211,7 @@ impl Kernels {
     }
 
     /// The host does not know the routes, so the grids are for the worst ones, and the tiles for nearly even ones.
-    fn experts(&self, context: &Context, args: ExpertsArgs, matmuls: &[(MatmulArgs, u32); 2], rows: u32) -> Result<()> {
+    fn experts(&self, context: &Context, args: ExpertsArgs, matmuls: &[(MatmulArgs, Kind); 2], rows: u32) -> Result<()> {
         if rows == 0 {
             return Ok(());
         }

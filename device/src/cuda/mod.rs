@@ -5,6 +5,7 @@ mod args;
 mod checksum;
 #[allow(unsafe_code)]
 mod driver;
+mod encoding;
 #[allow(unsafe_code)]
 pub mod faults;
 #[allow(unsafe_code)]
@@ -41,6 +42,7 @@ use self::args::{Launch, MatmulArgs};
 use self::checksum::Checksums;
 use self::driver::{Access, Address, Context, Graph};
 use self::launch::Kernels;
+use self::layout::Kind;
 use self::lower::{Bases, Lowered, lower};
 use self::step::{Choice, Extent};
 use self::tiles::Tile;
@@ -148,8 +150,8 @@ impl Cuda {
     /// all. Says whether there is such a matmul.
     pub fn force_tile(&mut self, index: Option<usize>) -> bool {
         let tile = index.and_then(|index| self.kernels.tiles().nth(index));
-        let forced = |(args, kind): (MatmulArgs, u32)| {
-            tile.filter(|tile| tile.kind() == kind).map(|tile| (args.weights, tile.into()))
+        let forced = |(args, kind): (MatmulArgs, Kind)| {
+            tile.filter(|tile| tile.kind == kind).map(|tile| (args.weights, tile.into()))
         };
         self.kernels.forced = self.lowered.launches.iter().flat_map(Launch::matmuls).filter_map(forced).collect();
         !self.kernels.forced.is_empty()

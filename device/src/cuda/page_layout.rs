@@ -1,6 +1,6 @@
 //! How keys, values and recurrent state lie in the pages of the KV pool. See `store_kv.cuh` and `delta_net.cuh`.
 
-use crate::{DeltaNet, KvLayer, PAGE_TOKENS, PageGroups, Program};
+use crate::{BLOCK, DeltaNet, KvFormat, KvLayer, PAGE_TOKENS, PageGroups, Program};
 
 /// A page consists of lines, which have 16 bytes for each position or for each lane of a warp.
 pub const LINE_BYTES: usize = PAGE_TOKENS * 16;
@@ -15,7 +15,13 @@ pub fn padded_head(head_dim: usize) -> usize {
 }
 
 pub fn layer_bytes(layer: &KvLayer) -> usize {
-    layer.kv_heads * 2 * PAGE_TOKENS * padded_head(layer.head_dim) * size_of::<u16>()
+    let dim = padded_head(layer.head_dim);
+    let head_bytes = match layer.format {
+        KvFormat::Bits16 => dim * size_of::<u16>(),
+        // As in `kv_levels.cuh`.
+        KvFormat::Q8_0 => dim + dim.max(128) / BLOCK * size_of::<u16>(),
+    };
+    layer.kv_heads * 2 * PAGE_TOKENS * head_bytes
 }
 
 /// What the layers before `end` take of a group's page.

@@ -160,7 +160,7 @@ struct OutputRecord {
     allowed_at: u32,
     adjustments_at: u32,
     adjustment_count: u32,
-    uniform: u32,
+    noise_key: [u32; 2],
     params: SamplingParams,
 }
 
@@ -184,7 +184,7 @@ fn encode_output(output: &Output, vocabulary: usize, words: &mut Vec<u32>) -> Ou
         allowed_at,
         adjustments_at: append(words, adjustments.as_flattened()),
         adjustment_count: adjustments.len() as u32,
-        uniform: (input.noise.key >> 32) as u32,
+        noise_key: bytemuck::cast(input.noise.key),
         params: input.params,
     }
 }

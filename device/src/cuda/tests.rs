@@ -200,7 +200,7 @@ fn a_deep_matmul_is_right_and_has_the_same_bits_in_every_tile() {
             panic!("a program begins with its embedding and a matmul")
         };
         let mut first = None;
-        let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind() == kind);
+        let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind == kind);
         // A tile's last rows are loaded in another way if it is the step's only one.
         let cases = tiles.flat_map(|(index, tile)| [3, tile.rows as usize + 5].map(|rows| (Some(index), rows)));
         for (tile, rows) in [(None, tokens.len())].into_iter().chain(cases) {
@@ -230,7 +230,7 @@ fn a_prompt_has_the_same_bits_through_the_tall_kernels_as_a_token_at_a_time() {
             let mut gpu = cuda::open_concrete(&model(Target::Cuda, format, VOCABULARY, [45, 2, 1, head_dim]), 8);
             let alone = predict_last(&mut gpu, &tokens, 1, |extent| extent.tiles[0][1] == 0);
             let bits = format.quantized_bits().unwrap_or(16) as u32;
-            let tallest = |tile: &Tile| (tile.kind() == bits).then_some((tile.rows, tile.outputs));
+            let tallest = |tile: &Tile| (tile.kind == bits).then_some((tile.rows, tile.outputs));
             let (index, tile) = gpu.tiles().into_iter().enumerate().max_by_key(|(_, tile)| tallest(tile)).unwrap();
             assert!(tile.rows >= 128 && tile.outputs >= 128 && gpu.force_tile(Some(index)));
             let together =
@@ -283,7 +283,7 @@ fn only_the_chosen_experts_get_blocks_and_any_tile_gives_the_same_bits() {
     let tokens: Vec<_> = (0..40).map(|index| index % 4).collect();
     let mut gpu = cuda::open_concrete(&many_experts(), 64);
     let expected = predict_last(&mut gpu, &tokens, 40, |_| true);
-    let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind() == 16);
+    let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind == 16);
     for (index, tile) in tiles {
         gpu.force_tile(Some(index));
         assert_eq!(predict_last(&mut gpu, &tokens, 40, |_| true), expected, "{tile}");

@@ -4,12 +4,13 @@ use std::fmt;
 
 use self::Instruction::{Mma, Wgmma};
 use super::driver::Grid;
-use super::layout::{self, GROUP, SLAB};
-use crate::quant::CudaKernel;
+use super::layout::{GROUP, Kind, SLAB};
 
 /// What a kernel keeps in shared memory before its stages, as in `pipeline.cuh`.
 pub const HEADER_BYTES: u32 = 1024;
 const STAGES_MAX: u32 = 32;
+/// As in the kernels' names.
+const KIND_NAMES: [(Kind, &str); 5] = [(Kind::Bf16, "16"), (Kind::Int8, "8"), (Kind::Int4, "4"), (Kind::E2m1, "E2M1"), (Kind::Encoded, "ENCODED")];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Instruction {
@@ -22,8 +23,8 @@ pub enum Instruction {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Tile {
     pub instruction: Instruction,
-    pub bits: u32,
-    is_e2m1: bool,
+    /// Of the weights that it multiplies.
+    pub kind: Kind,
     pub rows: u32,
     pub outputs: u32,
     warps: [u32; 2],
@@ -33,19 +34,12 @@ pub struct Tile {
 /// Those that `scripts/compile-kernels` has compiled for Hopper. Other GPUs have the ones with `mma`.
 pub fn compiled() -> impl Iterator<Item = Tile> {
     include_str!("compiled/tiles.txt").lines().map(|name| {
-        let numbers: Vec<_> =
-            name.replace("E2M1", "4").split(['_', 'x']).filter_map(|part| part.parse().ok()).collect();
-        let [bits, rows, outputs, row_warps, output_warps, slabs] = numbers[..] else { panic!("{name} is no tile") };
-        let instruction = if name.starts_with("WGMMA") { Wgmma } else { Mma };
-        Tile {
-            instruction,
-            bits,
-            is_e2m1: name.contains("E2M1"),
-            rows,
-            outputs,
-            warps: [row_warps, output_warps],
-            slabs,
-        }
+        let parts: Vec<_> = name.split(['_', 'x']).collect();
+        let (kind, _) = KIND_NAMES.into_iter().find(|&(_, named)| named == parts[1]).expect("every name has a kind");
+        let numbers: Vec<_> = parts[2..].iter().filter_map(|part| part.parse().ok()).collect();
+        let [rows, outputs, row_warps, output_warps, slabs] = numbers[..] else { panic!("{name} is no tile") };
+        let instruction = if parts[0] == "WGMMA" { Wgmma } else { Mma };
+        Tile { instruction, kind, rows, outputs, warps: [row_warps, output_warps], slabs }
     })
 }
 
@@ -79,17 +73,12 @@ impl TileConfig {
 }
 
 impl Tile {
-    /// Of the weights that it multiplies. It is their bits, unless they are four-bit floats.
-    pub fn kind(self) -> u32 {
-        if self.is_e2m1 { CudaKernel::E2m1 as u32 } else { self.bits }
-    }
-
     fn blocks(self, rows: u32, groups: u32) -> [u32; 2] {
         [rows.div_ceil(self.rows), groups.div_ceil(self.outputs / GROUP as u32)]
     }
 
     fn stage_bytes(self) -> u32 {
-        let weights = self.outputs / GROUP as u32 * layout::slab_bytes(self.bits as usize) as u32;
+        let weights = self.outputs / GROUP as u32 * self.kind.slab_bytes() as u32;
         self.slabs * (self.rows * 2 * SLAB as u32 + weights)
     }
 
@@ -101,9 +90,9 @@ impl Tile {
 
 impl fmt::Display for Tile {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { instruction, bits, is_e2m1, rows, outputs, warps: [row_warps, output_warps], slabs } = *self;
+        let Self { instruction, kind, rows, outputs, warps: [row_warps, output_warps], slabs } = *self;
         let instruction = if instruction == Mma { "MMA" } else { "WGMMA" };
-        let kind = if is_e2m1 { "E2M1".into() } else { bits.to_string() };
+        let (_, kind) = KIND_NAMES.into_iter().find(|&(named, _)| named == kind).expect("every kind has a name");
         write!(formatter, "{instruction}_{kind}_{rows}x{outputs}_{row_warps}x{output_warps}_{slabs}")
     }
 }
@@ -121,8 +110,8 @@ pub fn pick(
     let cost = |tile: &Tile| {
         let waves = tile.blocks(rows, groups).iter().product::<u32>().div_ceil(multiprocessors);
         let sums = tile.rows * tile.outputs / if tile.instruction == Wgmma { 32 } else { 20 };
-        let unpacking = if tile.bits < 16 { tile.outputs * tile.warps[0] * 3 / 2 } else { 0 };
-        waves * (sums + unpacking + (tile.rows * 16 + tile.outputs * tile.bits) / 8)
+        let unpacking = if tile.kind != Kind::Bf16 { tile.outputs * tile.warps[0] * 3 / 2 } else { 0 };
+        waves * (sums + unpacking + (tile.rows * 16 + tile.outputs * tile.kind.bits() as u32) / 8)
     };
     let tile = tiles.min_by_key(cost).expect("every format has a tile that fits any GPU");
     // A short tile leaves half of the shared memory to the next kernel, which can then start early.
@@ -138,11 +127,11 @@ mod tests {
         // An H100, an A100 and an L4.
         for (has_wgmma, multiprocessors, kib) in [(true, 132, 226), (false, 108, 162), (false, 58, 98)] {
             for (kind, groups) in
-                [4, 8, 16, CudaKernel::E2m1 as u32].into_iter().flat_map(|kind| [(kind, 128), (kind, 896)])
+                KIND_NAMES.into_iter().flat_map(|(kind, _)| [(kind, 128), (kind, 896)])
             {
                 let fits = |tile: &Tile| (has_wgmma || tile.instruction == Mma) && tile.shared_bytes_min() <= kib << 10;
                 let heights = [1, 16, 64, 256, 2048].map(|rows| {
-                    let tiles = compiled().filter(|tile| tile.kind() == kind && fits(tile));
+                    let tiles = compiled().filter(|tile| tile.kind == kind && fits(tile));
                     let pick = pick(tiles, rows, groups, multiprocessors, kib << 10);
                     assert!(pick.grid(rows, groups).shared_bytes <= kib << 10);
                     pick.tile.rows

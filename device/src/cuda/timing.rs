@@ -7,6 +7,7 @@ use super::args::Launch;
 use super::driver::{Access, Result};
 pub use super::launch::Tuning;
 use super::launch::{Code, Kernels};
+pub use super::layout::Kind;
 pub use super::tiles::{Instruction, Tile, TileConfig};
 use super::{Cuda, GpuMemory};
 use crate::Batch;

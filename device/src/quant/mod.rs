@@ -42,16 +42,6 @@ pub enum Format {
     },
 }
 
-/// `cuda/layout.rs` packs the weights, `cuda/kernels/weights.cuh` unpacks them, and `cuda/tiles.rs` lists the
-/// instances of the kernel template. Each value is that template's `KIND`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum CudaKernel {
-    Bf16 = 16,
-    Int8 = 8,
-    Int4 = 4,
-    E2m1 = 32 + 4,
-}
-
 impl Format {
     pub const QUANTIZED: [Self; 19] = [
         Self::Q8_0,
@@ -110,17 +100,6 @@ impl Format {
             Self::Int4 { block } => Encoding { block, has_factor: true, ..unsigned(4, Offset::ZeroPoint) },
             Self::Int8 { block } => Encoding { block, has_factor: true, ..unsigned(8, Offset::ZeroPoint) },
         })
-    }
-
-    /// `None` if a GPU has no kernel for it. The loader then converts the weights.
-    pub(crate) fn cuda_kernel(self) -> Option<CudaKernel> {
-        match self {
-            Self::Bf16 => Some(CudaKernel::Bf16),
-            Self::Q8_0 => Some(CudaKernel::Int8),
-            Self::Q4_0 => Some(CudaKernel::Int4),
-            Self::Mxfp4 => Some(CudaKernel::E2m1),
-            _ => None,
-        }
     }
 
     /// The bits of one weight's code, if weights come in [`QuantRow`]s.

@@ -1,6 +1,6 @@
 // The kernels that only fetch or move rows.
 #pragma once
-#include "weights.cuh"
+#include "encoded.cuh"
 
 struct EmbedArgs {
     const Step* step;
@@ -10,6 +10,7 @@ struct EmbedArgs {
     u64* checksums;  // To be cleared, unless it is null.
     u32 in_features, kind;
     float factor;
+    Encoding encoding;
 };
 
 struct PositionArgs {
@@ -18,6 +19,7 @@ struct PositionArgs {
     const float* bias;  // May be null.
     float* to;
     u32 in_features, kind, first;
+    Encoding encoding;
 };
 
 // From one form to another, or from all rows to those with an output.
@@ -28,15 +30,19 @@ struct CopyArgs {
     u32 stride, is_from_narrow, is_to_narrow, from_phase, to_phase;
 };
 
-__device__ inline Octet look_up(const char* table, u32 kind, u32 in_features, u32 row) {
-    Octet octet = {};
-    if (own_column() < in_features) {
+// Codes in the padding may stand for anything.
+template <typename Args>
+__device__ inline Octet look_up(const Args& args, u32 row) {
+    if (own_column() >= args.in_features) return {};
+    const bool is_encoded = args.kind == ENCODED;
+    Octet octet = is_encoded ? encoded_octet(args.table, args.encoding, row, own_column()) : Octet{};
+    if (!is_encoded) {
 #pragma unroll
         for (int index = 0; index < 8; index++) {
-            octet.values[index] = weight_at(table, kind, in_features, row, own_column() + index);
+            octet.values[index] = weight_at(args.table, args.kind, args.in_features, row, own_column() + index);
         }
     }
-    return octet;
+    return octet.each(own_column(), args.in_features, [](float value, u32) { return value; });
 }
 
 // It reads the packed matrix, which may also be the output head.
@@ -49,7 +55,7 @@ KERNEL(embed, EmbedArgs, ROW_THREADS, 2) {
         for (u32 at = row + threadIdx.x * rows; at < args.step->checksums; at += ROW_THREADS * rows)
             args.checksums[at] = 0;
     }
-    const Octet octet = look_up(args.table, args.kind, args.in_features, args.step->row(row).token).times(args.factor);
+    const Octet octet = look_up(args, args.step->row(row).token).times(args.factor);
     const StreamWriter writer{args.to, args.norm, rows, own_column(), args.in_features};
     writer.write(own_column() < round_up(args.in_features, SLAB), row, octet);
 }
@@ -62,7 +68,7 @@ KERNEL(add_position, PositionArgs, ROW_THREADS, 2) {
     const auto add = [](float left, float right) { return left + right; };
     const Octet bias = Octet::of_vector(args.bias, own_column(), args.in_features);
     float* to = args.to + (u64)row * round_up(args.in_features, SLAB) + own_column();
-    Octet::load(to).with(look_up(args.table, args.kind, args.in_features, position).with(bias, add), add).store(to);
+    Octet::load(to).with(look_up(args, position).with(bias, add), add).store(to);
 }
 
 KERNEL(copy_rows, CopyArgs, ROW_THREADS, 2) {

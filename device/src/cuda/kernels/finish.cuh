@@ -1,6 +1,6 @@
 // What becomes of a matmul's sums: the norm's factor, the bias, and then an activation or the residual stream.
 #pragma once
-#include "activations.cuh"
+#include "encoded.cuh"
 
 // PLAIN_GATE is the usual SwiGLU: to BF16, and with no bias or factor.
 enum Finish : u32 { STORE, PLAIN_GATE, GATE, GELU, SWISH, SIGMOID, ADD };
@@ -36,6 +36,8 @@ struct MatmulArgs {
     u32 phase, finish, is_narrow, outputs, groups, in_features;
     float epsilon, factor;
     u32 ahead_bytes;
+    u32 to_stride;      // Of rows in f32, where it may fill only a part.
+    Encoding encoding;  // For ENCODED weights.
 };
 
 // A block's sums in shared memory. Eight more floats in a row put a warp's writes in different banks.
@@ -65,7 +67,7 @@ __device__ inline void finish(const MatmulArgs& args, const SumsRow<OUTPUTS>* su
         if (args.is_narrow) {
             Narrow(args.to, all_rows).at<uint4>(first_row + row, column) = scaled.to_bf16();
         } else {
-            scaled.store((float*)args.to + (u64)(first_row + row) * stride + column);
+            scaled.store((float*)args.to + (u64)(first_row + row) * args.to_stride + column);
         }
     };
     const auto biased = [&](u32 row, u32 first, const Octet& bias) {

@@ -9,10 +9,33 @@
 constexpr u32 LINE_BYTES = 16 * PAGE_TOKENS;
 constexpr u32 LINE_SCALES = 8;
 
+// Finite, because a weight of zero must cancel it.
+__device__ inline float within_f16(float value) { return fminf(fmaxf(value, -65504.0f), 65504.0f); }
+
 // Of a key, and again of a value. Zeros pad them to half a line. `page_layout.rs` agrees.
 __device__ constexpr u32 scales_of_head(u32 dim) { return dim < 128 ? LINE_SCALES / 2 : dim / BLOCK; }
 __device__ constexpr u32 quantized_block_bytes(u32 dim) {
     return 2 * dim * PAGE_TOKENS + 2 * scales_of_head(dim) / LINE_SCALES * LINE_BYTES;
+}
+
+// The orthonormal Hadamard transform of each BLOCK dimensions of a head in F16, by half a warp. Whole warps call it.
+__device__ inline void spread_outliers(u32* pairs, u32 dim, bool is_wanted) {
+    const u32 lane = threadIdx.x % (BLOCK / 2);
+#pragma unroll 1
+    for (u32 at = lane; at < dim / 2; at += BLOCK / 2) {
+        const float first = from_f16(pairs[at]), second = from_f16(pairs[at] >> 16);
+        float values[2] = {first + second, first - second};
+#pragma unroll
+        for (float& value : values) {
+#pragma unroll
+            for (u32 distance = 1; distance < BLOCK / 2; distance *= 2) {
+                value = __shfl_xor_sync(ALL_LANES, value, distance) + (lane & distance ? -value : value);
+            }
+            value = within_f16(value * 0.176776695f);
+        }
+        if (is_wanted) pairs[at] = to_f16x2(values[0], values[1]);
+    }
+    __syncwarp();
 }
 
 // Rounds one block of a key or a value in F16, and gives the checksum of what it wrote. `first` is the position's

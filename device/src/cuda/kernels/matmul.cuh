@@ -6,7 +6,6 @@
 #pragma once
 #include "finish.cuh"
 #include "pipeline.cuh"
-#include "weights.cuh"
 
 enum Instruction { MMA, WGMMA };
 
@@ -20,7 +19,8 @@ struct Matmul {
     // One more warp makes the copies, so that the others never wait for each other. Tall tiles of `mma` cannot spare
     // its registers. `tiles.rs` agrees.
     static constexpr bool HAS_COPY_WARP = INSTRUCTION == WGMMA || ROWS < 128;
-    static constexpr u32 GROUP_BYTES = group_bytes(BITS), INPUTS_BYTES = SLABS * ROWS * SLAB_ROW_BYTES;
+    static constexpr u32 GROUP_BYTES = KIND == ENCODED ? ENCODED_BYTES_MAX : group_bytes(BITS);
+    static constexpr u32 INPUTS_BYTES = SLABS * ROWS * SLAB_ROW_BYTES;
     // A group's slabs stay together, to be one copy, unless `wgmma` needs a slab's groups together.
     static constexpr int SLABS_IN_COPY = INSTRUCTION == WGMMA && GROUPS > 1 ? 1 : SLABS;
 
@@ -35,15 +35,20 @@ struct Matmul {
     }
 
     // A tile of eight rows has each of them twice in its fragment.
-    __device__ static void load(Operands<KIND, FRAGMENTS, PANELS>& to, const char* stage, u32 slab, int block,
-                                u32 height) {
-        const u32 lane = threadIdx.x % WARP, first = first_panel_of_warp();
+    __device__ static void load_inputs(uint4 (&to)[FRAGMENTS][2], const char* stage, u32 slab, int block, u32 height) {
+        const u32 lane = threadIdx.x % WARP;
         const char* rows = stage + (slab * height + first_row_of_warp()) * SLAB_ROW_BYTES;
 #pragma unroll
         for (int index = 0; index < 2 * FRAGMENTS; index++) {
             const u32 within = swizzled(lane % min(ROWS, 16), 4 * block + index % 2 * 2 + lane / 16);
-            to.inputs[index / 2][index % 2] = load_matrices(rows + index / 2 * 16 * SLAB_ROW_BYTES + within);
+            to[index / 2][index % 2] = load_matrices(rows + index / 2 * 16 * SLAB_ROW_BYTES + within);
         }
+    }
+
+    __device__ static void load(Operands<KIND, FRAGMENTS, PANELS>& to, const char* stage, u32 slab, int block,
+                                u32 height) {
+        const u32 first = first_panel_of_warp();
+        load_inputs(to.inputs, stage, slab, block, height);
         const char* panels = stage + weights_at(first / 4, slab) + first % 4 * panel_bytes(BITS);
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
@@ -61,6 +66,48 @@ struct Matmul {
         for (int block = 0; block < 2 * COUNT + AHEAD; block++) {
             if (block < 2 * COUNT) load(operands[block], stage, first_slab + block / 2, block % 2, height);
             if (block >= AHEAD) operands[block - AHEAD].multiply(sums);
+        }
+    }
+
+    template <typename Panel, int COUNT>
+    __device__ void multiply_encoded(Sums& sums, const char* stage, u32 first_slab) const {
+        Panel panels[COUNT][PANELS];
+#pragma unroll
+        for (int index = 0; index < COUNT * PANELS; index++) {
+            const u32 panel = first_panel_of_warp() + index % PANELS, place = panel % 4 * WARP + threadIdx.x % WARP;
+            const char* slab = stage + weights_at(panel / 4, 0) + (first_slab + index / PANELS) * slab_bytes();
+            Panel& own = panels[index / PANELS][index % PANELS];
+            own.load_codes(slab, place), own.load_scale(args.encoding, slab, place);
+        }
+        constexpr int AHEAD = FRAGMENTS == 1 ? 2 : 0;
+        uint4 inputs[2 * COUNT][FRAGMENTS][2];
+#pragma unroll
+        for (int next = 0; next < 2 * COUNT + AHEAD; next++) {
+            const int block = next - AHEAD;
+            if (next < 2 * COUNT) load_inputs(inputs[next], stage, first_slab + next / 2, next % 2, height);
+            if (block >= 0) Panel::multiply(sums, inputs[block], panels[block / 2], args.encoding, block % 2);
+        }
+    }
+
+    // Only the smallest share of a warp has so little to do in one slab that it must overlap several.
+    __device__ void multiply_any_encoded(Sums& sums, const char* stage, u32 slabs) const {
+        with_coding(args.encoding, [&](auto coded) {
+            if constexpr (FRAGMENTS * PANELS == 1) {
+                if (slabs == SLABS) return this->template multiply_encoded<decltype(coded), SLABS>(sums, stage, 0);
+            }
+#pragma unroll 1
+            for (u32 slab = 0; slab < slabs; slab++) this->template multiply_encoded<decltype(coded), 1>(sums, stage, slab);
+        });
+    }
+
+    __device__ void apply_weight_factors(Sums& sums) const {
+#pragma unroll
+        for (int own = 0; own < PANELS; own++) {
+            const u32 panel = first_panel_of_warp() + own;
+            const float* factors = args.encoding.factors(args.weights, first_group + min(panel / 4, groups - 1));
+            const float2 pair = ((const float2*)factors)[panel % 4 * 4 + threadIdx.x % 4];
+#pragma unroll
+            for (int index = 0; index < 4 * FRAGMENTS; index++) sums[index / 4][own][index % 4] *= index % 2 ? pair.y : pair.x;
         }
     }
 
@@ -132,7 +179,11 @@ struct Matmul {
 
     __device__ u32 slabs_in(u32 round) const { return SLABS == 1 ? 1 : min(all_slabs - round * SLABS, (u32)SLABS); }
 
+    // Of one group's weights. GROUP_BYTES is the room for them.
+    __device__ u32 slab_bytes() const { return KIND == ENCODED ? args.encoding.slab_bytes : GROUP_BYTES; }
+
     __device__ const char* weights_of(u32 group, u32 slab) const {
+        if (KIND == ENCODED) return args.weights + (u64)(first_group + group) * args.encoding.group_bytes + slab * slab_bytes();
         return args.weights + (u64)((first_group + group) * all_slabs + slab) * GROUP_BYTES;
     }
 
@@ -144,7 +195,7 @@ struct Matmul {
 #pragma unroll
             for (u32 group = 0; group < GROUPS; group++) {
                 const char* from = weights_of(group, round * SLABS + slab);
-                if (group < groups) Stages::copy(stage, weights_at(group, slab), from, together * GROUP_BYTES);
+                if (group < groups) Stages::copy(stage, weights_at(group, slab), from, together * slab_bytes());
             }
         }
     }
@@ -153,14 +204,14 @@ struct Matmul {
         const Narrow inputs(args.from, all_rows);
         // With all the step's rows, its slabs follow each other.
         const u32 slabs = slabs_in(round), together = height == inputs.height ? slabs : 1;
-        const u32 slab_bytes = height * SLAB_ROW_BYTES;
+        const u32 inputs_bytes = height * SLAB_ROW_BYTES;
 #pragma unroll 1
         for (u32 slab = 0; slab < slabs && Stages::copies(); slab += together) {
             const char* from =
                 inputs.start + (u64)((round * SLABS + slab) * inputs.height + first_row) * SLAB_ROW_BYTES;
-            Stages::copy(pipeline.filling.stage, slab * slab_bytes, from, together * slab_bytes);
+            Stages::copy(pipeline.filling.stage, slab * inputs_bytes, from, together * inputs_bytes);
         }
-        pipeline.commit(slabs * (slab_bytes + groups * GROUP_BYTES));
+        pipeline.commit(slabs * (inputs_bytes + groups * slab_bytes()));
     }
 
     // The first weights come while the kernel before this one ends, so that memory is never idle.
@@ -171,7 +222,7 @@ struct Matmul {
         if (args.ahead_bytes && threadIdx.x % WARP < groups && first_rounds < rounds) {
             const u32 done = first_rounds * SLABS;
             prefetch_to_l2(weights_of(threadIdx.x % WARP, done),
-                           min(args.ahead_bytes, (all_slabs - done) * GROUP_BYTES));
+                           min(args.ahead_bytes, (all_slabs - done) * slab_bytes()));
         }
         wait_for_previous_kernel();
         let_next_kernel_start();
@@ -199,7 +250,11 @@ struct Matmul {
         u32 round = 0;
 #pragma unroll 1
         do {
-            multiply(sums, pipeline.take(), slabs_in(round), height);
+            if constexpr (KIND == ENCODED) {
+                multiply_any_encoded(sums, pipeline.take(), slabs_in(round));
+            } else {
+                multiply(sums, pipeline.take(), slabs_in(round), height);
+            }
             if (!HAS_COPY_WARP) {
                 pipeline.release_together(true);
                 if (round + pipeline.stages < rounds) refill(pipeline, round + pipeline.stages);
@@ -229,6 +284,7 @@ struct Matmul {
         find_factors(factors);
         Sums sums = {};
         add_up(sums, pipeline);
+        if (KIND == ENCODED && args.encoding.has_factor) apply_weight_factors(sums);
         const auto shared_sums = (SumsRow<OUTPUTS>*)Stages::memory(0);
         meet();
         hand_over(sums, shared_sums);

@@ -101,10 +101,7 @@ __device__ inline void store_kv(const AttentionArgs& args) {
     const bool is_query = head < args.heads, is_value = head >= args.heads + args.kv_heads;
     // Through shared memory, so that whole octets leave together.
     uint4* octets = all_octets[threadIdx.x / LANES];
-    const auto store = [&](u32 dimension, float value) {
-        // Finite, because a weight of zero must cancel it.
-        ((u16*)octets)[dimension] = to_f16(fminf(fmaxf(value, -65504.0f), 65504.0f));
-    };
+    const auto store = [&](u32 dimension, float value) { ((u16*)octets)[dimension] = to_f16(within_f16(value)); };
     const float* scale = is_value || head >= all_heads ? nullptr : is_query ? args.query_scale : args.key_scale;
     const float factor = rsqrtf(fmaf(squares, reciprocal(args.head_dim), args.epsilon));
 #pragma unroll
@@ -120,6 +117,7 @@ __device__ inline void store_kv(const AttentionArgs& args) {
     }
     for (u32 dimension = args.head_dim + lane; dimension < args.padded_dim; dimension += LANES) store(dimension, 0.0f);
     __syncwarp();
+    if (args.is_quantized) spread_outliers((u32*)octets, args.padded_dim, !is_value);
 
     const u32 kv_head = head - args.heads - (is_value ? args.kv_heads : 0);
     const u32 first_vector = args.block_at(kv_head) / 8 + place.position % PAGE_TOKENS;

@@ -1,5 +1,5 @@
 // Packed weights (`layout.rs`), and how they become operands of `mma`. A KIND of weights is 16 for BF16, 8 or 4
-// for levels in two's complement, or E2M1.
+// for levels in two's complement, E2M1, or ENCODED for all other formats (`encoded.cuh`).
 //
 // A level is exact in BF16, but its product with a scale is not. So the tensor cores multiply the bare levels, and the
 // scale is applied to the f32 sum of their block.
@@ -13,6 +13,8 @@ constexpr u32 BLOCK = 32;
 
 // Four-bit floats. Their levels are twice their values.
 constexpr u32 E2M1 = 32 + 4;
+// Its stages have room for eight bits, and for eight bytes of scales in each row. `encoding.rs` agrees.
+constexpr u32 ENCODED = 64 + 8, ENCODED_BYTES_MAX = GROUP * (SLAB + 8);
 __device__ constexpr u32 bits_of(u32 kind) { return kind % 32; }
 
 // In one slab.

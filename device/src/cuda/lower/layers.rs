@@ -8,7 +8,7 @@ use crate::cuda::args::*;
 use crate::cuda::layout::{padded, weight_kind};
 use crate::cuda::page_layout::{self, LINE_BYTES, STRIP, padded_head};
 use crate::cuda::{query_tiles, step};
-use crate::{Attention, Buffer, DeltaNet, Experts, KvLayer, PageGroups};
+use crate::{Attention, Buffer, DeltaNet, Experts, KvFormat, KvLayer, PageGroups};
 
 /// As in `experts.cuh` and `finish.cuh`.
 const ROUTE_BYTES: usize = 12;
@@ -20,7 +20,7 @@ impl Lowering<'_> {
     pub(super) fn attend(&mut self, qkv: Buffer, attention: &Attention, to: Buffer) -> Launch {
         assert_eq!(self.phase, 0, "attention works on all rows");
         let (program, index, heads) = (self.program, attention.kv_layer, attention.heads);
-        let layer @ KvLayer { kv_heads, head_dim, window, .. } = program.kv_layers[index];
+        let layer @ KvLayer { kv_heads, head_dim, window, format } = program.kv_layers[index];
         let (groups, page_bytes) = (PageGroups::new(&program.kv_layers), page_layout::page_bytes(program));
         let group = groups.of_layer[index];
         let layer_at = page_layout::bytes_before(program, &groups, group, index);
@@ -65,7 +65,7 @@ impl Lowering<'_> {
             page_group: group as u32,
             layer_at: (layer_at / size_of::<u16>()) as u32,
             spare_lines: (spare_bytes / LINE_BYTES) as u32,
-            padding: 0,
+            is_quantized: (format == KvFormat::Q8_0).into(),
         })
     }
 

@@ -12,7 +12,7 @@ use self::buffers::Form::{Narrow, Wide};
 use self::buffers::{Binding, Form};
 use super::args::*;
 use super::driver::Address;
-use super::layout::{self, weight_kind};
+use super::layout::{self, SLAB, weight_kind};
 use super::step::{Choice, StepLayout};
 use crate::{Activation, Buffer, Capacity, Matrix, Op, Program, Vector};
 
@@ -103,8 +103,9 @@ impl Lowering<'_> {
                 norm: self.fuse_norm(to, None),
                 checksums: if self.launches.is_empty() { self.checksums } else { 0 },
                 in_features: table.in_features as u32,
-                kind: weight_kind(&table),
+                kind: weight_kind(&table) as u32,
                 factor: table.factor,
+                encoding: layout::encoding(&table).unwrap_or_default(),
                 padding: 0,
             }),
             Op::AddPosition { table, first, to } => Launch::AddPosition(PositionArgs {
@@ -113,8 +114,9 @@ impl Lowering<'_> {
                 bias: self.optional(table.bias),
                 to: self.change(to),
                 in_features: table.in_features as u32,
-                kind: weight_kind(&table),
+                kind: weight_kind(&table) as u32,
                 first: first as u32,
+                encoding: layout::encoding(&table).unwrap_or_default(),
                 padding: 0,
             }),
             Op::LayerNorm { buffer, scale, shift, epsilon } => {
@@ -156,7 +158,13 @@ impl Lowering<'_> {
                 let args = MatmulArgs { from_squares, epsilon, ..self.matmul(&matrix, source, (form, place)) };
                 Launch::Matmul { args, kind: weight_kind(&matrix) }
             }
-            Op::ProjectPart { .. } => unimplemented!("stacked matrices in several formats"),
+            Op::ProjectPart { from, matrix, first_column, to } => {
+                assert!(first_column.is_multiple_of(SLAB), "a matmul writes whole slabs");
+                let (source, from_squares, epsilon) = self.read_for_matmul(from);
+                let place = self.write(to, Wide) + (first_column * size_of::<f32>()) as u64;
+                let (args, to_stride) = (self.matmul(&matrix, source, (Wide, place)), self.stride(to));
+                Launch::Matmul { args: MatmulArgs { from_squares, epsilon, to_stride, ..args }, kind: weight_kind(&matrix) }
+            }
             Op::ProjectAdd { from, matrix, to } => self.project_add(from, &matrix, to),
             Op::Attend { qkv, attention, to } => self.attend(qkv, &attention, to),
             Op::Experts { from, router, experts, to } => self.experts(from, router, &experts, to),
@@ -257,6 +265,8 @@ impl Lowering<'_> {
             groups: layout::groups(matrix) as u32,
             in_features: matrix.in_features as u32,
             factor: matrix.factor,
+            to_stride: layout::padded(matrix.out_features) as u32,
+            encoding: layout::encoding(matrix).unwrap_or_default(),
             ..MatmulArgs::zeroed()
         }
     }
