@@ -13,7 +13,7 @@ impl Target {
     pub fn layout(self) -> &'static str {
         match self {
             Self::Cpu => "Cpu",
-            Self::Cuda => "Cuda 2",
+            Self::Cuda => "Cuda 3",
         }
     }
 

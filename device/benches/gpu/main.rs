@@ -1,6 +1,6 @@
 //! Times the CUDA kernels on the first GPU, and prints a line of JSON for each figure. See `docs/design/kernels.md`.
 //!
-//! `gpu kernels|steps|sweep [--tiny] [--portable] [--1b] [bf16] [q8_0] [q4_0]`
+//! `gpu kernels|steps|sweep [--tiny] [--portable] [--1b] [bf16] [q8_0] [q4_0] [q4_k] [q6_k] [fp8]`
 
 mod model;
 mod sweep;
@@ -28,8 +28,9 @@ fn main() -> Result<(), CudaError> {
         is_portable: has("--portable"),
     };
     let formats = [("bf16", Format::Bf16), ("q8_0", Format::Q8_0), ("q4_0", Format::Q4_0)];
-    let wants_all = !formats.iter().any(|(name, _)| has(name));
-    for (name, format) in formats.into_iter().filter(|(name, _)| wants_all || has(name)) {
+    let on_request = [("q4_k", Format::Q4K), ("q6_k", Format::Q6K), ("fp8", Format::Fp8)];
+    let named: Vec<_> = formats.into_iter().chain(on_request).filter(|(name, _)| has(name)).collect();
+    for (name, format) in if named.is_empty() { formats.to_vec() } else { named } {
         if has("kernels") {
             bench.matmuls(name, format)?;
         }

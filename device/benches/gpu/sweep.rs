@@ -3,7 +3,7 @@
 use serde_json::json;
 use standfast_device::Format;
 use standfast_device::cuda::CudaError;
-use standfast_device::cuda::timing::{Part, TileConfig, Tuning};
+use standfast_device::cuda::timing::{Kind, Part, TileConfig, Tuning};
 
 use crate::Bench;
 
@@ -14,12 +14,12 @@ const SHARED_KIB: [u32; 4] = [55, 74, 112, 226];
 impl Bench {
     /// Each matrix in turn, with the best that was found for those before it.
     pub fn sweep_matmuls(&self, format_name: &str, format: Format) -> Result<(), CudaError> {
-        let bits = format.quantized_bits().unwrap_or(16) as u32;
+        let kind = Kind::of(format);
         let (mut model, parts) = (self.open(LAYERS, format, false, 64 << 10)?, &self.shape.parts()[..4]);
         let decodes = [1, 8, 16, 32, 64, 128, 256].map(|rows| [rows, 1, 250]).into_iter();
         for case @ [sequences, tokens, _] in self.cases(decodes.chain([2, 4, 8].map(|prompts| [prompts, 256, 256]))) {
             let (rows, mut tiles) = ((sequences * tokens) as u32, model.gpu.tiles());
-            tiles.retain(|tile| tile.kind == bits && tile.rows <= 4 * rows.max(4) && 8 * tile.rows >= rows.min(1024));
+            tiles.retain(|tile| Some(tile.kind) == kind && tile.rows <= 4 * rows.max(4) && 8 * tile.rows >= rows.min(1024));
             parts.iter().for_each(|&(_, part)| model.gpu.force(part, None));
             for &(name, part) in parts.iter().rev() {
                 let mut time = |pick: TileConfig| {

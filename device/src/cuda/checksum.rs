@@ -104,14 +104,17 @@ mod tests {
     use crate::tests::cuda::open_concrete;
     use crate::tests::families::{hybrid, like_gemma};
     use crate::tests::model::{VOCABULARY, model};
-    use crate::{Batch, Device, Format, InFlightWork, PageGroups, Span, StateSave, StateSlots, Target};
+    use crate::{Batch, Device, Format, InFlightWork, KvFormat, PageGroups, Span, StateSave, StateSlots, Target};
 
     const PAGE: u32 = 3;
 
     /// The last one's pages take several blocks.
     fn gpus() -> impl Iterator<Item = Cuda> {
         let shapes = [[45, 3, 3, 18], [40, 2, 1, 64], [70, 2, 1, 80], [40, 1, 1, 256], [40, 9, 9, 128]];
-        shapes.into_iter().map(|shape| open_concrete(&model(Target::Cuda, Format::Bf16, VOCABULARY, shape), 8))
+        let quantized = [[45, 3, 3, 18], [70, 2, 1, 80], [16, 1, 1, 512]].map(|shape| (shape, KvFormat::Q8_0));
+        quantized.into_iter().chain(shapes.map(|shape| (shape, KvFormat::Bits16))).map(|(shape, format)| {
+            open_concrete(&model(Target::Cuda, Format::Bf16, VOCABULARY, shape).with_kv_format(format), 8)
+        })
     }
 
     fn write(gpu: &mut Cuda, positions: Range<usize>, token: u32) {
@@ -174,7 +177,8 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU"]
     fn the_checksums_of_each_page_group_and_each_save_are_those_of_their_pages() {
-        for model in [like_gemma(Target::Cuda, Format::Bf16), hybrid(Target::Cuda, Format::Bf16)] {
+        let models = || [like_gemma(Target::Cuda, Format::Bf16), hybrid(Target::Cuda, Format::Bf16)];
+        for model in models().into_iter().chain(models().map(|model| model.with_kv_format(KvFormat::Q8_0))) {
             let (mut gpu, program) = (open_concrete(&model, 8), &model.program);
             let (groups, slot_len) =
                 (PageGroups::new(&program.kv_layers).windows.len(), Target::Cuda.state_pages(program));

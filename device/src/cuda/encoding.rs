@@ -183,7 +183,7 @@ fn put_codes(slab: &mut [u8], encoding: &Encoding, row: usize, codes: &[u8]) {
         let (mut low, mut high) = (0u128, 0u32);
         for (pair, eight) in codes.chunks_exact(8).enumerate() {
             for side in 0..2 {
-                let code = u32::from(eight[2 * t + side] ^ flip);
+                let code = u32::from(eight[2 * t + side] ^ flip) & ((1 << bits) - 1);
                 low |= u128::from(code & ((1 << low_bits) - 1)) << (places[pair] + side * word_bits / 2);
                 high |= code >> low_bits << ((8 * side + pair) * high_bits);
             }

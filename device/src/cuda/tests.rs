@@ -12,7 +12,7 @@ use crate::tests::cuda::many_experts;
 use crate::tests::model::{Model, VOCABULARY, model};
 use crate::tests::reference::{attend, dot};
 use crate::tests::{KV_PAGES, cuda, random_tokens};
-use crate::{Format, Op, Output, Pick, Span, Target};
+use crate::{Format, KvFormat, Op, Output, Pick, Span, Target};
 
 /// Relative errors: of `f32` sums, of one rounding to BF16, and of that after several roundings to F16.
 const SUMMED: f64 = 1e-4;
@@ -186,13 +186,16 @@ fn each_quantized_kernel_agrees_with_its_plain_reference() {
         check_each_launch(&model(Target::Cuda, format, VOCABULARY, [70, 3, 1, 18]), 40, &mut rng);
         check_each_launch(&mixed_model(&[format], [45, 3, 3, 18]), 20, &mut rng);
     }
+    for formats in Format::QUANTIZED[2..].chunks(6) {
+        check_each_launch(&mixed_model(formats, [70, 3, 3, 18]), 20, &mut rng);
+    }
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_deep_matmul_is_right_and_has_the_same_bits_in_every_tile() {
     let tokens: Vec<_> = random_tokens(&mut fastrand::Rng::with_seed(6)).into_iter().cycle().take(133).collect();
-    for format in [Format::Bf16, Format::Q8_0, Format::Q4_0, Format::Mxfp4] {
+    for format in [Format::Bf16].into_iter().chain(Format::QUANTIZED) {
         // A forced tile has three stages. This depth takes them round more than once, and ends within one.
         let model = table_model(format, 1750);
         let mut gpu = cuda::open_concrete(&model, 64);
@@ -215,7 +218,7 @@ fn a_deep_matmul_is_right_and_has_the_same_bits_in_every_tile() {
             }
             let results = bench.read::<u32>(args.to, rows, padded(VOCABULARY));
             let name = tile.map(|index| gpu.tiles()[index].to_string());
-            assert!(results == first.get_or_insert_with(|| results.clone())[..rows], "{name:?} with {rows} rows");
+            assert!(results == first.get_or_insert_with(|| results.clone())[..rows], "{format:?} in {name:?} with {rows} rows");
         }
     }
 }
@@ -229,8 +232,7 @@ fn a_prompt_has_the_same_bits_through_the_tall_kernels_as_a_token_at_a_time() {
         for head_dim in [64, 128, 256] {
             let mut gpu = cuda::open_concrete(&model(Target::Cuda, format, VOCABULARY, [45, 2, 1, head_dim]), 8);
             let alone = predict_last(&mut gpu, &tokens, 1, |extent| extent.tiles[0][1] == 0);
-            let bits = format.quantized_bits().unwrap_or(16) as u32;
-            let tallest = |tile: &Tile| (tile.kind == bits).then_some((tile.rows, tile.outputs));
+            let tallest = |tile: &Tile| (Some(tile.kind) == Kind::of(format)).then_some((tile.rows, tile.outputs));
             let (index, tile) = gpu.tiles().into_iter().enumerate().max_by_key(|(_, tile)| tallest(tile)).unwrap();
             assert!(tile.rows >= 128 && tile.outputs >= 128 && gpu.force_tile(Some(index)));
             let together =
@@ -271,6 +273,55 @@ fn attention_has_the_same_bits_whether_a_long_context_is_split_or_not() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn keys_and_values_in_q8_0_have_the_same_bits_through_tall_tiles_as_through_short_ones() {
+    let tokens = &random_tokens(&mut fastrand::Rng::with_seed(9))[..40];
+    for head_dim in [18, 64, 96, 128, 256, 512] {
+        let model = model(Target::Cuda, Format::Bf16, VOCABULARY, [16, 2, 1, head_dim]);
+        let mut gpu = cuda::open_concrete(&model.with_kv_format(KvFormat::Q8_0), 8);
+        // What the pages held before must not matter, and these are scales that are no numbers.
+        gpu.context.upload(gpu.kv, &vec![0xffu8; 18 * page_layout::page_bytes(&gpu.program)]).unwrap();
+        let alone = predict_last(&mut gpu, tokens, 1, |extent| extent.tiles[0][1] == 0);
+        let together = predict_last(&mut gpu, tokens, 20, |extent| extent.tiles[0][0] == 0);
+        assert!(together == alone, "heads of {head_dim}");
+    }
+}
+
+/// The largest values would be infinite in F16 if their scale were rounded up, and a block of zeros has no scale.
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_over_q8_0_is_close_with_values_of_any_size_and_with_an_outlier_in_the_keys() {
+    const ROWS: usize = 40;
+    let mut model = model(Target::Cuda, Format::Bf16, VOCABULARY, [16, 1, 1, 96]).with_kv_format(KvFormat::Q8_0);
+    model.program.ropes[0].frequencies.clear();
+    let (mut gpu, mut rng) = (cuda::open_concrete(&model, 64), fastrand::Rng::with_seed(10));
+    let (_, extent) = begin(&mut gpu, &[0; ROWS]);
+    let (launch @ &Launch::Attention(args), Op::Attend { attention, .. }) = (&gpu.lowered.launches[2], model.program.ops[3])
+    else {
+        panic!("attention follows the first matmul")
+    };
+    let value = |column: usize| match (column % args.qkv_stride as usize, 2.0 * rng.f32() - 1.0) {
+        // A dimension that no query has. Without the transform it would leave the others three levels.
+        (0, _) | (256.., _) => 0.0,
+        (96, _) => 200.0,
+        (224..256, unit) => 65504f32.copysign(unit),
+        (_, unit) => 2.0 * unit,
+    };
+    let qkv: Vec<f32> = (0..ROWS * args.qkv_stride as usize).map(value).collect();
+    gpu.context.upload(args.qkv, &qkv).unwrap();
+    gpu.kernels.enqueue(&gpu.context, launch, &extent).unwrap();
+    let bench = Bench { gpu: &gpu, model: &model, weights: 0 };
+    let qkv = bench.read::<f32>(args.qkv, ROWS, args.qkv_stride as usize);
+    let expected = attend(&model, &attention, &qkv, (&qkv, &attention));
+    for (actual, expected) in bench.read_narrow(args.to, ROWS, 128).iter().zip(expected) {
+        let sizes = [2.0, 65504.0, 0.0].into_iter().flat_map(|size| [size; 32]);
+        for ((actual, expected), size) in actual.iter().zip(expected).zip(sizes) {
+            assert!((actual - expected).abs() <= 0.08 * size, "{actual} for {expected}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_llama_needs_no_launch_for_its_norms_or_to_convert_a_buffer() {
     let gpu = cuda::open_concrete(&model(Target::Cuda, Format::Bf16, VOCABULARY, [45, 3, 1, 18]), 1);
     // The embedding, four matmuls and attention in each layer, two kept buffers, the head and the sampler.
@@ -283,7 +334,7 @@ fn only_the_chosen_experts_get_blocks_and_any_tile_gives_the_same_bits() {
     let tokens: Vec<_> = (0..40).map(|index| index % 4).collect();
     let mut gpu = cuda::open_concrete(&many_experts(), 64);
     let expected = predict_last(&mut gpu, &tokens, 40, |_| true);
-    let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind == 16);
+    let tiles = gpu.tiles().into_iter().enumerate().filter(|(_, tile)| tile.kind == Kind::Bf16);
     for (index, tile) in tiles {
         gpu.force_tile(Some(index));
         assert_eq!(predict_last(&mut gpu, &tokens, 40, |_| true), expected, "{tile}");

@@ -5,7 +5,7 @@ use super::model::{Model, VOCABULARY, encoders, model, models, ornate};
 use super::{KV_PAGES, check_against_reference, check_encoder, feed, logprobs, random_tokens};
 use crate::cuda::test_models::mixed_model;
 use crate::cuda::{Allocator, Cuda, GpuMemory};
-use crate::{Activation, Attention, Batch, Capacity, Device, Experts, Format, Op, Output, Pick, Span, Target};
+use crate::{Activation, Attention, Batch, Capacity, Device, Experts, Format, KvFormat, Op, Output, Pick, Span, Target};
 
 /// Steps of up to `sequences` rows replay a graph.
 pub fn open(model: &Model, sequences: usize) -> Box<dyn Device> {
@@ -67,6 +67,28 @@ fn large_sizes() -> Model {
     net.finish(None)
 }
 
+/// Its queries, keys and values have a format each, and the last of them ends within a slab.
+fn mixed_parts() -> Model {
+    let mut net = Network::new(Target::Cuda, Format::Q5K, 3.0);
+    let (kv_layer, rope, from) = (net.builder.kv_layer(2, 32, None), net.builder.rope(16, 1.0), net.norm());
+    let (attention, b) = (net.attention(kv_layer, 4, rope), &mut net.builder);
+    let [qkv, attended, stacked] = [256, 128, 64 + 9].map(|width| b.buffer(width));
+    let mut stack = |from, to, parts: &[(usize, usize, Format)]| {
+        for &(first_column, width, format) in parts {
+            b.format = format;
+            let matrix = b.matrices(1, [width, b.width(from)], Activation::None, true);
+            b.push(Op::ProjectPart { from, matrix, first_column, to });
+        }
+    };
+    stack(from, qkv, &[(0, 128, Format::Q4K), (128, 64, Format::Q8_0), (192, 64, Format::Q6K)]);
+    stack(from, stacked, &[(0, 64, Format::Bf16), (64, 9, Format::Nvfp4)]);
+    b.push(Op::Attend { qkv, attention, to: attended });
+    net.keep(&[attended, stacked]);
+    net.add(attended, 1.0);
+    net.add(stacked, 1.0);
+    net.finish(None)
+}
+
 /// Matmuls round their inputs to BF16.
 const TOLERANCE: f64 = 0.1;
 
@@ -89,6 +111,36 @@ fn the_newer_families_agree_with_the_reference() {
     for model in [families(gpu, Format::Bf16), quantized, sized].into_iter().flatten() {
         check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_and_stacked_matrices_in_the_other_formats_agree_with_the_reference() {
+    let (mut rng, gpu) = (fastrand::Rng::with_seed(1), Target::Cuda);
+    for model in [like_gpt_oss(gpu, Format::Q4K), like_gpt_oss(gpu, Format::Int4 { block: 128 }), mixed_parts()] {
+        check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn keys_and_values_in_q8_0_agree_with_the_reference() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let models = [[45, 3, 3, 18], [40, 2, 1, 128], [40, 2, 1, 200]].map(gpu_model).into_iter();
+    for model in models.chain([wide_heads(Target::Cuda), like_gemma(Target::Cuda, Format::Bf16)]) {
+        let model = model.with_kv_format(KvFormat::Q8_0);
+        let tokens = random_tokens(&mut rng)[..40].to_vec();
+        check_against_reference("cuda", &mut *open(&model, 90), &model, tokens, TOLERANCE);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn other_formats_of_weights_and_of_kv_have_the_same_bits_in_any_batch_with_any_chunks() {
+    let formats = [Format::Q6K, Format::Q4K, Format::Iq4Xs, Format::Fp8, Format::Q5_1, Format::Int8 { block: 64 }];
+    let mut model = mixed_model(&formats, [45, 3, 1, 18]);
+    model.program.kv_layers[1].format = KvFormat::Q8_0;
+    check_same_bits([model]);
 }
 
 #[test]
