@@ -101,7 +101,9 @@ static unsigned multiply_f16x2(unsigned a, unsigned b) { return narrow_f16x2(wid
 
 // Each of the four low nibbles of `choices` picks a byte by its three low bits.
 static unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
-    const auto byte = [&](int at) { return (((uint64_t)high << 32 | low) >> (choices >> 4 * at & 7) * 8 & 0xff) << 8 * at; };
+    const auto byte = [&](int at) {
+        return (((uint64_t)high << 32 | low) >> (choices >> 4 * at & 7) * 8 & 0xff) << 8 * at;
+    };
     return byte(0) | byte(1) | byte(2) | byte(3);
 }
 

@@ -19,7 +19,9 @@ impl Bench {
         let decodes = [1, 8, 16, 32, 64, 128, 256].map(|rows| [rows, 1, 250]).into_iter();
         for case @ [sequences, tokens, _] in self.cases(decodes.chain([2, 4, 8].map(|prompts| [prompts, 256, 256]))) {
             let (rows, mut tiles) = ((sequences * tokens) as u32, model.gpu.tiles());
-            tiles.retain(|tile| Some(tile.kind) == kind && tile.rows <= 4 * rows.max(4) && 8 * tile.rows >= rows.min(1024));
+            tiles.retain(|tile| {
+                Some(tile.kind) == kind && tile.rows <= 4 * rows.max(4) && 8 * tile.rows >= rows.min(1024)
+            });
             parts.iter().for_each(|&(_, part)| model.gpu.force(part, None));
             for &(name, part) in parts.iter().rev() {
                 let mut time = |pick: TileConfig| {

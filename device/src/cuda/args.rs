@@ -249,15 +249,9 @@ pub enum Launch {
     AddPosition(PositionArgs),
     LayerNorm(LayerNormArgs),
     Map(MapArgs),
-    Matmul {
-        args: MatmulArgs,
-        kind: Kind,
-    },
+    Matmul { args: MatmulArgs, kind: Kind },
     Attention(AttentionArgs),
-    Experts {
-        args: ExpertsArgs,
-        matmuls: Box<[(MatmulArgs, Kind); 2]>,
-    },
+    Experts { args: ExpertsArgs, matmuls: Box<[(MatmulArgs, Kind); 2]> },
     DeltaNet(DeltaArgs),
     Copy(CopyArgs),
     Sample(SampleArgs),

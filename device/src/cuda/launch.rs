@@ -211,7 +211,13 @@ impl Kernels {
     }
 
     /// The host does not know the routes, so the grids are for the worst ones, and the tiles for nearly even ones.
-    fn experts(&self, context: &Context, args: ExpertsArgs, matmuls: &[(MatmulArgs, Kind); 2], rows: u32) -> Result<()> {
+    fn experts(
+        &self,
+        context: &Context,
+        args: ExpertsArgs,
+        matmuls: &[(MatmulArgs, Kind); 2],
+        rows: u32,
+    ) -> Result<()> {
         if rows == 0 {
             return Ok(());
         }

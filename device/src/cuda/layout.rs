@@ -47,7 +47,11 @@ impl Kind {
 
     /// The room in a stage for one group's slab.
     pub fn slab_bytes(self) -> usize {
-        if self == Self::Encoded { encoding::SLAB_BYTES_MAX } else { GROUP / PANEL * panel_values(self.bits()) * size_of::<u16>() }
+        if self == Self::Encoded {
+            encoding::SLAB_BYTES_MAX
+        } else {
+            GROUP / PANEL * panel_values(self.bits()) * size_of::<u16>()
+        }
     }
 }
 

@@ -218,7 +218,10 @@ fn a_deep_matmul_is_right_and_has_the_same_bits_in_every_tile() {
             }
             let results = bench.read::<u32>(args.to, rows, padded(VOCABULARY));
             let name = tile.map(|index| gpu.tiles()[index].to_string());
-            assert!(results == first.get_or_insert_with(|| results.clone())[..rows], "{format:?} in {name:?} with {rows} rows");
+            assert!(
+                results == first.get_or_insert_with(|| results.clone())[..rows],
+                "{format:?} in {name:?} with {rows} rows"
+            );
         }
     }
 }
@@ -295,7 +298,8 @@ fn attention_over_q8_0_is_close_with_values_of_any_size_and_with_an_outlier_in_t
     model.program.ropes[0].frequencies.clear();
     let (mut gpu, mut rng) = (cuda::open_concrete(&model, 64), fastrand::Rng::with_seed(10));
     let (_, extent) = begin(&mut gpu, &[0; ROWS]);
-    let (launch @ &Launch::Attention(args), Op::Attend { attention, .. }) = (&gpu.lowered.launches[2], model.program.ops[3])
+    let (launch @ &Launch::Attention(args), Op::Attend { attention, .. }) =
+        (&gpu.lowered.launches[2], model.program.ops[3])
     else {
         panic!("attention follows the first matmul")
     };

@@ -10,7 +10,8 @@ use super::layout::{GROUP, Kind, SLAB};
 pub const HEADER_BYTES: u32 = 1024;
 const STAGES_MAX: u32 = 32;
 /// As in the kernels' names.
-const KIND_NAMES: [(Kind, &str); 5] = [(Kind::Bf16, "16"), (Kind::Int8, "8"), (Kind::Int4, "4"), (Kind::E2m1, "E2M1"), (Kind::Encoded, "ENCODED")];
+const KIND_NAMES: [(Kind, &str); 5] =
+    [(Kind::Bf16, "16"), (Kind::Int8, "8"), (Kind::Int4, "4"), (Kind::E2m1, "E2M1"), (Kind::Encoded, "ENCODED")];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Instruction {
@@ -126,9 +127,7 @@ mod tests {
     fn tiles_grow_with_the_step_and_fit_every_gpu() {
         // An H100, an A100 and an L4.
         for (has_wgmma, multiprocessors, kib) in [(true, 132, 226), (false, 108, 162), (false, 58, 98)] {
-            for (kind, groups) in
-                KIND_NAMES.into_iter().flat_map(|(kind, _)| [(kind, 128), (kind, 896)])
-            {
+            for (kind, groups) in KIND_NAMES.into_iter().flat_map(|(kind, _)| [(kind, 128), (kind, 896)]) {
                 let fits = |tile: &Tile| (has_wgmma || tile.instruction == Mma) && tile.shared_bytes_min() <= kib << 10;
                 let heights = [1, 16, 64, 256, 2048].map(|rows| {
                     let tiles = compiled().filter(|tile| tile.kind == kind && fits(tile));

@@ -5,7 +5,9 @@ use super::model::{Model, VOCABULARY, encoders, model, models, ornate};
 use super::{KV_PAGES, check_against_reference, check_encoder, feed, logprobs, random_tokens};
 use crate::cuda::test_models::mixed_model;
 use crate::cuda::{Allocator, Cuda, GpuMemory};
-use crate::{Activation, Attention, Batch, Capacity, Device, Experts, Format, KvFormat, Op, Output, Pick, Span, Target};
+use crate::{
+    Activation, Attention, Batch, Capacity, Device, Experts, Format, KvFormat, Op, Output, Pick, Span, Target,
+};
 
 /// Steps of up to `sequences` rows replay a graph.
 pub fn open(model: &Model, sequences: usize) -> Box<dyn Device> {

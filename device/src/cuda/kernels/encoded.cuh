@@ -154,18 +154,12 @@ struct Coded {
 template <typename Use>
 __device__ inline void with_coding(const Encoding& encoding, Use use) {
     switch (encoding.coding) {
-        case LINEAR_4:
-            return use(Coded<LINEAR_4>{});
-        case LINEAR_5:
-            return use(Coded<LINEAR_5>{});
-        case LINEAR_6:
-            return use(Coded<LINEAR_6>{});
-        case LINEAR_8:
-            return use(Coded<LINEAR_8>{});
-        case TABLE:
-            return use(Coded<TABLE>{});
-        default:
-            return use(Coded<E4M3>{});
+        case LINEAR_4: return use(Coded<LINEAR_4>{});
+        case LINEAR_5: return use(Coded<LINEAR_5>{});
+        case LINEAR_6: return use(Coded<LINEAR_6>{});
+        case LINEAR_8: return use(Coded<LINEAR_8>{});
+        case TABLE: return use(Coded<TABLE>{});
+        default: return use(Coded<E4M3>{});
     }
 }
 

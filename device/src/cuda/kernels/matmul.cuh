@@ -96,7 +96,8 @@ struct Matmul {
                 if (slabs == SLABS) return this->template multiply_encoded<decltype(coded), SLABS>(sums, stage, 0);
             }
 #pragma unroll 1
-            for (u32 slab = 0; slab < slabs; slab++) this->template multiply_encoded<decltype(coded), 1>(sums, stage, slab);
+            for (u32 slab = 0; slab < slabs; slab++)
+                this->template multiply_encoded<decltype(coded), 1>(sums, stage, slab);
         });
     }
 
@@ -107,7 +108,8 @@ struct Matmul {
             const float* factors = args.encoding.factors(args.weights, first_group + min(panel / 4, groups - 1));
             const float2 pair = ((const float2*)factors)[panel % 4 * 4 + threadIdx.x % 4];
 #pragma unroll
-            for (int index = 0; index < 4 * FRAGMENTS; index++) sums[index / 4][own][index % 4] *= index % 2 ? pair.y : pair.x;
+            for (int index = 0; index < 4 * FRAGMENTS; index++)
+                sums[index / 4][own][index % 4] *= index % 2 ? pair.y : pair.x;
         }
     }
 
@@ -183,7 +185,8 @@ struct Matmul {
     __device__ u32 slab_bytes() const { return KIND == ENCODED ? args.encoding.slab_bytes : GROUP_BYTES; }
 
     __device__ const char* weights_of(u32 group, u32 slab) const {
-        if (KIND == ENCODED) return args.weights + (u64)(first_group + group) * args.encoding.group_bytes + slab * slab_bytes();
+        if (KIND == ENCODED)
+            return args.weights + (u64)(first_group + group) * args.encoding.group_bytes + slab * slab_bytes();
         return args.weights + (u64)((first_group + group) * all_slabs + slab) * GROUP_BYTES;
     }
 

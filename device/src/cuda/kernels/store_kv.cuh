@@ -40,7 +40,8 @@ struct AttentionArgs {
     u32 is_quantized;
 
     __device__ u32 block_at(u32 kv_head) const {
-        return layer_at + kv_head * (is_quantized ? quantized_block_bytes(padded_dim) / 2 : 2 * PAGE_TOKENS * padded_dim);
+        return layer_at +
+               kv_head * (is_quantized ? quantized_block_bytes(padded_dim) / 2 : 2 * PAGE_TOKENS * padded_dim);
     }
     __device__ u16* block(u32 page, u32 kv_head) const { return kv + page * page_values + block_at(kv_head); }
 };

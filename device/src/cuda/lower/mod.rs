@@ -163,7 +163,10 @@ impl Lowering<'_> {
                 let (source, from_squares, epsilon) = self.read_for_matmul(from);
                 let place = self.write(to, Wide) + (first_column * size_of::<f32>()) as u64;
                 let (args, to_stride) = (self.matmul(&matrix, source, (Wide, place)), self.stride(to));
-                Launch::Matmul { args: MatmulArgs { from_squares, epsilon, to_stride, ..args }, kind: weight_kind(&matrix) }
+                Launch::Matmul {
+                    args: MatmulArgs { from_squares, epsilon, to_stride, ..args },
+                    kind: weight_kind(&matrix),
+                }
             }
             Op::ProjectAdd { from, matrix, to } => self.project_add(from, &matrix, to),
             Op::Attend { qkv, attention, to } => self.attend(qkv, &attention, to),
