@@ -2,13 +2,13 @@
 //!
 //! A matrix is a run of *groups*, each of two panels (see `tile`). They hold 32 consecutive outputs or, in a gated
 //! matrix, the gate and the up rows of 16. Zeros pad the outputs to whole groups, and the input features to an even
-//! number. A quantized matrix has the same groups, with [`quant_layout`] inside.
+//! number. A quantized matrix has the same groups, with a [`QuantLayout`] inside.
 
 use rayon::prelude::*;
 
-use super::quant_layout;
+use super::quant_layout::QuantLayout;
 use super::simd::{LANES, Line};
-use crate::{BLOCK, Format, Matrix, QuantRow, Vector};
+use crate::{Format, Matrix, QuantRow, Vector};
 
 pub fn packed_bytes(matrix: &Matrix) -> usize {
     groups(matrix) * group_lines(matrix) * size_of::<Line>()
@@ -35,7 +35,9 @@ pub fn pack_quantized<E: Send>(
     packed_weights: &mut [u8],
     read: impl Fn(usize, &mut QuantRow) -> Result<(), E> + Sync,
 ) -> Result<(), E> {
-    pack_rows(matrix, packed_weights, &QuantRow::new(matrix.format, matrix.in_features), read, quant_layout::pack_row)
+    let layout = QuantLayout::of(matrix).expect("the matrix is quantized");
+    let write = |group: &mut [Line], output, row: &QuantRow| layout.pack_row(group, output, row);
+    pack_rows(matrix, packed_weights, &QuantRow::new(matrix.format, matrix.in_features), read, write)
 }
 
 fn pack_rows<T: Clone + Sync, E: Send>(
@@ -64,8 +66,10 @@ fn pack_rows<T: Clone + Sync, E: Send>(
 pub fn unpack_row(matrix: &Matrix, packed_weights: &[u8], output: usize, row: &mut [f32]) {
     let (group, output) =
         (&lines(matrix, 1, packed_weights)[output / (2 * LANES) * group_lines(matrix)..], output % (2 * LANES));
-    if matrix.format.quantized_bits().is_some() {
-        return quant_layout::unpack_row(group, matrix.format, output, &mut row[..matrix.in_features]);
+    if let Some(layout) = QuantLayout::of(matrix) {
+        let mut quantized = QuantRow::new(matrix.format, matrix.in_features);
+        layout.unpack_row(group, output, &mut quantized);
+        return quantized.dequantize(&mut row[..matrix.in_features]);
     }
     for (step, value) in row[..matrix.in_features].iter_mut().enumerate() {
         let (line, index) = place(matrix.format, output, step);
@@ -96,6 +100,5 @@ pub fn groups(matrix: &Matrix) -> usize {
 }
 
 pub fn group_lines(matrix: &Matrix) -> usize {
-    let quantized = |bits| matrix.in_features.div_ceil(BLOCK) * quant_layout::block_lines(bits);
-    matrix.format.quantized_bits().map_or(matrix.in_features.next_multiple_of(2), quantized)
+    QuantLayout::of(matrix).map_or(matrix.in_features.next_multiple_of(2), |layout| layout.group_lines())
 }

@@ -1,14 +1,17 @@
 //! Matmuls of activations with packed matrices. One task computes one group of outputs for every row of a run.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use super::disjoint::Disjoint;
-use super::quant_matmul::{Quantized, STRIP_ROWS};
+use super::quant_inputs::QuantInputs;
+use super::quant_layout::QuantLayout;
+use super::quant_matmul::QuantMatmul;
 use super::rows::{Rows, Run};
 use super::simd::{LANES, Lanes, Line, Simd};
 use super::thread_pool::ThreadPool;
 use super::tile::{self, Ahead, Encoding, Inputs, Sums};
-use super::{layout, math};
+use super::{fp8_matmul, layout, math};
 use crate::{Activation, Format, Matrix};
 
 /// How far ahead weights are fetched for one or two rows, and for one tile of more. Further than that is slower.
@@ -34,8 +37,8 @@ pub struct Matmul<'a> {
 #[derive(Default)]
 pub struct Scratch {
     rounded: Rows,
-    quantized: Quantized,
-    gathered: Quantized,
+    quantized: QuantInputs,
+    gathered: QuantInputs,
 }
 
 thread_local! {
@@ -49,6 +52,9 @@ struct Task<'a> {
     group: usize,
     lines: &'a [Line],
 }
+
+/// Adds the matmuls of a group with these rows to their sums.
+type MultiplyStrip<'a> = dyn Fn(&[Line], &Range<usize>, &mut [[Lanes; 2]]) + Sync + 'a;
 
 impl Matmul<'_> {
     pub fn compute<S: Simd>(&self, simd: S, pool: &mut ThreadPool, scratch: &mut Scratch, to: &mut Rows) {
@@ -70,9 +76,11 @@ impl Matmul<'_> {
                 let from = self.gather(pool, rounded);
                 self.all_groups::<S, { tile::BF16 }>(simd, pool, from, to);
             }
-            Format::Q8_0 => self.all_quantized_groups::<S, 8, false>(simd, pool, scratch, to),
-            Format::Q4_0 => self.all_quantized_groups::<S, 4, false>(simd, pool, scratch, to),
-            _ => self.all_quantized_groups::<S, 4, true>(simd, pool, scratch, to),
+            Format::Fp8 => {
+                let from = self.gather(pool, rounded);
+                self.all_fp8_groups(simd, pool, from, to);
+            }
+            _ => self.all_integer_groups(simd, pool, scratch, to),
         }
     }
 
@@ -110,47 +118,46 @@ impl Matmul<'_> {
         });
     }
 
-    fn all_quantized_groups<S: Simd, const BITS: usize, const E2M1: bool>(
+    fn all_integer_groups<S: Simd>(
         &self,
         simd: S,
         pool: &mut ThreadPool,
         Scratch { quantized, gathered, .. }: &mut Scratch,
         to: &mut Rows,
     ) {
-        let (in_features, level_bits) = (self.matrix.in_features, if E2M1 { 8 } else { BITS });
+        let matmul = QuantMatmul::new(simd, QuantLayout::of(self.matrix).expect("the matrix is quantized"));
         let inputs = if let Some(sources) = self.sources {
             let all = [Run { expert: 0, rows: 0..self.from.count() }];
-            quantized.fill(simd, pool, self.from, &all, in_features, level_bits);
+            quantized.fill(simd, pool, self.from, &all, self.matrix.in_features, matmul.rounding);
             gathered.gather(simd, pool, quantized, self.runs, sources);
             &*gathered
         } else {
-            quantized.fill(simd, pool, self.from, self.runs, in_features, level_bits);
+            quantized.fill(simd, pool, self.from, self.runs, self.matrix.in_features, matmul.rounding);
             &*quantized
         };
+        self.each_strip(simd, pool, to, &|group, strip, sums| matmul.multiply(group, inputs.of(strip), sums));
+    }
+
+    fn all_fp8_groups<S: Simd>(&self, simd: S, pool: &mut ThreadPool, from: &Rows, to: &mut Rows) {
+        let (layout, stride) = (QuantLayout::of(self.matrix).expect("the matrix is quantized"), from.stride());
+        self.each_strip(simd, pool, to, &|group, strip, sums| {
+            let inputs = Inputs { values: &from.values()[strip.start * stride..], stride, count: strip.len() };
+            fp8_matmul::multiply(simd, &layout, self.matrix.in_features, group, inputs, sums);
+        });
+    }
+
+    fn each_strip<S: Simd>(&self, simd: S, pool: &mut ThreadPool, to: &mut Rows, multiply: &MultiplyStrip<'_>) {
         let (stride, to) = (to.stride(), Disjoint::new(to.values_mut()));
         self.each_task(pool, |task| {
-            let (rows, inputs) = (&task.run.rows, inputs.of(task.run));
-            if rows.len() == 1 {
-                return simd.enter(
-                    #[inline(always)]
-                    || {
-                        let sums = inputs.multiply_one::<S, BITS, E2M1>(simd, task.lines);
-                        self.finish(simd, &task, rows.start, &[sums], (&to, stride));
-                    },
-                );
-            }
             STRIP_SUMS.with_borrow_mut(|sums| {
-                for first in (0..rows.len()).step_by(STRIP_ROWS) {
-                    let strip = first..rows.len().min(first + STRIP_ROWS);
+                for strip in task.run.strips() {
                     sums.shape(strip.len(), 2 * LANES);
                     sums.values_mut().fill(0.0);
                     let sums = sums.values_mut().as_chunks_mut().0.as_chunks_mut().0;
+                    multiply(task.lines, &strip, sums);
                     simd.enter(
                         #[inline(always)]
-                        || {
-                            inputs.multiply::<S, BITS, E2M1>(simd, strip, task.lines, sums);
-                            self.finish(simd, &task, rows.start + first, sums, (&to, stride));
-                        },
+                        || self.finish(simd, &task, strip.start, sums, (&to, stride)),
                     );
                 }
             });
@@ -175,8 +182,8 @@ impl Matmul<'_> {
                     // The tiles share the work of fetching.
                     let mut ahead = Ahead { address, step: size_of::<Line>().div_ceil(tiles) };
                     for index in 0..tiles {
-                        // Even tiles: eight rows as four and four keep the multipliers busier than six and two.
-                        let (first, end) = (start + index * rows / tiles, start + (index + 1) * rows / tiles);
+                        let rows = tile::rows(index, tiles, rows);
+                        let (first, end) = (start + rows.start, start + rows.end);
                         let values = &from.values()[first * from.stride()..];
                         let inputs = Inputs { values, stride: from.stride(), count: end - first };
                         let mut sums = Sums::ZERO;

@@ -7,6 +7,7 @@ mod delta_net;
 #[allow(unsafe_code)]
 mod disjoint;
 mod experts;
+mod fp8_matmul;
 mod kernels;
 #[allow(unsafe_code)]
 mod kv;
@@ -15,9 +16,13 @@ mod math;
 #[allow(unsafe_code)]
 mod matmul;
 mod page_layout;
-mod quant_layout;
+mod quant_codes;
 #[allow(unsafe_code)]
+mod quant_inputs;
+mod quant_layout;
 mod quant_matmul;
+#[cfg(test)]
+mod quant_tests;
 mod row_ops;
 mod rows;
 mod sample;

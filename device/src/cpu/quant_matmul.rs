@@ -1,203 +1,245 @@
-//! Matmuls with quantized matrices.
+//! Matmuls with matrices whose levels are integers.
 //!
-//! A block's dot product is an exact integer, and a lane adds its blocks strictly in the order of the input features.
-//! So here too, a sum has the same bits however many rows there are.
+//! A block's dot product is exact. A lane adds a slab's blocks strictly in the order of the input features, and then
+//! their minimums. So here too, a sum has the same bits however many rows there are.
+//!
+//! The kernels know only how codes become bytes, and whether scales are for blocks or for their halves.
 
+#![allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
+
+use std::array::{from_mut, from_ref};
 use std::ops::Range;
 
-use bytemuck::Zeroable;
+use super::quant_codes::{self, QUADS};
+use super::quant_inputs::{InputBlock, ROUNDER, Rounding};
+use super::quant_layout::{QuantLayout, SLAB_BLOCKS, SlabScales};
+use super::simd::{Lanes, Line, Simd};
+use crate::{BLOCK, Levels, Offset};
 
-use super::disjoint::Disjoint;
-use super::quant_layout::{ActivationBlock, block_lines};
-use super::rows::{Rows, Run};
-use super::simd::{LANES, Lanes, Line, Simd};
-use super::thread_pool::ThreadPool;
-use crate::BLOCK;
-
-/// A block's weights are unpacked once for this many rows, whose sums stay in the first cache.
-pub const STRIP_ROWS: usize = 64;
 /// How far ahead weights are fetched. It runs on into the next group, which is usually the thread's next task.
 const AHEAD_BYTES: usize = 8192;
-/// More rows need the first cache for themselves, and hide the wait for the second.
-const NEAR_ROWS_MAX: usize = 32;
-/// With fewer, handing the rounding to other threads takes longer than doing it.
-const SHARED_ROWS_MIN: usize = 8;
 
-/// Activations as blocks, one run after another: each of a run's rows' first, then each one's second, and so on.
-#[derive(Default)]
-pub struct Quantized {
-    blocks: Vec<ActivationBlock>,
-    rows: usize,
-    row_blocks: usize,
+pub struct QuantMatmul<S> {
+    simd: S,
+    layout: QuantLayout,
+    pub rounding: Rounding,
+    /// The bytes that codes stand for, four times over.
+    table: Line,
+    kernel: Kernel<S>,
 }
 
-impl Quantized {
-    pub fn fill<S: Simd>(
-        &mut self,
-        simd: S,
-        pool: &mut ThreadPool,
-        from: &Rows,
-        runs: &[Run],
-        in_features: usize,
-        weight_bits: usize,
-    ) {
-        self.row_blocks = in_features.div_ceil(BLOCK);
-        self.fill_with(
-            simd,
-            pool,
-            runs,
-            from.count() >= SHARED_ROWS_MIN,
+/// Adds one slab's products to each row's sums.
+type Kernel<S> = fn(S, &Operands<'_>, &mut [[Lanes; 2]]);
+
+struct Operands<'a> {
+    codes: &'a [Line],
+    scales: &'a SlabScales,
+    inputs: &'a [InputBlock],
+    table: &'a Line,
+    ahead_bytes: usize,
+}
+
+impl<S: Simd> QuantMatmul<S> {
+    pub fn new(simd: S, layout: QuantLayout) -> Self {
+        let (encoding, has_halves) = (layout.encoding, layout.encoding.finest_block() < BLOCK);
+        let byte_bias = if S::SIGNED_BYTES { 0 } else { 128 };
+        let (bias, table) = match encoding.levels {
+            Levels::Linear { zero } if encoding.bits == 8 => (i32::from(zero) - 128 + i32::from(byte_bias), None),
+            Levels::Linear { zero } => (zero.into(), None),
+            Levels::Table(levels) => (byte_bias.into(), Some(levels.map(|level| level.cast_unsigned() ^ byte_bias))),
+            Levels::E4m3 => unreachable!("its levels are no integers"),
+        };
+        let kernel: Kernel<S> = match (encoding.bits, table.is_some(), has_halves) {
+            (4, false, false) => multiply_slab::<S, 4, false, false>,
+            (5, false, false) => multiply_slab::<S, 5, false, false>,
+            (6, false, true) => multiply_slab::<S, 6, false, true>,
+            (8, false, false) => multiply_slab::<S, 8, false, false>,
+            (4, true, false) => multiply_slab::<S, 4, true, false>,
+            (4, true, true) => multiply_slab::<S, 4, true, true>,
+            _ => unreachable!("no kernel multiplies {encoding:?}"),
+        };
+        let rounding = Rounding { bias, has_halves, is_coarse: is_coarse(encoding.bits) };
+        Self { simd, layout, rounding, table: bytemuck::cast([table.unwrap_or_default(); 4]), kernel }
+    }
+
+    /// Adds the matmuls of a strip's rows with one group of outputs to `sums`.
+    pub fn multiply(&self, group: &[Line], inputs: &[InputBlock], sums: &mut [[Lanes; 2]]) {
+        let Self { simd, layout, table, kernel, .. } = self;
+        let (simd, rows, mut scales) = (*simd, sums.len(), SlabScales::ZERO);
+        let ahead_bytes = AHEAD_BYTES;
+        simd.enter(
             #[inline(always)]
-            |row, index| {
-                let mut values = from.row(row).as_chunks().0[index];
-                if (index + 1) * BLOCK > in_features {
-                    values[in_features % BLOCK..].fill(0.0);
+            || {
+                for index in 0..layout.slab_count {
+                    let slab = layout.slab(group, index);
+                    let inputs = &inputs[index * SLAB_BLOCKS * rows..][..slab.shape.blocks * rows];
+                    fetch(simd, slab.header, ahead_bytes);
+                    scales.read(simd, &layout.encoding, &slab);
+                    kernel(simd, &Operands { codes: slab.codes, scales: &scales, inputs, table, ahead_bytes }, sums);
+                    if layout.encoding.offset != Offset::None {
+                        subtract_minimums(simd, &scales.minimums[..slab.shape.blocks], inputs, sums);
+                    }
                 }
-                ActivationBlock::of(&values, weight_bits)
             },
         );
     }
-
-    /// Copies each row from its source in `from`, which is one run.
-    pub fn gather<S: Simd>(&mut self, simd: S, pool: &mut ThreadPool, from: &Self, runs: &[Run], sources: &[usize]) {
-        self.row_blocks = from.row_blocks;
-        let rows = from.rows;
-        self.fill_with(simd, pool, runs, rows >= SHARED_ROWS_MIN, |row, index| {
-            from.blocks[index * rows + sources[row]]
-        });
-    }
-
-    fn fill_with<S: Simd>(
-        &mut self,
-        simd: S,
-        pool: &mut ThreadPool,
-        runs: &[Run],
-        is_shared: bool,
-        block: impl Fn(usize, usize) -> ActivationBlock + Sync,
-    ) {
-        let count = self.row_blocks;
-        self.rows = runs.last().map_or(0, |run| run.rows.end);
-        let len = count * self.rows;
-        if self.blocks.len() < len {
-            self.blocks.resize(len, ActivationBlock::zeroed());
-        }
-        // A run's blocks of one index. With many runs, a task has all of one.
-        let columns = runs.len() * count;
-        let tasks = if is_shared { if runs.len() == 1 { count } else { runs.len() } } else { 1 };
-        let blocks = Disjoint::new(&mut self.blocks);
-        pool.run(tasks, |task| {
-            simd.enter(
-                #[inline(always)]
-                || {
-                    for column in task * columns / tasks..(task + 1) * columns / tasks {
-                        let (rows, index) = (runs[column / count].rows.clone(), column % count);
-                        // SAFETY: `Matmul::compute` has checked that the runs do not overlap. Neither do the tasks'
-                        // columns, and the pool runs each task once.
-                        let blocks = unsafe { blocks.part(rows.start * count + index * rows.len(), rows.len()) };
-                        for (row, out) in rows.zip(blocks) {
-                            *out = block(row, index);
-                        }
-                    }
-                },
-            );
-        });
-    }
-
-    #[inline(always)]
-    pub fn of(&self, run: &Run) -> QuantizedRun<'_> {
-        let blocks = &self.blocks[run.rows.start * self.row_blocks..run.rows.end * self.row_blocks];
-        QuantizedRun { blocks, rows: run.rows.len() }
-    }
 }
 
-pub struct QuantizedRun<'a> {
-    blocks: &'a [ActivationBlock],
-    rows: usize,
+/// Input scales that are powers of two save a multiplication and lose half a bit, which only eight-bit weights notice.
+const fn is_coarse(bits: usize) -> bool {
+    bits < 8
 }
 
-/// With `E2M1`, four bits are looked up, and then multiplied as eight.
-impl QuantizedRun<'_> {
-    /// The matmuls of the only row with one group of outputs. Its sums stay in registers.
-    #[inline(always)]
-    pub fn multiply_one<S: Simd, const BITS: usize, const E2M1: bool>(&self, simd: S, group: &[Line]) -> [Lanes; 2] {
-        let mut sums = [[[0.0; LANES]; 2]];
-        for (lines, block) in group.chunks_exact(block_lines(BITS)).zip(self.blocks) {
-            let (scales, weights) = open::<S, BITS, E2M1>(simd, lines, S::ONE_ROW_AHEAD_BYTES, false);
-            add::<S, BITS, E2M1, 1>(simd, &weights, scales, std::array::from_ref(block), &mut sums);
-        }
-        sums[0]
-    }
-
-    /// Adds the matmuls of some `rows` with one group of outputs to `sums`.
-    #[inline(always)]
-    pub fn multiply<S: Simd, const BITS: usize, const E2M1: bool>(
-        &self,
-        simd: S,
-        rows: Range<usize>,
-        group: &[Line],
-        sums: &mut [[Lanes; 2]],
-    ) {
-        for (lines, blocks) in group.chunks_exact(block_lines(BITS)).zip(self.blocks.chunks_exact(self.rows)) {
-            let (scales, weights) = open::<S, BITS, E2M1>(simd, lines, AHEAD_BYTES, self.rows <= NEAR_ROWS_MAX);
-            let ((fours, rest), (four_sums, rest_sums)) =
-                (blocks[rows.clone()].as_chunks::<4>(), sums.as_chunks_mut::<4>());
-            for (blocks, sums) in fours.iter().zip(four_sums) {
-                add::<S, BITS, E2M1, 4>(simd, &weights, scales, blocks, sums);
-            }
-            for (block, sums) in rest.iter().zip(rest_sums) {
-                add::<S, BITS, E2M1, 1>(
-                    simd,
-                    &weights,
-                    scales,
-                    std::array::from_ref(block),
-                    std::array::from_mut(sums),
-                );
-            }
-        }
-    }
-}
-
-/// A block's scales and weights. It fetches as many lines from further on, a panel's worth at a time.
-#[inline(always)]
-fn open<S: Simd, const BITS: usize, const E2M1: bool>(
+fn multiply_slab<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool>(
     simd: S,
-    lines: &[Line],
+    &Operands { codes, scales, inputs, table, ahead_bytes }: &Operands<'_>,
+    sums: &mut [[Lanes; 2]],
+) {
+    let blocks = codes.as_chunks::<BITS>().0.as_chunks::<2>().0;
+    let blocks = blocks.iter().zip(scales.scales.chunks_exact(1 + usize::from(HALVES)));
+    // One row's sums stay in registers.
+    if let [sums] = sums {
+        return simd.enter(
+            #[inline(always)]
+            || {
+                let mut totals = [*sums];
+                for ((panels, scales), input) in blocks.zip(inputs) {
+                    let weights = unpack::<S, BITS, TABLE>(simd, panels, table, ahead_bytes);
+                    add::<S, BITS, TABLE, HALVES, 1>(simd, &weights, scales, from_ref(input), &mut totals);
+                }
+                *sums = totals[0];
+            },
+        );
+    }
+    simd.enter(
+        #[inline(always)]
+        || {
+            for ((panels, scales), inputs) in blocks.zip(inputs.chunks_exact(sums.len())) {
+                let weights = unpack::<S, BITS, TABLE>(simd, panels, table, ahead_bytes);
+                let ((fours, rest), (four_sums, rest_sums)) = (inputs.as_chunks::<4>(), sums.as_chunks_mut::<4>());
+                for (inputs, sums) in fours.iter().zip(four_sums) {
+                    add::<S, BITS, TABLE, HALVES, 4>(simd, &weights, scales, inputs, sums);
+                }
+                for (input, sums) in rest.iter().zip(rest_sums) {
+                    add::<S, BITS, TABLE, HALVES, 1>(simd, &weights, scales, from_ref(input), from_mut(sums));
+                }
+            }
+        },
+    );
+}
+
+/// A block's weights as bytes, by panel and by quad. It fetches as many lines from further on.
+#[inline(always)]
+fn unpack<S: Simd, const BITS: usize, const TABLE: bool>(
+    simd: S,
+    panels: &[[Line; BITS]; 2],
+    table: &Line,
     ahead_bytes: usize,
-    is_near: bool,
-) -> ([S::Vector; 2], [S::Unpacked; 2]) {
-    let (halves, panels) = (lines[0].0.as_chunks::<LANES>().0, lines[1..].as_chunks::<BITS>().0);
-    let scales = [simd.widen_f16(&halves[0]), simd.widen_f16(&halves[1])];
-    let ahead = lines.as_ptr().wrapping_byte_add(ahead_bytes);
-    fetch(simd, ahead, 0..BITS, is_near);
-    let first = simd.unpack(&panels[0]);
-    fetch(simd, ahead, BITS..block_lines(BITS), is_near);
-    let second = simd.unpack(&panels[1]);
-    (scales, if E2M1 { [simd.look_up_e2m1(first), simd.look_up_e2m1(second)] } else { [first, second] })
+) -> [[S::Bytes; QUADS]; 2] {
+    [
+        unpack_panel::<S, BITS, TABLE>(simd, &panels[0], table, ahead_bytes),
+        unpack_panel::<S, BITS, TABLE>(simd, &panels[1], table, ahead_bytes),
+    ]
 }
 
 #[inline(always)]
-fn fetch<S: Simd>(simd: S, first: *const Line, lines: Range<usize>, is_near: bool) {
+fn unpack_panel<S: Simd, const BITS: usize, const TABLE: bool>(
+    simd: S,
+    panel: &[Line; BITS],
+    table: &Line,
+    ahead_bytes: usize,
+) -> [S::Bytes; QUADS] {
+    fetch(simd, panel, ahead_bytes);
+    let mut quads = quant_codes::unpack(simd, panel);
+    for quad in &mut quads {
+        if TABLE {
+            *quad = simd.look_up(table, *quad);
+        } else if const { BITS == 8 && S::SIGNED_BYTES } {
+            *quad = simd.xor(*quad, simd.splat_byte(0x80));
+        }
+    }
+    quads
+}
+
+#[inline(always)]
+fn fetch<S: Simd>(simd: S, lines: &[Line], ahead_bytes: usize) {
     for line in lines {
-        let address = first.wrapping_add(line).cast();
-        if is_near { simd.prefetch_near(address) } else { simd.prefetch(address) }
+        simd.prefetch_near(std::ptr::from_ref(line).wrapping_byte_add(ahead_bytes).cast());
     }
 }
 
 #[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
-fn add<S: Simd, const BITS: usize, const E2M1: bool, const ROWS: usize>(
+fn add<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool, const ROWS: usize>(
     simd: S,
-    weights: &[S::Unpacked; 2],
-    scales: [S::Vector; 2],
-    blocks: &[ActivationBlock; ROWS],
+    weights: &[[S::Bytes; QUADS]; 2],
+    scales: &[[Lanes; 2]],
+    inputs: &[InputBlock; ROWS],
     sums: &mut [[Lanes; 2]; ROWS],
 ) {
-    let dots =
-        if E2M1 { simd.dot_blocks::<8, ROWS>(weights, blocks) } else { simd.dot_blocks::<BITS, ROWS>(weights, blocks) };
+    if HALVES {
+        add_part::<S, BITS, TABLE, ROWS>(simd, weights, 0..QUADS / 2, &scales[0], inputs, sums);
+        add_part::<S, BITS, TABLE, ROWS>(simd, weights, QUADS / 2..QUADS, &scales[1], inputs, sums);
+    } else {
+        add_part::<S, BITS, TABLE, ROWS>(simd, weights, 0..QUADS, &scales[0], inputs, sums);
+    }
+}
+
+#[inline(always)]
+fn add_part<S: Simd, const BITS: usize, const TABLE: bool, const ROWS: usize>(
+    simd: S,
+    weights: &[[S::Bytes; QUADS]; 2],
+    quads: Range<usize>,
+    scales: &[Lanes; 2],
+    inputs: &[InputBlock; ROWS],
+    sums: &mut [[Lanes; 2]; ROWS],
+) {
+    let dots = if TABLE {
+        simd.dot_quads::<8, ROWS>(weights, quads, inputs)
+    } else {
+        simd.dot_quads::<BITS, ROWS>(weights, quads, inputs)
+    };
     for row in 0..ROWS {
         for panel in 0..2 {
-            let (scale, sum) = (simd.mul(scales[panel], simd.splat(blocks[row].scale)), &mut sums[row][panel]);
-            *sum = simd.store(simd.mul_add(dots[row][panel], scale, simd.load(sum)));
+            let (input_scale, sum) = (simd.splat(inputs[row].scale), &mut sums[row][panel]);
+            let (rounder, scale) = match const { is_coarse(BITS) } {
+                true => (input_scale, simd.load(&scales[panel])),
+                false => (simd.splat(ROUNDER), simd.mul(simd.load(&scales[panel]), input_scale)),
+            };
+            *sum = simd.store(simd.mul_add(simd.sub(dots[row][panel], rounder), scale, simd.load(sum)));
         }
     }
+}
+
+#[inline(always)]
+fn subtract_minimums<S: Simd>(simd: S, minimums: &[[Lanes; 2]], inputs: &[InputBlock], sums: &mut [[Lanes; 2]]) {
+    let rows = sums.len();
+    let (fours, rest) = sums.as_chunks_mut::<4>();
+    for (index, sums) in fours.iter_mut().enumerate() {
+        subtract_from_rows(simd, minimums, &inputs[4 * index..], rows, sums);
+    }
+    for (row, sums) in (4 * fours.len()..).zip(rest) {
+        subtract_from_rows(simd, minimums, &inputs[row..], rows, from_mut(sums));
+    }
+}
+
+/// A row's blocks are `stride` apart.
+#[inline(always)]
+fn subtract_from_rows<S: Simd, const ROWS: usize>(
+    simd: S,
+    minimums: &[[Lanes; 2]],
+    inputs: &[InputBlock],
+    stride: usize,
+    sums: &mut [[Lanes; 2]; ROWS],
+) {
+    let mut totals = *sums;
+    for (block, minimums) in minimums.iter().enumerate() {
+        let inputs = &inputs[block * stride..][..ROWS];
+        for row in 0..ROWS {
+            for panel in 0..2 {
+                let (minimum, total) = (simd.load(&minimums[panel]), &mut totals[row][panel]);
+                *total = simd.store(simd.mul_add(minimum, simd.splat(inputs[row].negated_sum), simd.load(total)));
+            }
+        }
+    }
+    *sums = totals;
 }

@@ -2,6 +2,9 @@ use std::ops::Range;
 
 use super::simd::{LANES, Line};
 
+/// Quantized weights are unpacked once for a *strip* of this many rows, whose sums stay in the first cache.
+pub const STRIP_ROWS: usize = 64;
+
 /// Activations: rows of `f32`, each aligned to a cache line and padded to a whole group of outputs.
 #[derive(Default)]
 pub struct Rows {
@@ -15,6 +18,12 @@ pub struct Run {
     /// Zero where there is only one matrix.
     pub expert: usize,
     pub rows: Range<usize>,
+}
+
+impl Run {
+    pub fn strips(&self) -> impl Iterator<Item = Range<usize>> {
+        self.rows.clone().step_by(STRIP_ROWS).map(|first| first..self.rows.end.min(first + STRIP_ROWS))
+    }
 }
 
 impl Rows {

@@ -1,12 +1,12 @@
-//! Invariant 4 on the raw logits of every path, and the integer matmuls.
+//! Invariant 4 on the raw logits of every path.
 
 use super::kernels::{Visitor, visit_paths};
 use super::simd::Portable;
 use super::*;
 use crate::tests::families::{families, like_gpt_oss, wide_heads};
-use crate::tests::model::{Model, VOCABULARY, model, models};
-use crate::tests::{KV_PAGES, feed, random_tokens, reference};
-use crate::{BLOCK, Format, Target};
+use crate::tests::model::{Model, VOCABULARY, models};
+use crate::tests::{KV_PAGES, feed, random_tokens};
+use crate::{Format, Target};
 
 fn parts(model: &Model, threads: usize) -> Parts {
     Parts {
@@ -34,76 +34,6 @@ pub fn devices(model: &Model) -> Vec<(String, Box<dyn Device>)> {
     let real =
         Kernels::available().into_iter().map(|kernels| (kernels.to_string(), kernels.open(parts(model, 2)).unwrap()));
     real.chain([("like avx512".into(), stand_in)]).collect()
-}
-
-/// Any bytes, and then the greatest of each sign, where sums in 16 bits would overflow.
-fn check_dots<S: Simd, const BITS: usize>(simd: S) {
-    let mut rng = fastrand::Rng::with_seed(3);
-    for extreme in [None, None, Some((0, 1.0)), Some((0, -1.0)), Some((u16::MAX, 1.0)), Some((u16::MAX, -1.0))] {
-        let mut line = |_| simd::Line(std::array::from_fn(|_| extreme.map_or(rng.u16(..), |(bits, _)| bits)));
-        let panels: [[_; BITS]; 2] = [std::array::from_fn(&mut line), std::array::from_fn(&mut line)];
-        let mut values = || std::array::from_fn(|_| extreme.map_or(rng.f32() - 0.5, |(_, value)| value));
-        let rows = [0, 1, 2, 3].map(|_| quant_layout::ActivationBlock::of(&values(), BITS));
-        let dots = simd.dot_blocks::<BITS, 4>(&panels.each_ref().map(|lines| simd.unpack(lines)), &rows);
-        let scales = simd::Line([half::f16::ONE.to_bits(); 32]);
-        let group = [&[scales][..], panels.as_flattened()].concat();
-        for (row, output) in (0..4).flat_map(|row| (0..32).map(move |output| (row, output))) {
-            let (mut weights, inputs) = ([0.0; 32], bytemuck::cast::<_, [i8; 32]>(rows[row].quads));
-            quant_layout::unpack_row(&group, if BITS == 8 { Format::Q8_0 } else { Format::Q4_0 }, output, &mut weights);
-            let expected: f32 = weights.iter().zip(inputs).map(|(weight, input)| weight * f32::from(input)).sum();
-            assert_eq!(simd.store(dots[row][output / 16])[output % 16], expected);
-        }
-    }
-}
-
-/// With inputs that lose nothing in rounding, and more rows than a strip.
-fn check_matmul<S: Simd>(simd: S, format: Format) {
-    let (model, mut rng) = (model(Target::Cpu, format, VOCABULARY, [70, 7, 1, 80]), fastrand::Rng::with_seed(4));
-    let mut cpu = Cpu::new(simd, parts(&model, 2)).unwrap();
-    for op in &model.program.ops {
-        let Op::Project { matrix, .. } = op else { continue };
-        let (mut from, mut to) = (Rows::default(), Rows::default());
-        from.shape(quant_matmul::STRIP_ROWS + 7, matrix.in_features);
-        to.shape(from.count(), matrix.out_features);
-        for block in from.values_mut().chunks_mut(BLOCK) {
-            let scale = rng.f32() / 100.0;
-            block.fill_with(|| f32::from(rng.i8(-127..=127)) * scale);
-            block[0] = -127.0 * scale;
-        }
-        let runs = &[Run { expert: 0, rows: 0..from.count() }];
-        let matmul = Matmul {
-            from: &from,
-            sources: None,
-            runs,
-            matrix,
-            packed_weights: cpu.weights.bytes(),
-            first_column: 0,
-            accumulate: false,
-        };
-        matmul.compute(simd, &mut cpu.pool, &mut cpu.matmul_scratch, &mut to);
-        for row in 0..from.count() {
-            let inputs: Vec<_> = from.row(row).iter().map(|&input| input.into()).collect();
-            let expected = reference::project(&model, matrix, &inputs);
-            assert!(
-                expected.iter().zip(to.row(row)).all(|(expected, &actual)| (expected - f64::from(actual)).abs() < 1e-4)
-            );
-        }
-    }
-}
-
-#[test]
-fn integer_matmuls_are_exact() {
-    struct Check;
-    impl Visitor for Check {
-        fn visit<S: Simd>(&mut self, simd: S) {
-            check_dots::<S, 8>(simd);
-            check_dots::<S, 4>(simd);
-            check_matmul(simd, Format::Q8_0);
-            check_matmul(simd, Format::Q4_0);
-            check_matmul(simd, Format::Mxfp4);
-        }
-    }
-    visit_paths(&mut Check);
 }
 
 /// What an emulator has time for, on the fastest path. The spans still reach every tile, and more than a strip.

@@ -4,6 +4,8 @@
 //! stream. A lane adds its products strictly in the order of the input features, so a sum has the same bits however
 //! many rows share the tile.
 
+use std::ops::Range;
+
 use super::simd::{LANES, Lanes, Line, Simd};
 
 pub const TILE_ROWS_MAX: usize = 12;
@@ -39,6 +41,12 @@ pub const F16: Encoding = 0;
 pub const BF16: Encoding = 1;
 /// As [`BF16`], and each input holds a pair of BF16 values too.
 pub const BF16_PAIRS: Encoding = 2;
+
+/// One of some even tiles' rows: eight as four and four keep the multipliers busier than as six and two.
+#[inline(always)]
+pub fn rows(index: usize, tiles: usize, rows: usize) -> Range<usize> {
+    index * rows / tiles..(index + 1) * rows / tiles
+}
 
 /// Adds `inputs × group` to `sums`. There may be up to `S::ROWS_SINGLE` rows.
 #[inline(always)]

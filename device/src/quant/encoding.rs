@@ -104,3 +104,18 @@ pub fn e4m3_code(value: f32) -> u8 {
     let bits = f16::from_f32(value / E4M3_OVER_F16).to_bits();
     (bits >> 8 & 0x80 | bits >> 7 & 0x7f) as u8
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn eight_bit_floats_have_their_defined_values() {
+        for code in 0..=u8::MAX {
+            let (exponent, fraction) = (i32::from(code >> 3 & 0xf), f32::from(code & 0x7) / 8.0);
+            let size = if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f32.powi(exponent - 7) };
+            assert_eq!(e4m3(code), if code < 0x80 { size } else { -size });
+            assert_eq!(e4m3_code(e4m3(code)), code);
+        }
+    }
+}

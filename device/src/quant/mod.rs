@@ -10,6 +10,7 @@ mod row;
 
 pub use block::{BLOCK, QuantBlock};
 pub use encoding::{E2M1_LEVELS, Encoding, IQ4_LEVELS, Levels, Offset, ScaleType, SubScales, e4m3, e4m3_code};
+pub(crate) use encoding::{E4M3_OVER_F16, e4m3_as_f16};
 use half::{bf16, f16};
 pub use row::QuantRow;
 use serde::{Deserialize, Serialize};

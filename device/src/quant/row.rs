@@ -109,3 +109,22 @@ impl QuantRow {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+
+    #[test]
+    fn scales_of_checkpoints_stay_exact() {
+        let narrow = [65504.0, -0.013, 6e-8, 0.0].map(|scale| f16::from_f32(scale).to_f32());
+        let wide = [3e-9, -1e-12, 7e-18, 0.0].map(|scale| bf16::from_f32(scale).to_f32());
+        for scales in [narrow, wide, [0.123_456_79; 4], [0.0; 4]] {
+            let mut row = QuantRow::new(Format::Int4 { block: 32 }, 128);
+            row.scales.copy_from_slice(&scales);
+            row.normalize_scales();
+            assert!(row.scales.iter().map(|&scale| f16::from_f32(scale).to_f32() * row.factor).eq(scales));
+        }
+    }
+}

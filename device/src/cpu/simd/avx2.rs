@@ -1,10 +1,11 @@
 use std::arch::x86_64::*;
+use std::ops::Range;
 
 use bytemuck::{cast, cast_ref};
 
 use super::{LANES, Lanes, Line, Simd};
-use crate::cpu::quant_layout::{ActivationBlock, QUADS};
-use crate::quant::E2M1_LEVELS;
+use crate::cpu::quant_codes::QUADS;
+use crate::cpu::quant_inputs::InputBlock;
 
 /// AVX2 with FMA and F16C. A vector is two registers.
 #[derive(Clone, Copy, Debug)]
@@ -41,13 +42,13 @@ macro_rules! lanewise {
 
 impl Simd for Avx2 {
     type Vector = [__m256; 2];
-    /// Eight bits are signed here, and four keep their bias.
-    type Unpacked = [[__m256i; 2]; QUADS];
+    type Bytes = [__m256i; 2];
 
     const NAME: &str = "avx2";
     // Twelve of the sixteen registers hold sums.
     const ROWS_SINGLE: usize = 6;
     const ROWS_PAIRED: usize = 2;
+    const SIGNED_BYTES: bool = true;
 
     fn detect() -> Option<Self> {
         let present =
@@ -126,65 +127,80 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
-        let mut quads: Self::Unpacked = bytemuck::Zeroable::zeroed();
-        for (quad, line) in lines.iter().enumerate() {
-            let halves: &[__m256i; 2] = cast_ref(line);
-            // Volatile, to keep the loads in rising order. The processor's prefetcher follows no other.
-            // SAFETY: the pointers come from references.
-            let bytes = unsafe { [std::ptr::read_volatile(&halves[0]), std::ptr::read_volatile(&halves[1])] };
-            if BITS == 8 {
-                quads[quad] = both!(i => _mm256_xor_si256(bytes[i], _mm256_set1_epi8(i8::MIN)));
-            } else {
-                quads[quad] = both!(i => _mm256_and_si256(bytes[i], _mm256_set1_epi8(0xf)));
-                quads[quad + 4] = both!(i => _mm256_and_si256(_mm256_srli_epi32::<4>(bytes[i]), _mm256_set1_epi8(0xf)));
-            }
-        }
-        quads
+    fn widen_i8(self, values: &[i8; LANES]) -> Self::Vector {
+        let values: [i64; 2] = cast(*values);
+        both!(i => _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(values[i]))))
     }
 
     #[inline(always)]
-    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
-        for quad in &mut codes {
-            *quad = both!(i => _mm256_shuffle_epi8(cast([E2M1_LEVELS; 2]), quad[i]));
-        }
-        codes
+    fn load_bytes(self, line: &Line) -> Self::Bytes {
+        let halves: &[__m256i; 2] = cast_ref(line);
+        // SAFETY: the pointers come from references.
+        unsafe { [std::ptr::read_volatile(&halves[0]), std::ptr::read_volatile(&halves[1])] }
     }
 
-    /// The products of neighbours are added in 16 bits. With four bits a whole block's fit there. With eight, two fit
-    /// only once the weight's sign has moved to the input.
+    #[inline(always)]
+    fn store_bytes(self, bytes: Self::Bytes) -> Line {
+        cast(bytes)
+    }
+
+    #[inline(always)]
+    fn splat_byte(self, byte: u8) -> Self::Bytes {
+        both!(_i => _mm256_set1_epi8(byte.cast_signed()))
+    }
+
+    #[inline(always)]
+    fn field(self, bytes: Self::Bytes, shift: u32, mask: u8) -> Self::Bytes {
+        let mask = self.splat_byte(mask);
+        both!(i => _mm256_and_si256(_mm256_srl_epi32(bytes[i], _mm_cvtsi32_si128(shift.cast_signed())), mask[i]))
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes {
+        both!(i => _mm256_xor_si256(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &Line, codes: Self::Bytes) -> Self::Bytes {
+        let table: &Self::Bytes = cast_ref(table);
+        both!(i => _mm256_shuffle_epi8(table[0], codes[i]))
+    }
+
+    /// The products of neighbours are added in 16 bits, for as many quads as fit there: a whole block's with four bits,
+    /// and half as many with each further bit. With eight, even two products fit only once the weight's sign has moved
+    /// to the input.
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
-    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+    fn dot_quads<const BITS: usize, const ROWS: usize>(
         self,
-        weights: &[Self::Unpacked; 2],
-        rows: &[ActivationBlock; ROWS],
+        weights: &[[Self::Bytes; QUADS]; 2],
+        quads: Range<usize>,
+        rows: &[InputBlock; ROWS],
     ) -> [[Self::Vector; 2]; ROWS] {
+        let run = const { if BITS == 8 { 1 } else { QUADS >> (BITS - 4) } };
         let mut dots = [[self.splat(0.0); 2]; ROWS];
         for row in 0..ROWS {
-            let mut sums: [[__m256i; 2]; 2] = bytemuck::Zeroable::zeroed();
-            for quad in 0..QUADS {
+            let mut sums = [both!(_i => _mm256_set1_epi32(rows[row].start(&quads))); 2];
+            let mut pairs = [self.splat_byte(0); 2];
+            for quad in quads.clone() {
                 for panel in 0..2 {
-                    sums[panel] = both!(i => {
+                    pairs[panel] = both!(i => {
                         let (weights, inputs) = (weights[panel][quad][i], _mm256_set1_epi32(rows[row].quads[quad]));
-                        if BITS == 8 {
-                            let pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights));
-                            _mm256_add_epi32(sums[panel][i], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-                        } else {
-                            _mm256_add_epi16(sums[panel][i], _mm256_maddubs_epi16(weights, inputs))
-                        }
+                        let products = match BITS {
+                            8 => _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(inputs, weights)),
+                            _ => _mm256_maddubs_epi16(weights, inputs),
+                        };
+                        _mm256_add_epi16(pairs[panel][i], products)
                     });
+                    if (quad + 1) % run == 0 || quad + 1 == quads.end {
+                        sums[panel] = both!(i => {
+                            _mm256_add_epi32(sums[panel][i], _mm256_madd_epi16(pairs[panel][i], _mm256_set1_epi16(1)))
+                        });
+                        pairs[panel] = self.splat_byte(0);
+                    }
                 }
             }
-            for panel in 0..2 {
-                dots[row][panel] = both!(i => _mm256_cvtepi32_ps(match BITS {
-                    8 => sums[panel][i],
-                    _ => _mm256_add_epi32(
-                        _mm256_madd_epi16(sums[panel][i], _mm256_set1_epi16(1)),
-                        _mm256_set1_epi32(rows[row].correction),
-                    ),
-                }));
-            }
+            dots[row] = cast(sums);
         }
         dots
     }

@@ -1,11 +1,12 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use std::ops::Range;
 
 use bytemuck::cast;
 
 use super::{LANES, Lanes, Line, Simd};
-use crate::cpu::quant_layout::{ActivationBlock, QUADS};
-use crate::quant::E2M1_LEVELS;
+use crate::cpu::quant_codes::QUADS;
+use crate::cpu::quant_inputs::InputBlock;
 
 /// AVX-512 with the integer dot product, and with `BF16` that format's too. A vector is one register.
 #[derive(Clone, Copy, Debug)]
@@ -24,14 +25,13 @@ macro_rules! methods {
 
 impl<const BF16: bool> Simd for Avx512<BF16> {
     type Vector = __m512;
-    type Unpacked = [__m512i; QUADS];
+    type Bytes = __m512i;
 
     const NAME: &str = if BF16 { "avx512" } else { "avx512-vnni" };
     // Twenty-four of the thirty-two registers hold sums. Widening BF16 instead needs half of those for inputs.
     const ROWS_SINGLE: usize = if BF16 { 12 } else { 6 };
     const ROWS_PAIRED: usize = Self::ROWS_SINGLE;
     const DOTS_BF16: bool = BF16;
-    const ONE_ROW_AHEAD_BYTES: usize = 1024;
 
     fn detect() -> Option<Self> {
         let present = is_x86_feature_detected!("avx512f")
@@ -84,53 +84,40 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             let pairs = transmute::<__m512, __m512bh>(_mm512_set1_ps(pair));
             _mm512_dpbf16_ps(sums, transmute::<Line, __m512bh>(*line), pairs)
         };
+        widen_i8(values: &[i8; LANES]) -> __m512 = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values)));
+        store_bytes(bytes: __m512i) -> Line = transmute::<__m512i, Line>(bytes);
+        splat_byte(byte: u8) -> __m512i = _mm512_set1_epi8(byte.cast_signed());
+        field(bytes: __m512i, shift: u32, mask: u8) -> __m512i = _mm512_and_si512(
+            _mm512_srl_epi32(bytes, _mm_cvtsi32_si128(shift.cast_signed())),
+            _mm512_set1_epi8(mask.cast_signed()),
+        );
+        xor(a: __m512i, b: __m512i) -> __m512i = _mm512_xor_si512(a, b);
+        look_up(table: &Line, codes: __m512i) -> __m512i = _mm512_shuffle_epi8(transmute::<Line, __m512i>(*table), codes);
         prefetch(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T1>(address.cast());
         prefetch_near(address: *const u8) -> () = _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 
     #[inline(always)]
-    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
-        // SAFETY: as in `methods`, and the pointers come from references to aligned lines.
-        unsafe {
-            let mut quads = [_mm512_setzero_si512(); QUADS];
-            for (quad, line) in lines.iter().enumerate() {
-                // Volatile, to keep the loads in rising order. The processor's prefetcher follows no other.
-                quads[quad] = std::ptr::from_ref(line).cast::<__m512i>().read_volatile();
-                if BITS == 4 {
-                    quads[quad + 4] = _mm512_and_si512(_mm512_srli_epi32::<4>(quads[quad]), _mm512_set1_epi8(0xf));
-                    quads[quad] = _mm512_and_si512(quads[quad], _mm512_set1_epi8(0xf));
-                }
-            }
-            quads
-        }
-    }
-
-    #[inline(always)]
-    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
-        // SAFETY: as in `methods`.
-        unsafe {
-            let biased = _mm512_xor_si512(_mm512_broadcast_i32x4(cast(E2M1_LEVELS)), _mm512_set1_epi8(i8::MIN));
-            for quad in &mut codes {
-                *quad = _mm512_shuffle_epi8(biased, *quad);
-            }
-        }
-        codes
+    fn load_bytes(self, line: &Line) -> __m512i {
+        // SAFETY: the pointer comes from a reference to an aligned line, and a register accepts any bits.
+        unsafe { std::ptr::from_ref(line).cast::<__m512i>().read_volatile() }
     }
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
-    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+    fn dot_quads<const BITS: usize, const ROWS: usize>(
         self,
-        weights: &[Self::Unpacked; 2],
-        rows: &[ActivationBlock; ROWS],
-    ) -> [[__m512; 2]; ROWS] {
+        weights: &[[Self::Bytes; QUADS]; 2],
+        quads: Range<usize>,
+        rows: &[InputBlock; ROWS],
+    ) -> [[Self::Vector; 2]; ROWS] {
         // SAFETY: as in `methods`.
         unsafe {
             let (mut sums, mut dots) = ([[_mm512_setzero_si512(); 2]; ROWS], [[_mm512_setzero_ps(); 2]; ROWS]);
             for row in 0..ROWS {
-                sums[row] = [_mm512_set1_epi32(rows[row].correction); 2];
+                sums[row] = [_mm512_set1_epi32(rows[row].start(&quads)); 2];
             }
-            for quad in 0..QUADS {
+            for quad in quads {
                 for row in 0..ROWS {
                     let inputs = _mm512_set1_epi32(rows[row].quads[quad]);
                     for panel in 0..2 {
@@ -139,7 +126,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
                 }
             }
             for row in 0..ROWS {
-                dots[row] = [_mm512_cvtepi32_ps(sums[row][0]), _mm512_cvtepi32_ps(sums[row][1])];
+                dots[row] = [_mm512_castsi512_ps(sums[row][0]), _mm512_castsi512_ps(sums[row][1])];
             }
             dots
         }

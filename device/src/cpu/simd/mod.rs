@@ -11,6 +11,8 @@ mod avx512;
 mod neon;
 mod portable;
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
@@ -18,7 +20,8 @@ pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
 
-use super::quant_layout::ActivationBlock;
+use super::quant_codes::QUADS;
+use super::quant_inputs::InputBlock;
 
 pub const LANES: usize = 16;
 
@@ -35,8 +38,8 @@ pub struct Line(pub [u16; 2 * LANES]);
 /// instructions. An ordinary closure breaks that chain, which is why the kernels use plain loops.
 pub trait Simd: Copy + Send + Sync + 'static {
     type Vector: Copy;
-    /// One panel's weights in a quantized block.
-    type Unpacked;
+    /// A line of them: four for each lane.
+    type Bytes: Copy;
 
     const NAME: &str;
     /// Rows whose sums fit in registers for one panel, and for two panels at once.
@@ -44,8 +47,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     const ROWS_PAIRED: usize;
     /// Whether products with BF16 weights use [`Simd::dot_bf16`].
     const DOTS_BF16: bool = false;
-    /// How far ahead one row's quantized weights are fetched. The fewer instructions a line takes, the nearer is best.
-    const ONE_ROW_AHEAD_BYTES: usize = 8192;
+    /// Whether [`Simd::dot_quads`] takes weights of eight bits as signed. Fewer bits never are.
+    const SIGNED_BYTES: bool = false;
 
     fn detect() -> Option<Self>;
     fn enter<T>(self, kernel: impl FnOnce() -> T) -> T;
@@ -69,6 +72,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
 
     fn widen_f16(self, values: &[u16; LANES]) -> Self::Vector;
     fn narrow_f16(self, vector: Self::Vector) -> [u16; LANES];
+    fn widen_i8(self, values: &[i8; LANES]) -> Self::Vector;
     /// The first or second BF16 value of each lane's pair.
     fn widen_bf16(self, line: &Line, half: usize) -> Self::Vector;
 
@@ -80,14 +84,22 @@ pub trait Simd: Copy + Send + Sync + 'static {
         self.mul_add(self.widen_bf16(line, 0), self.splat(first), sums)
     }
 
-    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked;
-    /// Turns four unpacked bits into the level that they stand for in E2M1, as if eight had been unpacked.
-    fn look_up_e2m1(self, codes: Self::Unpacked) -> Self::Unpacked;
-    /// Each row's dot products with the lanes of two panels, without their scales. They are exact.
-    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+    /// Loads keep their order, because a processor's prefetcher follows only rising addresses.
+    fn load_bytes(self, line: &Line) -> Self::Bytes;
+    fn store_bytes(self, bytes: Self::Bytes) -> Line;
+    fn splat_byte(self, byte: u8) -> Self::Bytes;
+    /// `byte >> shift & mask`, where the mask keeps none of the bits that are shifted in.
+    fn field(self, bytes: Self::Bytes, shift: u32, mask: u8) -> Self::Bytes;
+    fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
+    /// The table repeats its sixteen bytes, and the codes are below sixteen.
+    fn look_up(self, table: &Line, codes: Self::Bytes) -> Self::Bytes;
+    /// Each row's dot products with the lanes of two panels, over a whole block or half of one. They are added to that
+    /// part's start as integers, and the vectors hold those bits.
+    fn dot_quads<const BITS: usize, const ROWS: usize>(
         self,
-        weights: &[Self::Unpacked; 2],
-        rows: &[ActivationBlock; ROWS],
+        weights: &[[Self::Bytes; QUADS]; 2],
+        quads: Range<usize>,
+        rows: &[InputBlock; ROWS],
     ) -> [[Self::Vector; 2]; ROWS];
 
     /// A hint, which may name any address.

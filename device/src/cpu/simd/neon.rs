@@ -3,16 +3,17 @@
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::mem::transmute;
+use std::ops::Range;
 
 use super::{LANES, Lanes, Line, Simd};
-use crate::cpu::quant_layout::{ActivationBlock, QUADS};
-use crate::quant::E2M1_LEVELS;
+use crate::cpu::quant_codes::QUADS;
+use crate::cpu::quant_inputs::InputBlock;
 
 /// NEON, and with `DOTS` its integer dot product. A vector is four registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Neon<const DOTS: bool>(());
 
-/// A panel's weights in one block, by quad and then by register. Eight bits are signed here, and four keep their bias.
+/// A panel's weights in one block, by quad and then by register.
 type Panel = [[int8x16_t; 4]; QUADS];
 
 /// Evaluates `$result` for each of a vector's four registers.
@@ -46,12 +47,13 @@ macro_rules! lanewise {
 
 impl<const DOTS: bool> Simd for Neon<DOTS> {
     type Vector = [float32x4_t; 4];
-    type Unpacked = Panel;
+    type Bytes = [int8x16_t; 4];
 
     const NAME: &str = if DOTS { "neon-dot" } else { "neon" };
     // Up to twenty of the thirty-two registers hold sums. With one more row, either kind of tile spills.
     const ROWS_SINGLE: usize = 5;
     const ROWS_PAIRED: usize = 1;
+    const SIGNED_BYTES: bool = true;
 
     fn detect() -> Option<Self> {
         let present = is_aarch64_feature_detected!("neon") && (!DOTS || is_aarch64_feature_detected!("dotprod"));
@@ -134,44 +136,68 @@ impl<const DOTS: bool> Simd for Neon<DOTS> {
     }
 
     #[inline(always)]
-    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
-        let mut quads = [each!(_i => vdupq_n_s8(0)); QUADS];
-        for (quad, weights) in quads.iter_mut().enumerate() {
-            let bytes = each!(i => vreinterpretq_u8_u32(registers(&lines[quad % BITS])[i]));
-            *weights = each!(i => vreinterpretq_s8_u8(match (BITS, quad < BITS) {
-                (8, _) => veorq_u8(bytes[i], vdupq_n_u8(0x80)),
-                (_, true) => vandq_u8(bytes[i], vdupq_n_u8(0xf)),
-                (_, false) => vshrq_n_u8::<4>(bytes[i]),
-            }));
-        }
-        quads
+    fn widen_i8(self, values: &[i8; LANES]) -> Self::Vector {
+        each!(i => {
+            let eight = vmovl_s8(transmute::<[i8; LANES], [int8x8_t; 2]>(*values)[i / 2]);
+            vcvtq_f32_s32(if i % 2 == 0 { vmovl_s16(vget_low_s16(eight)) } else { vmovl_high_s16(eight) })
+        })
     }
 
     #[inline(always)]
-    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
-        for quad in &mut codes {
-            *quad = each!(i => vqtbl1q_s8(transmute::<[i8; 16], int8x16_t>(E2M1_LEVELS), vreinterpretq_u8_s8(quad[i])));
-        }
-        codes
+    fn load_bytes(self, line: &Line) -> Self::Bytes {
+        each!(i => vreinterpretq_s8_u32(registers(line)[i]))
     }
 
     #[inline(always)]
-    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+    fn store_bytes(self, bytes: Self::Bytes) -> Line {
+        // SAFETY: both types accept any bits.
+        unsafe { transmute::<Self::Bytes, Line>(bytes) }
+    }
+
+    #[inline(always)]
+    fn splat_byte(self, byte: u8) -> Self::Bytes {
+        each!(_i => vdupq_n_s8(byte.cast_signed()))
+    }
+
+    #[inline(always)]
+    fn field(self, bytes: Self::Bytes, shift: u32, mask: u8) -> Self::Bytes {
+        each!(i => {
+            let shifted = vshlq_u8(vreinterpretq_u8_s8(bytes[i]), vdupq_n_s8(-(shift as i8)));
+            vreinterpretq_s8_u8(vandq_u8(shifted, vdupq_n_u8(mask)))
+        })
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes {
+        each!(i => veorq_s8(a[i], b[i]))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &Line, codes: Self::Bytes) -> Self::Bytes {
+        each!(i => vqtbl1q_s8(vreinterpretq_s8_u32(registers(table)[0]), vreinterpretq_u8_s8(codes[i])))
+    }
+
+    #[inline(always)]
+    fn dot_quads<const BITS: usize, const ROWS: usize>(
         self,
-        weights: &[Self::Unpacked; 2],
-        rows: &[ActivationBlock; ROWS],
+        weights: &[[Self::Bytes; QUADS]; 2],
+        quads: Range<usize>,
+        rows: &[InputBlock; ROWS],
     ) -> [[Self::Vector; 2]; ROWS] {
         let mut dots = [[self.splat(0.0); 2]; ROWS];
         if DOTS {
-            let first = each!(i => dot_by_quads::<BITS, ROWS>(&weights[0], i, rows));
-            let second = each!(i => dot_by_quads::<BITS, ROWS>(&weights[1], i, rows));
+            let first = each!(i => dot_by_quads(&weights[0], i, &quads, rows));
+            let second = each!(i => dot_by_quads(&weights[1], i, &quads, rows));
             for row in 0..ROWS {
-                dots[row] = [each!(i => vcvtq_f32_s32(first[i][row])), each!(i => vcvtq_f32_s32(second[i][row]))];
+                dots[row][0] = each!(i => vreinterpretq_f32_s32(first[i][row]));
+                dots[row][1] = each!(i => vreinterpretq_f32_s32(second[i][row]));
             }
         } else {
             for row in 0..ROWS {
-                dots[row][0] = each!(i => vcvtq_f32_s32(dot_by_bytes::<BITS>(&weights[0], i, &rows[row])));
-                dots[row][1] = each!(i => vcvtq_f32_s32(dot_by_bytes::<BITS>(&weights[1], i, &rows[row])));
+                dots[row][0] =
+                    each!(i => vreinterpretq_f32_s32(dot_by_bytes::<BITS>(&weights[0], i, &quads, &rows[row])));
+                dots[row][1] =
+                    each!(i => vreinterpretq_f32_s32(dot_by_bytes::<BITS>(&weights[1], i, &quads, &rows[row])));
             }
         }
         dots
@@ -195,18 +221,19 @@ fn registers(line: &Line) -> &[uint32x4_t; 4] {
 /// # Safety
 /// The processor must have the dot product.
 #[inline(always)]
-unsafe fn dot_by_quads<const BITS: usize, const ROWS: usize>(
+unsafe fn dot_by_quads<const ROWS: usize>(
     weights: &Panel,
     quarter: usize,
-    rows: &[ActivationBlock; ROWS],
+    quads: &Range<usize>,
+    rows: &[InputBlock; ROWS],
 ) -> [int32x4_t; ROWS] {
     // SAFETY: the caller vouches for the feature, and the transmute is between types that accept any bits.
     unsafe {
         let mut sums = [vdupq_n_s32(0); ROWS];
         for row in 0..ROWS {
-            sums[row] = vdupq_n_s32(correction::<BITS>(&rows[row]));
+            sums[row] = vdupq_n_s32(rows[row].start(quads));
         }
-        for half in 0..2 {
+        for half in quads.start / 4..quads.end / 4 {
             for row in 0..ROWS {
                 let inputs = transmute::<[i32; QUADS], [int8x16_t; 2]>(rows[row].quads)[half];
                 sums[row] = add_dots::<0>(sums[row], weights[4 * half][quarter], inputs);
@@ -220,14 +247,19 @@ unsafe fn dot_by_quads<const BITS: usize, const ROWS: usize>(
 }
 
 /// One row's dot products with one register's lanes. Products are added in 16 bits for as long as they fit there: two
-/// with eight bits, and a whole block's with four.
+/// with eight bits, four with six, and a whole block's with fewer.
 #[inline(always)]
-fn dot_by_bytes<const BITS: usize>(weights: &Panel, quarter: usize, row: &ActivationBlock) -> int32x4_t {
-    let run = if BITS == 8 { 2 } else { QUADS };
+fn dot_by_bytes<const BITS: usize>(
+    weights: &Panel,
+    quarter: usize,
+    quads: &Range<usize>,
+    row: &InputBlock,
+) -> int32x4_t {
+    let run = quads.len().min(if BITS == 8 { 2 } else { 1 << (8 - BITS) });
     // SAFETY: these intrinsics and instructions touch no memory, and AArch64 Linux always has NEON.
     unsafe {
         let (mut low_pairs, mut high_pairs) = (vdupq_n_s32(0), vdupq_n_s32(0));
-        for number in 0..QUADS / run {
+        for number in quads.start / run..quads.end / run {
             let (mut low, mut high) = (vdupq_n_s16(0), vdupq_n_s16(0));
             for quad in number * run..(number + 1) * run {
                 // Given the intrinsics, the compiler takes each weight's upper half apart in an instruction of its own.
@@ -248,14 +280,8 @@ fn dot_by_bytes<const BITS: usize>(weights: &Panel, quarter: usize, row: &Activa
             }
             (low_pairs, high_pairs) = (vpadalq_s16(low_pairs, low), vpadalq_s16(high_pairs, high));
         }
-        vaddq_s32(vpaddq_s32(low_pairs, high_pairs), vdupq_n_s32(correction::<BITS>(row)))
+        vaddq_s32(vpaddq_s32(low_pairs, high_pairs), vdupq_n_s32(row.start(quads)))
     }
-}
-
-/// What undoes the bias that a [`Panel`] still has.
-#[inline(always)]
-fn correction<const BITS: usize>(row: &ActivationBlock) -> i32 {
-    if BITS == 8 { 0 } else { row.correction }
 }
 
 /// Adds to each lane the dot product of its four `weights` with one quad of `inputs`. The intrinsic is not stable.

@@ -1,11 +1,11 @@
 use std::array::from_fn;
+use std::ops::Range;
 
 use half::f16;
 
 use super::{LANES, Lanes, Line, Simd};
-use crate::BLOCK;
-use crate::cpu::quant_layout::ActivationBlock;
-use crate::quant::E2M1_LEVELS;
+use crate::cpu::quant_codes::{QUADS, in_each_byte};
+use crate::cpu::quant_inputs::InputBlock;
 
 /// Plain Rust: the reference for the other paths, and the path of processors that have none.
 ///
@@ -27,8 +27,7 @@ macro_rules! lanewise {
 
 impl<const LIKE_AVX512: bool> Simd for Portable<LIKE_AVX512> {
     type Vector = Lanes;
-    /// By lane, then by step.
-    type Unpacked = [[u8; BLOCK]; LANES];
+    type Bytes = [u32; LANES];
 
     const NAME: &str = "portable";
     const ROWS_SINGLE: usize = if LIKE_AVX512 { 12 } else { 2 };
@@ -96,33 +95,66 @@ impl<const LIKE_AVX512: bool> Simd for Portable<LIKE_AVX512> {
     }
 
     #[inline(always)]
-    fn unpack<const BITS: usize>(self, lines: &[Line; BITS]) -> Self::Unpacked {
-        let weight = |lane: usize, step: usize| {
-            let bytes: &[[u8; 4]; LANES] = bytemuck::cast_ref(&lines[step / 4 % BITS]);
-            bytes[lane][step % 4] >> (step / 4 / BITS * BITS) & u8::MAX >> (8 - BITS)
-        };
-        from_fn(|lane| from_fn(|step| weight(lane, step)))
+    fn widen_i8(self, values: &[i8; LANES]) -> Lanes {
+        values.map(f32::from)
     }
 
     #[inline(always)]
-    fn look_up_e2m1(self, mut codes: Self::Unpacked) -> Self::Unpacked {
-        for code in codes.as_flattened_mut() {
-            *code = E2M1_LEVELS[usize::from(*code & 0xf)] as u8 ^ 0x80;
-        }
-        codes
+    fn load_bytes(self, line: &Line) -> Self::Bytes {
+        bytemuck::cast(*line)
     }
 
     #[inline(always)]
-    fn dot_blocks<const BITS: usize, const ROWS: usize>(
+    fn store_bytes(self, bytes: Self::Bytes) -> Line {
+        bytemuck::cast(bytes)
+    }
+
+    #[inline(always)]
+    fn splat_byte(self, byte: u8) -> Self::Bytes {
+        [in_each_byte(byte); LANES]
+    }
+
+    #[inline(always)]
+    fn field(self, bytes: Self::Bytes, shift: u32, mask: u8) -> Self::Bytes {
+        bytes.map(|word| word >> shift & in_each_byte(mask))
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes {
+        from_fn(|lane| a[lane] ^ b[lane])
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: &Line, codes: Self::Bytes) -> Self::Bytes {
+        look_up(bytemuck::cast_ref(table), bytemuck::cast_ref(&codes))
+    }
+
+    #[inline(always)]
+    fn dot_quads<const BITS: usize, const ROWS: usize>(
         self,
-        weights: &[Self::Unpacked; 2],
-        rows: &[ActivationBlock; ROWS],
-    ) -> [[Lanes; 2]; ROWS] {
-        let dot = |weights: &[u8; BLOCK], row: &ActivationBlock| {
-            let inputs: &[i8; BLOCK] = bytemuck::cast_ref(&row.quads);
-            let products = weights.iter().zip(inputs).map(|(&weight, &input)| i32::from(weight) * i32::from(input));
-            (row.correction + products.sum::<i32>()) as f32
-        };
-        from_fn(|row| from_fn(|panel| from_fn(|lane| dot(&weights[panel][lane], &rows[row]))))
+        weights: &[[Self::Bytes; QUADS]; 2],
+        quads: Range<usize>,
+        rows: &[InputBlock; ROWS],
+    ) -> [[Self::Vector; 2]; ROWS] {
+        from_fn(|row| from_fn(|panel| dot(&weights[panel], quads.clone(), &rows[row])))
     }
+}
+
+/// Not inlined, like the next one: a copy in each kernel would take long to compile, and gain little.
+#[inline(never)]
+fn look_up(table: &[u8; 4 * LANES], codes: &[u8; 4 * LANES]) -> [u32; LANES] {
+    bytemuck::cast(codes.map(|code| table[usize::from(code & 0xf)]))
+}
+
+#[inline(never)]
+fn dot(weights: &[[u32; LANES]; QUADS], quads: Range<usize>, row: &InputBlock) -> Lanes {
+    let mut sums = [row.start(&quads); LANES];
+    for (words, inputs) in weights[quads.clone()].iter().zip(&row.quads[quads]) {
+        for (step, input) in inputs.to_le_bytes().into_iter().enumerate() {
+            for (sum, word) in sums.iter_mut().zip(words) {
+                *sum = sum.wrapping_add((word >> (8 * step) & 0xff).cast_signed() * i32::from(input.cast_signed()));
+            }
+        }
+    }
+    bytemuck::cast(sums)
 }
