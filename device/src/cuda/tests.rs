@@ -18,6 +18,8 @@ use crate::{Format, KvFormat, Op, Output, Pick, Span, Target};
 const SUMMED: f64 = 1e-4;
 const ROUNDED: f64 = 0.004;
 const ATTENDED: f64 = 0.008;
+/// A level is off by up to 0.4% of its block's greatest value, which is about 3 here. Keys and values both have that.
+const ATTENDED_IN_Q8_0: f64 = 0.03;
 
 type Table = Vec<Vec<f64>>;
 
@@ -127,7 +129,7 @@ impl Bench<'_> {
                 let qkv = self.read::<f32>(args.qkv, rows[0], args.qkv_stride as usize);
                 let actual = self.read_narrow(args.to, rows[0], padded((args.heads * args.head_dim) as usize));
                 for (actual, expected) in actual.iter().zip(attend(self.model, &attention, &qkv, (&qkv, &attention))) {
-                    assert_close(actual, &expected, ATTENDED);
+                    assert_close(actual, &expected, if args.is_quantized == 0 { ATTENDED } else { ATTENDED_IN_Q8_0 });
                 }
             }
             Launch::Copy(args) => {
@@ -188,6 +190,16 @@ fn each_quantized_kernel_agrees_with_its_plain_reference() {
     }
     for formats in Format::QUANTIZED[2..].chunks(6) {
         check_each_launch(&mixed_model(formats, [70, 3, 3, 18]), 20, &mut rng);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn attention_over_q8_0_agrees_with_its_plain_reference_with_heads_of_each_size() {
+    let mut rng = fastrand::Rng::with_seed(11);
+    for head_dim in [18, 64, 80, 128, 200, 512] {
+        let model = model(Target::Cuda, Format::Bf16, VOCABULARY, [16, 2, 2, head_dim]);
+        check_each_launch(&model.with_kv_format(KvFormat::Q8_0), 40, &mut rng);
     }
 }
 

@@ -128,11 +128,11 @@ fn experts_and_stacked_matrices_in_the_other_formats_agree_with_the_reference() 
 #[ignore = "needs a GPU"]
 fn keys_and_values_in_q8_0_agree_with_the_reference() {
     let mut rng = fastrand::Rng::with_seed(1);
-    let models = [[45, 3, 3, 18], [40, 2, 1, 128], [40, 2, 1, 200]].map(gpu_model).into_iter();
-    for model in models.chain([wide_heads(Target::Cuda), like_gemma(Target::Cuda, Format::Bf16)]) {
+    for model in [gpu_model([45, 3, 3, 18]), wide_heads(Target::Cuda), like_gemma(Target::Cuda, Format::Bf16)] {
         let model = model.with_kv_format(KvFormat::Q8_0);
         let tokens = random_tokens(&mut rng)[..40].to_vec();
-        check_against_reference("cuda", &mut *open(&model, 90), &model, tokens, TOLERANCE);
+        // The reference does not round, and eight bits are twice as coarse as BF16. `cuda::tests` checks attention alone.
+        check_against_reference("cuda", &mut *open(&model, 90), &model, tokens, 2.0 * TOLERANCE);
     }
 }
 
@@ -142,7 +142,7 @@ fn other_formats_of_weights_and_of_kv_have_the_same_bits_in_any_batch_with_any_c
     let formats = [Format::Q6K, Format::Q4K, Format::Iq4Xs, Format::Fp8, Format::Q5_1, Format::Int8 { block: 64 }];
     let mut model = mixed_model(&formats, [45, 3, 1, 18]);
     model.program.kv_layers[1].format = KvFormat::Q8_0;
-    check_same_bits([model]);
+    check_same_bits_of_longer([model], 0);
 }
 
 #[test]

@@ -5,7 +5,8 @@
 use std::collections::HashMap;
 
 use standfast_device::{
-    Activation, Attention, Buffer, DeltaNet, Experts, Format, HeadNorm, KvLayer, Matrix, Op, Program, Target, Vector,
+    Activation, Attention, BLOCK, Buffer, DeltaNet, Experts, Format, HeadNorm, KvLayer, Matrix, Op, Program, Target,
+    Vector,
 };
 
 use super::ops::distinct_sublayers;
@@ -229,7 +230,9 @@ impl Shrinker<'_> {
     }
 
     fn experts(&mut self, experts: &mut Experts, [to_width, from_width]: [usize; 2]) {
-        let (count, width) = (expert_count(experts), experts.up.out_features.min(EXPERT_WIDTH_MAX));
+        // Deep enough for a second scale.
+        let least = experts.down.format.encoding().map_or(0, |encoding| encoding.block + BLOCK);
+        let (count, width) = (expert_count(experts), experts.up.out_features.min(EXPERT_WIDTH_MAX.max(least)));
         self.matrices(&mut experts.up, count, [width, from_width], 1.0);
         self.matrices(&mut experts.down, count, [to_width, width], 1.0);
         (experts.count, experts.scales) = (count, experts.scales.map(|_| self.model.weights.vector(count, 1.0)));
