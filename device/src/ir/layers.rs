@@ -51,8 +51,9 @@ pub enum KvFormat {
     /// F16 on a GPU. On the CPU, integers with a scale for each key and each value.
     #[default]
     Bits16,
-    /// Levels from -127 to 127, with a scale for each key and each value. To spread their outliers, keys and queries
-    /// first pass an orthonormal Hadamard transform of every 32 dimensions, which changes no score.
+    /// Levels from -127 to 127, with a scale for each key and each value, or on a GPU for each 32 of their dimensions.
+    /// To spread their outliers, keys and queries first pass an orthonormal Hadamard transform of every 32 dimensions,
+    /// which changes no score.
     Q8_0,
 }
 
