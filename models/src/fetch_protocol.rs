@@ -4,8 +4,11 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub enum FetchRequest {
-    /// The source itself, if it is one file.
-    Gguf,
+    /// How many GGUF files the source is. A checkpoint is none.
+    CountGgufParts,
+    /// At least the header of one of them, unless all of it is at hand already.
+    GgufStart(usize),
+    Gguf(usize),
     File(String),
     /// The weights that were once made from the files so far.
     FindCached {
@@ -30,6 +33,7 @@ pub enum FetchResponse {
     /// The file is missing. This is the message for the user.
     Absent(String),
     Failed(String),
+    Count(usize),
     Version(String),
     Changed(bool),
 }

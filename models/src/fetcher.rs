@@ -14,7 +14,7 @@ use crate::checkpoint::INDEX_FILE;
 use crate::config::pooling;
 use crate::fetch_protocol::{FetchRequest, FetchResponse};
 use crate::gguf;
-use crate::hub::Repository;
+use crate::hub::{self, Repository, Start};
 use crate::version::{self, Version};
 use crate::weight_cache::WeightCache;
 
@@ -35,8 +35,15 @@ const TEXT_FILES: [&str; 10] = [
 /// Where a model's files are.
 struct Source {
     location: Location,
-    /// The name of its one file, if it is not a checkpoint.
-    gguf: Option<String>,
+    /// Unless it is a checkpoint.
+    gguf: Option<Gguf>,
+}
+
+enum Gguf {
+    /// Any of the model's files.
+    Named(String),
+    /// Such as `Q4_K_M`, and only on the hub.
+    Tagged(String),
 }
 
 enum Location {
@@ -49,6 +56,8 @@ struct Fetcher<'a> {
     /// As the operator wrote it.
     name: String,
     source: Result<Source, String>,
+    /// The names of the source's GGUF files, once the loader has asked for them.
+    gguf_parts: Vec<String>,
     cache: Option<WeightCache>,
     secrets: &'a [PathBuf],
     version: Version,
@@ -59,6 +68,7 @@ pub fn fetch(loader: &Link, command: FetchCommand, secrets: &[PathBuf]) -> Resul
     let mut fetcher = Fetcher {
         version: Version { link: version::link_of(&command.source), ..Version::default() },
         source: Source::locate(&command.source).map_err(|error| format!("{error:#}")),
+        gguf_parts: Vec::new(),
         cache: command.cache.map(|(folder, bytes_max)| WeightCache::new(folder, bytes_max)).transpose()?,
         name: command.source,
         secrets,
@@ -76,12 +86,14 @@ impl Fetcher<'_> {
         if let FetchRequest::HasChanged(version) = &request {
             return Ok((FetchResponse::Changed(self.has_changed(&serde_json::from_str(version)?)?), None));
         }
-        let file = match (request, self.source()?.gguf.clone(), &mut self.cache) {
-            (FetchRequest::Gguf, Some(name), _) => match self.open(&name)? {
-                (FetchResponse::Absent(message), _) => bail!(message),
-                found => return Ok(found),
-            },
-            (FetchRequest::File(name), None, _) => {
+        let file = match (request, self.source()?.gguf.is_some(), &mut self.cache) {
+            (FetchRequest::CountGgufParts, ..) => {
+                self.gguf_parts = self.source()?.gguf_parts()?;
+                return Ok((FetchResponse::Count(self.gguf_parts.len()), None));
+            }
+            (FetchRequest::GgufStart(part), ..) => return self.open_start(&self.gguf_part(part)?),
+            (FetchRequest::Gguf(part), ..) => return self.open(&self.gguf_part(part)?),
+            (FetchRequest::File(name), false, _) => {
                 ensure!(is_of_checkpoint(&name), "{name} is not a name for a file of a checkpoint");
                 return self.open(&name);
             }
@@ -99,6 +111,22 @@ impl Fetcher<'_> {
 
     fn source(&self) -> Result<&Source> {
         self.source.as_ref().map_err(|message| anyhow!("{message}"))
+    }
+
+    fn gguf_part(&self, part: usize) -> Result<String> {
+        self.gguf_parts.get(part).cloned().with_context(|| format!("the model has no part {part}"))
+    }
+
+    fn open_start(&self, name: &str) -> Result<(FetchResponse, Option<File>)> {
+        let location = &self.source()?.location;
+        let start = match location {
+            Location::Folder(_) => location.find(name)?.map(|_| Start::AtHand),
+            Location::Hub(repository) => repository.fetch_start(name, gguf::HEADER_MAX.0)?,
+        };
+        Ok(match start.with_context(|| location.missing_message(name))? {
+            Start::AtHand => (FetchResponse::Absent(String::new()), None),
+            Start::Downloaded(file) => (FetchResponse::Found(name.into()), Some(file)),
+        })
     }
 
     fn open(&mut self, name: &str) -> Result<(FetchResponse, Option<File>)> {
@@ -129,7 +157,9 @@ impl Fetcher<'_> {
     fn has_changed(&self, version: &Version) -> Result<bool> {
         let (folder, gguf) = split_gguf(&self.name).unzip();
         // It has come by way of a loader.
-        let is_allowed = |name: &str| is_of_checkpoint(name) || Some(name) == gguf;
+        let is_allowed = |name: &str| {
+            is_of_checkpoint(name) || Some(name) == gguf || gguf::is_named(name) && hub::is_path(name)
+        };
         ensure!(version.files.iter().all(|(name, _)| is_allowed(name)), "its list of files is damaged");
         match (&version.commit, self.source().map(|source| &source.location)) {
             // The name of a folder that has been deleted may look like an id on the hub.
@@ -176,23 +206,45 @@ impl Source {
             return Ok(Self { location: Location::folder(path)?, gguf: None });
         }
         if let Some((folder, name)) = split_gguf(source) {
-            let repository = folder.strip_suffix('/').filter(|id| id.contains('/') && !Path::new(id).exists());
-            let location = match repository.map(Repository::named).transpose()?.flatten() {
-                Some(repository) => Location::Hub(repository.into()),
-                None if path.is_file() => Location::Folder(folder.into()),
-                None => bail!("there is no such file"),
-            };
-            return Ok(Self { location, gguf: Some(name.into()) });
+            if let Some((repository, name)) = file_on_hub(source)? {
+                return Ok(Self { location: Location::Hub(repository.into()), gguf: Some(Gguf::Named(name.into())) });
+            }
+            ensure!(path.is_file(), "there is no such file");
+            return Ok(Self { location: Location::Folder(folder.into()), gguf: Some(Gguf::Named(name.into())) });
         }
         ensure!(
             !path.is_file(),
             "it is a file; name one that ends in .gguf, or a folder that holds config.json and safetensors weights"
         );
-        match Repository::named(source)? {
-            Some(repository) => Ok(Self { location: Location::Hub(repository.into()), gguf: None }),
-            None => bail!("it is neither a folder, a Hugging Face id such as OWNER/NAME, nor synthetic:NAME"),
+        let (id, tag) = source.split_once(':').filter(|(id, tag)| id.contains('/') && !tag.is_empty()).unzip();
+        let repository = Repository::named(id.unwrap_or(source))?.context(
+            "it is neither a folder, a Hugging Face id such as OWNER/NAME or OWNER/NAME:Q4_K_M, nor synthetic:NAME",
+        )?;
+        Ok(Self { location: Location::Hub(repository.into()), gguf: tag.map(|tag| Gguf::Tagged(tag.into())) })
+    }
+
+    fn gguf_parts(&self) -> Result<Vec<String>> {
+        match (&self.gguf, &self.location) {
+            (Some(Gguf::Named(name)), _) => gguf::parts(name),
+            (Some(Gguf::Tagged(tag)), Location::Hub(repository)) => {
+                repository.choose_files(|names| gguf::parts(gguf::with_tag(names, tag)?))
+            }
+            _ => Ok(Vec::new()),
         }
     }
+}
+
+/// For `OWNER/NAME/PATH` or `OWNER/NAME@REVISION/FILE`, unless there is such a folder. A revision may have slashes.
+fn file_on_hub(source: &str) -> Result<Option<(Repository, &str)>> {
+    let mut slashes = source.match_indices('/').map(|(at, _)| at).skip(1);
+    let Some(slash) = (if source.contains('@') { slashes.last() } else { slashes.next() }) else {
+        return Ok(None);
+    };
+    let (id, name) = (&source[..slash], &source[slash + 1..]);
+    if Path::new(id).exists() || !hub::is_path(name) {
+        return Ok(None);
+    }
+    Ok(Repository::named(id)?.map(|repository| (repository, name)))
 }
 
 impl Location {
@@ -212,6 +264,7 @@ impl Location {
 
     fn missing_message(&self, name: &str) -> String {
         match self {
+            Self::Folder(folder) if folder.as_os_str().is_empty() => format!("the working directory has no {name}"),
             Self::Folder(folder) => format!("{} has no {name}", folder.display()),
             Self::Hub(repository) => repository.missing_message(name),
         }

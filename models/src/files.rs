@@ -29,9 +29,21 @@ impl Files {
         self.request_file(&FetchRequest::File(name.into()))
     }
 
-    /// `None` if the model is a folder or a repository.
-    pub fn find_gguf(&self) -> Result<Option<OpenFile>> {
-        Ok(self.request_file(&FetchRequest::Gguf)?.ok())
+    /// None if the model is a checkpoint.
+    pub fn count_gguf_parts(&self) -> Result<usize> {
+        let (FetchResponse::Count(parts), _) = self.exchange(&FetchRequest::CountGgufParts)? else {
+            bail!(WRONG_RESPONSE)
+        };
+        Ok(parts)
+    }
+
+    /// `None` if the part need not be downloaded. A missing part is an error.
+    pub fn gguf_start(&self, part: usize) -> Result<Option<OpenFile>> {
+        Ok(self.request_file(&FetchRequest::GgufStart(part))?.ok())
+    }
+
+    pub fn gguf(&self, part: usize) -> Result<OpenFile> {
+        self.request_file(&FetchRequest::Gguf(part))?.map_err(|message| anyhow!(message))
     }
 
     pub fn cache_request(&self, request: &FetchRequest) -> Result<Option<File>> {

@@ -32,8 +32,8 @@ pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
     let (facts, [weights, program, tokenizer]) = if let Some(name) = synthetic {
         let (config, text) = synthetic::describe(name)?;
         convert(&config, &text, &RandomTensors, None, command, gpu, link)?
-    } else if let Some(file) = files.find_gguf()? {
-        let (mut config, text, tensors) = gguf::open(file)?;
+    } else if let parts @ 1.. = files.count_gguf_parts()? {
+        let (mut config, text, tensors) = gguf::open(&files, parts)?;
         config.max_model_len = command.max_model_len;
         convert(&config, &text, &tensors, Some(&files), command, gpu, link)?
     } else {

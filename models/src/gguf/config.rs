@@ -11,7 +11,6 @@ use super::settings::Settings;
 use super::tensors::read_vector;
 use super::vocabulary::TOKENS;
 use crate::config::Family;
-use crate::files::OpenFile;
 
 /// With the `model_type` of each.
 const ARCHITECTURES: [(&str, &str); 13] = [
@@ -44,8 +43,8 @@ fn model_type(header: &Header) -> Result<&'static str> {
     found.with_context(|| format!("unsupported architecture {architecture}; the supported ones are {names}"))
 }
 
-pub fn fields(file: &OpenFile, header: &Header, family: Family) -> Result<Value> {
-    let mut reader = Reader::new(file, header, family)?;
+pub fn fields(header: &Header, family: Family) -> Result<Value> {
+    let mut reader = Reader::new(header, family)?;
     match family {
         Family::Granite | Family::GraniteMoe => reader.granite()?,
         Family::Qwen3Moe => reader.qwen_experts()?,
@@ -62,7 +61,6 @@ pub fn fields(file: &OpenFile, header: &Header, family: Family) -> Result<Value>
 }
 
 struct Reader<'a> {
-    file: &'a OpenFile,
     settings: Settings<'a>,
     family: Family,
     layers: usize,
@@ -72,7 +70,7 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     /// Reads what all families have.
-    fn new(file: &'a OpenFile, header: &'a Header, family: Family) -> Result<Self> {
+    fn new(header: &'a Header, family: Family) -> Result<Self> {
         let settings = Settings::new(header, header.get("general.architecture")?);
         let blocks: usize = settings.get("block_count")?;
         ensure!(blocks <= header.tensors.len(), "it has fewer tensors than its {blocks} layers need");
@@ -93,7 +91,7 @@ impl<'a> Reader<'a> {
             "rms_norm_eps": settings.get::<f32>("attention.layer_norm_rms_epsilon")?,
             "tie_word_embeddings": !header.tensors.contains_key("output.weight"),
         });
-        let mut reader = Self { file, settings, family, layers, head_dim, fields };
+        let mut reader = Self { settings, family, layers, head_dim, fields };
         reader.fields["rope_parameters"] = reader.rope()?;
         if family != Family::Gemma4 {
             let kv_heads = reader.settings.find_common("attention.head_count_kv", 0..layers)?;
@@ -301,7 +299,7 @@ impl<'a> Reader<'a> {
     }
 
     fn vector(&self, name: &str) -> Result<Option<Vec<f32>>> {
-        read_vector(self.file, self.settings.header, name)
+        read_vector(self.settings.header, name)
     }
 
     /// What no family has taken up must have the value that changes nothing.

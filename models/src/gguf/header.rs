@@ -1,17 +1,20 @@
 //! The settings and the list of tensors at the start of the file.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::Read;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 
 use super::tensor_type::TensorType;
+use crate::files::OpenFile;
 
 /// The largest vocabularies in use take about 16 MB. Parsing a hostile header takes 32 times its size.
-const HEADER_MAX: ByteSize = ByteSize::mib(32);
+pub const HEADER_MAX: ByteSize = ByteSize::mib(32);
 const RANK_MAX: u32 = 4;
+/// In all parts together. The largest models have about 2,000.
+const TENSORS_MAX: usize = 1 << 16;
 
 pub struct Header {
     pub settings: BTreeMap<String, Value>,
@@ -26,12 +29,13 @@ pub enum Value {
     Array(Vec<Value>),
 }
 
-/// It has at least one value, and lies within the file.
+/// It has at least one value.
 #[derive(Clone)]
 pub struct StoredTensor {
     pub kind: TensorType,
     /// The slowest dimension first.
     pub shape: Vec<usize>,
+    pub file: Arc<OpenFile>,
     pub offset: u64,
     pub row_bytes: usize,
 }
@@ -40,32 +44,63 @@ pub struct StoredTensor {
 type Entry = (String, Vec<usize>, u32, u64);
 
 impl Header {
-    pub fn read(file: &File) -> Result<Self> {
+    /// Of one of a model's parts, counted from 0. The file may end after it.
+    pub fn read(file: &Arc<OpenFile>, part: usize, parts: usize) -> Result<Self> {
         let mut start = Vec::new();
-        file.take(HEADER_MAX.0).read_to_end(&mut start)?;
+        (&file.file).take(HEADER_MAX.0).read_to_end(&mut start)?;
         ensure!(!start.starts_with(b"version "), "it is a Git LFS pointer; run `git lfs pull` to get the weights");
         let mut parser = Parser { rest: start.strip_prefix(b"GGUF").context("it is not a GGUF file")?, version: 0 };
         let (settings, entries) =
             parser.header().with_context(|| format!("its header is damaged, truncated or larger than {HEADER_MAX}"))?;
         let mut header = Self { settings, tensors: BTreeMap::new() };
+        header.check_place(part, parts)?;
         let alignment = header.find::<usize>("general.alignment")?.unwrap_or(32);
         ensure!(alignment.is_power_of_two(), "its general.alignment is {alignment}, which is no power of two");
         let data_start = (start.len() - parser.rest.len()).next_multiple_of(alignment) as u64;
-        let file_bytes = file.metadata()?.len();
         for (name, shape, kind, offset) in entries {
             let kind = TensorType::of_number(kind)?;
-            let (&width, outer) = shape.split_last().with_context(|| format!("{name} has no shape"))?;
+            let &width = shape.last().with_context(|| format!("{name} has no shape"))?;
             ensure!(!shape.contains(&0), "{name} is empty");
             let (block_values, block_bytes) = kind.block();
             ensure!(width.is_multiple_of(block_values), "the rows of {name} are not whole blocks of {kind:?}");
             let row_bytes = (width / block_values).saturating_mul(block_bytes);
-            let bytes = outer.iter().fold(row_bytes, |bytes, &rows| bytes.saturating_mul(rows));
-            let offset = offset.saturating_add(data_start);
-            let is_there = offset.saturating_add(bytes as u64) <= file_bytes;
-            ensure!(is_there, "the file is truncated: it has {file_bytes} bytes, and {name} lies beyond them");
-            header.tensors.insert(name, StoredTensor { kind, shape, offset, row_bytes });
+            let (file, offset) = (Arc::clone(file), offset.saturating_add(data_start));
+            header.tensors.insert(name, StoredTensor { kind, shape, file, offset, row_bytes });
         }
         Ok(header)
+    }
+
+    fn check_place(&self, part: usize, parts: usize) -> Result<()> {
+        let count = self.find::<usize>("split.count")?.unwrap_or(1).max(1);
+        let number = self.find::<usize>("split.no")?.filter(|_| count > 1).unwrap_or(0) + 1;
+        ensure!(
+            count == 1 || (number, count) == (part + 1, parts),
+            "it is one of {count} parts, so its name must end in -{number:05}-of-{count:05}.gguf"
+        );
+        ensure!(count == parts, "its name says that it is one of {parts} parts, but it is a whole model");
+        Ok(())
+    }
+
+    /// Checks that the file holds all of its tensors.
+    pub fn within_file(self) -> Result<Self> {
+        let Some(any) = self.tensors.values().next() else { return Ok(self) };
+        let file_bytes = any.file.file.metadata()?.len();
+        for (name, StoredTensor { shape, offset, row_bytes, .. }) in &self.tensors {
+            let bytes = shape.iter().rev().skip(1).fold(*row_bytes, |bytes, &rows| bytes.saturating_mul(rows));
+            let is_there = offset.saturating_add(bytes as u64) <= file_bytes;
+            ensure!(is_there, "the file is truncated: it has {file_bytes} bytes, and {name} lies beyond them");
+        }
+        Ok(self)
+    }
+
+    /// Only the first part has the model's settings.
+    pub fn add_part(&mut self, part: Self) -> Result<()> {
+        for (name, tensor) in part.tensors {
+            ensure!(!self.tensors.contains_key(&name), "it has the tensor {name}, which an earlier part has too");
+            self.tensors.insert(name, tensor);
+        }
+        ensure!(self.tensors.len() <= TENSORS_MAX, "the parts have over {TENSORS_MAX} tensors");
+        Ok(())
     }
 
     pub fn find<'a, T: Setting<'a>>(&'a self, key: &str) -> Result<Option<T>> {

@@ -3,6 +3,7 @@
 mod config;
 mod conversion;
 mod dequantize;
+mod file_names;
 mod header;
 mod names;
 mod pre_tokenizer;
@@ -11,41 +12,59 @@ mod tensor_type;
 mod tensors;
 mod vocabulary;
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use standfast_tokenizer::TokenizerSources;
 
 use self::conversion::Conversion;
+pub use self::file_names::{is_named, parts, with_tag};
+pub use self::header::HEADER_MAX;
 use self::header::Header;
 use self::names::{ROPE_DIVISORS, ROPE_LONG_FACTORS, ROPE_SHORT_FACTORS};
 pub use self::tensors::GgufTensors;
 use self::vocabulary::Vocabulary;
 use crate::config::{Config, Family};
-use crate::files::OpenFile;
+use crate::files::{Files, OpenFile};
 
 const SUPPRESSED_TOKENS: &str = "tokenizer.ggml.suppress_tokens";
 
-pub fn is_named(source: &str) -> bool {
-    source.rsplit_once('.').is_some_and(|(_, extension)| extension.eq_ignore_ascii_case("gguf"))
+/// A model whose tensors lie in this many files.
+pub fn open(files: &Files, parts: usize) -> Result<(Config, TokenizerSources, GgufTensors)> {
+    // Before the weights are downloaded.
+    for part in 0..parts {
+        let Some(start) = files.gguf_start(part)? else { continue };
+        let start = Arc::new(start);
+        let check = |header: Header| if part == 0 { config::family(&header).map(drop) } else { Ok(()) };
+        Header::read(&start, part, parts).and_then(check).with_context(|| cannot_read(&start))?;
+    }
+    let whole = |part| {
+        let file = Arc::new(files.gguf(part)?);
+        let header = Header::read(&file, part, parts).and_then(Header::within_file);
+        anyhow::Ok((header.with_context(|| cannot_read(&file))?, file))
+    };
+    let (mut header, first) = whole(0)?;
+    for part in 1..parts {
+        let (other, file) = whole(part)?;
+        header.add_part(other).with_context(|| cannot_read(&file))?;
+    }
+    read(&first, header).with_context(|| cannot_read(&first))
 }
 
-pub fn open(file: OpenFile) -> Result<(Config, TokenizerSources, GgufTensors)> {
-    let context = format!("cannot read {}", file.path.display());
-    read(file).context(context)
+fn cannot_read(file: &OpenFile) -> String {
+    format!("cannot read {}", file.path.display())
 }
 
-fn read(file: OpenFile) -> Result<(Config, TokenizerSources, GgufTensors)> {
-    let header = Header::read(&file.file)?;
-    let parts = header.find::<usize>("split.count")?.unwrap_or(1);
-    ensure!(parts <= 1, "it is one of {parts} parts; join them with `llama-gguf-split --merge`");
+fn read(first: &OpenFile, header: Header) -> Result<(Config, TokenizerSources, GgufTensors)> {
     let family = config::family(&header)?;
-    let mut fields = config::fields(&file, &header, family)?;
+    let mut fields = config::fields(&header, family)?;
     let vocabulary = Vocabulary::read(&header, family)?;
     fields["eos_token_id"] = vocabulary.end_tokens()?.into();
     let (text, mut config) = (vocabulary.sources()?, Config::from_json(fields.clone())?);
     // Llama 3's rope scaling comes as a tensor.
     if family == Family::Llama
-        && let Some(divisors) = tensors::read_vector(&file, &header, ROPE_DIVISORS)?
+        && let Some(divisors) = tensors::read_vector(&header, ROPE_DIVISORS)?
     {
         ensure!(divisors.len() == config.head_dim() / 2, "the length of {ROPE_DIVISORS} does not fit the heads");
         config.rope_divisors = divisors;
@@ -56,7 +75,7 @@ fn read(file: OpenFile) -> Result<(Config, TokenizerSources, GgufTensors)> {
     let predicts_further = header.settings.keys().any(|key| key.ends_with(".nextn_predict_layers"));
     let mut tensors = header.tensors;
     tensors.retain(|name, _| is_weight(name, &config, &fields, predicts_further));
-    Ok((config, text, GgufTensors::new(file, tensors, Conversion::new(family, &fields))))
+    Ok((config, text, GgufTensors::new(first.path.clone(), tensors, Conversion::new(family, &fields))))
 }
 
 /// Whether the forward pass must use this tensor.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use standfast_device::{BLOCK, Format, QuantBlock};
@@ -11,14 +12,14 @@ use super::dequantize::{dequantize, quant_block};
 use super::header::{Header, StoredTensor};
 use super::names::stored_name;
 use super::tensor_type::TensorType;
-use crate::files::OpenFile;
 use crate::packed_weights::{self, TensorSource};
 
 /// Far more than a head has pairs.
 const ROPE_FACTORS_MAX: usize = 1 << 16;
 
 pub struct GgufTensors {
-    file: OpenFile,
+    /// Of the first part, for messages.
+    path: PathBuf,
     /// Those that the model must have a place for.
     tensors: BTreeMap<String, StoredTensor>,
     conversion: Conversion,
@@ -34,7 +35,7 @@ struct View<'a> {
     changes: Changes,
 }
 
-pub fn read_vector(file: &OpenFile, header: &Header, name: &str) -> Result<Option<Vec<f32>>> {
+pub fn read_vector(header: &Header, name: &str) -> Result<Option<Vec<f32>>> {
     let Some(tensor) = header.tensors.get(name) else { return Ok(None) };
     let shape = &tensor.shape;
     ensure!(
@@ -42,14 +43,14 @@ pub fn read_vector(file: &OpenFile, header: &Header, name: &str) -> Result<Optio
         "{name} has shape {shape:?}, which does not fit the heads"
     );
     let (mut bytes, mut values) = (vec![0; tensor.row_bytes], vec![0.0; shape[0]]);
-    file.file.read_exact_at(&mut bytes, tensor.offset)?;
+    tensor.file.file.read_exact_at(&mut bytes, tensor.offset)?;
     dequantize(tensor.kind, &bytes, &mut values);
     Ok(Some(values))
 }
 
 impl GgufTensors {
-    pub(super) fn new(file: OpenFile, tensors: BTreeMap<String, StoredTensor>, conversion: Conversion) -> Self {
-        Self { file, tensors, conversion }
+    pub(super) fn new(path: PathBuf, tensors: BTreeMap<String, StoredTensor>, conversion: Conversion) -> Self {
+        Self { path, tensors, conversion }
     }
 
     fn find(&self, name: &str) -> Option<View<'_>> {
@@ -74,8 +75,8 @@ impl GgufTensors {
     /// The row's columns are in the file's order.
     fn read_bytes(&self, view: &View, row: usize, out: &mut [u8]) -> Result<()> {
         let row = view.first_row() + view.changes.rows.map_or(row, |rows| rows.stored_index(row));
-        let read = self.file.file.read_exact_at(out, view.tensor.offset + (row * view.tensor.row_bytes) as u64);
-        read.with_context(|| format!("cannot read {}", self.file.path.display()))
+        let read = view.tensor.file.file.read_exact_at(out, view.tensor.offset + (row * view.tensor.row_bytes) as u64);
+        read.with_context(|| format!("cannot read {}", view.tensor.file.path.display()))
     }
 }
 
@@ -121,7 +122,7 @@ impl TensorSource for GgufTensors {
     }
 
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()> {
-        let (path, family) = (self.file.path.display(), self.conversion.family);
+        let (path, family) = (self.path.display(), self.conversion.family);
         let experts =
             wanted.iter().filter_map(|(name, _)| stored_name(family, name)?.1).max().map_or(0, |last| last + 1);
         let mut used = HashSet::new();

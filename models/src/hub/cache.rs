@@ -44,6 +44,22 @@ impl Cache {
         Some(self.snapshot(commit).join(name)).filter(|path| path.exists())
     }
 
+    /// Of the files that it holds of a commit.
+    pub fn names(&self, commit: &str) -> Vec<String> {
+        let (snapshot, mut names, mut folders) = (self.snapshot(commit), Vec::new(), vec![PathBuf::new()]);
+        while let Some(folder) = folders.pop() {
+            for entry in fs::read_dir(snapshot.join(&folder)).into_iter().flatten().flatten() {
+                let name = folder.join(entry.file_name());
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(name);
+                } else if entry.path().exists() {
+                    names.extend(name.to_str().map(String::from));
+                }
+            }
+        }
+        names
+    }
+
     pub fn blob(&self, etag: &str) -> PathBuf {
         self.folder.join("blobs").join(etag)
     }

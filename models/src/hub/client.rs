@@ -1,6 +1,7 @@
-//! The two requests that a download takes. The hub serves every file over plain HTTPS, also those that it keeps in Xet.
+//! The requests that a download takes. The hub serves every file over plain HTTPS, also those that it keeps in Xet.
 
 use std::error::Error;
+use std::io::Read;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -9,13 +10,16 @@ use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, HeaderValue, RANGE};
 use reqwest::redirect::Policy;
 use reqwest::{Method, StatusCode, Url};
+use serde::Deserialize;
 
 use super::cache::is_commit;
-use super::{environment, is_name};
+use super::{environment, is_name, is_path};
 
 const REDIRECTS_MAX: usize = 10;
 /// The hub's content network refuses to send over 50 GB in one response.
 const RANGE_BYTES_MAX: u64 = 8 << 30;
+/// The most files that a repository may have take about 10 MB.
+const LISTING_BYTES_MAX: u64 = 32 << 20;
 
 pub struct Client {
     http: reqwest::blocking::Client,
@@ -38,6 +42,17 @@ pub struct Part {
     pub start: u64,
     pub file_bytes: Option<u64>,
     pub body: Response,
+}
+
+#[derive(Deserialize)]
+struct Listing {
+    sha: String,
+    siblings: Vec<ListedFile>,
+}
+
+#[derive(Deserialize)]
+struct ListedFile {
+    rfilename: String,
 }
 
 pub enum Failure {
@@ -74,11 +89,27 @@ impl Client {
         self.endpoint.origin().ascii_serialization()
     }
 
+    /// The revision's commit, and the names of its files.
+    pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), Failure> {
+        let url = self.url(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
+        let timeout = environment::metadata_timeout();
+        let invalid = || Failure::Invalid("it gives no list of files; name the file, as in OWNER/NAME/FILE.gguf".into());
+        let response = match self.send(Method::GET, url, |request| request.timeout(timeout), |_| false) {
+            Err(Failure::NoFile { .. }) => return Err(invalid()),
+            response => response?,
+        };
+        let mut body = Vec::new();
+        response.take(LISTING_BYTES_MAX).read_to_end(&mut body).map_err(|error| Failure::of_network(&error))?;
+        let listing = serde_json::from_slice::<Listing>(&body).ok().filter(|listing| is_commit(&listing.sha));
+        let Listing { sha, siblings } = listing.ok_or_else(invalid)?;
+        Ok((sha, siblings.into_iter().map(|file| file.rfilename).filter(|name| is_path(name)).collect()))
+    }
+
     pub fn head(&self, revision: &str, name: &str) -> Result<Remote, Failure> {
         // A redirect to the file's storage says all that is needed.
         let is_answer = |headers: &HeaderMap| headers.contains_key("x-linked-etag");
         let timeout = environment::metadata_timeout();
-        let response = self.send(Method::HEAD, revision, name, |request| request.timeout(timeout), is_answer)?;
+        let response = self.send(Method::HEAD, self.file_url(revision, name), |request| request.timeout(timeout), is_answer)?;
         let headers = response.headers();
         let missing_message =
             |what| Failure::Invalid(format!("its answer has no valid {what}, so it is no Hugging Face hub"));
@@ -104,7 +135,7 @@ impl Client {
             Some(range) => request.header(RANGE, format!("bytes={range}")),
             None => request,
         };
-        let body = self.send(Method::GET, commit, name, ask, |_| false)?;
+        let body = self.send(Method::GET, self.file_url(commit, name), ask, |_| false)?;
         if body.status() != StatusCode::PARTIAL_CONTENT {
             return Ok(Part { start: 0, file_bytes: body.content_length(), body });
         }
@@ -114,19 +145,25 @@ impl Client {
         }
     }
 
+    fn file_url(&self, revision: &str, name: &str) -> Url {
+        self.url(self.id.split('/').chain(["resolve", revision]).chain(name.split('/')))
+    }
+
+    /// The slashes within a step, such as a revision, are escaped.
+    fn url<'a>(&self, steps: impl Iterator<Item = &'a str>) -> Url {
+        let mut url = self.endpoint.clone();
+        url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().extend(steps);
+        url
+    }
+
     /// Follows redirects, up to one that `is_answer`. Only the endpoint gets the token.
     fn send(
         &self,
         method: Method,
-        revision: &str,
-        name: &str,
+        mut url: Url,
         complete: impl Fn(RequestBuilder) -> RequestBuilder,
         is_answer: impl Fn(&HeaderMap) -> bool,
     ) -> Result<Response, Failure> {
-        let mut url = self.endpoint.clone();
-        // The slashes of a revision are escaped.
-        let steps = self.id.split('/').chain(["resolve", revision]).chain(name.split('/'));
-        url.path_segments_mut().expect("an HTTP address has a path").pop_if_empty().extend(steps);
         for _ in 0..REDIRECTS_MAX {
             let mut request = self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity");
             if let Some(authorization) = self.authorization.as_ref().filter(|_| url.origin() == self.endpoint.origin())

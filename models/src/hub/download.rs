@@ -21,14 +21,26 @@ pub fn download(client: &Client, cache: &Cache, name: &str, remote: &Remote) -> 
     let (_lock, blob) = (cache.lock(&remote.etag, name)?, cache.blob(&remote.etag));
     if !blob.exists() && cache.file(&remote.commit, name).is_none() {
         let path = blob.with_added_extension("incomplete");
-        let open = || File::options().read(true).write(true).create(true).truncate(false).open(&path);
-        let file = make_parent(&path).and_then(|()| open()).with_context(|| cannot_write(&path))?;
-        Transfer { client, name, remote, file, path: &path, done: 0, total: remote.bytes }.run()?;
+        Transfer::open(client, name, remote, &path)?.run()?;
         // Without locks, another process may have been quicker.
         let renamed = fs::rename(&path, &blob).or_else(|error| if blob.exists() { Ok(()) } else { Err(error) });
         renamed.with_context(|| cannot_write(&blob))?;
     }
     cache.link(&remote.commit, name, &remote.etag)
+}
+
+/// Returns the incomplete file, with at least its first `bytes`. `None` if the cache has all of it.
+///
+/// They are fetched anew, since no checksum could tell that a kept start is damaged.
+pub fn download_start(client: &Client, cache: &Cache, name: &str, remote: &Remote, bytes: u64) -> Result<Option<File>> {
+    let (_lock, blob) = (cache.lock(&remote.etag, name)?, cache.blob(&remote.etag));
+    if blob.exists() || cache.file(&remote.commit, name).is_some() {
+        return Ok(None);
+    }
+    let path = blob.with_added_extension("incomplete");
+    Transfer { enough: bytes, ..Transfer::open(client, name, remote, &path)? }.receive_all()?;
+    // Not the transfer's own handle, which could write.
+    File::open(&path).map(Some).with_context(|| format!("cannot read {}", path.display()))
 }
 
 struct Transfer<'a> {
@@ -39,9 +51,21 @@ struct Transfer<'a> {
     path: &'a Path,
     done: u64,
     total: Option<u64>,
+    /// It stops early once it has this many bytes.
+    enough: u64,
 }
 
-impl Transfer<'_> {
+impl<'a> Transfer<'a> {
+    fn open(client: &'a Client, name: &'a str, remote: &'a Remote, path: &'a Path) -> Result<Self> {
+        let open = || File::options().read(true).write(true).create(true).truncate(false).open(path);
+        let file = make_parent(path).and_then(|()| open()).with_context(|| cannot_write(path))?;
+        Ok(Self { client, name, remote, file, path, done: 0, total: remote.bytes, enough: u64::MAX })
+    }
+
+    fn wants_more(&self) -> bool {
+        self.done < self.total.unwrap_or(u64::MAX).min(self.enough)
+    }
+
     fn run(mut self) -> Result<()> {
         let kept = self.file.metadata()?.len();
         let resumes = kept > 0 && self.total.is_some_and(|total| kept <= total);
@@ -68,7 +92,7 @@ impl Transfer<'_> {
 
     fn receive_all(&mut self) -> Result<()> {
         let (bar, mut retries, mut furthest) = (self.progress_bar(), Retries::default(), self.done);
-        while self.total.is_none_or(|total| self.done < total) {
+        while self.wants_more() {
             let outcome = match self.client.get(&self.remote.commit, self.name, self.done, self.total) {
                 Ok(part) => self.receive(part, &bar)?,
                 Err(failure) => Err(failure),
@@ -92,7 +116,7 @@ impl Transfer<'_> {
     fn receive(&mut self, mut part: Part, bar: &ProgressBar) -> Result<Result<(), Failure>> {
         (self.done, self.total) = (part.start, self.total.or(part.file_bytes));
         let mut buffer = vec![0; BUFFER_BYTES];
-        while self.total.is_none_or(|total| self.done < total) {
+        while self.wants_more() {
             let bytes = match part.body.read(&mut buffer) {
                 Ok(0) => break,
                 Ok(bytes) => bytes,
@@ -121,7 +145,7 @@ impl Transfer<'_> {
 
     /// It is drawn on a terminal only, and only for a large file. A log gets one line instead.
     fn progress_bar(&self) -> ProgressBar {
-        let Some(total) = self.total.filter(|&total| total > BUFFER_BYTES as u64) else { return ProgressBar::hidden() };
+        let Some(total) = self.total.filter(|&total| (BUFFER_BYTES as u64 + 1..=self.enough).contains(&total)) else { return ProgressBar::hidden() };
         let style = ProgressStyle::with_template("{msg:28} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
         let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
         if bar.is_hidden() {

@@ -7,6 +7,7 @@ mod environment;
 mod retry;
 
 use std::cell::OnceCell;
+use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
@@ -41,6 +42,12 @@ enum Entry {
     Absent,
 }
 
+pub enum Start {
+    /// All of the file is in the cache.
+    AtHand,
+    Downloaded(File),
+}
+
 impl Repository {
     /// `None` if `source` does not have the form `[OWNER/]NAME[@REVISION]`.
     pub fn named(source: &str) -> Result<Option<Self>> {
@@ -67,6 +74,50 @@ impl Repository {
         let client = self.client.as_ref().expect("it has been asked");
         let path = download::download(client, &self.cache, name, &remote);
         path.map(Some).with_context(|| format!("cannot download {name} from {}", client.endpoint()))
+    }
+
+    /// The first `bytes` of a file, from which its download goes on. `None` if the model has no such file.
+    pub fn fetch_start(&self, name: &str, bytes: u64) -> Result<Option<Start>> {
+        let remote = match self.look_up(name, Retries::default())? {
+            Entry::Cached(_) => return Ok(Some(Start::AtHand)),
+            Entry::Absent => return Ok(None),
+            Entry::Remote(remote) => remote,
+        };
+        let client = self.client.as_ref().expect("it has been asked");
+        let file = download::download_start(client, &self.cache, name, &remote, bytes)
+            .with_context(|| format!("cannot download {name} from {}", client.endpoint()))?;
+        Ok(Some(file.map_or(Start::AtHand, Start::Downloaded)))
+    }
+
+    /// `choose` is given the names of all files or, if the hub cannot be used, of those in the cache.
+    pub fn choose_files(&self, choose: impl Fn(&[String]) -> Result<Vec<String>>) -> Result<Vec<String>> {
+        let from_cache = || {
+            let commit = self.known_commit();
+            let chosen = choose(&commit.as_ref().map(|commit| self.cache.names(commit)).unwrap_or_default())?;
+            commit.into_iter().for_each(|commit| _ = self.commit.set(commit));
+            anyhow::Ok(chosen)
+        };
+        let Some(client) = &self.client else {
+            return from_cache().context("HF_HUB_OFFLINE is set, and in the Hugging Face cache");
+        };
+        let mut retries = Retries::default();
+        loop {
+            let failure = match client.list(&self.revision) {
+                Ok((commit, names)) => {
+                    self.pin(&commit);
+                    return choose(&names);
+                }
+                Err(Failure::NoRevision) => bail!("Hugging Face has no revision `{}` for this id", self.revision),
+                Err(failure) => failure,
+            };
+            if let Ok(chosen) = from_cache() {
+                self.note_outage(client, &failure);
+                return Ok(chosen);
+            }
+            if let Err(failure) = retries.wait(failure, "the list of files") {
+                bail!("cannot list its files at {}: {failure}", client.endpoint());
+            }
+        }
     }
 
     /// Names the file's contents, at the cost of at most one request. `None` if the model has no such file.
@@ -133,9 +184,7 @@ impl Repository {
                 Err(failure) => failure,
             };
             if let Some(entry) = self.look_up_in_cache(name) {
-                if self.outage.set(()).is_ok() {
-                    tracing::warn!("using the cached model, because {} failed: {failure}", client.endpoint());
-                }
+                self.note_outage(client, &failure);
                 return Ok(entry);
             }
             if let Err(failure) = retries.wait(failure, name) {
@@ -146,6 +195,16 @@ impl Repository {
                 );
             }
         }
+    }
+
+    fn note_outage(&self, client: &Client, failure: &Failure) {
+        if self.outage.set(()).is_ok() {
+            tracing::warn!("using the cached model, because {} failed: {failure}", client.endpoint());
+        }
+    }
+
+    fn known_commit(&self) -> Option<String> {
+        self.commit().map(String::from).or_else(|| self.cache.read_ref(&self.revision))
     }
 
     fn pin(&self, commit: &str) -> &str {
@@ -159,7 +218,7 @@ impl Repository {
 
     /// `None` if the cache cannot tell whether the model has this file.
     fn look_up_in_cache(&self, name: &str) -> Option<Entry> {
-        let commit = self.commit().map(String::from).or_else(|| self.cache.read_ref(&self.revision))?;
+        let commit = self.known_commit()?;
         // Without weights the hub is needed anyway, and can be asked for the rest too.
         let has_weights = || [SINGLE_FILE, INDEX_FILE].iter().any(|name| self.cache.file(&commit, name).is_some());
         let is_used_alone = self.client.is_none() || has_weights();
@@ -198,6 +257,11 @@ impl Repository {
 
 fn is_optional(name: &str) -> bool {
     name.ends_with(".json") && !name.ends_with("/config.json") && !["config.json", "tokenizer.json"].contains(&name)
+}
+
+/// Whether it names a file within a repository, and leads nowhere else.
+pub fn is_path(path: &str) -> bool {
+    path.split('/').all(|step| !["", ".", ".."].contains(&step) && !step.contains(char::is_control))
 }
 
 /// Whether it is fit to be one step of a path or a URL.
