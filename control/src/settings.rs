@@ -123,6 +123,8 @@ pub enum Quantization {
     Q8_0,
     #[serde(alias = "Q4_0")]
     Q4_0,
+    #[serde(rename = "q4_k_m", alias = "Q4_K_M")]
+    Q4KM,
 }
 
 impl FromStr for Quantization {

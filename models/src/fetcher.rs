@@ -11,7 +11,7 @@ use standfast_control::{FetchCommand, handle};
 use standfast_ipc::Link;
 
 use crate::checkpoint::INDEX_FILE;
-use crate::config::pooling;
+use crate::config::{pooling, quantized};
 use crate::fetch_protocol::{FetchRequest, FetchResponse};
 use crate::gguf;
 use crate::hub::{self, Repository, Start};
@@ -19,7 +19,7 @@ use crate::version::{self, Version};
 use crate::weight_cache::WeightCache;
 
 /// With the weights and [`pooling::SETTINGS_FILES`], all that a loader may have. A model's folder can hold anything else.
-const TEXT_FILES: [&str; 10] = [
+const TEXT_FILES: [&str; 11] = [
     "chat_template.jinja",
     "config.json",
     "generation_config.json",
@@ -27,6 +27,7 @@ const TEXT_FILES: [&str; 10] = [
     "tokenizer.json",
     "tokenizer_config.json",
     INDEX_FILE,
+    quantized::MODEL_OPT_FILE,
     pooling::MODULES_FILE,
     pooling::POOLING_FILE,
     pooling::MODEL_FILE,

@@ -10,6 +10,7 @@ mod fetch_protocol;
 mod fetcher;
 mod files;
 mod fingerprint;
+mod format_choice;
 mod gguf;
 mod hub;
 mod loader;

@@ -9,13 +9,14 @@ use standfast_control::{
     Quantization, Report, handle,
 };
 use standfast_device::cuda::{self, Allocator};
-use standfast_device::{Capacity, Format, PAGE_TOKENS, PageGroups, Program, Target, WeightsWriter};
+use standfast_device::{Capacity, PAGE_TOKENS, PageGroups, Program, Target, WeightsWriter};
 use standfast_ipc::{Link, SharedMemory};
 use standfast_tokenizer::{Tokenizer, TokenizerSources};
 
 use crate::checkpoint::{Checkpoint, ExpectedTensors};
 use crate::config::Config;
 use crate::files::Files;
+use crate::format_choice::Recipe;
 use crate::packed_weights::{PackedWeights, TensorSource};
 use crate::self_test::self_test;
 use crate::synthetic::RandomTensors;
@@ -40,14 +41,14 @@ pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
         let mut config = Config::read(&files)?;
         config.max_model_len = command.max_model_len;
         // Before the weights are downloaded.
-        let expected = ExpectedTensors { has_mxfp4_experts: config.has_mxfp4_experts };
+        let expected = ExpectedTensors(config.quantized.clone());
         plan(&config, &expected, command, gpu.as_ref())?;
         let mut text = tokenizer_files::read(&files, config.family.is_encoder())?;
         config.pooling_config.iter().try_for_each(|pooling_config| pooling_config.apply_to(&mut text))?;
         if command.role == NodeRole::Front {
             convert(&config, &text, &expected, None, command, gpu, link)?
         } else {
-            let mut checkpoint = Checkpoint::open(&files, config.family)?;
+            let mut checkpoint = Checkpoint::open(&files, &config)?;
             config.tie_word_embeddings = config.tie_word_embeddings && checkpoint.tie_embeddings()?;
             convert(&config, &text, &checkpoint, Some(&files), command, gpu, link)?
         }
@@ -64,8 +65,9 @@ pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
 /// The self-test without a model at hand: for a Llama with heads of 128, in each format.
 pub fn self_test_usual_kernels() -> Result<()> {
     let config = synthetic::narrow_llama()?;
-    let program = |format| families::plan(&config, &mut PackedWeights::new(Target::Cuda, format, &RandomTensors));
-    [None, Some(Format::Q8_0), Some(Format::Q4_0)].into_iter().try_for_each(|format| self_test(&program(format)?))
+    let program = |recipe| families::plan(&config, &mut PackedWeights::new(Target::Cuda, recipe, &RandomTensors));
+    let recipes = [Quantization::Q8_0, Quantization::Q4_0].map(|quantization| Some(Recipe::new(quantization, &config)));
+    [None].into_iter().chain(recipes).try_for_each(|recipe| self_test(&program(recipe)?))
 }
 
 fn target(command: &LoadCommand) -> Target {
@@ -78,10 +80,7 @@ fn plan<'a>(
     command: &LoadCommand,
     gpu: Option<&Allocator>,
 ) -> Result<(Program, PackedWeights<'a>)> {
-    let quantize = command.quantize.map(|quantization| match quantization {
-        Quantization::Q8_0 => Format::Q8_0,
-        Quantization::Q4_0 => Format::Q4_0,
-    });
+    let quantize = command.quantize.map(|quantization| Recipe::new(quantization, config));
     let mut packed = PackedWeights::new(target(command), quantize, tensors);
     let program = families::plan(config, &mut packed)?;
     packed.check()?;

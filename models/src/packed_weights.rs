@@ -5,7 +5,9 @@ use std::ops::Range;
 use anyhow::Result;
 use half::{bf16, f16};
 use sha2::{Digest, Sha256};
-use standfast_device::{ALIGNMENT_BYTES, Activation, Format, Matrix, QuantRow, Target, Vector, WeightsWriter};
+use standfast_device::{ALIGNMENT_BYTES, Activation, Format, Matrix, PART_ALIGNMENT, QuantRow, Target, Vector, WeightsWriter};
+
+use crate::format_choice::{self, Recipe};
 
 /// A source of tensors, with the names and values that a text model's checkpoint has. A vector is one row.
 ///
@@ -23,6 +25,12 @@ pub trait TensorSource: Sync {
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()>;
 
     fn read(&self, tensor: &str, row: usize, out: &mut [f32]) -> Result<()>;
+
+    /// A few bytes that depend on a matrix's weights.
+    fn sample(&self, tensor: &str, [rows, columns]: [usize; 2]) -> Result<Vec<u8>> {
+        let mut row = vec![0.0; columns];
+        self.read(tensor, rows / 2, &mut row).map(|()| bytemuck::cast_slice(&row).into())
+    }
 
     /// In a 16-bit format.
     fn read_16_bit(&self, tensor: &str, row: usize, format: Format, out: &mut [u16]) -> Result<()> {
@@ -95,8 +103,7 @@ pub enum Transform {
 
 pub struct PackedWeights<'a> {
     target: Target,
-    /// The finest format that a matrix may have.
-    quantize: Option<Format>,
+    quantize: Option<Recipe>,
     tensors: &'a dyn TensorSource,
     bytes: usize,
     matrices: Vec<(Matrix, Vec<Part>)>,
@@ -108,7 +115,7 @@ pub struct PackedWeights<'a> {
 }
 
 impl<'a> PackedWeights<'a> {
-    pub fn new(target: Target, quantize: Option<Format>, tensors: &'a dyn TensorSource) -> Self {
+    pub fn new(target: Target, quantize: Option<Recipe>, tensors: &'a dyn TensorSource) -> Self {
         Self {
             target,
             quantize,
@@ -179,6 +186,25 @@ impl<'a> PackedWeights<'a> {
         self.gated_matrix(parts.into(), in_features, Activation::None)
     }
 
+    /// The same, but neighbours that differ in format get matrices of their own, if those can begin where they must.
+    pub fn matrices_by_format(&mut self, parts: Vec<Part>, in_features: usize) -> Vec<Matrix> {
+        let (mut runs, mut rows): (Vec<Vec<Part>>, usize) = (Vec::new(), 0);
+        for part in parts {
+            let is_aligned = rows.is_multiple_of(PART_ALIGNMENT);
+            rows += part.rows();
+            match runs.last_mut() {
+                Some(run) if !is_aligned || self.have_one_format(run.iter().chain([&part]), in_features) => run.push(part),
+                _ => runs.push(vec![part]),
+            }
+        }
+        runs.into_iter().map(|run| self.matrix(run, in_features)).collect()
+    }
+
+    pub fn have_one_format<'p>(&self, parts: impl IntoIterator<Item = &'p Part>, in_features: usize) -> bool {
+        let mut formats = parts.into_iter().map(|part| self.layer_format(part, in_features));
+        formats.next().is_none_or(|first| formats.all(|format| format == first))
+    }
+
     /// The gate's rows come first.
     pub fn gated_matrix(&mut self, parts: Vec<Part>, in_features: usize, activation: Activation) -> Matrix {
         self.expert_matrices(vec![parts], in_features, activation)
@@ -186,36 +212,36 @@ impl<'a> PackedWeights<'a> {
 
     /// They follow each other, all in one format. Returns the first.
     pub fn expert_matrices(&mut self, experts: Vec<Vec<Part>>, in_features: usize, activation: Activation) -> Matrix {
-        let format = self.format(experts.iter().flatten(), self.quantize);
+        let formats = experts.iter().flatten().map(|part| self.layer_format(part, in_features));
+        let format = formats.reduce(format_choice::common).expect("a matrix has parts");
         let placed: Vec<_> =
             experts.into_iter().map(|parts| self.place(parts, in_features, format, activation)).collect();
         placed[0]
     }
 
-    /// An embedding table or an output head. Fewer than eight bits do most harm here.
+    /// An embedding table or an output head.
     pub fn vocabulary_matrix(&mut self, tensor: &str, out_features: usize, in_features: usize) -> Matrix {
         let parts = vec![Part::new(tensor.into(), out_features)];
-        let format = self.format(&parts, self.quantize.and(Some(Format::Q8_0)));
+        let format = self.format(tensor, self.quantize.map(|recipe| recipe.vocabulary_format(tensor, in_features)));
         self.place(parts, in_features, format, Activation::None)
     }
 
     /// A router, or a few gates. They keep 16 bits, since they are small and much depends on each of their results.
     pub fn precise_matrix(&mut self, parts: impl Into<Vec<Part>>, in_features: usize) -> Matrix {
         let parts = parts.into();
-        let format = if self.format(&parts, None) == Format::F16 { Format::F16 } else { Format::Bf16 };
-        self.place(parts, in_features, format, Activation::None)
+        let is_f16 = parts.iter().all(|part| self.format(&part.tensor, None) == Format::F16);
+        self.place(parts, in_features, if is_f16 { Format::F16 } else { Format::Bf16 }, Activation::None)
     }
 
-    fn format<'p>(&self, parts: impl IntoIterator<Item = &'p Part>, quantize: Option<Format>) -> Format {
-        let formats: Vec<_> = parts.into_iter().map(|part| self.tensors.format(&part.tensor)).collect();
-        // Rounding four-bit floats to four-bit integers would save nothing.
-        let quantize = quantize.filter(|_| !formats.contains(&Format::Mxfp4));
-        match (formats.into_iter().reduce(common_format).expect("a matrix has parts"), quantize) {
-            (Format::Q4_0, _) => Format::Q4_0,
-            (_, Some(format)) => format,
-            (Format::F16, None) if !self.target.supports(Format::F16) => Format::Bf16,
-            (Format::Mxfp4, None) if !self.target.supports(Format::Mxfp4) => Format::Q8_0,
-            (stored, None) => stored,
+    fn layer_format(&self, part: &Part, in_features: usize) -> Format {
+        self.format(&part.tensor, self.quantize.map(|recipe| recipe.format(&part.tensor, in_features)))
+    }
+
+    fn format(&self, tensor: &str, asked: Option<Format>) -> Format {
+        match format_choice::smaller(self.tensors.format(tensor), asked) {
+            format if self.target.supports(format) => format,
+            Format::F16 => Format::Bf16,
+            _ => Format::Q8_0,
         }
     }
 
@@ -231,16 +257,14 @@ impl<'a> PackedWeights<'a> {
         matrix
     }
 
-    /// A hash of the plan and of a row of each tensor: a read-only volume may give different files the same times.
+    /// A hash of the plan and of a sample of each tensor: a read-only volume may give different files the same times.
     pub fn cache_key(&self) -> Result<String> {
         let mut hasher =
             Sha256::new_with_prefix(format!("{} {:?} {:?}", self.target.layout(), self.matrices, self.vectors));
         self.constants.iter().for_each(|(_, values)| hasher.update(bytemuck::cast_slice::<f32, u8>(values)));
         for (matrix, parts) in &self.matrices {
-            let mut row = vec![0.0; matrix.in_features];
             for part in parts {
-                self.tensors.read(&part.tensor, part.tensor_rows / 2, &mut row)?;
-                hasher.update(bytemuck::cast_slice(&row));
+                hasher.update(self.tensors.sample(&part.tensor, [part.tensor_rows, matrix.in_features])?);
             }
         }
         Ok(hex::encode(hasher.finalize()))
@@ -285,15 +309,6 @@ impl<'a> PackedWeights<'a> {
             }
         }
         Ok(())
-    }
-}
-
-/// Eight bits hold four exactly, and BF16 has the range of all the others.
-fn common_format(first: Format, second: Format) -> Format {
-    match (first.quantized_bits(), second.quantized_bits()) {
-        _ if first == second => first,
-        (Some(_), Some(_)) => Format::Q8_0,
-        _ => Format::Bf16,
     }
 }
 

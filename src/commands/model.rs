@@ -34,7 +34,7 @@ enum Action {
         /// auto, cpu or cuda:N [default: the next of the server's devices]
         #[arg(long, value_name = "NAME")]
         device: Option<DeviceName>,
-        /// Round its weights to q8_0 or q4_0
+        /// Round its weights to q8_0, q4_k_m or q4_0
         #[arg(long, value_name = "FORMAT")]
         quantize: Option<Quantization>,
         /// The most tokens in a prompt and its reply

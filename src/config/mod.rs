@@ -77,7 +77,7 @@ pub struct Flags {
     /// Where converted weights are kept for the next start [default: ~/.cache/standfast/weights]
     #[arg(long, value_name = "DIR")]
     weight_cache: Option<PathBuf>,
-    /// Round every model's weights to q8_0 or q4_0 as they are loaded
+    /// Round every model's weights to q8_0, q4_k_m or q4_0 as they are loaded
     #[arg(long, value_name = "FORMAT")]
     quantize: Option<Quantization>,
     /// The most tokens in a prompt and its reply, for every model [default: the model's own, if it fits]

@@ -6,6 +6,7 @@
 mod block;
 mod encoding;
 mod random;
+mod round;
 mod row;
 
 pub use block::{BLOCK, QuantBlock};

@@ -99,13 +99,4 @@ impl QuantRow {
             _ => unreachable!("{:?} has other blocks", self.format),
         };
     }
-
-    /// Rounds weights to Q8_0 or Q4_0.
-    pub fn round(&mut self, weights: &[f32]) {
-        assert!(matches!(self.format, Format::Q8_0 | Format::Q4_0), "nothing is rounded to {:?}", self.format);
-        let bits = self.encoding().bits;
-        for (index, weights) in weights.chunks(BLOCK).enumerate() {
-            self.set_block(index, &QuantBlock::of(weights, bits));
-        }
-    }
 }

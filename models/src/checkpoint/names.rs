@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use safetensors::Dtype;
-use standfast_device::BLOCK;
 
-use super::tensor::{LastRead, Layout, Tensor};
-use crate::config::{EXPERTS_MAX, Family};
+use super::tensor::{FLOATS, Layout, Tensor};
+use super::transposed::Transposed;
+use crate::config::{Config, EXPERTS_MAX, Family};
 
 /// Where a multimodal checkpoint has its text model, and what a text model has there. The first that fits counts.
 const TEXT_MODEL: [(&str, &str); 4] = [
@@ -30,11 +29,27 @@ const RENAMED: [(&str, &str); 8] = [
     (".mlp.mlp.", ".mlp."),
 ];
 
+/// How the checkpoint's makers would round activations, keys and values.
+const CALIBRATION: [&str; 12] = [
+    "input_scale",
+    "input_global_scale",
+    "input_zero_point",
+    "activation_scale",
+    "output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+    ".q_zero_point",
+    ".k_zero_point",
+    ".v_zero_point",
+];
+
 /// Leaves out all but the text model, and gives each expert tensors of its own.
-pub fn for_plans(stored: HashMap<String, Tensor>, family: Family) -> Result<HashMap<String, Tensor>> {
+pub fn for_plans(stored: HashMap<String, Tensor>, config: &Config) -> Result<HashMap<String, Tensor>> {
     let is_multimodal = stored.keys().any(|name| name.contains("language_model."));
-    let (mut tensors, last_read) = (HashMap::new(), Arc::default());
-    for (name, tensor) in &stored {
+    let (mut tensors, transposed) = (HashMap::new(), Arc::default());
+    for (name, tensor) in stored.iter().filter(|(name, _)| !CALIBRATION.iter().any(|end| name.ends_with(end))) {
         let in_text_model = TEXT_MODEL.iter().find_map(|(from, to)| Some(format!("{to}{}", name.strip_prefix(from)?)));
         let Some(name) = in_text_model.or((!is_multimodal).then(|| name.clone())) else { continue };
         let name = RENAMED.iter().fold(name, |name, (from, to)| name.replace(from, to));
@@ -48,21 +63,22 @@ pub fn for_plans(stored: HashMap<String, Tensor>, family: Family) -> Result<Hash
             continue;
         };
         let (shape, ways) = (&tensor.shape, parts.len());
-        let unfit =
-            || format!("{} in {} has the unsupported shape {shape:?}", tensor.name, tensor.shard.path.display());
+        let unfit = || format!("{} has the unsupported shape {shape:?}", tensor.place());
         ensure!(shape.first().is_some_and(|&experts| experts <= EXPERTS_MAX) && !shape.contains(&0), unfit());
-        if kind == "_scales" {
-            continue;
-        }
         for (id, (turn, part)) in (0..shape[0]).flat_map(|id| parts.iter().enumerate().map(move |part| (id, part))) {
-            let expert = match kind {
-                "_blocks" => mxfp4(tensor, &stored, id, [turn, ways])?,
-                "" | "_bias" if family == Family::GptOss => transposed(tensor, id, [turn, ways], &last_read),
-                "" => stacked(tensor, id, [turn, ways]),
-                _ => bail!("{} in {} is not supported", tensor.name, tensor.shard.path.display()),
+            let (ending, expert) = match (kind, config.family == Family::GptOss) {
+                ("_blocks", _) => ("weight_packed", interleaved(tensor, id, [turn, ways])),
+                ("_scales", _) => ("weight_scale", interleaved(tensor, id, [turn, ways])),
+                ("_bias", true) => ("bias", by_column(tensor, id, [turn, ways], &transposed)),
+                ("", true) => ("weight", by_column(tensor, id, [turn, ways], &transposed)),
+                ("", false) => ("weight", stacked(tensor, id, [turn, ways])),
+                ("_scale" | "_scale_inv", false) => {
+                    let weights = tensor.name.strip_suffix(kind).and_then(|name| stored.get(name));
+                    ("weight_scale", weights.and_then(|weights| stacked_scales(tensor, weights, config, id, [turn, ways])))
+                }
+                _ => bail!("{} is not supported", tensor.place()),
             };
-            let kind = if kind == "_bias" { "bias" } else { "weight" };
-            tensors.insert(format!("{layer}.experts.{id}.{part}_proj.{kind}"), expert.with_context(unfit)?);
+            tensors.insert(format!("{layer}.experts.{id}.{part}_proj.{ending}"), expert.with_context(unfit)?);
         }
     }
     Ok(tensors)
@@ -74,31 +90,30 @@ fn stacked(tensor: &Tensor, id: usize, [turn, ways]: [usize; 2]) -> Option<Tenso
     rows.is_multiple_of(ways).then(|| tensor.piece(id * ways + turn, experts * ways, vec![rows / ways, columns]))
 }
 
+/// The gate and the up rows may share all of their scales, but not only some.
+fn stacked_scales(scales: &Tensor, weights: &Tensor, config: &Config, id: usize, part: [usize; 2]) -> Option<Tensor> {
+    let (&[experts, groups, _], &[_, rows, _]) = (&scales.shape[..], &weights.shape[..]) else { return None };
+    if groups == 1 || part[1] == 1 {
+        return Some(scales.piece(id, experts, scales.shape[1..].into()));
+    }
+    let span = config.quantized.as_ref()?.span(0, rows, groups)?;
+    stacked(scales, id, part).filter(|_| (rows / part[1]).is_multiple_of(span))
+}
+
 /// gpt-oss has `[expert][column][row][gate, up]`, and biases likewise.
-fn transposed(tensor: &Tensor, id: usize, [turn, ways]: [usize; 2], last_read: &Arc<LastRead>) -> Option<Tensor> {
+fn by_column(tensor: &Tensor, id: usize, [turn, ways]: [usize; 2], transposed: &Arc<Transposed>) -> Option<Tensor> {
     let shape = match tensor.shape[..] {
         [_, columns, rows] if rows.is_multiple_of(ways) => vec![rows / ways, columns],
         [_, len] if len.is_multiple_of(ways) => vec![len / ways],
         _ => return None,
     };
-    let layout = Layout::Transposed { turn, ways, last_read: Arc::clone(last_read) };
-    Some(Tensor { layout, ..tensor.piece(id, tensor.shape[0], shape) })
+    let layout = Layout { turn, ways, transposed: Some(Arc::clone(transposed)) };
+    FLOATS.contains(&tensor.dtype).then(|| Tensor { layout, ..tensor.piece(id, tensor.shape[0], shape) })
 }
 
-/// `[expert][row][gate, up][block]`
-fn mxfp4(
-    codes: &Tensor,
-    stored: &HashMap<String, Tensor>,
-    id: usize,
-    [turn, ways]: [usize; 2],
-) -> Result<Option<Tensor>> {
-    let name = codes.name.replace("_blocks", "_scales");
-    let scales = stored.get(&name).with_context(|| format!("the checkpoint lacks the tensor {name}"))?;
-    ensure!(codes.dtype == Dtype::U8 && scales.dtype == Dtype::U8, "{} and {name} must be U8", codes.name);
-    let [experts, rows, blocks] = scales.shape[..] else { return Ok(None) };
-    let fits = codes.shape == [experts, rows, blocks, BLOCK / 2] && rows.is_multiple_of(ways);
-    Ok(fits.then(|| {
-        let layout = Layout::Mxfp4 { turn, ways, scales: scales.piece(id, experts, vec![rows, blocks]).into() };
-        Tensor { layout, ..codes.piece(id, experts, vec![rows / ways, blocks * BLOCK]) }
-    }))
+/// In MXFP4 it has `[expert][row][gate, up][block]`, and in a block either codes or a scale.
+fn interleaved(tensor: &Tensor, id: usize, [turn, ways]: [usize; 2]) -> Option<Tensor> {
+    let [experts, rows, ref row @ ..] = tensor.shape[..] else { return None };
+    let (shape, layout) = (vec![rows / ways, row.iter().product()], Layout { turn, ways, transposed: None });
+    rows.is_multiple_of(ways).then(|| Tensor { layout, ..tensor.piece(id, experts, shape) })
 }

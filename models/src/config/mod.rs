@@ -3,6 +3,7 @@
 mod family;
 mod fields;
 pub mod pooling;
+pub mod quantized;
 mod rope;
 
 use std::collections::BTreeSet;
@@ -16,6 +17,7 @@ pub use self::family::Family;
 use self::fields::is_harmless;
 pub use self::fields::{Fields, check_size};
 use self::pooling::PoolingConfig;
+use self::quantized::Scheme;
 use self::rope::RopeConfig;
 use crate::files::Files;
 
@@ -41,7 +43,8 @@ pub struct Config {
     pub first_position: usize,
     pub epsilon: f32,
     pub tie_word_embeddings: bool,
-    pub has_mxfp4_experts: bool,
+    /// How its tensors are quantized, if some are.
+    pub quantized: Option<Scheme>,
     /// For layers with full attention, and for those with a window.
     ropes: [RopeConfig; 2],
     /// For each of the rope's frequencies, if there are any.
@@ -92,6 +95,9 @@ impl Config {
             let generation: Generation = files.find_json("generation_config.json")?.unwrap_or_default();
             config.end_tokens.extend(list(generation.eos_token_id));
             config.suppressed_tokens = generation.suppress_tokens.unwrap_or_default();
+            if config.quantized.is_none() {
+                config.quantized = Scheme::read_model_opt_file(files)?;
+            }
         }
         Ok(config)
     }
@@ -103,7 +109,7 @@ impl Config {
         let (model_type, architectures) =
             (outer.get::<String>("model_type")?, outer.get::<Vec<String>>("architectures")?);
         let family = Family::named(model_type.as_deref(), architectures.iter().flatten().next().map(String::as_str))?;
-        let has_mxfp4_experts = is_mxfp4(&outer, family)?;
+        let quantized = Scheme::read(&outer, family)?;
         let (mut end_tokens, is_tied) = (list(outer.get("eos_token_id")?), outer.flag("tie_word_embeddings")?);
 
         let mut values = text_model(&outer)?.unwrap_or(values);
@@ -111,7 +117,7 @@ impl Config {
             values.entry(name).or_insert_with(|| value.clone());
         }
         let fields = Fields::new(values);
-        is_mxfp4(&fields, family)?;
+        let quantized = quantized.or(Scheme::read(&fields, family)?);
         end_tokens.extend(list(fields.get("eos_token_id")?));
         for name in ["add_cross_attention", "is_encoder_decoder"] {
             fields.only(name, [false])?;
@@ -141,7 +147,7 @@ impl Config {
             first_position,
             epsilon,
             tie_word_embeddings: fields.flag("tie_word_embeddings")? || is_tied,
-            has_mxfp4_experts,
+            quantized,
             ropes: RopeConfig::read(&fields, family, positions)?,
             rope_divisors: Vec::new(),
             max_model_len: None,
@@ -228,17 +234,6 @@ fn text_model(outer: &Fields) -> Result<Option<Map<String, Value>>> {
         );
     }
     outer.refuse_unread().map(|()| Some(text))
-}
-
-/// Any other quantization is refused.
-fn is_mxfp4(fields: &Fields, family: Family) -> Result<bool> {
-    let Some(quantization) = fields.get::<Value>("quantization_config")? else { return Ok(false) };
-    let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
-    ensure!(
-        family == Family::GptOss && method == "mxfp4",
-        "checkpoints quantized with {method} are not supported; serve the BF16 one with --quantize, or a GGUF file"
-    );
-    Ok(true)
 }
 
 fn list(tokens: Option<Tokens>) -> Vec<u32> {

@@ -79,7 +79,7 @@ impl Conversion {
             // The value heads take turns at the key heads. In a checkpoint, neighbours share one.
             Family::Qwen35 | Family::Qwen35Moe => {
                 let (outer, inner) = (self.key_heads, self.value_heads / self.key_heads.max(1));
-                let heads = |first, run| Some(Transposition { first, outer, inner, run });
+                let heads = |first, run| (outer > 1 && inner > 1).then_some(Transposition { first, outer, inner, run });
                 match name {
                     "attn_qkv.weight" | "ssm_conv1d.weight" => {
                         changes.rows = heads(2 * self.key_heads * self.key_dim, self.value_dim);

@@ -1,8 +1,8 @@
 //! A GGUF file, which holds a model's config, tokenizer and weights together.
 
+mod blocks;
 mod config;
 mod conversion;
-mod dequantize;
 mod file_names;
 mod header;
 mod names;

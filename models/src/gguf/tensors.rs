@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use standfast_device::{BLOCK, Format, QuantRow};
 
-use super::conversion::{Changes, Conversion, Transposition};
-use super::dequantize::{dequantize, quant_block};
+use super::blocks::{can_copy_blocks, copy_blocks, dequantize, unpack, with_small_blocks};
+use super::conversion::{Changes, Conversion};
 use super::header::{Header, StoredTensor};
 use super::names::stored_name;
 use super::tensor_type::TensorType;
@@ -85,6 +85,23 @@ impl View<'_> {
         self.tensor.shape[self.tensor.shape.len() - 1]
     }
 
+    /// That of its codes, unless its columns are moved in runs that cut blocks of 32.
+    fn exact_format(&self) -> Option<Format> {
+        let is_cut = self.changes.columns.is_some_and(|columns| !columns.run.is_multiple_of(BLOCK));
+        self.tensor.kind.exact_format().filter(|_| !is_cut)
+    }
+
+    /// Eight bits add little to the error of any coarser type.
+    fn format(&self) -> Format {
+        match (self.tensor.kind, self.exact_format()) {
+            (TensorType::F32 | TensorType::Bf16, _) => Format::Bf16,
+            (TensorType::F16, _) => Format::F16,
+            // Columns that move leave the block whose scale they shared.
+            (_, Some(format)) if self.changes.columns.is_some() => with_small_blocks(format).unwrap_or(Format::Q8_0),
+            (_, format) => format.unwrap_or(Format::Q8_0),
+        }
+    }
+
     fn first_row(&self) -> usize {
         let rows: usize = self.tensor.shape.iter().skip(1).rev().skip(1).product();
         self.expert.unwrap_or(0) * rows + self.half.unwrap_or(0) * rows / 2
@@ -111,14 +128,7 @@ impl TensorSource for GgufTensors {
     }
 
     fn format(&self, tensor: &str) -> Format {
-        match self.find(tensor).map(|view| view.tensor.kind) {
-            None | Some(TensorType::F32 | TensorType::Bf16) => Format::Bf16,
-            Some(TensorType::F16) => Format::F16,
-            Some(TensorType::Q4_0) => Format::Q4_0,
-            Some(TensorType::Mxfp4) => Format::Mxfp4,
-            // Eight bits add little to the error of any coarser type.
-            Some(_) => Format::Q8_0,
-        }
+        self.find(tensor).map_or(Format::Bf16, |view| view.format())
     }
 
     fn check(&self, wanted: &[(&str, Vec<usize>)]) -> Result<()> {
@@ -170,23 +180,19 @@ impl TensorSource for GgufTensors {
     }
 
     fn read_quantized(&self, name: &str, row: usize, out: &mut QuantRow) -> Result<()> {
-        let (format, in_features) = (out.format, out.in_features);
         let view = self.checked(name);
         let (kind, columns) = (view.tensor.kind, view.changes.columns);
-        let is_exact = matches!(
-            (kind, format),
-            (TensorType::Q8_0 | TensorType::Q4_0 | TensorType::Mxfp4, Format::Q8_0)
-                | (TensorType::Q4_0, Format::Q4_0)
-                | (TensorType::Mxfp4, Format::Mxfp4)
-        );
-        if !is_exact || columns.is_some_and(|Transposition { run, .. }| !run.is_multiple_of(BLOCK)) {
-            return packed_weights::quantize_row(self, name, row, out);
-        }
-        let (mut bytes, (_, block_bytes)) = (vec![0; view.tensor.row_bytes], kind.block());
+        let is_as_stored = |format| format == out.format && columns.is_none();
+        let exact = view.exact_format().filter(|&format| is_as_stored(format) || can_copy_blocks(format, out.format));
+        let Some(format) = exact else { return packed_weights::quantize_row(self, name, row, out) };
+        let mut bytes = vec![0; view.tensor.row_bytes];
         self.read_bytes(&view, row, &mut bytes)?;
-        for index in 0..in_features / BLOCK {
-            let block = columns.map_or(index, |columns| columns.stored_index(index * BLOCK) / BLOCK);
-            out.set_block(index, &quant_block(kind, &bytes[block * block_bytes..][..block_bytes]));
+        if is_as_stored(format) {
+            unpack(kind, &bytes, out);
+        } else {
+            let mut stored = QuantRow::new(format, out.in_features);
+            unpack(kind, &bytes, &mut stored);
+            copy_blocks(&stored, out, |block| columns.map_or(block, |columns| columns.stored_index(block * BLOCK) / BLOCK));
         }
         Ok(())
     }

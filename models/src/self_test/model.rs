@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use standfast_device::{
-    Activation, Attention, Buffer, DeltaNet, Experts, Format, HeadNorm, KvLayer, Matrix, Op, Program, Target, Vector,
+    Activation, Attention, Buffer, DeltaNet, Experts, Format, HeadNorm, KvLayer, Matrix, Op, PART_ALIGNMENT, Program, Target, Vector,
 };
 
 use super::ops::distinct_sublayers;
@@ -48,7 +48,7 @@ impl TinyModel {
         shrinker.look_up_routes(&ops);
         for (index, op) in ops.iter().enumerate() {
             let op = shrinker.op(*op, &ops[index + 1..]);
-            shrinker.model.program.ops.push(op);
+            shrinker.model.program.ops.extend(op);
         }
         shrinker.model.program.result = shrinker.latest[&real.result.0];
         shrinker.model
@@ -89,7 +89,8 @@ impl Shrinker<'_> {
         program.ops.push(Op::Embed { table: weights.matrices(table, 1, 0, 1.0), to });
     }
 
-    fn op(&mut self, mut op: Op, later: &[Op]) -> Op {
+    /// `None` for a part of a stacked matrix that is left no columns.
+    fn op(&mut self, mut op: Op, later: &[Op]) -> Option<Op> {
         let is_first_keep = !matches!(self.model.program.ops.last(), Some(Op::KeepOutputRows { .. }));
         match &mut op {
             Op::Embed { table, to } => {
@@ -120,7 +121,18 @@ impl Shrinker<'_> {
                 self.write(to, out_features);
                 self.matrices(matrix, 1, [out_features, in_features], if is_qkv { QKV_GAIN } else { 1.0 });
             }
-            Op::ProjectPart { .. } => unimplemented!("stacked matrices in several formats"),
+            Op::ProjectPart { from, matrix, first_column, to } => {
+                let is_qkv = later.iter().any(|op| matches!(op, Op::Attend { qkv, .. } if qkv == to));
+                let (real, width) = (self.real.widths[to.0], self.width_for(*to, WIDTH_MAX, later));
+                let [first, end] = [*first_column, *first_column + matrix.out_features]
+                    .map(|column| (column * width / real).next_multiple_of(PART_ALIGNMENT).min(width));
+                if first == end {
+                    return None;
+                }
+                *first_column = first;
+                self.write(to, width);
+                self.matrices(matrix, 1, [end - first, self.read(from)], if is_qkv { QKV_GAIN } else { 1.0 });
+            }
             Op::ProjectAdd { from, matrix, to } => self.matrices(matrix, 1, [self.read(to), self.read(from)], 1.0),
             Op::Scale { buffer, by } => {
                 self.read(buffer);
@@ -154,7 +166,7 @@ impl Shrinker<'_> {
                 self.model.program.ops.extend(routes.map(|buffer| Op::KeepOutputRows { buffer }));
             }
         }
-        op
+        Some(op)
     }
 
     /// Turns a real buffer into the model's, and gives its width. So does `write`.
@@ -188,6 +200,10 @@ impl Shrinker<'_> {
                 if [*from, *to].contains(&buffer) =>
             {
                 (scale.len < real).then(|| real.min(NORM_PIECES_MAX * scale.len))
+            }
+            // An up matrix that is apart from its gate.
+            Op::Multiply { buffer: gate, by, .. } if *by == buffer && self.real.widths[gate.0] == real => {
+                self.latest.get(&gate.0).map(|gate| self.model.program.widths[gate.0])
             }
             _ => None,
         });

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use standfast_device::{Attention, HeadNorm, KvFormat, KvLayer, Matrix, Op, Rope};
+use standfast_device::{Attention, Buffer, HeadNorm, KvFormat, KvLayer, Matrix, Op, Rope};
 
 use super::builder::{Decoder, Role, index_in};
 use crate::config::{Config, LayerType};
@@ -73,8 +73,7 @@ impl Decoder<'_, '_> {
         self.kv_layers.extend(stores_kv.then_some(shape.kv));
 
         let normed = self.norm(format!("model.layers.{layer}.input_layernorm.weight"));
-        let matrix = self.qkv_matrix(name, shape);
-        let qkv = self.project(normed, matrix, Role::Qkv);
+        let qkv = self.project_qkv(normed, name, shape);
         let head_norm = shape.has_head_norms.then(|| {
             let mut scale = |part| self.norm_scale(name(part), shape.kv.head_dim);
             let query_scale = scale("q_norm.weight");
@@ -101,7 +100,7 @@ impl Decoder<'_, '_> {
         self.add_to_stream(to, matrix, format!("model.layers.{layer}.post_attention_layernorm.weight"));
     }
 
-    fn qkv_matrix(&mut self, name: impl Fn(&str) -> String, shape: &AttentionShape) -> Matrix {
+    fn project_qkv(&mut self, normed: Buffer, name: impl Fn(&str) -> String, shape: &AttentionShape) -> Buffer {
         let (hidden, KvLayer { kv_heads, head_dim, .. }) = (self.config.hidden_size, shape.kv);
         let (queries, keys) = (self.config.num_attention_heads * head_dim, kv_heads * head_dim);
         let biases =
@@ -123,6 +122,6 @@ impl Decoder<'_, '_> {
                 vec![part("q", queries)]
             }
         };
-        Matrix { bias, ..self.packed.matrix(parts, hidden) }
+        self.project_stacked(normed, parts, bias, Role::Qkv)
     }
 }

@@ -62,6 +62,7 @@ pub enum Role {
     Ba,
     Recalled,
     Gated,
+    Up,
     Router,
     SharedGate,
     Branch,
@@ -124,6 +125,22 @@ impl<'a, 'b> Decoder<'a, 'b> {
     pub fn project(&mut self, from: Buffer, matrix: Matrix, role: Role) -> Buffer {
         let to = self.buffer(role, matrix.out_features);
         self.ops.push(Op::Project { from, matrix, to });
+        to
+    }
+
+    /// For tensors that multiply the same input. `bias` is for all of their rows.
+    pub fn project_stacked(&mut self, from: Buffer, parts: Vec<Part>, bias: Option<Vector>, role: Role) -> Buffer {
+        let matrices = self.packed.matrices_by_format(parts, self.buffers[from.0].1);
+        if let [matrix] = matrices[..] {
+            return self.project(from, Matrix { bias, ..matrix }, role);
+        }
+        let (to, mut first_column) = (self.buffer(role, matrices.iter().map(|matrix| matrix.out_features).sum()), 0);
+        for matrix in matrices {
+            let (skipped, len) = (first_column * size_of::<f32>(), matrix.out_features);
+            let bias = bias.map(|bias| Vector { offset: bias.offset + skipped, len });
+            self.ops.push(Op::ProjectPart { from, matrix: Matrix { bias, ..matrix }, first_column, to });
+            first_column += len;
+        }
         to
     }
 

@@ -50,8 +50,7 @@ impl Decoder<'_, '_> {
                 .into(),
             false => vec![Part::new(input("qkv"), channels), Part::new(input("z"), values)],
         };
-        let matrix = self.packed.matrix(parts, hidden);
-        let qkvz = self.project(normed, matrix, Role::Qkvz);
+        let qkvz = self.project_stacked(normed, parts, None, Role::Qkvz);
         let parts = match self.packed.has(&input("ba")) {
             true => Part::new(input("ba"), 2 * value_heads).deal([group; 2]),
             false => ["b", "a"].map(|part| Part::new(input(part), value_heads)),

@@ -47,9 +47,26 @@ impl Decoder<'_, '_> {
             true => vec![Part::new(name("gate_up"), 2 * inner)],
             false => vec![Part::new(name("gate"), inner), Part::new(name("up"), inner)],
         };
-        let matrix = self.packed.gated_matrix(parts, self.config.hidden_size, self.style.activation);
-        let gated = self.project(normed, matrix, Role::Gated);
+        let gated = self.project_gated(normed, parts);
         (gated, self.output_matrix(name("down"), gated))
+    }
+
+    /// A gate and an up matrix that differ in format are multiplied one after the other.
+    fn project_gated(&mut self, normed: Buffer, parts: Vec<Part>) -> Buffer {
+        let hidden = self.config.hidden_size;
+        let activation = match (self.packed.have_one_format(&parts, hidden), self.style.activation) {
+            (false, Activation::SwiGlu) => Activation::Silu,
+            (false, Activation::GeGlu) => Activation::GeluTanh,
+            (_, activation) => {
+                let matrix = self.packed.gated_matrix(parts, hidden, activation);
+                return self.project(normed, matrix, Role::Gated);
+            }
+        };
+        let [gate, up] = [0, 1].map(|part| self.packed.matrix(&parts[part..=part], hidden));
+        let gated = self.project(normed, Matrix { activation, ..gate }, Role::Gated);
+        let by = self.project(normed, up, Role::Up);
+        self.ops.push(Op::Multiply { buffer: gated, by, first_column: 0 });
+        gated
     }
 
     pub fn mixture_of_experts(&mut self, layer: usize, shape: &ExpertsShape) {
