@@ -39,10 +39,11 @@ pub fn folder(name: &str) -> Folder {
 }
 
 /// One server for all, which calls each by its name. `settings` are each model's.
-fn serve_all(launch: Launch, names: &[&str], settings: &str, limits: &str) -> Server {
+pub fn serve_all(launch: Launch, names: &[&str], settings: &str, limits: &str) -> Server {
     let folders: Vec<_> = names.iter().map(|name| folder(name)).collect();
     let entries = names.iter().zip(&folders).map(|(name, folder)| {
-        format!("[[models]]\nsource = '{}'\nname = '{name}'\n{settings}\n", folder.as_ref().display())
+        let source = Some(folder.path("model.gguf")).filter(|file| file.exists()).unwrap_or(folder.as_ref().into());
+        format!("[[models]]\nsource = '{}'\nname = '{name}'\n{settings}\n", source.display())
     });
     let config = entries.collect::<String>() + &format!("[limits]\n{limits}\n{PATIENT}");
     let server = launch.config(config).unwrap().start().unwrap();
@@ -51,7 +52,7 @@ fn serve_all(launch: Launch, names: &[&str], settings: &str, limits: &str) -> Se
     server
 }
 
-fn expected(name: &str) -> Value {
+pub fn expected(name: &str) -> Value {
     read_json(fixture(&format!("families/{name}/expected.json")))
 }
 
@@ -76,7 +77,7 @@ fn whole_text(case: &Value) -> [Vec<Value>; 2] {
     })
 }
 
-fn errors_of_fixture(client: &Client, name: &str) -> Vec<f64> {
+pub fn errors_of_fixture(client: &Client, name: &str) -> Vec<f64> {
     let [tokens, reference] = whole_text(&expected(name));
     errors(client, name, &tokens, &reference)
 }
@@ -85,7 +86,7 @@ fn greatest(errors: Vec<f64>) -> f64 {
     errors.into_iter().max_by(f64::total_cmp).unwrap()
 }
 
-fn mean(errors: Vec<f64>) -> f64 {
+pub fn mean(errors: Vec<f64>) -> f64 {
     errors.iter().sum::<f64>() / errors.len() as f64
 }
 
@@ -128,9 +129,9 @@ fn kill_during(server: &Server, name: &str, bodies: &[Value; 2], alone: &[Vec<St
     was_running
 }
 
-fn check_promises(launch: impl Fn() -> Launch, names: &[&str], tokens: usize) {
+pub fn check_promises(launch: impl Fn() -> Launch, names: &[&str], tokens: usize, check: fn(&Server, &[&str])) {
     let plain = serve_all(launch().args(["--no-speculation"]), names, "", "prefix_cache = 0\nprompt_chunk = 23");
-    check_reference(&plain, names);
+    check(&plain, names);
     let replies = |name: &&str| requests(name, tokens).map(|body| anonymous(drain(stream(&plain.client, &body))));
     let alone: Vec<_> = names.iter().map(replies).collect();
     drop(plain);
@@ -153,12 +154,12 @@ fn check_promises(launch: impl Fn() -> Launch, names: &[&str], tokens: usize) {
 
 #[test]
 fn each_matches_transformers_and_has_the_same_bytes_in_a_batch_from_the_cache_with_drafts_and_after_a_kill() {
-    check_promises(launch, &FAMILIES, 200);
+    check_promises(launch, &FAMILIES, 200, check_reference);
 }
 
-fn check_on_a_gpu(names: &[&str]) {
+pub fn check_on_a_gpu(names: &[&str]) {
     let machine = Machine::new();
-    check_promises(|| machine.launch(launch()), names, 40);
+    check_promises(|| machine.launch(launch()), names, 40, check_reference);
 }
 
 #[test]
@@ -175,7 +176,7 @@ fn soak_so_do_the_others_on_a_gpu() {
 
 #[test]
 fn each_stays_near_the_reference_when_it_is_quantized() {
-    for (format, tolerance) in [("q8_0", 0.05), ("q4_0", 0.5)] {
+    for (format, tolerance) in [("q8_0", 0.05), ("q4_k_m", 0.25), ("q4_0", 0.5)] {
         let server = serve_all(launch(), &FAMILIES, &format!("quantize = '{format}'"), "");
         let errors = FAMILIES.map(|name| (name, mean(errors_of_fixture(&server.client, name))));
         println!("{format}: {errors:.3?}");
@@ -202,7 +203,7 @@ fn what_is_unsupported_is_named_before_any_weights_are_read() {
         ("granite", json!({"num_local_experts": 4, "use_qk_norm": true}), &["field num_local_experts, use_qk_norm"]),
         ("granite", json!({"partial_rotary_factor": 0.5}), &["config.json", "partial_rotary_factor"]),
         ("granite-moe", json!({"num_experts_per_tok": 8}), &["num_experts_per_tok is 8", "1 to 7"]),
-        ("qwen3-moe", json!({"quantization_config": {"quant_method": "fp8"}}), &["fp8", "--quantize"]),
+        ("qwen3-moe", json!({"quantization_config": {"quant_method": "hqq"}}), &["hqq", "--quantize"]),
         ("qwen3-moe", json!({"rope_scaling": {"type": "dynamic"}}), &["dynamic", "yarn"]),
         ("qwen3-next", json!({"output_gate_type": "sigmoid"}), &["output_gate_type", "swish"]),
         ("qwen3.5", json!({"rope_scaling": {"type": "yarn"}}), &["rope_scaling"]),

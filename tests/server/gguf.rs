@@ -1,5 +1,6 @@
 //! GGUF files as a source.
 
+use std::fs;
 use std::path::Path;
 
 use candle_core::quantized::GgmlDType::{self, *};
@@ -7,6 +8,7 @@ use candle_core::quantized::gguf_file::Value as Setting;
 use serde_json::{Value, json};
 use standfast_loadtest::Client;
 
+use crate::checkpoints::Folder;
 use crate::families;
 use crate::gguf_converter::convert;
 use crate::gguf_support::{Gguf, alter, set_type, text};
@@ -76,8 +78,8 @@ fn a_block_that_only_predicts_further_tokens_is_passed_over() {
 
 #[test]
 fn quantized_value_heads_are_put_back_in_order() {
-    // With 32 values a head is whole blocks, and with 16 it is not.
-    for value_dim in [32, 16] {
+    // With 32 values a head is whole blocks, with 16 it is not, and with 128 it is half a block of Q4_K.
+    for (value_dim, kind) in [(32, Q8_0), (16, Q8_0), (128, Q4K)] {
         let (mut gguf, values) = (convert("qwen3.5", "qwen35"), 6 * value_dim);
         gguf.resize(&[(72, 96), (144, 192), (24, 32), (44, 64), (10, value_dim), (60, values), (108, 48 + values)]);
         gguf.settings.extend(
@@ -90,12 +92,65 @@ fn quantized_value_heads_are_put_back_in_order() {
             ]
             .map(|(key, size)| (key, Setting::U32(size))),
         );
-        let (quantized, unrounded) = (logprobs(&gguf.write(|_| Q8_0)), logprobs(&gguf.write(|_| F16)));
+        let quantized = logprobs(&gguf.write(|name| if name.contains("ssm_out") { kind } else { Q8_0 }));
+        let unrounded = logprobs(&gguf.write(|_| F16));
         let output = gguf.tensors.get_mut("blk.0.ssm_out.weight").unwrap();
         *output = output.roll(value_dim as i32, 1).unwrap().contiguous().unwrap();
         let [error, disordered] = [quantized, logprobs(&gguf.write(|_| F16))].map(|its| distance(&its, &unrounded));
         assert!(error < disordered / 5.0, "heads of {value_dim} are off by {error}, and out of order by {disordered}");
     }
+}
+
+#[test]
+fn experts_in_k_quants_keep_their_weights_and_their_size() {
+    let mut gguf = convert("granite-moe", "granitemoe");
+    gguf.resize(&[(72, 256), (24, 128), (22, 256)]);
+    gguf.tensors.retain(|name, _| !name.starts_with("blk.1."));
+    let sizes = [
+        ("granitemoe.block_count", 1),
+        ("granitemoe.embedding_length", 256),
+        ("granitemoe.feed_forward_length", 256),
+        ("granitemoe.attention.head_count", 4),
+        ("granitemoe.rope.dimension_count", 64),
+        // With every expert chosen, rounding cannot change a route.
+        ("granitemoe.expert_used_count", 7),
+    ];
+    gguf.settings.extend(sizes.map(|(key, size)| (key, Setting::U32(size))));
+    let path = gguf.write(|name| if ["down", "attn_v", "embd"].iter().any(|part| name.contains(part)) { Q6K } else { Q4K });
+    check_size(&path);
+    let error = distance(&logprobs(&path), &logprobs(&gguf.write(|_| F16)));
+    assert!(error < 0.03, "{error}");
+}
+
+#[track_caller]
+fn check_size(path: &Path) {
+    let (served, stored) = (serve(path).status().unwrap().models[0].weight_bytes, path.metadata().unwrap().len());
+    assert!(served as f64 <= 1.1 * stored as f64, "a file of {stored} bytes takes {served}");
+}
+
+#[test]
+fn biases_stay_with_their_rows_where_the_parts_of_a_matrix_differ() {
+    let mut gguf = Gguf::tiny_qwen("qwen2");
+    let mixed = logprobs(&gguf.write(|name| if name.contains("attn_k") { F16 } else { BF16 }));
+    assert!(distance(&mixed, &logprobs(&gguf.write(|_| F16))) < 0.02);
+}
+
+#[test]
+fn a_split_file_is_served_from_any_of_its_parts_and_a_missing_part_is_named() {
+    let folder = Folder::empty();
+    let [first, second, third] = Gguf::tiny_llama().write_parts(&folder.path("parts/tiny"));
+    let relative = |name: &str, from: &str| model(name).in_folder(&folder.path(from));
+    check_tiny(&relative("parts/tiny-00001-of-00003.gguf", "").start().unwrap().client, &fixture("tiny-llama"));
+    check_tiny(&relative("tiny-00003-of-00003.gguf", "parts").start().unwrap().client, &fixture("tiny-llama"));
+
+    fs::rename(&second, folder.path("renamed.gguf")).unwrap();
+    refuses_to_start(model(&first), &["has no tiny-00002-of-00003.gguf"]);
+    refuses_to_start(model(&folder.path("renamed.gguf")), &["must end in -00002-of-00003.gguf"]);
+    fs::copy(&third, &second).unwrap();
+    refuses_to_start(model(&first), &["tiny-00002-of-00003.gguf", "must end in -00003-of-00003.gguf"]);
+    fs::rename(folder.path("renamed.gguf"), &second).unwrap();
+    alter(&third, |bytes| bytes.truncate(bytes.len() - 100));
+    refuses_to_start(model(&first), &["tiny-00003-of-00003.gguf", "truncated"]);
 }
 
 /// Some tokens' log-probabilities after one prompt.
@@ -284,8 +339,8 @@ fn a_file_that_cannot_be_served_is_refused_with_the_cause() {
     let path = gguf.write(|_| BF16);
     alter(&path, |bytes| bytes.truncate(bytes.len() - 100));
     refuses(&path, "the file is truncated");
-    alter(&path, |bytes| set_type(bytes, "token_embd.weight", 23));
-    refuses(&path, "the tensor type IQ4_XS is not supported");
+    alter(&path, |bytes| set_type(bytes, "token_embd.weight", 21));
+    refuses(&path, "the tensor type IQ3_S is not supported");
     alter(&path, |bytes| bytes.truncate(1000));
     refuses(&path, "header is damaged, truncated");
     alter(&path, |bytes| *bytes = b"version https://git-lfs.github.com/spec/v1\n".into());

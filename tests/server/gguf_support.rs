@@ -115,19 +115,8 @@ impl Gguf {
 
     /// `kind` gives each matrix's type, by its name. The tensors here become what the file holds.
     pub fn write(&mut self, kind: impl Fn(&str) -> GgmlDType) -> PathBuf {
-        let mut rounded = Vec::new();
-        for (name, tensor) in &mut self.tensors {
-            let is_exact = tensor.rank() == 1 || ["gate_inp", "conv1d", ".bias"].iter().any(|part| name.contains(part));
-            let stored = QTensor::quantize(tensor, if is_exact { GgmlDType::F32 } else { kind(name) }).unwrap();
-            *tensor = stored.dequantize(&Device::Cpu).unwrap();
-            rounded.push((name.as_str(), stored));
-        }
-        let settings: Vec<_> = self.settings.iter().map(|(&key, value)| (key, value)).collect();
-        let tensors: Vec<_> = rounded.iter().map(|(name, tensor)| (*name, tensor)).collect();
-        let path = self.folder.path("model.gguf");
-        let mut file = BufWriter::new(File::create(&path).unwrap());
-        gguf_file::write(&mut file, &settings, &tensors).unwrap();
-        file.flush().unwrap();
+        let (path, rounded) = (self.folder.path("model.gguf"), self.round(kind));
+        write_file(&path, &self.settings, &rounded);
         if !self.mxfp4.is_empty() {
             let header = gguf_file::Content::read(&mut File::open(&path).unwrap()).unwrap();
             alter(&path, |bytes| {
@@ -140,6 +129,37 @@ impl Gguf {
         }
         path
     }
+
+    /// In BF16, as llama.cpp splits a file: only the first part has the model's settings.
+    pub fn write_parts<const PARTS: usize>(&mut self, stem: &Path) -> [PathBuf; PARTS] {
+        let rounded = self.round(|_| GgmlDType::BF16);
+        fs::create_dir_all(stem.parent().unwrap()).unwrap();
+        std::array::from_fn(|part| {
+            let path = PathBuf::from(format!("{}-{:05}-of-{PARTS:05}.gguf", stem.display(), part + 1));
+            let mut settings = if part == 0 { self.settings.clone() } else { BTreeMap::new() };
+            settings.extend([("split.no", Value::U16(part as u16)), ("split.count", Value::U16(PARTS as u16))]);
+            write_file(&path, &settings, rounded.chunks(rounded.len().div_ceil(PARTS)).nth(part).unwrap());
+            path
+        })
+    }
+
+    fn round(&mut self, kind: impl Fn(&str) -> GgmlDType) -> Vec<(String, QTensor)> {
+        let round = |(name, tensor): (&String, &mut Tensor)| {
+            let is_exact = tensor.rank() == 1 || ["gate_inp", "conv1d", ".bias"].iter().any(|part| name.contains(part));
+            let stored = QTensor::quantize(tensor, if is_exact { GgmlDType::F32 } else { kind(name) }).unwrap();
+            *tensor = stored.dequantize(&Device::Cpu).unwrap();
+            (name.clone(), stored)
+        };
+        self.tensors.iter_mut().map(round).collect()
+    }
+}
+
+fn write_file(path: &Path, settings: &BTreeMap<&str, Value>, tensors: &[(String, QTensor)]) {
+    let settings: Vec<_> = settings.iter().map(|(&key, value)| (key, value)).collect();
+    let tensors: Vec<_> = tensors.iter().map(|(name, tensor)| (name.as_str(), tensor)).collect();
+    let mut file = BufWriter::new(File::create(path).unwrap());
+    gguf_file::write(&mut file, &settings, &tensors).unwrap();
+    file.flush().unwrap();
 }
 
 pub fn alter(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {

@@ -15,7 +15,7 @@ use standfast_loadtest::{Launch, Server, wait_for};
 use self::mock::{Fault, Hub, TOKEN, sha256};
 use crate::checkpoints::Folder;
 use crate::embeddings::check_vectors;
-use crate::gguf_support::Gguf;
+use crate::gguf_support::{Gguf, alter, set_type};
 use crate::operator::{command, fails};
 use crate::support::*;
 
@@ -281,6 +281,66 @@ fn a_gguf_file_is_named_after_its_repository() {
         expected
     );
     refuses_to_start(hub.launch("owner/tiny/huge.gguf"), &["has no huge.gguf"]);
+}
+
+#[test]
+fn a_tag_names_one_gguf_model_with_all_of_its_parts_also_without_the_hub() {
+    let (hub, files, mut gguf) = (Hub::start(), Folder::empty(), Gguf::tiny_llama());
+    let whole = gguf.write(|_| BF16);
+    let expected = answer_of(model(&whole));
+    fs::copy(whole, files.path("tiny-UD-Q4_K_M.gguf")).unwrap();
+    for name in ["mmproj-tiny-Q4_K_M.gguf", "tiny-Q4_K_M.md", "one-Q8_0.gguf", "other-Q8_0.gguf"] {
+        files.write(name, "not the model");
+    }
+    let [_, second] = gguf.write_parts(&files.path("Q4_K_M/tiny-Q4_K_M"));
+    hub.push("main", MAIN, &files);
+    let (tagged, failing) = ("owner/tiny:Q4_K_M", format!("{}/fail403", hub.url));
+
+    assert_eq!(answer_of(hub.launch("owner/tiny:UD-Q4_K_M")), expected);
+    refuses_to_start(hub.launch(tagged).env("HF_HUB_OFFLINE", "1"), &["HF_HUB_OFFLINE", "there are UD-Q4_K_M"]);
+    refuses_to_start(hub.launch(tagged).env("HF_ENDPOINT", &failing), &["cannot list its files"]);
+    refuses_to_start(hub.launch("owner/tiny:Q4_K"), &["tag Q4_K; there are Q4_K_M, Q8_0, UD-Q4_K_M"]);
+    refuses_to_start(hub.launch("owner/tiny:Q8_0"), &["several", "one-Q8_0.gguf, other-Q8_0.gguf"]);
+    refuses_to_start(hub.launch("owner/tiny@v9:Q4_K_M"), &["revision `v9`"]);
+
+    fs::rename(&second, files.path("aside")).unwrap();
+    refuses_to_start(hub.launch(tagged), &["has no Q4_K_M/tiny-Q4_K_M-00002-of-00002.gguf"]);
+    fs::rename(files.path("aside"), &second).unwrap();
+    hub.push("main", SECOND, &files);
+    let server = hub.launch("owner/tiny@main:q4_k_m").start().unwrap();
+    assert_eq!(greeting(&server), expected);
+    assert_eq!(answer_of(hub.launch(tagged).env("HF_HUB_OFFLINE", "1")), expected);
+    assert_eq!(answer_of(hub.launch(tagged).env("HF_ENDPOINT", &failing)), expected);
+    assert_eq!(answer_of(hub.launch("owner/tiny/Q4_K_M/tiny-Q4_K_M-00001-of-00002.gguf")), expected);
+
+    let instance = || server.status().unwrap().models[0].instance_id;
+    let before = instance();
+    command(&server, &["reload"]);
+    assert_eq!(instance(), before);
+    alter(&second, |bytes| bytes.push(0));
+    hub.push("main", THIRD, &files);
+    command(&server, &["reload"]);
+    assert_ne!(instance(), before);
+}
+
+#[test]
+fn a_gguf_files_header_is_checked_before_the_rest_is_downloaded() {
+    const BYTES: usize = 36 << 20;
+    let (hub, files) = (Hub::start(), Folder::empty());
+    let (whole, path) = (fs::read(Gguf::tiny_llama().write(|_| BF16)).unwrap(), files.path("tiny.gguf"));
+    let padded = [&whole[..], &vec![0; BYTES - whole.len()]].concat();
+    fs::write(&path, &padded).unwrap();
+    alter(&path, |bytes| set_type(bytes, "token_embd.weight", 21));
+    hub.push("main", MAIN, &files);
+    refuses_to_start(hub.launch("owner/tiny/tiny.gguf"), &["tiny.gguf", "IQ3_S is not supported"]);
+    let [blob] = &Vec::from_iter(fs::read_dir(hub.cached("blobs")).unwrap().map(Result::unwrap))[..] else { panic!() };
+    assert!(blob.metadata().unwrap().len() < BYTES as u64);
+
+    fs::write(&path, padded).unwrap();
+    hub.push("main", SECOND, &files);
+    hub.state().starts.clear();
+    hub.launch("owner/tiny/tiny.gguf").start().unwrap();
+    assert!(matches!(hub.state().starts[..], [0, rest] if rest >= 32 << 20));
 }
 
 #[test]

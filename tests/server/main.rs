@@ -44,6 +44,7 @@ mod mps;
 mod open_ports;
 mod operator;
 mod poison_requests;
+mod quantized;
 mod quotas;
 mod recovery;
 mod reference;

@@ -31,7 +31,7 @@ pub struct Integers {
 
 #[derive(Clone, Copy)]
 pub enum Packing {
-    /// A row's integers follow each other, from the lowest bits on.
+    /// A row's integers follow each other, from the lowest bits on. An I8 holds only one.
     Columns,
     /// A word of 32 bits has those of neighbouring rows.
     Rows,
@@ -71,9 +71,11 @@ impl Integers {
     pub fn fits(&self, [rows, columns]: [usize; 2], bits: usize) -> bool {
         let Tensor { dtype, shape, .. } = &self.tensor;
         let packed = |count: usize| count.div_ceil(dtype.bitsize() / bits);
-        match self.packing {
-            Packing::Columns => dtype.bitsize() >= 8 && *shape == [rows, packed(columns)],
-            Packing::Rows | Packing::AwqRows => *dtype == Dtype::I32 && *shape == [packed(rows), columns],
+        match (self.packing, dtype) {
+            (Packing::Columns, Dtype::I8 | Dtype::F8_E4M3) => *shape == [rows, columns],
+            (Packing::Columns, Dtype::U8 | Dtype::I32) => *shape == [rows, packed(columns)],
+            (Packing::Rows | Packing::AwqRows, Dtype::I32) => *shape == [packed(rows), columns],
+            _ => false,
         }
     }
 
@@ -91,9 +93,10 @@ impl Integers {
         } else {
             let mut bytes = vec![0u8; self.tensor.shape[1] * self.tensor.dtype.bitsize() / 8];
             self.tensor.read(row * bytes.len(), &mut bytes)?;
-            match bits {
-                8 => out.copy_from_slice(&bytes[..out.len()]),
-                _ => out.iter_mut().enumerate().for_each(|(at, out)| *out = bytes[at / 2] >> (at % 2 * 4)),
+            if bits == 8 || self.tensor.dtype == Dtype::I8 {
+                out.copy_from_slice(&bytes[..out.len()]);
+            } else {
+                out.iter_mut().enumerate().for_each(|(at, out)| *out = bytes[at / 2] >> (at % 2 * 4));
             }
         }
         out.iter_mut().for_each(|integer| *integer = integer.wrapping_add(self.addend) & mask);

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use serde_json::json;
 use sha2::{Digest, Sha256};
 use standfast_loadtest::Launch;
 use tempfile::TempDir;
@@ -96,6 +97,17 @@ pub fn sha256(contents: &[u8]) -> String {
     hex::encode(Sha256::digest(contents))
 }
 
+fn names_in(folder: &Path) -> Vec<String> {
+    let names = |entry: fs::DirEntry| {
+        let name = entry.file_name().into_string().unwrap();
+        match entry.path().is_dir() {
+            true => names_in(&entry.path()).iter().map(|inner| format!("{name}/{inner}")).collect(),
+            false => vec![name],
+        }
+    };
+    fs::read_dir(folder).unwrap().map(Result::unwrap).flat_map(names).collect()
+}
+
 struct Reply {
     status: u16,
     /// Each ends its line.
@@ -134,7 +146,7 @@ impl State {
         if let Some(rest) = path.strip_prefix("/fail") {
             return bare(rest[..3].parse().unwrap(), String::new());
         }
-        let places = ["/owner/tiny/resolve/", "/api/resolve-cache/models/owner/tiny/", "/storage/"];
+        let places = ["/owner/tiny/resolve/", "/api/resolve-cache/models/owner/tiny/", "/storage/", "/api/models/owner/tiny/revision/"];
         let Some((place, rest)) = places.into_iter().find_map(|place| Some((place, path.strip_prefix(place)?))) else {
             return error(404, "RepoNotFound");
         };
@@ -151,8 +163,13 @@ impl State {
                 return bare(429, format!("{header}\r\n"));
             }
         }
-        let (revision, name) = rest.split_once('/').unwrap();
+        let (revision, name) = rest.split_once('/').unwrap_or((rest, ""));
         let Some((commit, folder)) = self.revisions.get(revision) else { return error(404, "RevisionNotFound") };
+        if place == places[3] {
+            let siblings: Vec<_> = names_in(folder).iter().map(|name| json!({"rfilename": name})).collect();
+            let body = json!({"id": "owner/tiny", "sha": commit, "siblings": siblings}).to_string().into();
+            return Reply { body, ..bare(200, String::new()) };
+        }
         let about = format!("X-Repo-Commit: {commit}\r\n");
         let Ok(body) = fs::read(folder.join(name)) else {
             return bare(404, about + "X-Error-Code: EntryNotFound\r\n");
