@@ -17,6 +17,8 @@ mod loader;
 mod packed_weights;
 mod self_test;
 mod synthetic;
+#[cfg(test)]
+mod tests;
 mod tokenizer_files;
 mod version;
 mod weight_cache;

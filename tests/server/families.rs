@@ -29,9 +29,14 @@ const FAMILIES: [&str; 13] = [
 const VARIED: usize = 2;
 const TOLERANCE: f64 = 0.05;
 
+/// Among the fixtures. The quantized ones go through the same checks.
+fn place(name: &str) -> String {
+    format!("{}/{name}", if FAMILIES.contains(&name) { "families" } else { "quantized" })
+}
+
 /// A whole checkpoint: the fixtures share one tokenizer.
 pub fn folder(name: &str) -> Folder {
-    let folder = Folder::copy_of(&format!("families/{name}"));
+    let folder = Folder::copy_of(&place(name));
     for file in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
         fs::copy(fixture("tiny-llama").join(file), folder.path(file)).unwrap();
     }
@@ -53,7 +58,7 @@ pub fn serve_all(launch: Launch, names: &[&str], settings: &str, limits: &str) -
 }
 
 pub fn expected(name: &str) -> Value {
-    read_json(fixture(&format!("families/{name}/expected.json")))
+    read_json(fixture(&place(name)).join("expected.json"))
 }
 
 fn list(value: &Value) -> Vec<Value> {

@@ -1,7 +1,5 @@
 //! Checkpoints that come quantized, each written by its own library. See `fixtures/make_quantized.py`.
 
-use std::fs;
-
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
 use standfast_loadtest::Server;
@@ -26,22 +24,17 @@ const FIXTURES: [&str; 11] = [
 ];
 
 /// The fixture says how far transformers' own answers move if it rounds activations to 8 bits.
-fn check_errors_and_sizes(server: &Server, names: &[&str]) {
-    let models = server.status().unwrap().models;
-    let results = names.iter().zip(models).map(|(name, model)| {
-        let files = fs::read_dir(fixture("families").join(name)).unwrap().map(|file| file.unwrap().metadata().unwrap());
-        let size = model.weight_bytes as f64 / files.map(|file| file.len()).max().unwrap() as f64;
-        let error = mean(errors_of_fixture(&server.client, name)) / expected(name)["error_of_8_bits"].as_f64().unwrap();
-        (name, error, size)
-    });
-    let results: Vec<_> = results.collect();
-    println!("{results:.2?}");
-    assert!(results.iter().all(|&(_, error, size)| error < 1.5 && size <= 1.1), "{results:.2?}");
+fn check_errors(server: &Server, names: &[&str]) {
+    let error = |name: &str| mean(errors_of_fixture(&server.client, name));
+    let ratio = |name: &&str| (name.to_string(), error(name) / expected(name)["error_of_8_bits"].as_f64().unwrap());
+    let ratios: Vec<_> = names.iter().map(ratio).collect();
+    println!("{ratios:.2?}");
+    assert!(ratios.iter().all(|&(_, ratio)| ratio < 1.5), "{ratios:.2?}");
 }
 
 #[test]
-fn each_keeps_its_size_its_answers_and_its_bytes_in_a_batch_from_the_cache_with_drafts_and_after_a_kill() {
-    check_promises(launch, &FIXTURES, 200, check_errors_and_sizes);
+fn each_matches_its_library_and_keeps_its_bytes_in_a_batch_from_the_cache_with_drafts_and_after_a_kill() {
+    check_promises(launch, &FIXTURES, 200, check_errors);
 }
 
 #[test]

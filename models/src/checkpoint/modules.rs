@@ -157,7 +157,7 @@ fn unfit(tensor: &Tensor) -> String {
 
 fn matrix_shape(tensor: &Tensor, dtypes: &[Dtype]) -> Result<[usize; 2]> {
     match tensor.shape[..] {
-        [rows @ 1.., columns @ 1..] if dtypes.contains(&tensor.dtype) => Ok([rows, columns]),
+        [rows, columns] if rows > 0 && columns > 0 && dtypes.contains(&tensor.dtype) => Ok([rows, columns]),
         _ => bail!("{} is {} with the shape {:?}, which is not supported", tensor.name, tensor.dtype, tensor.shape),
     }
 }

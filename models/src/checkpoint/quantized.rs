@@ -89,7 +89,10 @@ impl Integers {
         if let Some(place) = place {
             let mut words = vec![0u32; out.len()];
             self.tensor.read(row / in_word * words.len(), &mut words)?;
-            out.iter_mut().zip(words).for_each(|(out, word)| *out = (word >> (place * bits)) as u8);
+            // GPTQModel subtracts from the whole word, so a zero point of 0 has borrowed from its neighbour.
+            let addends = u32::MAX / u32::from(mask) * u32::from(self.addend);
+            let integer = |word: u32| (word.wrapping_add(addends) >> (place * bits)) as u8 & mask;
+            out.iter_mut().zip(words).for_each(|(out, word)| *out = integer(word));
         } else {
             let mut bytes = vec![0u8; self.tensor.shape[1] * self.tensor.dtype.bitsize() / 8];
             self.tensor.read(row * bytes.len(), &mut bytes)?;
@@ -98,8 +101,8 @@ impl Integers {
             } else {
                 out.iter_mut().enumerate().for_each(|(at, out)| *out = bytes[at / 2] >> (at % 2 * 4));
             }
+            out.iter_mut().for_each(|integer| *integer = integer.wrapping_add(self.addend) & mask);
         }
-        out.iter_mut().for_each(|integer| *integer = integer.wrapping_add(self.addend) & mask);
         Ok(())
     }
 }
