@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use super::disjoint::Disjoint;
 use super::quant_codes::QUADS;
 use super::rows::{Rows, Run, STRIP_ROWS};
-use super::simd::Simd;
+use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
 use crate::BLOCK;
 
@@ -51,7 +51,7 @@ impl InputBlock {
 
     /// Values that are no numbers give a scale that is none.
     #[inline(always)]
-    fn of(values: &[f32; BLOCK], Rounding { bias, has_halves, is_coarse }: Rounding) -> Self {
+    fn of<S: Simd>(simd: S, values: &[f32; BLOCK], Rounding { bias, has_halves, is_coarse }: Rounding) -> Self {
         const FRACTION: u32 = (1 << 23) - 1;
         let mut largest = 0;
         for value in values {
@@ -62,14 +62,10 @@ impl InputBlock {
             scale = f32::from_bits((scale.to_bits() + FRACTION) & !FRACTION).max(f32::MIN_POSITIVE);
         }
         let factor = if scale.is_normal() { 1.0 / scale } else { 0.0 };
-        let (mut bytes, mut sums) = ([0i8; BLOCK], [0; 2]);
-        for (byte, value) in bytes.iter_mut().zip(values) {
-            *byte = (value * factor + ROUNDER).to_bits() as i8;
-        }
-        for (sum, half) in sums.iter_mut().zip(bytes.as_chunks::<{ BLOCK / 2 }>().0) {
-            for &byte in half {
-                *sum += i32::from(byte);
-            }
+        let (mut bytes, mut sums) = ([[0; LANES]; 2], [0; 2]);
+        for ((bytes, sum), half) in bytes.iter_mut().zip(&mut sums).zip(values.as_chunks().0) {
+            let rounded = simd.add(simd.mul(simd.load(half), simd.splat(factor)), simd.splat(ROUNDER));
+            (*bytes, *sum) = simd.low_bytes(rounded);
         }
         let (sum, rounder) = (sums[0] + sums[1], if is_coarse { ROUNDER * scale } else { ROUNDER });
         let start = |sum: i32| rounder.to_bits().cast_signed().wrapping_sub(bias * sum);
@@ -108,11 +104,10 @@ impl QuantInputs {
             from.count() >= SHARED_ROWS_MIN,
             #[inline(always)]
             |row, index| {
-                let mut values = from.row(row).as_chunks().0[index];
-                if (index + 1) * BLOCK > in_features {
-                    values[in_features % BLOCK..].fill(0.0);
-                }
-                InputBlock::of(&values, rounding)
+                let values = &from.row(row).as_chunks().0[index];
+                let values =
+                    if (index + 1) * BLOCK > in_features { &padded(&values[..in_features % BLOCK]) } else { values };
+                InputBlock::of(simd, values, rounding)
             },
         );
     }
@@ -175,16 +170,27 @@ impl QuantInputs {
     }
 }
 
+#[cold]
+#[inline(never)]
+fn padded(values: &[f32]) -> [f32; BLOCK] {
+    std::array::from_fn(|step| values.get(step).copied().unwrap_or(0.0))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::cpu::simd::Portable;
 
     #[test]
     fn activations_that_are_no_numbers_stay_none() {
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
             for is_coarse in [false, true] {
                 let values = std::array::from_fn(|step| if step == 5 { bad } else { 1.0 });
-                assert!(!InputBlock::of(&values, Rounding { bias: 8, has_halves: false, is_coarse }).scale.is_finite());
+                assert!(
+                    !InputBlock::of(Portable::<false>, &values, Rounding { bias: 8, has_halves: false, is_coarse })
+                        .scale
+                        .is_finite()
+                );
             }
         }
     }

@@ -36,7 +36,6 @@ struct Operands<'a> {
     scales: &'a SlabScales,
     inputs: &'a [InputBlock],
     table: &'a Line,
-    ahead_bytes: usize,
 }
 
 impl<S: Simd> QuantMatmul<S> {
@@ -66,16 +65,15 @@ impl<S: Simd> QuantMatmul<S> {
     pub fn multiply(&self, group: &[Line], inputs: &[InputBlock], sums: &mut [[Lanes; 2]]) {
         let Self { simd, layout, table, kernel, .. } = self;
         let (simd, rows, mut scales) = (*simd, sums.len(), SlabScales::ZERO);
-        let ahead_bytes = AHEAD_BYTES;
         simd.enter(
             #[inline(always)]
             || {
                 for index in 0..layout.slab_count {
                     let slab = layout.slab(group, index);
                     let inputs = &inputs[index * SLAB_BLOCKS * rows..][..slab.shape.blocks * rows];
-                    fetch(simd, slab.header, ahead_bytes);
+                    fetch(simd, slab.header);
                     scales.read(simd, &layout.encoding, &slab);
-                    kernel(simd, &Operands { codes: slab.codes, scales: &scales, inputs, table, ahead_bytes }, sums);
+                    kernel(simd, &Operands { codes: slab.codes, scales: &scales, inputs, table }, sums);
                     if layout.encoding.offset != Offset::None {
                         subtract_minimums(simd, &scales.minimums[..slab.shape.blocks], inputs, sums);
                     }
@@ -92,20 +90,18 @@ const fn is_coarse(bits: usize) -> bool {
 
 fn multiply_slab<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool>(
     simd: S,
-    &Operands { codes, scales, inputs, table, ahead_bytes }: &Operands<'_>,
+    operands: &Operands<'_>,
     sums: &mut [[Lanes; 2]],
 ) {
-    let blocks = codes.as_chunks::<BITS>().0.as_chunks::<2>().0;
-    let blocks = blocks.iter().zip(scales.scales.chunks_exact(1 + usize::from(HALVES)));
     // One row's sums stay in registers.
     if let [sums] = sums {
         return simd.enter(
             #[inline(always)]
             || {
                 let mut totals = [*sums];
-                for ((panels, scales), input) in blocks.zip(inputs) {
-                    let weights = unpack::<S, BITS, TABLE>(simd, panels, table, ahead_bytes);
-                    add::<S, BITS, TABLE, HALVES, 1>(simd, &weights, scales, from_ref(input), &mut totals);
+                for (block, input) in operands.inputs.iter().enumerate() {
+                    let weights = open::<S, BITS, TABLE, HALVES>(simd, operands, block);
+                    add::<S, BITS, TABLE, HALVES, 1>(simd, &weights, from_ref(input), &mut totals);
                 }
                 *sums = totals[0];
             },
@@ -114,42 +110,50 @@ fn multiply_slab<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bo
     simd.enter(
         #[inline(always)]
         || {
-            for ((panels, scales), inputs) in blocks.zip(inputs.chunks_exact(sums.len())) {
-                let weights = unpack::<S, BITS, TABLE>(simd, panels, table, ahead_bytes);
-                let ((fours, rest), (four_sums, rest_sums)) = (inputs.as_chunks::<4>(), sums.as_chunks_mut::<4>());
-                for (inputs, sums) in fours.iter().zip(four_sums) {
-                    add::<S, BITS, TABLE, HALVES, 4>(simd, &weights, scales, inputs, sums);
+            let (rows, (four_sums, rest_sums)) = (sums.len(), sums.as_chunks_mut::<4>());
+            for block in 0..operands.codes.len() / (2 * BITS) {
+                let weights = open::<S, BITS, TABLE, HALVES>(simd, operands, block);
+                let (fours, rest) = operands.inputs[block * rows..][..rows].as_chunks::<4>();
+                for (inputs, sums) in fours.iter().zip(&mut *four_sums) {
+                    add::<S, BITS, TABLE, HALVES, 4>(simd, &weights, inputs, sums);
                 }
-                for (input, sums) in rest.iter().zip(rest_sums) {
-                    add::<S, BITS, TABLE, HALVES, 1>(simd, &weights, scales, from_ref(input), from_mut(sums));
+                for (input, sums) in rest.iter().zip(&mut *rest_sums) {
+                    add::<S, BITS, TABLE, HALVES, 1>(simd, &weights, from_ref(input), from_mut(sums));
                 }
             }
         },
     );
 }
 
-/// A block's weights as bytes, by panel and by quad. It fetches as many lines from further on.
-#[inline(always)]
-fn unpack<S: Simd, const BITS: usize, const TABLE: bool>(
-    simd: S,
-    panels: &[[Line; BITS]; 2],
-    table: &Line,
-    ahead_bytes: usize,
-) -> [[S::Bytes; QUADS]; 2] {
-    [
-        unpack_panel::<S, BITS, TABLE>(simd, &panels[0], table, ahead_bytes),
-        unpack_panel::<S, BITS, TABLE>(simd, &panels[1], table, ahead_bytes),
-    ]
+/// One block of both panels.
+struct Weights<S: Simd> {
+    /// By panel and by quad.
+    bytes: [[S::Bytes; QUADS]; 2],
+    /// By half and by panel.
+    scales: [[S::Vector; 2]; 2],
 }
 
 #[inline(always)]
-fn unpack_panel<S: Simd, const BITS: usize, const TABLE: bool>(
+fn open<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool>(
+    simd: S,
+    &Operands { codes, scales, table, .. }: &Operands<'_>,
+    block: usize,
+) -> Weights<S> {
+    let [first, second] = &codes.as_chunks::<BITS>().0.as_chunks().0[block];
+    let bytes = [unpack::<S, BITS, TABLE>(simd, first, table), unpack::<S, BITS, TABLE>(simd, second, table)];
+    let [first, second] = if HALVES { [2 * block, 2 * block + 1] } else { [block; 2] };
+    let (first, second) = (&scales.scales[first], &scales.scales[second]);
+    let scales = [[simd.load(&first[0]), simd.load(&first[1])], [simd.load(&second[0]), simd.load(&second[1])]];
+    Weights { bytes, scales }
+}
+
+#[inline(always)]
+fn unpack<S: Simd, const BITS: usize, const TABLE: bool>(
     simd: S,
     panel: &[Line; BITS],
     table: &Line,
-    ahead_bytes: usize,
 ) -> [S::Bytes; QUADS] {
-    fetch(simd, panel, ahead_bytes);
+    fetch(simd, panel);
     let mut quads = quant_codes::unpack(simd, panel);
     for quad in &mut quads {
         if TABLE {
@@ -161,26 +165,26 @@ fn unpack_panel<S: Simd, const BITS: usize, const TABLE: bool>(
     quads
 }
 
+/// As many lines as are read, from further on.
 #[inline(always)]
-fn fetch<S: Simd>(simd: S, lines: &[Line], ahead_bytes: usize) {
+fn fetch<S: Simd>(simd: S, lines: &[Line]) {
     for line in lines {
-        simd.prefetch_near(std::ptr::from_ref(line).wrapping_byte_add(ahead_bytes).cast());
+        simd.prefetch_near(std::ptr::from_ref(line).wrapping_byte_add(AHEAD_BYTES).cast());
     }
 }
 
 #[inline(always)]
 fn add<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool, const ROWS: usize>(
     simd: S,
-    weights: &[[S::Bytes; QUADS]; 2],
-    scales: &[[Lanes; 2]],
+    Weights { bytes, scales }: &Weights<S>,
     inputs: &[InputBlock; ROWS],
     sums: &mut [[Lanes; 2]; ROWS],
 ) {
     if HALVES {
-        add_part::<S, BITS, TABLE, ROWS>(simd, weights, 0..QUADS / 2, &scales[0], inputs, sums);
-        add_part::<S, BITS, TABLE, ROWS>(simd, weights, QUADS / 2..QUADS, &scales[1], inputs, sums);
+        add_part::<S, BITS, TABLE, ROWS>(simd, bytes, 0..QUADS / 2, scales[0], inputs, sums);
+        add_part::<S, BITS, TABLE, ROWS>(simd, bytes, QUADS / 2..QUADS, scales[1], inputs, sums);
     } else {
-        add_part::<S, BITS, TABLE, ROWS>(simd, weights, 0..QUADS, &scales[0], inputs, sums);
+        add_part::<S, BITS, TABLE, ROWS>(simd, bytes, 0..QUADS, scales[0], inputs, sums);
     }
 }
 
@@ -189,7 +193,7 @@ fn add_part<S: Simd, const BITS: usize, const TABLE: bool, const ROWS: usize>(
     simd: S,
     weights: &[[S::Bytes; QUADS]; 2],
     quads: Range<usize>,
-    scales: &[Lanes; 2],
+    scales: [S::Vector; 2],
     inputs: &[InputBlock; ROWS],
     sums: &mut [[Lanes; 2]; ROWS],
 ) {
@@ -202,8 +206,8 @@ fn add_part<S: Simd, const BITS: usize, const TABLE: bool, const ROWS: usize>(
         for panel in 0..2 {
             let (input_scale, sum) = (simd.splat(inputs[row].scale), &mut sums[row][panel]);
             let (rounder, scale) = match const { is_coarse(BITS) } {
-                true => (input_scale, simd.load(&scales[panel])),
-                false => (simd.splat(ROUNDER), simd.mul(simd.load(&scales[panel]), input_scale)),
+                true => (input_scale, scales[panel]),
+                false => (simd.splat(ROUNDER), simd.mul(scales[panel], input_scale)),
             };
             *sum = simd.store(simd.mul_add(simd.sub(dots[row][panel], rounder), scale, simd.load(sum)));
         }

@@ -133,6 +133,17 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn low_bytes(self, vector: Self::Vector) -> ([i8; LANES], i32) {
+        let [low, high] = both!(i => _mm256_and_si256(_mm256_castps_si256(vector[i]), _mm256_set1_epi32(0xff)));
+        // SAFETY: as in `both`.
+        with_sum(unsafe {
+            // Packing works within each half of a register.
+            let words = _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high));
+            _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256::<1>(words))
+        })
+    }
+
+    #[inline(always)]
     fn load_bytes(self, line: &Line) -> Self::Bytes {
         let halves: &[__m256i; 2] = cast_ref(line);
         // SAFETY: the pointers come from references.
@@ -210,4 +221,12 @@ impl Simd for Avx2 {
         // SAFETY: a prefetch never faults, and every x86-64 processor has it.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
     }
+}
+
+#[inline(always)]
+pub fn with_sum(bytes: __m128i) -> ([i8; LANES], i32) {
+    // SAFETY: these intrinsics touch no memory, and every x86-64 processor has them.
+    let biased = unsafe { _mm_sad_epu8(_mm_xor_si128(bytes, _mm_set1_epi8(i8::MIN)), _mm_setzero_si128()) };
+    let [low, _, high, _]: [i32; 4] = cast(biased);
+    (cast(bytes), low + high - 128 * LANES as i32)
 }

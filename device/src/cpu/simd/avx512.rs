@@ -1,9 +1,11 @@
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::ops::Range;
 
 use bytemuck::cast;
 
+use super::avx2::with_sum;
 use super::{LANES, Lanes, Line, Simd};
 use crate::cpu::quant_codes::QUADS;
 use crate::cpu::quant_inputs::InputBlock;
@@ -85,6 +87,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             _mm512_dpbf16_ps(sums, transmute::<Line, __m512bh>(*line), pairs)
         };
         widen_i8(values: &[i8; LANES]) -> __m512 = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values)));
+        low_bytes(vector: __m512) -> ([i8; LANES], i32) = with_sum(_mm512_cvtepi32_epi8(_mm512_castps_si512(vector)));
         store_bytes(bytes: __m512i) -> Line = transmute::<__m512i, Line>(bytes);
         splat_byte(byte: u8) -> __m512i = _mm512_set1_epi8(byte.cast_signed());
         field(bytes: __m512i, shift: u32, mask: u8) -> __m512i = _mm512_and_si512(
@@ -123,6 +126,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
                     for panel in 0..2 {
                         sums[row][panel] = _mm512_dpbusd_epi32(sums[row][panel], weights[panel][quad], inputs);
                     }
+                    keep_order(&mut sums[row]);
                 }
             }
             for row in 0..ROWS {
@@ -130,5 +134,15 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
             }
             dots
         }
+    }
+}
+
+/// Left to itself, the compiler loads all inputs first and finishes one sum after another, which spills the weights.
+#[target_feature(enable = "avx512f")]
+#[inline]
+fn keep_order([first, second]: &mut [__m512i; 2]) {
+    // SAFETY: there is no instruction.
+    unsafe {
+        asm!("/* {} {} */", inout(zmm_reg) * first, inout(zmm_reg) * second, options(nomem, nostack, preserves_flags))
     }
 }

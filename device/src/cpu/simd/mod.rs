@@ -73,6 +73,8 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn widen_f16(self, values: &[u16; LANES]) -> Self::Vector;
     fn narrow_f16(self, vector: Self::Vector) -> [u16; LANES];
     fn widen_i8(self, values: &[i8; LANES]) -> Self::Vector;
+    /// Each lane's lowest eight bits, and their sum.
+    fn low_bytes(self, vector: Self::Vector) -> ([i8; LANES], i32);
     /// The first or second BF16 value of each lane's pair.
     fn widen_bf16(self, line: &Line, half: usize) -> Self::Vector;
 

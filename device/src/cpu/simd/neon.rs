@@ -144,6 +144,17 @@ impl<const DOTS: bool> Simd for Neon<DOTS> {
     }
 
     #[inline(always)]
+    fn low_bytes(self, vector: Self::Vector) -> ([i8; LANES], i32) {
+        let words = each!(i => vmovn_s32(vreinterpretq_s32_f32(vector[i])));
+        // SAFETY: as in `each`.
+        unsafe {
+            let (low, high) = (vcombine_s16(words[0], words[1]), vcombine_s16(words[2], words[3]));
+            let bytes = vcombine_s8(vmovn_s16(low), vmovn_s16(high));
+            (transmute::<int8x16_t, [i8; LANES]>(bytes), vaddlvq_s8(bytes).into())
+        }
+    }
+
+    #[inline(always)]
     fn load_bytes(self, line: &Line) -> Self::Bytes {
         each!(i => vreinterpretq_s8_u32(registers(line)[i]))
     }

@@ -100,6 +100,12 @@ impl<const LIKE_AVX512: bool> Simd for Portable<LIKE_AVX512> {
     }
 
     #[inline(always)]
+    fn low_bytes(self, vector: Self::Vector) -> ([i8; LANES], i32) {
+        let bytes = vector.map(|value| value.to_bits() as i8);
+        (bytes, bytes.iter().map(|&byte| i32::from(byte)).sum())
+    }
+
+    #[inline(always)]
     fn load_bytes(self, line: &Line) -> Self::Bytes {
         bytemuck::cast(*line)
     }
