@@ -226,7 +226,8 @@ fn a_prompt_has_the_same_bits_through_the_tall_kernels_as_a_token_at_a_time() {
     let mut rng = fastrand::Rng::with_seed(7);
     let tokens: Vec<_> = (0..280).map(|_| rng.u32(..VOCABULARY as u32)).collect();
     for format in [Format::Bf16, Format::Q8_0, Format::Q4_0] {
-        for head_dim in [64, 128, 256] {
+        // Each size of head is compiled apart, so each can be compiled wrongly.
+        for head_dim in [64, 128, 256, 32, 96, 512].into_iter().take(if format == Format::Bf16 { 6 } else { 3 }) {
             let mut gpu = cuda::open_concrete(&model(Target::Cuda, format, VOCABULARY, [45, 2, 1, head_dim]), 8);
             let alone = predict_last(&mut gpu, &tokens, 1, |extent| extent.tiles[0][1] == 0);
             let bits = format.quantized_bits().unwrap_or(16) as u32;

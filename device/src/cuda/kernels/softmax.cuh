@@ -31,6 +31,8 @@ __device__ constexpr int slice_of(int dim) { return dim < 128 ? dim : dim < 512 
 template <int DIM>
 struct Softmax {
     static constexpr int SLICE = slice_of(DIM);
+    // With heads of 32, the compiler puts the weights in the registers that `wgmma` still needs for the queries.
+    static constexpr bool HAS_WGMMA = IS_HOPPER && DIM > 32;
 
     uint4 queries[DIM / 16];
     u32 visible[2];
@@ -161,7 +163,7 @@ struct Softmax {
     template <int WARPS, typename Meanwhile>
     __device__ void score(float (&scores)[4][4], const char* keys, Meanwhile meanwhile) const {
 #ifdef DEFINE_WGMMA
-        if (WARPS == 4 && IS_HOPPER) return score_together(scores, keys, meanwhile);
+        if (WARPS == 4 && HAS_WGMMA) return score_together(scores, keys, meanwhile);
 #endif
         meanwhile(true), score_alone(scores, keys);
     }
@@ -169,7 +171,7 @@ struct Softmax {
     template <int WARPS, typename Meanwhile>
     __device__ void mix(const uint4 (&weights)[2], const char* values, u32 written, Meanwhile meanwhile) {
 #ifdef DEFINE_WGMMA
-        if (WARPS == 4 && IS_HOPPER) return mix_together(weights, values, written, meanwhile);
+        if (WARPS == 4 && HAS_WGMMA) return mix_together(weights, values, written, meanwhile);
 #endif
         meanwhile(true);
         written < PAGE_TOKENS ? mix_alone<false>(weights, values, written) : mix_alone<true>(weights, values, written);
