@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -60,6 +61,31 @@ def fixtures(setup: Setup, findings: Findings) -> None:
         if findings[name]["largest"] >= tolerance:
             wrong.append(name)
     require(not wrong, f"unlike their references: {', '.join(wrong)}")
+
+
+def families(setup: Setup, findings: Findings) -> None:
+    """Experts, windows and recurrent state, which the Llamas lack."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [
+            shutil.copytree(folder, Path(scratch, folder.name)) for folder in sorted(FIXTURES.glob("families/*"))
+        ]
+        for folder in folders:
+            for file in ["tokenizer.json", "tokenizer_config.json"]:
+                shutil.copy(FIXTURES / "tiny-llama" / file, folder)
+        # A few at a time, since each executor and each standby has a context of its own.
+        for first in range(0, len(folders), 7):
+            chosen = folders[first : first + 7]
+            models: Models = {folder.name: {"source": str(folder)} for folder in chosen}
+            with serve(setup, findings, models, ["--no-mps", "--kv-memory", "64MiB"], LIMITS) as server:
+                for folder in chosen:
+                    case = json.loads((folder / "expected.json").read_text())
+                    logprobs = score(server, folder.name, case["prompt_ids"] + [step["id"] for step in case["steps"]])
+                    expected = case["prompt_logprobs"] + [step["logprob"] for step in case["steps"]]
+                    findings[folder.name] = errors(logprobs, expected)
+    largest = {folder.name: findings[folder.name]["largest"] for folder in folders}
+    summarize(findings, *(f"{name:20} largest error {error:.4f}" for name, error in largest.items()))
+    wrong = [name for name, error in largest.items() if error >= TOLERANCE]
+    require(not wrong, f"unlike transformers: {', '.join(wrong)}")
 
 
 def wide_model(setup: Setup, findings: Findings) -> None:

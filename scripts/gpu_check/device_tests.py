@@ -11,7 +11,7 @@ from .part import Ended, Findings, Setup, Skipped, find_program, require, run, s
 # A test with any other reason to be ignored needs the software driver or several GPUs, or raises a fault.
 REASON = "needs a GPU"
 # These tests reach many kernels with few launches. Those that go a token at a time would take too long under the tools.
-SANITIZED = re.compile(r"each_\w*kernel|deep_product|is_split|encoders|its_checksum")
+SANITIZED = re.compile(r"each_\w*kernel|deep_matmul|is_split|encoders|its_checksum")
 
 
 def run_all(setup: Setup, findings: Findings) -> None:

@@ -37,7 +37,8 @@ def require_health(setup: Setup, findings: Findings) -> None:
     findings["doctor"] = doctor.lines
     if doctor.code != 0 or not doctor_says_ok(findings, "cuda:0"):
         problems = [line for line in doctor.lines if not line.startswith("ok")]
-        raise Unhealthy("\n".join(["`standfast doctor` has not found cuda:0 in order", *problems]))
+        verdict = "ran out of time" if doctor.code is None else "has not found cuda:0 in order"
+        raise Unhealthy("\n".join([f"`standfast doctor` {verdict}", *problems]))
 
 
 def doctor_says_ok(findings: Findings, subject: str) -> bool:

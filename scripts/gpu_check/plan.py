@@ -15,6 +15,7 @@ CALLS: dict[str, list[Stage]] = {
         [
             Part("machine", machine.examine, 120),
             Part("reference answers", answers.fixtures, 150),
+            Part("model families", answers.families, 150),
             Part("a model of 8B width", answers.wide_model, 200),
             Part("same bits in any batch", answers.same_bits, 150),
             Part("device tests", device_tests.run_all, 150),

@@ -81,6 +81,13 @@ mod tests {
     }
 
     #[test]
+    fn real_logs_of_killed_and_terminated_clients_show_no_fault() {
+        let killed = include_str!("../../../../tests/fixtures/mps/busy-client-killed.txt");
+        let terminated = include_str!("../../../../tests/fixtures/mps/client-terminated.txt");
+        assert_eq!([findings(&[killed]), findings(&[terminated])], [(false, None); 2]);
+    }
+
+    #[test]
     fn a_server_that_could_not_start_is_no_fault() {
         assert_eq!(findings(&["Server encountered a fatal exception. Shutting down"]), (false, None));
     }
