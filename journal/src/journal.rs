@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// "stndfst" and the format's version.
-const FORMAT: u64 = u64::from_le_bytes(*b"stndfst8");
+const FORMAT: u64 = u64::from_le_bytes(*b"stndfst9");
 /// A value that damage is unlikely to write.
 const SHUT: u64 = u64::from_le_bytes(*b"shutshut");
 

@@ -119,6 +119,10 @@ impl Writer<'_> {
     pub fn publish(&mut self, page: u32, prefix: PrefixHash) {
         let record = &self.journal.page_records()[page as usize];
         if prefix != PrefixHash::NONE {
+            let end = &self.journal.header().published_end;
+            if end.load(Relaxed) <= page.into() {
+                self.journal.set(end, u64::from(page) + 1);
+            }
             self.journal.set(&record.version, record.version.load(Relaxed).wrapping_add(1));
         }
         record.prefix.iter().zip(prefix.0).for_each(|(cell, word)| self.journal.set(cell, word));
@@ -135,7 +139,9 @@ impl Writer<'_> {
         let entry = |(page, record): (u32, &PageRecord)| {
             Some(((record.request_number.load(Relaxed), Reverse(record.index.load(Relaxed))), (page, record.prefix()?)))
         };
-        let mut entries: Vec<_> = (0..).zip(self.journal.page_records()).filter_map(entry).collect();
+        let records =
+            self.journal.page_records().iter().take(self.journal.header().published_end.load(Relaxed) as usize);
+        let mut entries: Vec<_> = (0..).zip(records).filter_map(entry).collect();
         entries.sort_unstable_by_key(|&(age, _)| age);
         entries.into_iter().map(|(_, entry)| entry).collect()
     }

@@ -34,6 +34,8 @@ pub struct Header {
     pub takeovers: AtomicU64,
     pub kv_invalidations_acked: AtomicU64,
     pub extent_applied: AtomicU64,
+    /// No page from this one on has ever had a prefix, so a takeover need not read their records.
+    pub published_end: AtomicU64,
     pub counters: Counters,
 }
 

@@ -1,11 +1,14 @@
 //! Who holds each KV page, and the prefix cache: the full pages, by the tokens that they hold.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 
 use standfast_journal::PrefixHash;
 
 /// A page that nobody holds is free, idle or withheld.
 pub struct KvPagePool {
+    /// As far as any has been used. The later ones are free without being listed, so a large pool is no slower to take
+    /// over than a small one.
     pages: Vec<Page>,
     /// Only pages below this number have memory.
     extent: u32,
@@ -34,7 +37,8 @@ impl KvPagePool {
     /// The `published` pages are idle, as if they had been released in this order. It is part of every takeover's
     /// pause, so the sets are built whole.
     pub fn new(count: usize, idle_max: usize, published: &[(u32, PrefixHash)]) -> Self {
-        let (mut pages, mut cache) = (vec![Page::default(); count], HashMap::with_capacity(published.len()));
+        let used = published.iter().map(|&(page, _)| page + 1).max().unwrap_or(0);
+        let (mut pages, mut cache) = (vec![Page::default(); used as usize], HashMap::with_capacity(published.len()));
         for (release, &(page, prefix)) in (1..).zip(published) {
             pages[page as usize].prefix = Some(prefix);
             if idle_max > 0 {
@@ -46,7 +50,7 @@ impl KvPagePool {
         let idle = published.iter().map(|&(page, _)| (released_at(page), page)).filter(|&(release, _)| release > 0);
         Self {
             extent: count as u32,
-            free: (0..count as u32).filter(|&page| released_at(page) == 0).collect(),
+            free: (0..used).filter(|&page| released_at(page) == 0).collect(),
             idle: idle.collect(),
             idle_max,
             withheld: Vec::new(),
@@ -59,7 +63,7 @@ impl KvPagePool {
 
     /// How many can be taken.
     pub fn available(&self) -> usize {
-        self.free.len() + self.idle.len()
+        self.free.len() + self.unused().len() + self.idle.len()
     }
 
     pub fn idle(&self) -> usize {
@@ -71,13 +75,14 @@ impl KvPagePool {
     }
 
     pub fn holders(&self, page: u32) -> usize {
-        self.pages[page as usize].holders
+        self.pages.get(page as usize).map_or(0, |page| page.holders)
     }
 
     /// A page to write.
     pub fn take(&mut self) -> u32 {
         let oldest = self.idle.values().next().copied();
-        let page = oldest.filter(|_| self.idle.len() >= self.idle_max).or(self.free.first().copied()).or(oldest);
+        let free = self.free.first().copied().or(self.unused().next());
+        let page = oldest.filter(|_| self.idle.len() >= self.idle_max).or(free).or(oldest);
         let page = page.expect("the caller has counted the available pages");
         self.hold(page);
         self.forget(page);
@@ -86,6 +91,7 @@ impl KvPagePool {
 
     /// Fails if the page is withheld, or if its holder may write it.
     pub fn hold(&mut self, page: u32) -> bool {
+        self.list_through(page);
         let Page { holders, prefix, .. } = self.pages[page as usize];
         let can_hold = if holders > 0 { prefix.is_some() } else { self.unlist(page) };
         self.pages[page as usize].holders += usize::from(can_hold);
@@ -149,6 +155,7 @@ impl KvPagePool {
 
     /// Does nothing to a page that is held.
     pub fn withhold(&mut self, page: u32) {
+        self.list_through(page);
         if page >= self.extent {
             self.withheld_beyond.insert(page);
         } else if self.unlist(page) {
@@ -165,11 +172,12 @@ impl KvPagePool {
     /// Call it while no page from `extent` on is held.
     pub fn resize(&mut self, extent: u32) {
         self.withheld_beyond.extend(self.withheld.extract_if(.., |&mut page| page >= extent));
-        for page in extent..self.extent {
+        let listed = self.pages.len() as u32;
+        for page in extent..self.extent.min(listed) {
             self.unlist(page);
             self.forget(page);
         }
-        for page in self.extent..extent {
+        for page in self.extent..extent.min(listed) {
             if self.withheld_beyond.remove(&page) {
                 self.withheld.push(page);
             } else {
@@ -177,6 +185,17 @@ impl KvPagePool {
             }
         }
         self.extent = extent;
+    }
+
+    fn unused(&self) -> Range<u32> {
+        self.pages.len() as u32..self.extent
+    }
+
+    fn list_through(&mut self, page: u32) {
+        if page as usize >= self.pages.len() {
+            self.free.extend(self.unused().take_while(|&unused| unused <= page));
+            self.pages.resize(page as usize + 1, Page::default());
+        }
     }
 
     /// Takes a page off the free or the idle list. Returns whether it was on one.
@@ -193,5 +212,27 @@ impl KvPagePool {
         if let Some(prefix) = self.pages[page as usize].prefix.take().filter(|_| is_cached) {
             self.cache.remove(&prefix);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pages_that_were_never_used_cost_nothing_and_are_taken_in_order() {
+        let count = u32::MAX as usize;
+        let mut pool = KvPagePool::new(count, 0, &[]);
+        assert!(pool.hold(2));
+        pool.withhold(4);
+        assert_eq!([(); 4].map(|()| pool.take()), [0, 1, 3, 5]);
+        assert_eq!((pool.available(), pool.pages.len()), (count - 6, 6));
+
+        pool.release(&[3, 5]);
+        pool.resize(3);
+        assert!(pool.available() == 0 && !pool.hold(6));
+        pool.resize(9);
+        assert_eq!([(); 5].map(|()| pool.take()), [3, 5, 6, 7, 8]);
+        assert_eq!(pool.available(), 0);
     }
 }
