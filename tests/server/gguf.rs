@@ -6,7 +6,7 @@ use std::path::Path;
 use candle_core::quantized::GgmlDType::{self, *};
 use candle_core::quantized::gguf_file::Value as Setting;
 use serde_json::{Value, json};
-use standfast_loadtest::Client;
+use standfast_loadtest::{Client, Launch};
 
 use crate::checkpoints::Folder;
 use crate::families;
@@ -148,7 +148,11 @@ fn a_split_file_is_served_from_any_of_its_parts_and_a_missing_part_is_named() {
 
 /// Some tokens' log-probabilities after one prompt.
 fn logprobs(path: &Path) -> Vec<f64> {
-    let server = serve(path);
+    logprobs_of(model(path))
+}
+
+fn logprobs_of(launch: Launch) -> Vec<f64> {
+    let server = launch.start().unwrap();
     let logprob = |token: u32| {
         let body = json!({"prompt": "Once upon a time", "max_tokens": 1, "logprobs": 0, "logit_bias": {token.to_string(): 100}});
         post(&server.client, &body)["choices"][0]["logprobs"]["token_logprobs"][0].as_f64().unwrap()
@@ -173,6 +177,19 @@ fn a_quantized_file_gives_the_answers_of_its_own_weights() {
         assert!(error < 0.03, "{kinds:?} is off by {error}");
         assert!(kinds[0] == Q8_0 || distance(&quantized, &unrounded) > 2.0 * error, "{kinds:?}");
     }
+}
+
+#[test]
+fn quantize_rounds_wide_rows_to_k_quants_and_leaves_alone_what_has_no_more_bits() {
+    let mut gguf = Gguf::wide();
+    let rounded = |path: &Path, format: &str| logprobs_of(model(path).args(["--quantize", format]));
+    let path = gguf.write(|_| F16);
+    let error = distance(&rounded(&path, "q4_k_m"), &logprobs(&path));
+    assert!((0.01..0.2).contains(&error), "{error}");
+
+    let path = gguf.write(|_| Q4K);
+    let stored = logprobs(&path);
+    assert!(["q8_0", "q4_k_m"].iter().all(|format| rounded(&path, format) == stored));
 }
 
 #[test]
