@@ -167,9 +167,11 @@ impl<const PART: usize, const LANES: usize> Tile<PART, LANES> {
         best.grids
     }
 
-    /// Offers the grids that best fit the levels which these give.
-    fn fit(&self, grids: &Grids<LANES>, best: &mut Best<LANES>) {
-        let (inverses, [mut levels, mut squares, mut products]) = (grids.scales.map(inverse), [[0.0; LANES]; 3]);
+    /// Each part's sums of its levels, their squares and their products with the weights, all times the importances.
+    /// Inlined, its loop is not vectorized.
+    #[inline(never)]
+    fn moments(&self, grids: &Grids<LANES>, [levels, squares, products]: &mut [[f32; LANES]; 3]) {
+        let inverses = grids.scales.map(inverse);
         for (weights, importances) in self.weights.iter().zip(&self.importances) {
             for lane in 0..LANES {
                 let level = self.level(weights[lane], grids.minimums[lane], inverses[lane]);
@@ -179,6 +181,13 @@ impl<const PART: usize, const LANES: usize> Tile<PART, LANES> {
                 products[lane] += weighted * weights[lane];
             }
         }
+    }
+
+    /// Offers the grids that best fit the levels which these give.
+    fn fit(&self, grids: &Grids<LANES>, best: &mut Best<LANES>) {
+        let mut moments = [[0.0; LANES]; 3];
+        self.moments(grids, &mut moments);
+        let [levels, squares, products] = moments;
         let (mut fitted, mut errors, [importances, weights]) = (*grids, [0.0; LANES], &self.sums);
         for lane in 0..LANES {
             let spread = importances[lane] * squares[lane] - levels[lane] * levels[lane];
@@ -194,6 +203,7 @@ impl<const PART: usize, const LANES: usize> Tile<PART, LANES> {
         best.offer(&fitted, errors);
     }
 
+    #[inline(never)]
     fn errors(&self, grids: &Grids<LANES>) -> [f32; LANES] {
         let (inverses, mut errors) = (grids.scales.map(inverse), [0.0; LANES]);
         for (weights, importances) in self.weights.iter().zip(&self.importances) {
