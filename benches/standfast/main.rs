@@ -44,6 +44,9 @@ struct Arguments {
     quantize: Option<String>,
     #[arg(long, global = true, default_value = "auto")]
     cpu_kernels: String,
+    /// More flags for the server, with spaces between them, such as '--kv-format q8_0'; may be repeated
+    #[arg(long, global = true, value_name = "FLAGS", allow_hyphen_values = true)]
+    server_flags: Vec<String>,
     /// Another build of the server, to compare with
     #[arg(long, global = true, value_name = "FILE", default_value = env!("CARGO_BIN_EXE_standfast"))]
     binary: PathBuf,
@@ -54,12 +57,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Benchmark {
-    /// Tokens a second: decode, prompt and 8 streams
-    Speed {
-        /// Another server with the same model; the fastest of several counts for each figure
-        #[arg(long, value_name = "URL")]
-        peer: Vec<String>,
-    },
+    /// Tokens a second: decode, prompt and 8 streams, or a long prompt and decoding after it
+    Speed(speed::Flags),
     /// How well the weights predict a text
     Perplexity {
         text: PathBuf,
@@ -118,7 +117,8 @@ enum Benchmark {
 }
 
 fn main() -> Result<()> {
-    let Arguments { benchmark, model, threads, device, quantize, cpu_kernels, binary, .. } = Arguments::parse();
+    let Arguments { benchmark, model, threads, device, quantize, cpu_kernels, server_flags, binary, .. } =
+        Arguments::parse();
     let start = |flags: &[&str]| {
         Launch::new(&binary)?
             .end_at_interrupt()?
@@ -126,6 +126,7 @@ fn main() -> Result<()> {
             .args(["--threads", &threads.to_string()])
             .args(flags)
             .args(quantize.iter().flat_map(|format| ["--quantize", format]))
+            .args(server_flags.iter().flat_map(|flags| flags.split_whitespace()))
             .start()
     };
     // How well draft tokens do depends on the text, so all other figures are without them.
@@ -133,7 +134,7 @@ fn main() -> Result<()> {
     let mut server = start(&plain)?;
     println!("{model}, {threads} threads, {} kernels", server.status()?.models[0].kernels);
     match benchmark {
-        Benchmark::Speed { peer } => speed::run(&server, threads, &peer),
+        Benchmark::Speed(flags) => speed::run(&server, threads, &flags),
         Benchmark::Perplexity { text, chunks } => perplexity::run(&server, threads, &text, chunks),
         Benchmark::Cache => shortcuts::cache(&server),
         Benchmark::Speculation => shortcuts::speculation(&server, &start(&[])?),

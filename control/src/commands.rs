@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{BatchLimits, DeviceName, KvCommand, Limits, ModelFacts, NodeRole, NodeToken, Quantization};
+use crate::{BatchLimits, DeviceName, KvCommand, KvPrecision, Limits, ModelFacts, NodeRole, NodeToken, Quantization};
 
 /// A fetcher's one command.
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,6 +21,7 @@ pub struct LoadCommand {
     pub quantize: Option<Quantization>,
     /// It chooses between LongRoPE's factors.
     pub max_model_len: Option<usize>,
+    pub kv_format: KvPrecision,
     /// Whether to load onto the first visible GPU.
     pub on_gpu: bool,
     /// The weights are laid out for a GPU, but stay in host memory.

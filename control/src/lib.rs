@@ -28,7 +28,9 @@ pub use model::{ExecutorModel, Fingerprint, ModelFacts, Pooling};
 pub use node::{ASSIGNMENTS_PATH, NODES_MAX, NodeRole, NodeStatus, NodeToken, OFFERS_PATH, Offer};
 pub use paging::Paging;
 pub use report::{Change, Report, Requester};
-pub use settings::{BIASES_MAX, INSTANCES_MAX, Limits, ModelSettings, NO_FREE_INSTANCE, Quantization, StoreUrl};
+pub use settings::{
+    BIASES_MAX, INSTANCES_MAX, KvPrecision, Limits, ModelSettings, NO_FREE_INSTANCE, Quantization, StoreUrl,
+};
 pub use status::{
     Backoff, Fault, GpuDemand, GpuLoad, GpuStatus, Migration, ModelStatus, Process, Protection, Recovery, Role, Status,
 };
@@ -37,7 +39,7 @@ pub use tls::TlsSettings;
 
 /// Names the layout of all that outlives a process: these messages, the stored fds, the journal, heartbeats, connection
 /// logs, packed weights and KV pages. Raise it with any change that an older process would misread.
-pub static FORMAT: &str = "standfast's shared formats, version 8";
+pub static FORMAT: &str = "standfast's shared formats, version 9";
 
 /// An idle executor or gateway shows this often that it is awake.
 pub const BEAT_INTERVAL: Duration = Duration::from_millis(200);

@@ -105,6 +105,7 @@ pub struct ModelSettings {
     pub max_model_len: Option<NonZeroUsize>,
     #[serde(serialize_with = "exact_size")]
     pub kv_memory: Option<ByteSize>,
+    pub kv_format: Option<KvPrecision>,
     pub device: Option<DeviceName>,
     /// The percentage of a GPU's multiprocessors that it may use, under MPS.
     pub gpu_share: Option<u8>,
@@ -126,6 +127,24 @@ pub enum Quantization {
 }
 
 impl FromStr for Quantization {
+    type Err = value::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(name.into_deserializer())
+    }
+}
+
+/// A model's `kv_format`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum KvPrecision {
+    #[default]
+    #[serde(rename = "16bit")]
+    Bits16,
+    #[serde(rename = "q8_0", alias = "Q8_0")]
+    Q8_0,
+}
+
+impl FromStr for KvPrecision {
     type Err = value::Error;
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{DeviceName, NodeStatus};
+use crate::{DeviceName, KvPrecision, NodeStatus};
 
 /// The body of `GET /admin/status`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -120,6 +120,8 @@ pub struct ModelStatus {
     pub weight_bytes: u64,
     /// The most that its KV pages may take.
     pub kv_bytes: u64,
+    #[serde(default)]
+    pub kv_format: KvPrecision,
     /// Its weights wait in host memory, and it has no executors.
     pub parked: bool,
     /// The placement policy leaves it where it is.

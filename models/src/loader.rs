@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, OwnedFd};
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use standfast_control::{
-    BIASES_MAX, BatchChoice, DeviceSet, ExecutorModel, Fingerprint, LoadCommand, ModelFacts, NodeRole, Paging,
-    Quantization, Report, handle,
+    BIASES_MAX, BatchChoice, DeviceSet, ExecutorModel, Fingerprint, KvPrecision, LoadCommand, ModelFacts, NodeRole,
+    Paging, Quantization, Report, handle,
 };
 use standfast_device::cuda::{self, Allocator};
 use standfast_device::{Capacity, Format, PAGE_TOKENS, PageGroups, Program, Target, WeightsWriter};
@@ -83,7 +83,10 @@ fn plan<'a>(
         Quantization::Q4_0 => Format::Q4_0,
     });
     let mut packed = PackedWeights::new(target(command), quantize, tensors);
-    let program = families::plan(config, &mut packed)?;
+    let mut program = families::plan(config, &mut packed)?;
+    if command.kv_format == KvPrecision::Q8_0 {
+        families::quantize_kv(config, &mut program);
+    }
     packed.check()?;
     if command.role != NodeRole::Front {
         check_fit(&program, ByteSize(packed.bytes() as u64), command, gpu)?;

@@ -9,7 +9,7 @@ use bytesize::ByteSize;
 use clap::Subcommand;
 use reqwest::Method;
 use serde_json::{Map, Value, json};
-use standfast_control::{DeviceName, ModelSettings, ModelStatus, Quantization};
+use standfast_control::{DeviceName, KvPrecision, ModelSettings, ModelStatus, Quantization};
 
 use super::admin::{self, Admin};
 use super::status;
@@ -43,6 +43,9 @@ enum Action {
         /// The most memory for its KV pages, such as 2GiB
         #[arg(long, value_name = "SIZE")]
         kv_memory: Option<ByteSize>,
+        /// How its keys and values are stored: 16bit or q8_0
+        #[arg(long, value_name = "FORMAT")]
+        kv_format: Option<KvPrecision>,
         /// The percentage of a GPU that it may use
         #[arg(long, value_name = "N")]
         gpu_share: Option<u8>,
@@ -65,7 +68,7 @@ enum Action {
 
 pub fn run(Flags { action, admin }: Flags) -> Result<()> {
     let answer = match action {
-        Action::Add { source, name, device, quantize, max_model_len, kv_memory, gpu_share, park_after } => {
+        Action::Add { source, name, device, quantize, max_model_len, kv_memory, kv_format, gpu_share, park_after } => {
             // The server has a working directory of its own.
             let folder = Some(Path::new(&source)).filter(|path| path.is_dir()).map(std::path::absolute).transpose()?;
             let folder = folder.and_then(|folder| folder.to_str().map(String::from)).filter(|folder| *folder != source);
@@ -76,6 +79,7 @@ pub fn run(Flags { action, admin }: Flags) -> Result<()> {
                 quantize,
                 max_model_len,
                 kv_memory,
+                kv_format,
                 device,
                 gpu_share,
                 gpu_memory_limit: None,

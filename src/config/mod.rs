@@ -15,7 +15,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use standfast_control::{DeviceName, FORMAT, Limits, ModelSettings, Quantization, StoreUrl, Tenant};
+use standfast_control::{DeviceName, FORMAT, KvPrecision, Limits, ModelSettings, Quantization, StoreUrl, Tenant};
 use standfast_device::NUMERICS_VERSION;
 use standfast_device::cpu::Kernels;
 use standfast_journal::WRITER_THREADS_MAX;
@@ -86,6 +86,9 @@ pub struct Flags {
     /// The most memory for each model's KV pages, such as 2GiB [default: a share of what is available]
     #[arg(long, value_name = "SIZE")]
     kv_memory: Option<ByteSize>,
+    /// How every model's keys and values are stored: 16bit, or q8_0 in half the memory [default: 16bit]
+    #[arg(long, value_name = "FORMAT")]
+    kv_format: Option<KvPrecision>,
     /// The CPU instructions to use: auto, avx512, avx512-vnni, avx2, neon-dot, neon or portable [default: auto]
     #[arg(long, value_name = "NAME", env = "STANDFAST_CPU_KERNELS")]
     cpu_kernels: Option<String>,
@@ -161,6 +164,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
         model.quantize = flags.quantize.or(model.quantize);
         model.max_model_len = flags.max_model_len.or(model.max_model_len);
         model.kv_memory = flags.kv_memory.or(model.kv_memory);
+        model.kv_format = flags.kv_format.or(model.kv_format);
     }
     let metrics_token_file = flags.metrics_token_file.or(file.metrics_token_file);
     let cores = || thread::available_parallelism().map_or(1, usize::from).min(WRITER_THREADS_MAX);

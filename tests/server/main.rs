@@ -35,6 +35,7 @@ mod gpu_drivers;
 mod gpu_support;
 mod hub;
 mod isolation;
+mod kv_format;
 mod kv_resizing;
 mod lifecycle;
 mod limits;

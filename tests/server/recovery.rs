@@ -14,12 +14,12 @@ use crate::support::*;
 const PROMPT_CHUNK: f64 = 64.0;
 const ROWS: &str = "standfast_step_tokens_total";
 
-fn connection_log(server: &Server, body: &Value) -> Vec<String> {
+pub fn connection_log(server: &Server, body: &Value) -> Vec<String> {
     anonymous(drain(stream(&server.client, body)))
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Victims {
+pub enum Victims {
     Executor,
     /// The executor, and then its successor as soon as that has taken over.
     TwoInARow,
@@ -42,7 +42,7 @@ fn strike(server: &Server, victims: Victims) -> Option<f64> {
 }
 
 /// Runs the requests together, and kills at random moments until they have ended. Returns where each strike fell.
-fn run_under_fire(
+pub fn run_under_fire(
     server: &Server,
     cases: &[(Value, Vec<String>)],
     victims: Victims,

@@ -106,6 +106,7 @@ fn a_mistake_in_the_config_file() {
         ("\nlistne = 'x'", &["standfast.toml", "line 2", "listne", "`listen`"][..]),
         ("[[models]]\nsource = 'a'\nmax_model_length = 5", &["line 3", "max_model_length"]),
         ("[[models]]\nsource = 'a'\nkv_memory = 'lots'", &["line 3", "lots"]),
+        ("[[models]]\nsource = 'a'\nkv_format = 'q4_0'", &["line 3", "16bit", "q8_0"]),
         ("devices = ['gpu']", &["devices", "cuda:N"]),
         ("[[models]]\nsource = 'a'\ngpu_share = 0", &["gpu_share"]),
         ("[limits]\nmax_runing = 5", &["max_runing"]),

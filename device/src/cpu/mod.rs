@@ -69,7 +69,7 @@ struct Cpu<S> {
     first_rows: Vec<usize>,
     /// For each rope.
     turns: Vec<Rows>,
-    query_tiles: Vec<attention::QueryTile>,
+    attention_scratch: attention::Scratch,
     matmul_scratch: matmul::Scratch,
     experts_scratch: experts::Scratch,
 }
@@ -105,7 +105,7 @@ impl<S: Simd> Cpu<S> {
             kv: KvPages::map(parts.kv)?,
             pool: ThreadPool::new(parts.threads, parts.thread_limit, parts.on_progress)?,
             first_rows: Vec::new(),
-            query_tiles: Vec::new(),
+            attention_scratch: attention::Scratch::default(),
             matmul_scratch: matmul::Scratch::default(),
             experts_scratch: experts::Scratch::default(),
         })
@@ -191,7 +191,7 @@ impl<S: Simd> Cpu<S> {
                     turns: (&self.turns[attention.rope], program.ropes[attention.rope].frequencies.len()),
                     qkv: &buffers[qkv.0],
                 };
-                layer.compute(simd, pool, &mut self.query_tiles, self.kv.lines(), out);
+                layer.compute(simd, pool, &mut self.attention_scratch, self.kv.lines(), out);
             }
             Op::Experts { from, router, experts, .. } => {
                 let layer =

@@ -1,19 +1,19 @@
 //! What lies where in a KV page.
 //!
-//! A page has one *block* for each KV head of each layer in its group, in F16 panels (see `tile`). First come the keys,
-//! as two panels with a position in each lane; then the values, as panels with a dimension in each lane and positions
-//! as input features.
+//! A page has one *block* for each KV head of each layer in its group (see `attention::block`).
 //!
 //! A slot of recurrent state is one run of lines that goes on from each of its pages to the next. It holds each delta
 //! net's value heads in turn.
 
 use super::simd::{LANES, Line};
-use crate::{DeltaNet, KvLayer, PAGE_TOKENS, PageGroups, Program};
+use crate::{DeltaNet, KvFormat, KvLayer, PAGE_TOKENS, PageGroups, Program};
 
-const _: () = assert!(PAGE_TOKENS == 2 * LANES, "a page's keys are one group of panels");
+/// Keys and values lie in squares of this many positions and dimensions.
+pub const SQUARE: usize = 2 * LANES;
+const _: () = assert!(PAGE_TOKENS == SQUARE);
 
-/// Of two panels, which hold 32 dimensions.
-pub const VALUE_GROUP_LINES: usize = PAGE_TOKENS;
+/// What a block has before its squares.
+pub const SIZE_LINES: usize = 2;
 
 pub fn page_bytes(program: &Program) -> usize {
     PageLayout::new(program).page_lines * size_of::<Line>()
@@ -65,12 +65,19 @@ impl PageLayout {
     }
 }
 
-pub fn key_lines(layer: &KvLayer) -> usize {
-    layer.head_dim
+/// Of keys in a block. It has as many of values.
+#[inline(always)]
+pub fn head_squares(layer: &KvLayer) -> usize {
+    layer.head_dim.div_ceil(SQUARE)
 }
 
+#[inline(always)]
 pub fn block_lines(layer: &KvLayer) -> usize {
-    key_lines(layer) + layer.head_dim.div_ceil(2 * LANES) * VALUE_GROUP_LINES
+    let level_bytes = match layer.format {
+        KvFormat::Bits16 => size_of::<i16>(),
+        KvFormat::Q8_0 => size_of::<i8>(),
+    };
+    SIZE_LINES + 2 * head_squares(layer) * SQUARE * SQUARE * level_bytes / size_of::<Line>()
 }
 
 /// Where a value head's query, key and value begin in a row of their own, and where that row ends.

@@ -21,6 +21,13 @@ pub struct Model {
     pub plain: HashMap<usize, Vec<f64>>,
 }
 
+impl Model {
+    pub fn with_kv_format(mut self, format: KvFormat) -> Self {
+        self.program.kv_layers.iter_mut().for_each(|layer| layer.format = format);
+        self
+    }
+}
+
 pub struct Builder {
     pub program: Program,
     target: Target,

@@ -120,6 +120,19 @@ fn every_cpu_path_agrees_with_the_reference() {
 }
 
 #[test]
+fn every_cpu_path_is_near_the_reference_with_kv_in_eight_bits() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for model in families::families(Target::Cpu, Format::F16).into_iter().chain([families::wide_heads(Target::Cpu)]) {
+        let bytes_before = Target::Cpu.page_bytes(&model.program);
+        let model = model.with_kv_format(crate::KvFormat::Q8_0);
+        assert!(Target::Cpu.page_bytes(&model.program) * 100 < bytes_before * 52);
+        for (name, mut device) in cpu::tests::devices(&model) {
+            check_against_reference(&name, &mut *device, &model, random_tokens(&mut rng), 0.15);
+        }
+    }
+}
+
+#[test]
 fn a_step_with_recurrent_state_can_be_repeated() {
     let (model, mut rng) = (families::hybrid(Target::Cpu, Format::Bf16), fastrand::Rng::with_seed(6));
     let (sequences, (_, mut device)) =

@@ -101,6 +101,7 @@ fn load_command(server: &Server<'_>, index: usize) -> Result<LoadCommand> {
         source: identity.settings.source.clone(),
         quantize: identity.settings.quantize,
         max_model_len: identity.settings.max_model_len.map(usize::from),
+        kv_format: identity.settings.kv_format.unwrap_or_default(),
         on_gpu: server.gpu(*device).is_some(),
         is_parked: identity.can_park(),
         memory_available_bytes: host_memory::available_bytes()?,

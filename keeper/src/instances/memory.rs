@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
 use anyhow::Result;
-use standfast_control::{DeviceName, ModelFacts, Quantization, handle};
+use standfast_control::{DeviceName, KvPrecision, ModelFacts, Quantization, handle};
 use standfast_ipc::{Handles, NamedFd, Notifier, SharedMemory};
 use standfast_journal::{Extent, Journal, JournalDims};
 
@@ -17,9 +17,9 @@ use crate::process::child::Environment;
 use crate::process::fd_store::RECORD;
 use crate::process::role::AllocationId;
 
-/// Everything that decides what a loader makes. The last fields are whether the weights stay on the host, parked, and
-/// `max_model_len`.
-pub type LoadKey = (String, Option<Quantization>, DeviceName, bool, Option<usize>);
+/// Everything that decides what a loader makes. The last fields are whether the weights stay on the host, parked,
+/// `max_model_len` and `kv_format`.
+pub type LoadKey = (String, Option<Quantization>, DeviceName, bool, Option<usize>, KvPrecision);
 
 /// What a loader leaves behind.
 pub struct LoadedModel {

@@ -87,7 +87,8 @@ impl Identity {
 
     pub fn load_key(&self) -> LoadKey {
         let context = self.settings.max_model_len.map(usize::from);
-        (self.settings.source.clone(), self.settings.quantize, self.device, self.can_park(), context)
+        let kv_format = self.settings.kv_format.unwrap_or_default();
+        (self.settings.source.clone(), self.settings.quantize, self.device, self.can_park(), context, kv_format)
     }
 
     pub fn can_park(&self) -> bool {
@@ -273,6 +274,7 @@ impl ModelInstance {
             prompt_chunk,
             weight_bytes: memory.map_or(0, |memory| memory.loaded.facts.weight_bytes),
             kv_bytes: memory.map_or(0, InstanceMemory::kv_bytes_max),
+            kv_format: self.identity.settings.kv_format.unwrap_or_default(),
             parked: self.is_parked(),
             pinned: !self.identity.is_movable(),
             demand: memory

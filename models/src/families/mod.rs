@@ -15,7 +15,7 @@ mod qwen_hybrid;
 
 use anyhow::{Context, Result};
 pub use decoder::{EMBEDDINGS, OUTPUT_HEAD};
-use standfast_device::Program;
+use standfast_device::{KvFormat, Program};
 
 use crate::config::{Config, Family};
 use crate::packed_weights::PackedWeights;
@@ -36,6 +36,18 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> 
     };
     let program = check_options(config).and_then(|()| plan(config, packed));
     program.and_then(|program| config.fields.refuse_unread().map(|()| program)).with_context(|| config.origin.clone())
+}
+
+/// Keeps keys and values in eight bits, where that is worth it.
+pub fn quantize_kv(config: &Config, program: &mut Program) {
+    let first = match config.family {
+        // Its pages are only scratch space.
+        family if family.is_encoder() => return,
+        // In the first layer, biases make the keys far larger than what tells them apart.
+        Family::Qwen2 => 1,
+        _ => 0,
+    };
+    program.kv_layers.iter_mut().skip(first).for_each(|layer| layer.format = KvFormat::Q8_0);
 }
 
 /// Those that transformers has for most families, and of which only the usual value is supported.

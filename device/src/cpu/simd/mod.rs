@@ -9,11 +9,13 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 #[allow(unsafe_code)]
 mod neon;
+mod pair_dots;
 mod portable;
 
 use bytemuck::{Pod, Zeroable};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
+pub use pair_dots::{PairDots, Pairs};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -33,7 +35,7 @@ pub struct Line(pub [u16; 2 * LANES]);
 ///
 /// Callers are `#[inline(always)]` all the way up to [`Simd::enter`], so that they are compiled for these
 /// instructions. An ordinary closure breaks that chain, which is why the kernels use plain loops.
-pub trait Simd: Copy + Send + Sync + 'static {
+pub trait Simd: PairDots + Copy + Send + Sync + 'static {
     type Vector: Copy;
     /// One panel's weights in a quantized block.
     type Unpacked;
