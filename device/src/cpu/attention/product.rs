@@ -78,21 +78,27 @@ impl<S: Simd, L: Level> Product<'_, S, L> {
                     }
                 }
 
+                // No branch in these loops: the compiler then unrolls them, and the sums stay in registers.
                 let mut results = [[simd.splat(0.0); PANELS]; ROWS];
                 for row in 0..ROWS {
                     for panel in 0..PANELS {
                         results[row][panel] = simd.load(&simd.store_pair_sums(sums[row][panel]));
                     }
                 }
+                let to = &mut to[first_panel..][..(ROWS - 1) * stride + PANELS];
+                if let Some(factors) = self.factors {
+                    for row in 0..ROWS {
+                        for panel in 0..PANELS {
+                            // SAFETY: `to` ends with the last row's last panel.
+                            let before = simd.load(unsafe { to.get_unchecked(row * stride + panel) });
+                            results[row][panel] = simd.mul_add(results[row][panel], simd.splat(factors[row]), before);
+                        }
+                    }
+                }
                 for row in 0..ROWS {
-                    let to = &mut to[row * stride + first_panel..][..PANELS];
                     for panel in 0..PANELS {
-                        to[panel] = simd.store(match self.factors {
-                            None => results[row][panel],
-                            Some(factors) => {
-                                simd.mul_add(results[row][panel], simd.splat(factors[row]), simd.load(&to[panel]))
-                            }
-                        });
+                        // SAFETY: `to` ends with the last row's last panel.
+                        *unsafe { to.get_unchecked_mut(row * stride + panel) } = simd.store(results[row][panel]);
                     }
                 }
             },

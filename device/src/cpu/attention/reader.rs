@@ -10,12 +10,12 @@ use super::block::{Block, Level};
 use super::partial::Partial;
 use super::plan::{SEGMENT_TOKENS, Strip};
 use super::product::{Inputs, Product, TILE_ROWS_MAX};
-use super::softmax::{RunLanes, STRETCH_RUNS, STRETCH_TOKENS, Scales};
+use super::softmax::{Query, STRETCH_RUNS, STRETCH_TOKENS, Softmax};
 use crate::PAGE_TOKENS;
 use crate::cpu::math;
 use crate::cpu::page_layout::{block_lines, head_squares};
 use crate::cpu::rows::Rows;
-use crate::cpu::simd::{LANES, Lanes, Line, Simd};
+use crate::cpu::simd::{Lanes, Line, Simd};
 
 /// A thread's own memory.
 #[derive(Default)]
@@ -24,18 +24,7 @@ pub struct Scratch {
     queries: Vec<Query>,
     /// A tile's weights for each run of a stretch, and then each tile's queries.
     inputs: Vec<Line>,
-    scales: Scales,
-    scores: Scores,
-}
-
-#[derive(Default)]
-#[repr(align(64))]
-struct Scores([[RunLanes; STRETCH_RUNS]; TILE_ROWS_MAX]);
-
-struct Query {
-    visible: Range<usize>,
-    /// From a product of levels, times the key's size, to a score.
-    factor: f32,
+    softmax: Softmax,
 }
 
 pub struct Reader<'a, S, L> {
@@ -82,7 +71,8 @@ impl<'a, S: Simd, L: Level> Reader<'a, S, L> {
 
     #[inline(always)]
     fn round_queries(&mut self) {
-        let (Self { simd, layer, strip, kv_head, .. }, squares) = (*self, head_squares(&self.layer.shape));
+        let Self { simd, layer, strip, kv_head, .. } = *self;
+        let squares = head_squares(&layer.shape);
         let Scratch { head, queries, inputs, .. } = &mut *self.scratch;
         let count = STRETCH_RUNS + strip.queries.len().div_ceil(S::ROWS_SINGLE) * squares;
         inputs.resize(inputs.len().max(count * size_of::<Inputs<S>>() / size_of::<Line>()), Line::zeroed());
@@ -113,10 +103,10 @@ impl<'a, S: Simd, L: Level> Reader<'a, S, L> {
         let mut blocks = [self.block(start / PAGE_TOKENS + runs.start); STRETCH_RUNS];
         for run in runs {
             blocks[run] = self.block(start / PAGE_TOKENS + run);
-            self.scratch.scales.read(simd, run, &blocks[run]);
+            self.scratch.softmax.read_scales(simd, run, &blocks[run]);
         }
 
-        let Scratch { queries, inputs, scales, scores: Scores(scores), .. } = &mut *self.scratch;
+        let Scratch { queries, inputs, softmax, .. } = &mut *self.scratch;
         let (weights, inputs) = as_inputs::<S>(inputs).split_at_mut(STRETCH_RUNS);
         for (tile, queries) in queries.chunks(S::ROWS_SINGLE).enumerate() {
             let (rows, inputs) = (queries.len(), &inputs[tile * squares..]);
@@ -125,27 +115,18 @@ impl<'a, S: Simd, L: Level> Reader<'a, S, L> {
                 continue;
             }
             let runs = runs_of(positions);
-            let blocks = &blocks[runs.clone()];
-            for (run, blocks) in blocks.chunks(1).enumerate() {
-                let to = &mut scores.as_flattened_mut()[run..];
-                let product = Product::<S, L> { rows, inputs, blocks, squares: 0..squares, factors: None };
-                product.compute(simd, to.as_flattened_mut(), STRETCH_TOKENS / LANES);
+            for run in runs.clone() {
+                let product = Product::<S, L> { rows, inputs, blocks: &blocks[run..=run], squares: 0..squares, factors: None };
+                product.compute(simd, softmax.products(run), 2);
             }
+            softmax.compute(simd, (start, runs.clone()), queries, self.layer.attention.soft_cap, weights);
 
-            // In two loops, so that no row waits for its own maximum.
-            let (mut exponents, mut factors) = ([0.0; TILE_ROWS_MAX], [0.0; TILE_ROWS_MAX]);
-            for (row, query) in queries.iter().enumerate() {
-                let visible = overlap(&query.visible, start + runs.start * PAGE_TOKENS, runs.len() * PAGE_TOKENS);
-                let products = (runs.clone(), &mut scores[row][..runs.len()]);
-                exponents[row] = scales.score(simd, products, (query.factor, self.layer.attention.soft_cap), visible);
+            let (partials, mut factors) = (&mut partials[tile * S::ROWS_SINGLE * stride..], [0.0; TILE_ROWS_MAX]);
+            for (row, factor) in factors[..rows].iter_mut().enumerate() {
+                let mut partial = Partial(&mut partials[row * stride..][..stride]);
+                *factor = partial.add_totals(simd, simd.load(&softmax.totals[row]), softmax.exponents[row]);
             }
-            let partials = &mut partials[tile * S::ROWS_SINGLE * stride..];
-            for row in 0..rows {
-                let totals = scales.weigh(simd, (runs.clone(), &scores[row]), exponents[row], (weights, row));
-                factors[row] =
-                    Partial(&mut partials[row * stride..][..stride]).add_totals(simd, totals, exponents[row]);
-            }
-
+            let blocks = &blocks[runs];
             for square in 0..squares {
                 let (squares, factors) = (squares + square..squares + square + 1, Some(&factors));
                 let product = Product::<S, L> { rows, inputs: weights, blocks, squares, factors };

@@ -1,4 +1,5 @@
 use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use bytemuck::cast;
 
@@ -10,7 +11,7 @@ macro_rules! methods {
         #[inline(always)]
         fn $name(self, $($argument: $type),*) -> $returns {
             // SAFETY: these intrinsics read no memory and need only the features that `detect`, the only
-            // constructor of `self`, has found.
+            // constructor of `self`, has found. The transmutes are between 64-byte types that accept any bits.
             unsafe { $result }
         }
     )*};
@@ -23,20 +24,17 @@ impl<const BF16: bool> PairDots for Avx512<BF16> {
 
     methods! {
         pair_up(first: &Lanes, second: &Lanes) -> [i32; LANES] = {
-            let second = _mm512_slli_epi32::<16>(_mm512_cvtps_epi32(cast(*second)));
-            cast(_mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_cvtps_epi32(cast(*first)), second))
+            let second = _mm512_slli_epi32::<16>(_mm512_cvtps_epi32(transmute::<Lanes, __m512>(*second)));
+            let pairs = _mm512_mask_blend_epi16(0xaaaa_aaaa, _mm512_cvtps_epi32(transmute::<Lanes, __m512>(*first)), second);
+            transmute::<__m512i, [i32; LANES]>(pairs)
         };
+        load_pairs_i16(pairs: &Pairs<i16>) -> __m512i = transmute::<Pairs<i16>, __m512i>(*pairs);
         load_pairs_i8(pairs: &Pairs<i8>) -> __m512i = _mm512_cvtepi8_epi16(cast(*pairs));
         no_pair_sums() -> __m512i = _mm512_setzero_si512();
         // The saturating form, because the compiler splits the other into two instructions.
         dot_pairs(pairs: __m512i, input: i32, sums: __m512i) -> __m512i =
             _mm512_dpwssds_epi32(sums, pairs, _mm512_set1_epi32(input));
-        store_pair_sums(sums: __m512i) -> Lanes = cast(_mm512_cvtepi32_ps(sums));
-    }
-
-    #[inline(always)]
-    fn load_pairs_i16(self, pairs: &Pairs<i16>) -> __m512i {
-        cast(*pairs)
+        store_pair_sums(sums: __m512i) -> Lanes = transmute::<__m512, Lanes>(_mm512_cvtepi32_ps(sums));
     }
 }
 
