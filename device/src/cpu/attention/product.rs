@@ -63,9 +63,13 @@ impl<S: Simd, L: Level> Product<'_, S, L> {
                             for panel in 0..PANELS {
                                 pairs[panel] = L::load(simd, &panels[panel]);
                                 if panel == 0 || size_of_val(&panels[panel]) == size_of::<Line>() {
-                                    simd.prefetch(
-                                        panels[panel].as_ptr().cast::<u8>().wrapping_offset(block.ahead_bytes),
-                                    );
+                                    let ahead = panels[panel].as_ptr().cast::<u8>().wrapping_offset(block.ahead_bytes);
+                                    // Other tiles follow a full one, and need the first cache for this stretch.
+                                    if ROWS == S::ROWS_SINGLE {
+                                        simd.prefetch(ahead)
+                                    } else {
+                                        simd.prefetch_near(ahead)
+                                    }
                                 }
                             }
                             for row in 0..ROWS {

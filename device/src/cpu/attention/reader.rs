@@ -116,7 +116,8 @@ impl<'a, S: Simd, L: Level> Reader<'a, S, L> {
             }
             let runs = runs_of(positions);
             for run in runs.clone() {
-                let product = Product::<S, L> { rows, inputs, blocks: &blocks[run..=run], squares: 0..squares, factors: None };
+                let product =
+                    Product::<S, L> { rows, inputs, blocks: &blocks[run..=run], squares: 0..squares, factors: None };
                 product.compute(simd, softmax.products(run), 2);
             }
             softmax.compute(simd, (start, runs.clone()), queries, self.layer.attention.soft_cap, weights);

@@ -84,7 +84,7 @@ impl Softmax {
         simd.enter(
             #[inline(always)]
             || {
-                self.maxima[..queries.len()].fill([-SCORE_MAX; LANES]);
+                self.maxima = [simd.store(simd.splat(-SCORE_MAX)); TILE_ROWS_MAX];
                 for run in runs.clone() {
                     let start = start + run * PAGE_TOKENS;
                     if soft_cap.is_none() && last.start <= start && start + PAGE_TOKENS <= first.end {
@@ -104,7 +104,14 @@ impl Softmax {
     }
 
     #[inline(always)]
-    fn score<S: Simd, const MASKS: bool>(&mut self, simd: S, run: usize, start: usize, queries: &[Query], soft_cap: Option<f32>) {
+    fn score<S: Simd, const MASKS: bool>(
+        &mut self,
+        simd: S,
+        run: usize,
+        start: usize,
+        queries: &[Query],
+        soft_cap: Option<f32>,
+    ) {
         let Scales { key_sizes, value_logs, .. } = self.scales[run];
         for ((query, scores), maxima) in queries.iter().zip(&mut self.scores[run]).zip(&mut self.maxima) {
             let to_base_two = simd.splat(if soft_cap.is_some() { LOG2_E } else { query.factor * LOG2_E });
@@ -130,7 +137,8 @@ impl Softmax {
     fn weigh<S: Simd>(&mut self, simd: S, runs: Range<usize>, row: usize, weights: &mut [Inputs<S>]) {
         let (mut totals, exponent) = (simd.splat(0.0), self.exponents[row]);
         for ((scores, scales), weights) in self.scores[runs.clone()].iter().zip(&self.scales[runs]).zip(weights) {
-            let halves = [exp2(simd, simd.load(&scores[row][0]), exponent), exp2(simd, simd.load(&scores[row][1]), exponent)];
+            let halves =
+                [exp2(simd, simd.load(&scores[row][0]), exponent), exp2(simd, simd.load(&scores[row][1]), exponent)];
             for (weight, inverses) in halves.iter().zip(&scales.value_inverses) {
                 totals = simd.mul_add(*weight, simd.load(inverses), totals);
             }
