@@ -1,16 +1,18 @@
 //! Matmuls of activations with packed matrices. One task computes one group of outputs for every row of a run.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use super::disjoint::Disjoint;
-use super::quant_matmul::{Quantized, STRIP_ROWS};
+use super::quant_inputs::QuantInputs;
+use super::quant_layout::QuantLayout;
+use super::quant_matmul::QuantMatmul;
 use super::rows::{Rows, Run};
 use super::simd::{LANES, Lanes, Line, Simd};
 use super::thread_pool::ThreadPool;
 use super::tile::{self, Ahead, Encoding, Inputs, Sums};
-use super::{layout, math};
-use crate::quant::CpuKernel;
-use crate::{Activation, Matrix};
+use super::{fp8_matmul, layout, math};
+use crate::{Activation, Format, Matrix};
 
 /// How far ahead weights are fetched for one or two rows, and for one tile of more. Further than that is slower.
 const STREAM_AHEAD_BYTES: usize = 2048;
@@ -25,6 +27,8 @@ pub struct Matmul<'a> {
     /// The first expert's.
     pub matrix: &'a Matrix,
     pub packed_weights: &'a [u8],
+    /// Of the destination. It is a whole number of groups.
+    pub first_column: usize,
     /// Adds to the destination instead of replacing it.
     pub accumulate: bool,
 }
@@ -33,8 +37,8 @@ pub struct Matmul<'a> {
 #[derive(Default)]
 pub struct Scratch {
     rounded: Rows,
-    quantized: Quantized,
-    gathered: Quantized,
+    quantized: QuantInputs,
+    gathered: QuantInputs,
 }
 
 thread_local! {
@@ -49,28 +53,34 @@ struct Task<'a> {
     lines: &'a [Line],
 }
 
+/// Adds the matmuls of a group with these rows to their sums.
+type MultiplyStrip<'a> = dyn Fn(&[Line], &Range<usize>, &mut [[Lanes; 2]]) + Sync + 'a;
+
 impl Matmul<'_> {
     pub fn compute<S: Simd>(&self, simd: S, pool: &mut ThreadPool, scratch: &mut Scratch, to: &mut Rows) {
-        assert!(self.matrix.out_features <= to.stride() && self.matrix.in_features <= self.from.stride());
+        assert!(self.first_column.is_multiple_of(2 * LANES) && self.matrix.in_features <= self.from.stride());
+        assert!(self.first_column + self.matrix.out_features <= to.stride());
         let end = self.runs.iter().try_fold(0, |end, run| (run.rows.start == end).then_some(run.rows.end));
         assert!(end == Some(to.count()) && to.count() == self.sources.map_or(self.from.count(), <[_]>::len));
         let rounded = &mut scratch.rounded;
-        match self.matrix.format.descriptor().cpu {
-            CpuKernel::F16 => {
+        match self.matrix.format {
+            Format::F16 => {
                 let from = self.gather(pool, rounded);
                 self.all_groups::<S, { tile::F16 }>(simd, pool, from, to);
             }
-            CpuKernel::Bf16 if S::DOTS_BF16 => {
+            Format::Bf16 if S::DOTS_BF16 => {
                 self.round_to_pairs(simd, pool, to.count(), rounded);
                 self.all_groups::<S, { tile::BF16_PAIRS }>(simd, pool, rounded, to);
             }
-            CpuKernel::Bf16 => {
+            Format::Bf16 => {
                 let from = self.gather(pool, rounded);
                 self.all_groups::<S, { tile::BF16 }>(simd, pool, from, to);
             }
-            CpuKernel::Int8 => self.all_quantized_groups::<S, 8, false>(simd, pool, scratch, to),
-            CpuKernel::Int4 => self.all_quantized_groups::<S, 4, false>(simd, pool, scratch, to),
-            CpuKernel::E2m1 => self.all_quantized_groups::<S, 4, true>(simd, pool, scratch, to),
+            Format::Fp8 => {
+                let from = self.gather(pool, rounded);
+                self.all_fp8_groups(simd, pool, from, to);
+            }
+            _ => self.all_integer_groups(simd, pool, scratch, to),
         }
     }
 
@@ -108,47 +118,46 @@ impl Matmul<'_> {
         });
     }
 
-    fn all_quantized_groups<S: Simd, const BITS: usize, const E2M1: bool>(
+    fn all_integer_groups<S: Simd>(
         &self,
         simd: S,
         pool: &mut ThreadPool,
         Scratch { quantized, gathered, .. }: &mut Scratch,
         to: &mut Rows,
     ) {
-        let (in_features, level_bits) = (self.matrix.in_features, if E2M1 { 8 } else { BITS });
+        let matmul = QuantMatmul::new(simd, QuantLayout::of(self.matrix).expect("the matrix is quantized"));
         let inputs = if let Some(sources) = self.sources {
             let all = [Run { expert: 0, rows: 0..self.from.count() }];
-            quantized.fill(simd, pool, self.from, &all, in_features, level_bits);
+            quantized.fill(simd, pool, self.from, &all, self.matrix.in_features, matmul.rounding);
             gathered.gather(simd, pool, quantized, self.runs, sources);
             &*gathered
         } else {
-            quantized.fill(simd, pool, self.from, self.runs, in_features, level_bits);
+            quantized.fill(simd, pool, self.from, self.runs, self.matrix.in_features, matmul.rounding);
             &*quantized
         };
+        self.each_strip(simd, pool, to, &|group, strip, sums| matmul.multiply(group, inputs.of(strip), sums));
+    }
+
+    fn all_fp8_groups<S: Simd>(&self, simd: S, pool: &mut ThreadPool, from: &Rows, to: &mut Rows) {
+        let (layout, stride) = (QuantLayout::of(self.matrix).expect("the matrix is quantized"), from.stride());
+        self.each_strip(simd, pool, to, &|group, strip, sums| {
+            let inputs = Inputs { values: &from.values()[strip.start * stride..], stride, count: strip.len() };
+            fp8_matmul::multiply(simd, &layout, self.matrix.in_features, group, inputs, sums);
+        });
+    }
+
+    fn each_strip<S: Simd>(&self, simd: S, pool: &mut ThreadPool, to: &mut Rows, multiply: &MultiplyStrip<'_>) {
         let (stride, to) = (to.stride(), Disjoint::new(to.values_mut()));
         self.each_task(pool, |task| {
-            let (rows, inputs) = (&task.run.rows, inputs.of(task.run));
-            if rows.len() == 1 {
-                return simd.enter(
-                    #[inline(always)]
-                    || {
-                        let sums = inputs.multiply_one::<S, BITS, E2M1>(simd, task.lines);
-                        self.finish(simd, &task, rows.start, &[sums], (&to, stride));
-                    },
-                );
-            }
             STRIP_SUMS.with_borrow_mut(|sums| {
-                for first in (0..rows.len()).step_by(STRIP_ROWS) {
-                    let strip = first..rows.len().min(first + STRIP_ROWS);
+                for strip in task.run.strips() {
                     sums.shape(strip.len(), 2 * LANES);
                     sums.values_mut().fill(0.0);
                     let sums = sums.values_mut().as_chunks_mut().0.as_chunks_mut().0;
+                    multiply(task.lines, &strip, sums);
                     simd.enter(
                         #[inline(always)]
-                        || {
-                            inputs.multiply::<S, BITS, E2M1>(simd, strip, task.lines, sums);
-                            self.finish(simd, &task, rows.start + first, sums, (&to, stride));
-                        },
+                        || self.finish(simd, &task, strip.start, sums, (&to, stride)),
                     );
                 }
             });
@@ -173,8 +182,8 @@ impl Matmul<'_> {
                     // The tiles share the work of fetching.
                     let mut ahead = Ahead { address, step: size_of::<Line>().div_ceil(tiles) };
                     for index in 0..tiles {
-                        // Even tiles: eight rows as four and four keep the multipliers busier than six and two.
-                        let (first, end) = (start + index * rows / tiles, start + (index + 1) * rows / tiles);
+                        let rows = tile::rows(index, tiles, rows);
+                        let (first, end) = (start + rows.start, start + rows.end);
                         let values = &from.values()[first * from.stride()..];
                         let inputs = Inputs { values, stride: from.stride(), count: end - first };
                         let mut sums = Sums::ZERO;
@@ -209,7 +218,7 @@ impl Matmul<'_> {
             let results = [simd.add(simd.load(&sums[0]), biases[0]), simd.add(simd.load(&sums[1]), biases[1])];
             // SAFETY: the runs do not overlap, and these columns of this run's rows belong to this task, which the pool
             // gives to one thread. They stay inside the row, because the stride is a whole number of groups.
-            let out = unsafe { to.part(row * stride + task.group * width, width) };
+            let out = unsafe { to.part(row * stride + self.first_column + task.group * width, width) };
             for (out, result) in out.as_chunks_mut().0.iter_mut().zip(activate(simd, activation, results)) {
                 let result = simd.mul(result, simd.splat(factor));
                 *out = simd.store(if self.accumulate { simd.add(simd.load(out), result) } else { result });
@@ -227,6 +236,7 @@ fn activate<S: Simd>(simd: S, activation: Activation, [first, second]: [S::Vecto
         Activation::Gelu => [math::gelu(simd, first), math::gelu(simd, second)],
         Activation::GeluTanh => [math::gelu_tanh(simd, first), math::gelu_tanh(simd, second)],
         Activation::Sigmoid => [math::times_sigmoid(simd, one, first), math::times_sigmoid(simd, one, second)],
+        Activation::Silu => [math::times_sigmoid(simd, first, first), math::times_sigmoid(simd, second, second)],
         Activation::SwiGlu => [math::times_sigmoid(simd, simd.mul(first, second), first), second],
         Activation::GeGlu => [simd.mul(math::gelu_tanh(simd, first), second), second],
         Activation::ClampedSwiGlu { alpha, limit } => {
