@@ -104,7 +104,6 @@ impl Case {
             self.model = self.model.with_kv_format(format);
             let mut errors = Errors(&self, &expected, Vec::new());
             visit_paths(&mut errors);
-            println!("{format:?} {:?}", errors.2);
             assert!(errors.2.iter().all(|&(_, error)| error < tolerance), "{format:?}: {:?}", errors.2);
         }
     }
