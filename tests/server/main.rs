@@ -45,6 +45,7 @@ mod mps;
 mod open_ports;
 mod operator;
 mod poison_requests;
+mod quantized;
 mod quotas;
 mod recovery;
 mod reference;

@@ -31,7 +31,7 @@ impl Model {
 pub struct Builder {
     pub program: Program,
     target: Target,
-    format: Format,
+    pub format: Format,
     rng: fastrand::Rng,
     writer: WeightsWriter,
     plain: HashMap<usize, Vec<f64>>,
