@@ -208,23 +208,52 @@ fn open_gpu(model: &TinyModel) -> Result<Cuda> {
 
 #[cfg(test)]
 mod tests {
-    use standfast_device::Format;
+    use standfast_control::Quantization;
+    use standfast_device::{Format, KvFormat, Op};
 
     use super::*;
+    use crate::format_choice::Recipe;
     use crate::packed_weights::PackedWeights;
     use crate::{families, synthetic};
+
+    fn program(name: &str, quantization: Option<Quantization>) -> Program {
+        let recipe = quantization.map(|quantization| Recipe { quantization, layers: 16, has_own_head: false });
+        let mut weights = PackedWeights::new(Target::Cuda, recipe, &synthetic::RandomTensors);
+        families::plan(&synthetic::describe(name).unwrap().0, &mut weights).unwrap()
+    }
+
+    fn check_room_to_spare(name: &str, program: &Program) {
+        let (start, difference) = (Instant::now(), compare(program).unwrap());
+        println!("{name}: {difference} in {:?}", start.elapsed());
+        assert!(difference < TOLERANCE * 0.7, "{name}");
+    }
 
     /// The tiny models are as large as they get, which takes the software driver long.
     #[test]
     #[ignore = "needs a GPU"]
     fn soak_real_shapes_pass_with_room_to_spare() {
-        let shapes = [("qwen3.5-0.8b", None), ("gemma-4-1b", Some(Format::Q4_0)), ("moe-8b", Some(Format::Q8_0))];
-        for (name, format) in shapes {
-            let mut weights = PackedWeights::new(Target::Cuda, format, &synthetic::RandomTensors);
-            let program = families::plan(&synthetic::describe(name).unwrap().0, &mut weights).unwrap();
-            let (start, difference) = (Instant::now(), compare(&program).unwrap());
-            println!("{name}: {difference} in {:?}", start.elapsed());
-            assert!(difference < TOLERANCE * 0.7, "{name}");
+        let [q4_0, q8_0] = [Quantization::Q4_0, Quantization::Q8_0].map(Some);
+        for (name, quantization) in [("qwen3.5-0.8b", None), ("gemma-4-1b", q4_0), ("moe-8b", q8_0)] {
+            check_room_to_spare(name, &program(name, quantization));
+        }
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn soak_other_formats_of_weights_and_of_kv_pass_with_room_to_spare() {
+        for name in ["llama-3.2-1b", "moe-8b"] {
+            let mut program = program(name, Some(Quantization::Q4KM));
+            program.kv_layers.iter_mut().for_each(|layer| layer.format = KvFormat::Q8_0);
+            check_room_to_spare(name, &program);
+        }
+        for format in [Format::Iq4Xs, Format::Nvfp4, Format::Fp8, Format::Int4 { block: 128 }] {
+            let mut program = program("llama-3.2-1b", None);
+            for op in &mut program.ops {
+                if let Op::Project { matrix, .. } | Op::ProjectAdd { matrix, .. } = op {
+                    matrix.format = format;
+                }
+            }
+            check_room_to_spare(&format!("{format:?}"), &program);
         }
     }
 }
