@@ -217,9 +217,10 @@ mod tests {
     use crate::{families, synthetic};
 
     fn program(name: &str, quantization: Option<Quantization>) -> Program {
-        let recipe = quantization.map(|quantization| Recipe { quantization, layers: 16, has_own_head: false });
+        let config = synthetic::describe(name).unwrap().0;
+        let recipe = quantization.map(|quantization| Recipe::new(quantization, &config));
         let mut weights = PackedWeights::new(Target::Cuda, recipe, &synthetic::RandomTensors);
-        families::plan(&synthetic::describe(name).unwrap().0, &mut weights).unwrap()
+        families::plan(&config, &mut weights).unwrap()
     }
 
     fn check_room_to_spare(name: &str, program: &Program) {
