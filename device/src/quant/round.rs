@@ -3,6 +3,8 @@
 //! A *part* is the weights that share a scale. Several grids are laid over it, each is fitted to the levels that it
 //! gives by least squares, and the best is kept. The parts of 256 weights are searched together, one in each SIMD lane.
 
+#![allow(clippy::needless_range_loop, reason = "constant bounds are what vectorizes these loops")]
+
 use std::array::from_fn;
 
 use half::f16;
