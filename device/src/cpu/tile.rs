@@ -1,4 +1,4 @@
-//! The one inner loop behind every matmul, in matrices and in attention.
+//! The inner loop of the matmuls with 16-bit weights.
 //!
 //! A *panel* holds sixteen outputs, one in each lane, and a *group* two panels, interleaved so that memory is read as one
 //! stream. A lane adds its products strictly in the order of the input features, so a sum has the same bits however
