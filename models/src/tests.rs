@@ -16,7 +16,7 @@ use crate::{families, fetch, gguf};
 fn open(source: &Path) -> (Config, Box<dyn TensorSource>) {
     let (ours, theirs) = Link::pair().unwrap();
     let command = FetchCommand { source: source.display().to_string(), cache: None };
-    thread::spawn(move || fetch(&theirs, command, &[]));
+    thread::spawn(move || fetch(&theirs.into(), command, &[]));
     let files = Files(ours);
     if let parts @ 1.. = files.count_gguf_parts().unwrap() {
         let (config, _, tensors) = gguf::open(&files, parts).unwrap();

@@ -7,6 +7,8 @@ use standfast_control::KvPrecision;
 use standfast_loadtest::{Server, wait_for};
 
 use crate::cluster_support::*;
+use crate::families::{check_promises, errors_of_fixture, mean};
+use crate::gpu_support::Machine;
 use crate::operator::command;
 use crate::recovery::{Victims, connection_log, run_under_fire};
 use crate::support::*;
@@ -64,4 +66,17 @@ fn the_format_is_part_of_a_workers_numerics() {
     let front = token.front_with(TINY, &[&wide, &narrow], "").start().unwrap();
     let nodes = nodes(&front, 2, 0);
     assert_ne!(nodes[0].numerics, nodes[1].numerics);
+}
+
+#[test]
+#[ignore = "needs scripts/soft-gpu"]
+fn soak_eight_bits_stay_near_the_reference_and_keep_their_bytes_on_a_gpu() {
+    let check = |server: &Server, names: &[&str]| {
+        assert!(server.status().unwrap().models.iter().all(|model| model.kv_format == KvPrecision::Q8_0));
+        let errors: Vec<_> = names.iter().map(|name| mean(errors_of_fixture(&server.client, name))).collect();
+        println!("{errors:.4?}");
+        assert!(errors.iter().all(|&error| error < 0.02), "{errors:.4?}");
+    };
+    let machine = Machine::new();
+    check_promises(|| machine.launch(launch().args(["--kv-format", "q8_0"])), &["gemma4", "qwen3.5-moe"], 40, check);
 }
