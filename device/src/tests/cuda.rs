@@ -131,7 +131,7 @@ fn keys_and_values_in_q8_0_agree_with_the_reference() {
     for model in [gpu_model([45, 3, 3, 18]), wide_heads(Target::Cuda), like_gemma(Target::Cuda, Format::Bf16)] {
         let model = model.with_kv_format(KvFormat::Q8_0);
         let tokens = random_tokens(&mut rng)[..40].to_vec();
-        // The reference does not round, and eight bits are twice as coarse as BF16. `cuda::tests` checks attention alone.
+        // The reference does not round, and eight bits are twice as coarse as BF16.
         check_against_reference("cuda", &mut *open(&model, 90), &model, tokens, 2.0 * TOLERANCE);
     }
 }
