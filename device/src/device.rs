@@ -46,6 +46,28 @@ pub trait Device {
     fn in_flight_work(&mut self) -> Option<&mut dyn InFlightWork> {
         None
     }
+
+    /// `Some` if the program has a draft program.
+    fn drafting(&mut self) -> Option<&mut dyn Drafting> {
+        None
+    }
+}
+
+/// Runs a draft program. Nothing that it computes reaches the KV pages or outlives the process.
+pub trait Drafting {
+    /// As [`Device::run`], over the pages of a [`crate::DraftShape`]. A prediction head takes a hidden state for each
+    /// row: the one from which the row's token was drawn.
+    fn run_draft(&mut self, batch: &Batch<'_>, hidden_states: &[f32]) -> Result<Drafted, DeviceError>;
+
+    /// For a prediction head: those of the first `outputs` of the model's last batch.
+    fn hidden_states(&mut self, outputs: usize) -> Result<Vec<f32>, DeviceError>;
+}
+
+/// For each output of a draft program's batch.
+pub struct Drafted {
+    pub sampled: Vec<Option<SampledToken>>,
+    /// A prediction head's own, which stand in for the model's when it drafts further.
+    pub hidden_states: Vec<f32>,
 }
 
 /// What a successor needs, to get out of the way of a dead process's work, and to see whether that did damage.

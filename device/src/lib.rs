@@ -14,10 +14,10 @@ mod target;
 mod tests;
 mod weights_writer;
 
-pub use device::{Device, InFlightWork, PagePart};
+pub use device::{Device, Drafted, Drafting, InFlightWork, PagePart};
 pub use error::DeviceError;
 pub use ir::{
-    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, Experts, HeadNorm, KvFormat, KvLayer,
+    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, DraftShape, Experts, HeadNorm, KvFormat, KvLayer,
     Matrix, NO_PAGE, Op, Output, PAGE_TOKENS, PART_ALIGNMENT, PageGroups, Pick, Program, Rope, SampledToken,
     SamplingInput, Span, StateSave, StateSlots, Vector,
 };

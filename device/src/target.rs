@@ -1,6 +1,6 @@
 //! What the loader needs to know of a kind of device: how weights and KV pages are laid out there.
 
-use crate::{Format, Matrix, Program, cpu, cuda};
+use crate::{DraftShape, Format, Matrix, Program, cpu, cuda};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -40,6 +40,12 @@ impl Target {
             Self::Cpu => cpu::page_bytes(program),
             Self::Cuda => cuda::page_layout::page_bytes(program),
         }
+    }
+
+    /// The memory of all the pages of a draft program.
+    pub fn draft_bytes(self, draft: &Program) -> usize {
+        let shape = DraftShape::new(self, draft);
+        shape.streams * shape.stream_pages() * self.page_bytes(draft)
     }
 
     /// How many pages hold one sequence's recurrent state.

@@ -20,14 +20,15 @@ use anyhow::{Context, Result};
 use standfast_control::{BEAT_INTERVAL, BIASES_MAX, ExecuteCommand, ExecutorModel, Hardware, Report, handle};
 use standfast_device::cpu::{Kernels, Parts};
 use standfast_device::cuda::{Cuda, CudaError, GpuMemory, KvRange, Severity};
-use standfast_device::{Capacity, Device, DeviceError, Program, Target};
+use standfast_device::{Capacity, Device, DeviceError, DraftShape, Program, Target};
 use standfast_ipc::{Handles, KeeperChannel, Notifier, SealedBytes, SharedMemory, exit_failing, monotonic_now};
 use standfast_journal::{Heartbeat, Journal, ShareSlot, ShareTable};
 
 pub use self::engine::MeteredDevice;
 use self::engine::{EmbeddingEngine, Encoder, Engine, EngineConfig, grammar_compiler};
 use self::runtime::{MigrationHook, ShutdownGuard, TimeSlicer, in_background, kv_mapping};
-use self::scheduler::Tuning;
+use self::scheduler::{Tuning, weights_of};
+use self::speculation::Drafter;
 
 /// The CPU's pages take memory only once they are used, whereas a GPU's whole pool is there from the start.
 const PREFIX_CACHE_BYTES_CPU: u64 = 2 << 30;
@@ -161,13 +162,20 @@ fn engine_config(
     let (limits, speculates) = (command.limits.with_batch(command.batch), command.speculates);
     let cache_bytes = limits.prefix_cache.map_or(cache_bytes, |size| size.0);
     let idle_pages_max = (cache_bytes as usize).div_ceil(target.page_bytes(program));
+    let tuning = Tuning::of(target, program, &limits);
+    let drafter = |draft: &Program| {
+        let share = weights_of(draft) as f32 / weights_of(program) as f32;
+        Drafter::new(DraftShape::new(target, draft), share, tuning.weight_rows())
+    };
     EngineConfig {
         vocabulary: program.result_width(),
         end_tokens,
         limits,
-        tuning: Tuning::of(target, program, &limits),
+        tuning,
         idle_pages_max,
         speculates,
+        drafter: program.draft.as_deref().map(drafter),
+        clock: monotonic_now,
         compiler,
         await_mapping: Box::new(drop),
     }

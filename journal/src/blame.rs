@@ -39,6 +39,11 @@ impl Journal {
         self.blame_of(slot).standing(self.request_number(slot).0, self.reached(slot, progress)).verdict()
     }
 
+    /// Whether any crash has been counted against the slot's request, however far it has come since.
+    pub fn was_blamed(&self, slot: usize) -> bool {
+        self.blame_of(slot).standing(self.request_number(slot).0, 0).crashes > 0
+    }
+
     fn blame_of(&self, slot: usize) -> Blame {
         let (request_number, word) =
             (self.slot(slot).blamed_request_number.load(Acquire), self.slot(slot).blame.load(Acquire));

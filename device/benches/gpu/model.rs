@@ -94,7 +94,7 @@ impl Shape {
                 self.layers
             ];
         let ropes = vec![Rope { frequencies, factor: 1.0 }];
-        (Program { ops, widths, result: logits, is_causal: true, kv_layers, ropes }, end)
+        (Program { ops, widths, result: logits, is_causal: true, kv_layers, ropes, draft: None, hidden: None }, end)
     }
 
     fn weights_start(self) -> usize {

@@ -6,6 +6,7 @@ mod attention;
 mod delta_net;
 #[allow(unsafe_code)]
 mod disjoint;
+mod draft;
 mod experts;
 mod kernels;
 #[allow(unsafe_code)]
@@ -45,7 +46,7 @@ use self::row_ops::RowOps;
 use self::rows::{Rows, Run};
 use self::simd::{Line, Simd};
 use self::thread_pool::ThreadPool;
-use crate::{Batch, Device, DeviceError, NO_PAGE, Op, PAGE_TOKENS, Program, SampledToken, Span};
+use crate::{Batch, Device, DeviceError, Drafting, NO_PAGE, Op, PAGE_TOKENS, Program, SampledToken, Span};
 
 /// What a CPU device is made of.
 pub struct Parts {
@@ -72,6 +73,7 @@ struct Cpu<S> {
     query_tiles: Vec<attention::QueryTile>,
     matmul_scratch: matmul::Scratch,
     experts_scratch: experts::Scratch,
+    draft: Option<Box<Self>>,
 }
 
 impl<S: Simd> Device for Cpu<S> {
@@ -91,12 +93,17 @@ impl<S: Simd> Device for Cpu<S> {
     fn register_writers(&mut self, register: &(dyn Fn(usize) + Sync)) {
         self.pool.each_worker(register);
     }
+
+    fn drafting(&mut self) -> Option<&mut dyn Drafting> {
+        if self.draft.is_some() { Some(self) } else { None }
+    }
 }
 
 impl<S: Simd> Cpu<S> {
-    fn new(simd: S, parts: Parts) -> io::Result<Self> {
+    fn new(simd: S, mut parts: Parts) -> io::Result<Self> {
         Ok(Self {
             simd,
+            draft: parts.program.draft.take().map(|draft| Self::open_draft(simd, *draft, &parts.weights)).transpose()?,
             buffers: parts.program.widths.iter().map(|_| Rows::default()).collect(),
             turns: parts.program.ropes.iter().map(|_| Rows::default()).collect(),
             page_layout: PageLayout::new(&parts.program),

@@ -55,6 +55,7 @@ pub struct Tuning {
     pub attention_stages: [u32; 2],
 }
 
+#[derive(Clone)]
 pub struct Kernels {
     embed: Function,
     add_position: Function,

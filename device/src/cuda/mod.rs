@@ -3,6 +3,7 @@
 mod args;
 #[allow(unsafe_code)]
 mod checksum;
+mod draft;
 #[allow(unsafe_code)]
 mod driver;
 #[allow(unsafe_code)]
@@ -45,7 +46,7 @@ use self::lower::{Bases, Lowered, lower};
 use self::step::{Choice, Extent};
 use self::tiles::Tile;
 pub use crate::error::{CudaError, Severity};
-use crate::{Batch, Capacity, Device, DeviceError, InFlightWork, PagePart, Program, SampledToken};
+use crate::{Batch, Capacity, Device, DeviceError, Drafting, InFlightWork, PagePart, Program, SampledToken};
 
 pub struct Cuda {
     context: Context,
@@ -60,6 +61,7 @@ pub struct Cuda {
     words: Vec<u32>,
     /// The checksums of the last step.
     written: Vec<u64>,
+    draft: Option<Box<Self>>,
     /// How long each stage of opening took.
     pub timings: Vec<(&'static str, Duration)>,
     /// Whether the driver contains this process's wild accesses.
@@ -68,7 +70,8 @@ pub struct Cuda {
 
 /// The GPU memory that each executor takes for itself, besides its context.
 pub fn workspace_bytes(program: &Program, capacity: &Capacity) -> usize {
-    lower(program, capacity, Bases::default()).workspace_bytes
+    let of_draft = program.draft.as_ref().map_or(0, |draft| draft::bytes(draft, capacity));
+    lower(program, capacity, Bases::default()).workspace_bytes + of_draft
 }
 
 impl Cuda {
@@ -77,7 +80,7 @@ impl Cuda {
     ///
     /// A driver with fault isolation raises `witness` at a wild access, even if this process does not live to tell.
     pub fn open(
-        program: Program,
+        mut program: Program,
         capacity: Capacity,
         weights: &GpuMemory,
         kv_bytes_max: usize,
@@ -97,6 +100,21 @@ impl Cuda {
         lap("import");
         let kernels = Kernels::load(&context)?;
         lap("kernels");
+        let draft = program.draft.take();
+        let device = Self::prepare(context, kernels, program, capacity, [weights, kv], &mut lap)?;
+        let draft = draft.map(|draft| device.open_draft(*draft, weights)).transpose()?;
+        Ok((Self { draft, timings, isolation, ..device }, range))
+    }
+
+    /// Gives a program its workspace and its graphs.
+    fn prepare(
+        context: Context,
+        kernels: Kernels,
+        program: Program,
+        capacity: Capacity,
+        [weights, kv]: [Address; 2],
+        lap: &mut dyn FnMut(&'static str),
+    ) -> Result<Self, CudaError> {
         let workspace = context.allocate_zeroed(workspace_bytes(&program, &capacity))?;
         let lowered = lower(&program, &capacity, Bases { weights, kv, workspace });
         for (&place, rope) in lowered.ropes.iter().zip(&program.ropes).filter(|(_, rope)| !rope.frequencies.is_empty())
@@ -120,23 +138,21 @@ impl Cuda {
         }
         context.wait()?;
         lap("graphs");
-        Ok((
-            Self {
-                context,
-                kernels,
-                program,
-                lowered,
-                graphs,
-                capacity,
-                kv,
-                checksums,
-                words: Vec::new(),
-                written: Vec::new(),
-                timings,
-                isolation,
-            },
-            range,
-        ))
+        Ok(Self {
+            context,
+            kernels,
+            program,
+            lowered,
+            graphs,
+            capacity,
+            kv,
+            checksums,
+            words: Vec::new(),
+            written: Vec::new(),
+            draft: None,
+            timings: Vec::new(),
+            isolation: Err(io::ErrorKind::Unsupported.into()),
+        })
     }
 
     /// The tiles that a matmul can have on this GPU. They all give the same bits.
@@ -214,6 +230,10 @@ impl Device for Cuda {
 
     fn in_flight_work(&mut self) -> Option<&mut dyn InFlightWork> {
         Some(self)
+    }
+
+    fn drafting(&mut self) -> Option<&mut dyn Drafting> {
+        if self.draft.is_some() { Some(self) } else { None }
     }
 }
 

@@ -60,6 +60,8 @@ pub fn table_model(format: Format, in_features: usize) -> Model {
         is_causal: true,
         kv_layers: vec![KvLayer { kv_heads: 1, head_dim: 2, window: None, format: KvFormat::Bits16 }],
         ropes: vec![Rope { frequencies: vec![1.0], factor: 1.0 }],
+        draft: None,
+        hidden: None,
     };
     let plain = HashMap::from([(0, vec![1.0; in_features]), (offset, weights)]);
     Model { program, target: Target::Cuda, format, weights: packed_weights.finish().unwrap(), plain }

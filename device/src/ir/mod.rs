@@ -1,11 +1,13 @@
 //! What a device is given: a model's forward pass as data, and the batches to run it on.
 
 mod batch;
+mod draft;
 mod layers;
 mod page_groups;
 mod program;
 
 pub use batch::{Batch, Capacity, Output, Pick, SampledToken, SamplingInput, Span, StateSave, StateSlots};
+pub use draft::DraftShape;
 pub use layers::{Attention, DeltaNet, Experts, HeadNorm, KvFormat, KvLayer, Rope};
 pub use page_groups::PageGroups;
 pub use program::{Activation, Buffer, Matrix, Op, Program, Vector};

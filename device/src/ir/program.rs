@@ -16,6 +16,11 @@ pub struct Program {
     /// The layers that store keys and values.
     pub kv_layers: Vec<KvLayer>,
     pub ropes: Vec<Rope>,
+    /// A quicker program over the same packed weights, which guesses this one's next tokens.
+    pub draft: Option<Box<Program>>,
+    /// For a prediction head and its model: where a step leaves the last hidden states of its output rows. The head
+    /// also finds one there for each of its rows when it begins.
+    pub hidden: Option<Buffer>,
 }
 
 impl Program {

@@ -4,9 +4,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use standfast_control::GpuDemand;
-use standfast_device::{Batch, Device, DeviceError, InFlightWork, SampledToken};
+use standfast_device::{Batch, Device, DeviceError, Drafted, Drafting, InFlightWork, SampledToken};
 use standfast_ipc::thread_time;
 use standfast_journal::Counters;
+
+const OFFERS_DRAFTING: &str = "drafting is offered only if the device offers it";
 
 pub struct MeteredDevice<'a, D> {
     device: D,
@@ -55,6 +57,21 @@ impl<D: Device> Device for MeteredDevice<'_, D> {
 
     fn in_flight_work(&mut self) -> Option<&mut dyn InFlightWork> {
         self.device.in_flight_work()
+    }
+
+    fn drafting(&mut self) -> Option<&mut dyn Drafting> {
+        if self.device.drafting().is_some() { Some(self) } else { None }
+    }
+}
+
+impl<D: Device> Drafting for MeteredDevice<'_, D> {
+    fn run_draft(&mut self, batch: &Batch<'_>, hidden_states: &[f32]) -> Result<Drafted, DeviceError> {
+        let (start, device) = (Instant::now(), self.device.drafting().expect(OFFERS_DRAFTING));
+        device.run_draft(batch, hidden_states).inspect(|_| self.count(batch, start))
+    }
+
+    fn hidden_states(&mut self, outputs: usize) -> Result<Vec<f32>, DeviceError> {
+        self.device.drafting().expect(OFFERS_DRAFTING).hidden_states(outputs)
     }
 }
 

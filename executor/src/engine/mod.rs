@@ -2,6 +2,7 @@
 
 mod batch;
 pub mod checksums;
+mod drafting;
 mod embedding;
 pub mod grammar_compiler;
 mod intake;
@@ -10,6 +11,7 @@ mod request_check;
 mod restore;
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use anyhow::Result;
 use standfast_control::{Limits, Verdict};
@@ -27,6 +29,7 @@ use self::restore::restore;
 use crate::runtime::kv_mapping::AwaitMapping;
 use crate::scheduler::{KvPagePool, Plan, Published, ScheduledSequence, Scheduler, Tuning};
 use crate::sequence::Sequence;
+use crate::speculation::Drafter;
 
 pub struct EngineConfig {
     pub vocabulary: usize,
@@ -36,6 +39,10 @@ pub struct EngineConfig {
     /// How many pages the prefix cache may keep for itself.
     pub idle_pages_max: usize,
     pub speculates: bool,
+    /// For a device with a draft program.
+    pub drafter: Option<Drafter>,
+    /// It times steps for the drafter.
+    pub clock: fn() -> Duration,
     pub compiler: Compiler,
     pub await_mapping: AwaitMapping,
 }
@@ -126,8 +133,11 @@ impl<'a, F: Fn()> Engine<'a, F> {
         self.read_journal();
         let mut plan = self.scheduler.schedule();
         self.scheduler.add_snapshots(&mut plan);
+        let (weight, mut wait_for_slice) = (self.scheduler.total_weight(), Some(wait_for_slice));
+        let mut wait_for_slice = || wait_for_slice.take().into_iter().for_each(|wait| wait(weight));
         if self.config.speculates {
-            self.scheduler.add_drafts(&mut plan);
+            let proposals = self.run_draft_program(&plan, &mut wait_for_slice)?;
+            self.scheduler.add_drafts(&mut plan, proposals.as_ref());
         }
         self.scheduler.counters().for_each(|(slot_ref, served)| self.writer.note_served(slot_ref, served));
         // Pages change hands in the journal before anything is written to them. Otherwise a crash would leave their
@@ -137,11 +147,13 @@ impl<'a, F: Fn()> Engine<'a, F> {
         if plan.work.is_empty() {
             return Ok(!plan.preempted.is_empty());
         }
-        wait_for_slice(self.scheduler.total_weight());
+        wait_for_slice();
+        let start = (self.config.clock)();
         // If this fails, the tasks stay in the heartbeat, so that the keeper can count the crash against them.
         let sampled = self.run(&plan)?;
         // If the KV cache was invalidated during the step, its results are dropped, and the next step prefills again.
         if self.writer.pending_invalidations().is_none() {
+            self.inform_drafter(&plan, sampled.as_deref(), start)?;
             self.apply(&plan, sampled);
             self.commit()?;
         }
@@ -271,11 +283,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
     /// One result for each scored token, each last token and each draft token. `None` if the device had no memory for
     /// the batch.
     fn run(&mut self, plan: &Plan) -> Result<Option<Vec<Option<SampledToken>>>, DeviceError> {
-        for (entry, work) in plan.work.iter().enumerate() {
-            let sequence = &self.scheduler.sequences()[work.sequence];
-            let task = self.journal.task(sequence.slot_ref.slot, sequence.progress(), sequence.cached + work.tokens);
-            self.heartbeat.begin(entry, task);
-        }
+        self.begin_tasks(plan);
         let tokens = batch::tokens(&self.scheduler, plan);
         self.journal.counters().steps.fetch_add(1, Relaxed);
         self.journal.counters().rows.fetch_add(tokens.len() as u64, Relaxed);
@@ -290,6 +298,14 @@ impl<'a, F: Fn()> Engine<'a, F> {
                 Ok(None)
             }
             outcome => outcome.map(Some),
+        }
+    }
+
+    fn begin_tasks(&self, plan: &Plan) {
+        for (entry, work) in plan.work.iter().enumerate() {
+            let sequence = &self.scheduler.sequences()[work.sequence];
+            let task = self.journal.task(sequence.slot_ref.slot, sequence.progress(), sequence.cached + work.tokens);
+            self.heartbeat.begin(entry, task);
         }
     }
 

@@ -27,7 +27,7 @@ pub use self::kv_pool::KvPagePool;
 use self::next_step::NextStep;
 use self::planner::{Planner, RecentQuiet};
 pub use self::prefix_cache::Published;
-pub use self::tuning::Tuning;
+pub use self::tuning::{Tuning, weights_of};
 use crate::sequence::Sequence;
 
 pub struct Scheduler {

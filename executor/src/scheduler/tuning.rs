@@ -39,7 +39,7 @@ impl Tuning {
         };
         let cheap_rows = saturating_rows.max(limits.batch_shape().1 / cheap_rows_divisor);
         let state_values: usize = program.delta_nets().map(|net| net.value_heads * net.key_dim * net.value_dim).sum();
-        let weights = program.ops.iter().map(weights_of_row).sum::<usize>() as f64;
+        let weights = weights_of(program) as f64;
         let row = weights + (state_values * RECURRENCE_SLOWDOWN) as f64;
 
         let position = |cost: &dyn Fn(usize, KvLayer) -> usize| {
@@ -79,9 +79,19 @@ impl Tuning {
         let snapshot_interval = target.state_pages(program).next_power_of_two().max(SNAPSHOT_INTERVAL_MIN);
         Self { saturating_rows, shared_chunk_divisor, row_costs, draft_costs, snapshot_interval }
     }
+
+    /// How many rows take as long as reading the weights adds to a step. Some of the reading hides behind the
+    /// arithmetic, so half is the cautious figure.
+    pub fn weight_rows(&self) -> f32 {
+        (self.saturating_rows / 2) as f32
+    }
 }
 
 /// Those that one row is multiplied by.
+pub fn weights_of(program: &Program) -> usize {
+    program.ops.iter().map(weights_of_row).sum()
+}
+
 fn weights_of_row(op: &Op) -> usize {
     let size = |matrix: &Matrix| matrix.out_features * matrix.in_features * (1 + usize::from(matrix.is_gated()));
     match op {

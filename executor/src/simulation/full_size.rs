@@ -128,6 +128,8 @@ impl Gpu {
             is_causal: true,
             kv_layers: vec![KvLayer { kv_heads: 8, head_dim: 128, window: None, format: KvFormat::Bits16 }; 32],
             ropes: Vec::new(),
+            draft: None,
+            hidden: None,
         };
         let (max_running, prompt_chunk) = (256.try_into().ok(), 2048.try_into().ok());
         let limits = Limits { max_running, prompt_chunk, ..Limits::default() };
@@ -138,6 +140,8 @@ impl Gpu {
             tuning: Tuning::of(Target::Cuda, &program, &limits),
             idle_pages_max: PAGES,
             speculates: true,
+            drafter: None,
+            clock: thread_time,
             compiler: Box::new(compile),
             await_mapping: Box::new(drop),
         };

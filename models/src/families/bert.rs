@@ -75,6 +75,8 @@ pub fn plan(config: &Config, packed: &mut PackedWeights<'_>) -> Result<Program> 
         is_causal: false,
         kv_layers: vec![KvLayer { kv_heads: heads, head_dim, window: None, format: KvFormat::Bits16 }],
         ropes: vec![Rope { frequencies: vec![0.0; head_dim / 2], factor: 1.0 }],
+        draft: None,
+        hidden: None,
     })
 }
 

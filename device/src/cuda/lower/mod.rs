@@ -34,6 +34,8 @@ pub struct Lowered {
     pub ropes: Vec<Address>,
     /// A decoder's checksums and then its choice for each output, or an encoder's rows.
     pub results: Address,
+    /// The rows of the program's `hidden`.
+    pub hidden: Option<Address>,
 }
 
 struct Lowering<'a> {
@@ -77,6 +79,7 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
     // A row has at most one save.
     let checksums = rows[0] * (this.layout.page_groups() + 1);
     this.checksums = this.place(checksums * size_of::<u64>() + rows[1] * size_of::<Choice>());
+    let hidden = program.hidden.map(|hidden| this.write(hidden, Wide));
     while let [op, later @ ..] = this.ops {
         this.ops = later;
         this.lower(op);
@@ -90,7 +93,7 @@ pub fn lower(program: &Program, capacity: &Capacity, bases: Bases) -> Lowered {
         this.launches.push(Launch::Sample(SampleArgs { step, logits, scratch, results, vocabulary, stride }));
     }
     let Lowering { launches, workspace_bytes, layout, ropes, .. } = this;
-    Lowered { launches, workspace_bytes, step, layout, ropes, results }
+    Lowered { launches, workspace_bytes, step, layout, ropes, results, hidden }
 }
 
 impl Lowering<'_> {
