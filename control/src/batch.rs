@@ -22,7 +22,7 @@ pub struct BatchLimits {
 pub struct BatchChoice {
     /// An index into [`DEFAULT_BATCHES`].
     pub level: usize,
-    /// What each executor takes of a GPU's memory, at each level.
+    /// What each executor takes of its device's memory, at each level. On the CPU that is a draft program's pages.
     pub workspace_bytes: [u64; DEFAULT_BATCHES.len()],
 }
 

@@ -14,10 +14,14 @@ pub struct FetchCommand {
     pub cache: Option<(PathBuf, u64)>,
 }
 
-/// A loader's one command.
+/// A loader's one command. Handles: a link to each of its fetchers.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LoadCommand {
     pub source: String,
+    /// A second fetcher serves its files.
+    pub draft_model: Option<String>,
+    /// Whether a checkpoint's own prediction head is wanted.
+    pub speculates: bool,
     pub quantize: Option<Quantization>,
     /// It chooses between LongRoPE's factors.
     pub max_model_len: Option<usize>,

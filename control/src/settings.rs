@@ -101,6 +101,8 @@ impl Default for Limits {
 pub struct ModelSettings {
     pub source: String,
     pub name: Option<String>,
+    /// The source of a smaller model with the same vocabulary, which guesses its next tokens.
+    pub draft_model: Option<String>,
     pub quantize: Option<Quantization>,
     pub max_model_len: Option<NonZeroUsize>,
     #[serde(serialize_with = "exact_size")]
@@ -143,6 +145,10 @@ impl ModelSettings {
         let rules = [
             (!self.source.is_empty() && !self.id().is_empty(), "a model's source or name is empty"),
             (self.source.len().max(self.id().len()) <= 4096, "a model's source or name has over 4096 bytes"),
+            (
+                self.draft_model.as_ref().is_none_or(|source| (1..=4096).contains(&source.len())),
+                "draft_model must have from 1 to 4096 bytes",
+            ),
             (self.gpu_share.is_none_or(|share| (1..=100).contains(&share)), "gpu_share must be from 1 to 100"),
         ];
         rules.into_iter().find(|(holds, _)| !holds).map(|(_, rule)| rule)

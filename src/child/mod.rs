@@ -57,9 +57,7 @@ pub fn run(flags: &Flags) -> ExitCode {
             standfast_models::fetch(&handles.take(handle::FETCH_LINK)?, command, &flags.secrets)
         }),
         Role::Loader => {
-            run_one_shot(link, flags, |link, command, mut handles| {
-                standfast_models::load(link, &command, handles.take(handle::FETCH_LINK)?)
-            });
+            run_one_shot(link, flags, |link, command, handles| standfast_models::load(link, &command, handles));
         }
         // It stays until the keeper lets go, which may first ask MPS about it.
         Role::Gpu => run_one_shot(link, flags, |link, command, _| {

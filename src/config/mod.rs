@@ -89,7 +89,10 @@ pub struct Flags {
     /// The CPU instructions to use: auto, avx512, avx512-vnni, avx2, neon-dot, neon or portable [default: auto]
     #[arg(long, value_name = "NAME", env = "STANDFAST_CPU_KERNELS")]
     cpu_kernels: Option<String>,
-    /// Compute one token at a time, without guessing the next ones from the context
+    /// A smaller model with the same vocabulary, which guesses every model's next tokens
+    #[arg(long, value_name = "SOURCE")]
+    draft_model: Option<String>,
+    /// Compute one token at a time, without guessing the next ones
     #[arg(long)]
     no_speculation: bool,
     /// Serve requests that carry no valid key
@@ -159,6 +162,7 @@ pub fn settings(flags: Flags) -> Result<Settings> {
     models.extend(flags.model.into_iter().map(|source| ModelSettings { source, ..ModelSettings::default() }));
     for model in &mut models {
         model.quantize = flags.quantize.or(model.quantize);
+        model.draft_model = flags.draft_model.clone().or(model.draft_model.take());
         model.max_model_len = flags.max_model_len.or(model.max_model_len);
         model.kv_memory = flags.kv_memory.or(model.kv_memory);
     }

@@ -1,7 +1,7 @@
 //! Runs the loaders that turn checkpoints into weights in shared memory.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use standfast_control::{DeviceName, LoadCommand, Report};
+use standfast_control::{DeviceName, LoadCommand, NodeRole, Report};
 use standfast_ipc::{Handles, monotonic_now};
 
 use super::memory::{give_memory, record_failure};
@@ -97,8 +97,11 @@ pub fn has_source_changed(supervisor: &mut Supervisor<'_>, index: usize) -> Resu
 
 fn load_command(server: &Server<'_>, index: usize) -> Result<LoadCommand> {
     let ModelInstance { identity, device, .. } = &server.instances[index];
+    let speculates = !server.settings.no_speculation && server.settings.node_role() != NodeRole::Front;
     Ok(LoadCommand {
         source: identity.settings.source.clone(),
+        draft_model: identity.settings.draft_model.clone().filter(|_| speculates),
+        speculates,
         quantize: identity.settings.quantize,
         max_model_len: identity.settings.max_model_len.map(usize::from),
         on_gpu: server.gpu(*device).is_some(),
@@ -118,7 +121,7 @@ fn run_loader(
     environment: &Environment,
 ) -> Result<(Report, Handles)> {
     let started = supervisor.server.spawner.sandbox.start_load(command, environment, &supervisor.server.spawner.events);
-    let (loader, _fetcher) = started.context("cannot start a loader")?;
+    let (loader, _fetchers) = started.context("cannot start a loader")?;
     await_loader(supervisor, index, &loader)
 }
 

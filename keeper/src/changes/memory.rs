@@ -137,7 +137,10 @@ fn measure_budget(
         .iter()
         .filter(|instance| instance.device == DeviceName::Cpu)
         .filter_map(|instance| instance.memory.as_ref());
-    let promised = memories.map(InstanceMemory::untouched_kv_bytes).sum();
+    // Only an active executor uses its draft program's pages.
+    let of_draft = |facts: &ModelFacts| facts.batch.workspace_bytes[0];
+    let of_older = memories.map(|memory| memory.untouched_kv_bytes() + of_draft(&memory.loaded.facts));
+    let promised = of_older.chain(facts.iter().map(of_draft)).sum();
     Ok(Budget::on_cpu(host_memory::available_bytes()?.saturating_sub(promised), facts.len() - dedicated))
 }
 

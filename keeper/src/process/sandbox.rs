@@ -64,22 +64,27 @@ impl Sandbox {
         Child::start(command.envs(environment.iter().cloned()), events)
     }
 
-    /// Returns the loader, and the fetcher that opens its files. Only the loader's events reach the loop.
+    /// Returns the loader, and the fetchers that open its files. Only the loader's events reach the loop.
     pub fn start_load(
         &self,
         load: &LoadCommand,
         environment: &Environment,
         events: &Sender<Event>,
-    ) -> io::Result<(Child, Child)> {
+    ) -> io::Result<(Child, Vec<Child>)> {
         let loader = self.spawn("loader", environment, events)?;
-        let fetcher = Child::start(&mut self.command("fetcher"), &mpsc::channel().0)?;
-        let (loaders_end, fetchers_end) = Link::pair()?;
-        loader.send(load, &[(handle::FETCH_LINK, loaders_end.as_fd())]);
         let cache = self.weight_cache.clone().zip(Some(load.limits.weight_cache.0).filter(|&bytes| bytes > 0));
-        fetcher
-            .send(&FetchCommand { source: load.source.clone(), cache }, &[(handle::FETCH_LINK, fetchers_end.as_fd())]);
+        let of_draft = load.draft_model.clone().map(|source| FetchCommand { source, cache: None });
+        let (mut fetchers, mut links) = (Vec::new(), Vec::new());
+        for command in [FetchCommand { source: load.source.clone(), cache }].into_iter().chain(of_draft) {
+            let fetcher = Child::start(&mut self.command("fetcher"), &mpsc::channel().0)?;
+            let (loaders_end, fetchers_end) = Link::pair()?;
+            fetcher.send(&command, &[(handle::FETCH_LINK, fetchers_end.as_fd())]);
+            fetchers.push(fetcher);
+            links.push(loaders_end);
+        }
+        loader.send(load, &Vec::from_iter(links.iter().map(|link| (handle::FETCH_LINK, link.as_fd()))));
         // Until it has its command, it cannot have work on the GPU.
-        Ok((loader.under_mps(child::mps_pipes_in(environment)), fetcher))
+        Ok((loader.under_mps(child::mps_pipes_in(environment)), fetchers))
     }
 
     fn command(&self, role: &str) -> Command {

@@ -10,6 +10,7 @@ mod granite;
 mod llama;
 mod mistral;
 mod phi3;
+pub mod prediction_head;
 mod qwen;
 mod qwen_hybrid;
 
@@ -61,7 +62,7 @@ fn check_options(Config { family, fields, .. }: &Config) -> Result<()> {
 /// Whether a checkpoint may hold this tensor although no plan asks for it.
 pub fn is_redundant(tensor: &str) -> bool {
     let is_constant = [".inv_freq", ".position_ids", ".token_type_ids"].iter().any(|name| tensor.ends_with(name));
-    // `mtp` is a head that predicts further tokens.
+    // `mtp` is a prediction head, which is planned apart.
     is_constant
         || tensor == OUTPUT_HEAD
         || ["pooler.", "mtp.", "model.mtp."].iter().any(|start| tensor.starts_with(start))

@@ -70,11 +70,16 @@ pub enum Role {
     ProjectedInputs,
     InputGate,
     Logits,
+    Hidden,
 }
 
 impl<'a, 'b> Decoder<'a, 'b> {
     pub fn embed(config: &'a Config, packed: &'a mut PackedWeights<'b>, style: Style) -> Self {
         let table = packed.vocabulary_matrix(EMBEDDINGS, config.vocab_size, config.hidden_size);
+        Self::with_embeddings(config, packed, style, table)
+    }
+
+    pub fn with_embeddings(config: &'a Config, packed: &'a mut PackedWeights<'b>, style: Style, table: Matrix) -> Self {
         let ops = vec![Op::Embed { table: Matrix { factor: style.embedding_factor, ..table }, to: STREAM }];
         let buffers = vec![(Role::Stream, config.hidden_size)];
         Self { config, packed, ops, style, kv_layers: Vec::new(), ropes: Vec::new(), buffers, table }
@@ -90,10 +95,17 @@ impl<'a, 'b> Decoder<'a, 'b> {
         let logit = |token| if suppressed.contains(&token) { SUPPRESSED_LOGIT } else { 0.0 };
         let bias =
             (!suppressed.is_empty()).then(|| self.packed.constant((0..matrix.out_features).map(logit).collect()));
-        let result = self.project(normed, Matrix { bias, factor: self.style.logit_factor, ..matrix }, Role::Logits);
+        let factor = self.style.logit_factor;
+        self.finish(normed, Matrix { bias, factor, ..matrix })
+    }
+
+    /// With an output head that has been placed already.
+    pub fn finish(mut self, normed: Buffer, output_head: Matrix) -> Program {
+        let result = self.project(normed, output_head, Role::Logits);
         self.ops.extend(self.style.logit_cap.map(|cap| Op::SoftCap { buffer: result, cap }));
         let widths = self.buffers.iter().map(|&(_, width)| width).collect();
-        Program { ops: self.ops, widths, result, is_causal: true, kv_layers: self.kv_layers, ropes: self.ropes }
+        let Self { ops, kv_layers, ropes, .. } = self;
+        Program { ops, widths, result, is_causal: true, kv_layers, ropes, draft: None, hidden: None }
     }
 
     pub fn buffer(&mut self, role: Role, width: usize) -> Buffer {
