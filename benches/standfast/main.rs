@@ -15,6 +15,7 @@ mod shortcuts;
 mod speed;
 mod tenants;
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::slice;
 use std::time::{Duration, Instant};
@@ -70,7 +71,14 @@ enum Benchmark {
     /// The first token of a long prompt, fresh and repeated
     Cache,
     /// Decoding with and without speculation
-    Speculation,
+    Speculation {
+        /// Measure prose with this draft model, for one stream and for 8
+        #[arg(long, value_name = "SOURCE")]
+        draft_model: Option<String>,
+        /// Pairs of replies for each figure [default: 15, or 3 with a draft model]
+        #[arg(long)]
+        rounds: Option<NonZeroUsize>,
+    },
     /// Decoding with and without a JSON schema
     Schema,
     /// Texts a second, beside sentence-transformers; use it with an encoder
@@ -136,7 +144,12 @@ fn main() -> Result<()> {
         Benchmark::Speed { peer } => speed::run(&server, threads, &peer),
         Benchmark::Perplexity { text, chunks } => perplexity::run(&server, threads, &text, chunks),
         Benchmark::Cache => shortcuts::cache(&server),
-        Benchmark::Speculation => shortcuts::speculation(&server, &start(&[])?),
+        Benchmark::Speculation { draft_model: None, rounds } => {
+            shortcuts::speculation([&server, &start(&[])?], rounds.map_or(15, usize::from))
+        }
+        Benchmark::Speculation { draft_model: Some(source), rounds } => {
+            shortcuts::draft_model([&server, &start(&["--draft-model", &source])?], rounds.map_or(3, usize::from))
+        }
         Benchmark::Schema => schema::run(&server),
         Benchmark::Embeddings { python } => embeddings::run(&server, &model, threads, &python),
         Benchmark::Scaling => scaling::run(&server),

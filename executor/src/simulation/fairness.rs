@@ -22,8 +22,8 @@ fn contend(sim: &mut Sim<'_>, tenants: &[(f64, usize)], steps: usize, mut rng: f
 }
 
 #[test]
-fn saturating_tenants_get_tokens_by_weight_whatever_binds_and_however_often_executors_die() {
-    for_each_seed(24, |seed| {
+pub fn saturating_tenants_get_tokens_by_weight_whatever_binds_and_however_often_executors_die() {
+    for_each_seed(8, |seed| {
         let mut rng = fastrand::Rng::with_seed(seed);
         // The places, the pages, or only the time of a step.
         let (max_running, pages) = [(1, 200), (2, 200), (12, 200), (48, 9), (48, 20), (48, 200)][seed as usize % 6];

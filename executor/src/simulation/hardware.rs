@@ -7,10 +7,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use standfast_device::{
-    Batch, Device, DeviceError, InFlightWork, Output, PAGE_TOKENS, PagePart, Pick, SampledToken, Span,
+    Batch, Device, DeviceError, Drafted, Drafting, InFlightWork, Output, PAGE_TOKENS, PagePart, Pick, SampledToken, Span,
 };
 use standfast_journal::Paging;
 
+use super::draft_program::{DraftProgram, pass_time};
 use super::model::{cell_of, cells_of, finish_row, gather, next_state, spread, stored, window};
 
 pub const VOCABULARY: usize = 200;
@@ -18,6 +19,8 @@ pub const VOCABULARY: usize = 200;
 pub const POISON: u32 = VOCABULARY as u32 - 1;
 /// What a wild write leaves in a cell.
 pub const DAMAGE: u32 = u32::MAX - 1;
+/// A step takes this long, and one more for each row.
+pub const STEP_MS: usize = 20;
 /// At temperature zero, a token is mostly the one that came so many before it.
 const ECHO_DISTANCE: usize = 5;
 
@@ -51,6 +54,7 @@ pub fn as_process<T>(work: impl FnOnce() -> T) -> Result<T, Death> {
 pub struct Hardware {
     pub paging: Paging,
     pub kv: Vec<u32>,
+    pub draft: Option<DraftProgram>,
     /// The span lengths of each batch.
     pub batches: Vec<Vec<usize>>,
     /// Kills the writer once this many more positions have been written.
@@ -90,11 +94,14 @@ pub struct HashingDevice {
     hardware: Rc<RefCell<Hardware>>,
     written_checksums: Vec<u64>,
     polls_left: usize,
+    /// Those of the last batch's rows.
+    tokens: Vec<u32>,
 }
 
 impl HashingDevice {
     pub fn new(hardware: &Rc<RefCell<Hardware>>) -> Self {
-        Self { hardware: Rc::clone(hardware), written_checksums: Vec::new(), polls_left: 0 }
+        hardware.borrow_mut().draft.iter_mut().for_each(DraftProgram::lose_pages);
+        Self { hardware: Rc::clone(hardware), written_checksums: Vec::new(), polls_left: 0, tokens: Vec::new() }
     }
 }
 
@@ -191,6 +198,9 @@ impl Device for HashingDevice {
         let hardware = &mut *self.hardware.borrow_mut();
         hardware.batches.push(batch.spans.iter().map(|span| span.tokens.len()).collect());
         hardware.written.clear();
+        self.tokens.clear();
+        batch.spans.iter().for_each(|span| self.tokens.extend(span.tokens));
+        pass_time((STEP_MS + batch.rows()) as f64);
         self.polls_left = hardware.polls;
         let (paging, mut saved) = (hardware.paging, Vec::new());
         let cells = batch.spans.iter().flat_map(|span| Hardware::targets(paging, span));
@@ -256,6 +266,21 @@ impl Device for HashingDevice {
     fn in_flight_work(&mut self) -> Option<&mut dyn InFlightWork> {
         let is_known = self.hardware.borrow().work_outlives_process && !self.hardware.borrow().hides_in_flight_work;
         is_known.then_some(self)
+    }
+
+    fn drafting(&mut self) -> Option<&mut dyn Drafting> {
+        let has_draft = self.hardware.borrow().draft.is_some();
+        has_draft.then_some(self)
+    }
+}
+
+impl Drafting for HashingDevice {
+    fn run_draft(&mut self, batch: &Batch<'_>, hidden_states: &[f32]) -> Result<Drafted, DeviceError> {
+        Ok(self.hardware.borrow_mut().draft.as_mut().unwrap().run(batch, hidden_states))
+    }
+
+    fn hidden_states(&mut self, outputs: usize) -> Result<Vec<f32>, DeviceError> {
+        Ok(self.hardware.borrow().outputs[..outputs].iter().map(|output| self.tokens[output.row] as f32).collect())
     }
 }
 

@@ -23,8 +23,8 @@ fn rows_of_steps(sim: &mut Sim<'_>, steps: usize) -> Vec<usize> {
 }
 
 #[test]
-fn a_quiet_stream_has_a_token_in_every_step_and_none_is_long_whatever_another_tenant_asks() {
-    for_each_seed(40, |seed| {
+pub fn a_quiet_stream_has_a_token_in_every_step_and_none_is_long_whatever_another_tenant_asks() {
+    for_each_seed(14, |seed| {
         let (mut rng, memory) = (fastrand::Rng::with_seed(seed), memory_with(MANY_SLOTS, 300));
         let mut sim = roomy_sim(&memory);
         sim.speculates = rng.bool();

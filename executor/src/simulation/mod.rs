@@ -3,6 +3,8 @@
 mod audit;
 mod cache_and_speculation;
 mod damage;
+mod draft_program;
+mod drafting;
 mod fairness;
 mod full_size;
 mod hardware;
@@ -25,9 +27,11 @@ use standfast_journal::{
     EndReason, Extent, Heartbeat, Journal, JournalDims, Paging, Progress, Request, SamplingParams,
 };
 
-use self::hardware::{DAMAGE, Death, Hardware, HashingDevice, POISON, VOCABULARY, after_write, as_process};
+use self::draft_program::DraftProgram;
+use self::hardware::{DAMAGE, Death, Hardware, HashingDevice, POISON, STEP_MS, VOCABULARY, after_write, as_process};
 use crate::engine::{Engine, EngineConfig};
 use crate::scheduler::{DraftCosts, RowCosts, Tuning};
+use crate::speculation::Drafter;
 
 const END_TOKEN: u32 = 0;
 const SLOTS: usize = 8;
@@ -128,6 +132,8 @@ impl<'a> Sim<'a> {
                     },
                     idle_pages_max: self.idle_pages_max,
                     speculates: self.speculates,
+                    drafter: self.hardware.borrow().draft.as_ref().map(|draft| Drafter::new(draft.shape, 0.1, 8.0)),
+                    clock: draft_program::now,
                     compiler: Box::new(compile),
                     await_mapping: Box::new(drop),
                 };

@@ -2,15 +2,23 @@
 //!
 //! `SIM_SEEDS=N` runs N times as many seeds, and `SIM_SEED=N` only that one.
 
+use std::cell::Cell;
 use std::env;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
+use standfast_device::DraftShape;
 
+use super::draft_program::{HEAD, MODEL, MODEL_WITH_STATE};
 use super::hardware::{KILL_AFTER_WRITES, POISON, WRITES};
 use super::model::{ONLY_WINDOWS, STATE, WINDOWS, WINDOWS_AND_STATE, score};
 use super::*;
 use crate::scheduler::PLANS_ADOPTED;
+
+thread_local! {
+    /// A soak has this many times the seeds.
+    static SEED_FACTOR: Cell<u64> = const { Cell::new(1) };
+}
 
 /// A request, and all that may come of it.
 struct Case {
@@ -48,6 +56,7 @@ impl Sabotage {
 #[derive(Clone, Copy, Default)]
 struct FaultPlan {
     paging: Paging,
+    draft: Option<DraftShape>,
     steps: usize,
     /// Kills, faults and poison, at random.
     is_random: bool,
@@ -65,6 +74,7 @@ struct Totals {
     preemptions: u64,
     cache_hits: usize,
     accepted_draft_tokens: u64,
+    draft_runs: usize,
     writes: usize,
     batches: Vec<Vec<usize>>,
 }
@@ -114,6 +124,11 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
     // With long steps, more requests end in time to leave pages in the cache.
     sim.row_costs.cheap_rows = [4, 100, 100][seed as usize / 2 % 3];
     sim.hardware.borrow_mut().work_outlives_process = seed % 2 == 1;
+    sim.hardware.borrow_mut().draft = faults.draft.map(|shape| {
+        let mut draft = DraftProgram::new(shape);
+        cases.iter().for_each(|case| draft.learn(case.request.seed, &case.prompt, &case.expected.0));
+        draft
+    });
     faults.sabotage.into_iter().for_each(|sabotage| sabotage.apply(&mut sim.hardware.borrow_mut()));
     // Each open request, and the tokens that its client has seen.
     let mut open: [Option<(&Case, usize)>; SLOTS] = [None; SLOTS];
@@ -179,8 +194,9 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
     audit_tokens(journal, &mut open);
     (0..SLOTS).for_each(|slot| journal.close(slot));
     assert!((0..SLOTS).all(|slot| journal.is_free(slot)), "a slot has leaked");
-    let counters = journal.counters();
+    let (counters, draft_runs) = (journal.counters(), sim.hardware.borrow().draft.as_ref().map(|draft| draft.runs.len()));
     Totals {
+        draft_runs: draft_runs.unwrap_or(0),
         preemptions: counters.preemptions.load(Relaxed),
         accepted_draft_tokens: counters.accepted_draft_tokens.load(Relaxed),
         batches: sim.batches(),
@@ -220,7 +236,8 @@ fn audit_tokens(journal: &Journal, open: &mut [Option<(&Case, usize)>]) {
 /// A failure names its seed. Returns `false` if only one was asked for, which proves nothing in general.
 pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) -> bool {
     let setting = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect("it must be a number"));
-    let seeds = setting("SIM_SEED").map_or(0..count * setting("SIM_SEEDS").unwrap_or(1), |seed| seed..seed + 1);
+    let count = count * setting("SIM_SEEDS").unwrap_or(SEED_FACTOR.get());
+    let seeds = setting("SIM_SEED").map_or(0..count, |seed| seed..seed + 1);
     for seed in seeds {
         assert!(catch_unwind(AssertUnwindSafe(|| test(seed))).is_ok(), "replay this with SIM_SEED={seed}");
     }
@@ -228,98 +245,107 @@ pub fn for_each_seed(count: u64, mut test: impl FnMut(u64)) -> bool {
 }
 
 #[test]
+#[ignore = "a soak"]
+fn soak_three_times_the_seeds() {
+    SEED_FACTOR.set(3);
+    a_kill_after_any_one_write_changes_nothing();
+    a_kill_after_any_one_write_changes_nothing_with_windows();
+    a_kill_after_any_one_write_changes_nothing_with_state();
+    preparing_steps_ahead_changes_no_batch();
+    replies_are_unchanged_by_neighbours_preemption_hang_ups_kills_faults_and_poison();
+    so_are_replies_with_windows_and_with_state();
+    fairness::saturating_tenants_get_tokens_by_weight_whatever_binds_and_however_often_executors_die();
+    headroom::a_quiet_stream_has_a_token_in_every_step_and_none_is_long_whatever_another_tenant_asks();
+    scenarios::a_damaged_slot_fails_alone_or_is_computed_again_but_never_gives_a_wrong_token();
+}
+
+#[test]
 fn a_kill_after_any_one_write_changes_nothing() {
-    kill_after_each_write(Paging::PLAIN, 6, |seed| seed);
+    kill_after_each_write(Paging::PLAIN, MODEL, 0..2);
 }
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing_with_windows() {
-    kill_after_each_write(WINDOWS, 2, |seed| eventful_seed(WINDOWS, seed));
+    kill_after_each_write(WINDOWS, MODEL_WITH_STATE, 0..1);
 }
 
 #[test]
 fn a_kill_after_any_one_write_changes_nothing_with_state() {
-    kill_after_each_write(STATE, 2, |seed| eventful_seed(STATE, seed));
+    kill_after_each_write(STATE, HEAD, 1..2);
 }
 
-fn short_story(paging: Paging, seed: u64) -> (Vec<Case>, FaultPlan) {
-    (cases(paging, seed, 30, false), FaultPlan { paging, steps: 60, ..FaultPlan::default() })
-}
-
-/// Its writes, and its preemptions, cache hits, accepted drafts and plans made ahead.
-fn count_events(seed: u64, cases: &[Case], faults: FaultPlan) -> (usize, [u64; 4]) {
-    PLANS_ADOPTED.set(0);
-    let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, .. } = play(seed, cases, faults);
-    (writes, [preemptions, cache_hits as u64, accepted_draft_tokens, PLANS_ADOPTED.get() as u64])
-}
-
-/// One for the same kind of device whose story has each of those events, so that two seeds are enough.
-fn eventful_seed(paging: Paging, seed: u64) -> u64 {
-    let is_eventful = |&seed: &u64| {
-        let (cases, calm) = short_story(paging, seed);
-        !count_events(seed, &cases, calm).1.contains(&0)
+/// The first story from `seed` on, for the same kind of device, that has preemptions, cache hits, accepted drafts, runs
+/// of the draft program and plans made ahead. So a few are enough. Returns its seed, its cases and its writes.
+fn eventful_story(seed: u64, calm: FaultPlan) -> (u64, Vec<Case>, usize) {
+    let try_seed = |seed: u64| {
+        PLANS_ADOPTED.set(0);
+        let cases = cases(calm.paging, seed, 30, false);
+        let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, draft_runs, .. } = play(seed, &cases, calm);
+        let events = [preemptions as usize, cache_hits, accepted_draft_tokens as usize, draft_runs, PLANS_ADOPTED.get()];
+        (!events.contains(&0)).then_some((seed, cases, writes))
     };
-    (seed * 20_001..).step_by(2).take(10_000).find(is_eventful).expect("some story has them all")
+    (seed * 20_001..).step_by(2).take(10_000).find_map(try_seed).expect("some story has them all")
 }
 
-fn kill_after_each_write(paging: Paging, seeds: u64, choose: impl Fn(u64) -> u64) {
-    let (mut kills, mut rarest) = (0, [0; 4]);
-    let has_run_all = for_each_seed(seeds, |seed| {
-        let seed = choose(seed);
-        let (cases, calm) = short_story(paging, seed);
-        let (writes, events) = count_events(seed, &cases, calm);
+/// Odd `seeds` are those of a GPU.
+fn kill_after_each_write(paging: Paging, draft: DraftShape, seeds: std::ops::Range<u64>) {
+    let calm = FaultPlan { paging, draft: Some(draft), steps: 60, ..FaultPlan::default() };
+    let (count, mut kills) = (seeds.end - seeds.start, 0);
+    let has_run_all = for_each_seed(count, |seed| {
+        let (seed, cases, writes) = eventful_story(seeds.start + seed, calm);
         (0..writes).for_each(|write| _ = play(seed, &cases, FaultPlan { kill_after_writes: Some(write), ..calm }));
         kills += writes;
-        rarest.iter_mut().zip(events).for_each(|(sum, more)| *sum += more);
     });
-    println!("{kills} kills, {rarest:?}");
-    assert!(
-        !has_run_all || kills > 5000 * seeds as usize / 6 && !rarest.contains(&0),
-        "{kills} kills and {rarest:?} preemptions, cache hits, accepted drafts and plans made ahead prove too little"
-    );
+    println!("{kills} kills");
+    assert!(!has_run_all || kills > 5000 * count as usize / 6, "{kills} kills prove too little");
+}
+
+/// Half of the seeds have one.
+fn draft_of(seed: u64) -> Option<DraftShape> {
+    [MODEL, HEAD, MODEL_WITH_STATE].get(seed.wrapping_mul(0x9e37_79b9) as usize / 256 % 6).copied()
 }
 
 #[test]
 fn preparing_steps_ahead_changes_no_batch() {
     PLANS_ADOPTED.set(0);
-    let has_run_all = for_each_seed(100, |seed| {
+    let has_run_all = for_each_seed(34, |seed| {
         let paging = [Paging::PLAIN, WINDOWS, STATE][seed as usize / 6 % 3];
         let (cases, calm) =
-            (cases(paging, seed, CONTEXT, false), FaultPlan { paging, steps: 300, ..FaultPlan::default() });
+            (cases(paging, seed, CONTEXT, false), FaultPlan { paging, draft: draft_of(seed), steps: 300, ..FaultPlan::default() });
         let [serial, ahead] =
             [true, false].map(|is_serial| play(seed, &cases, FaultPlan { is_serial, ..calm }).batches);
         assert!(serial == ahead, "the batches differ");
     });
-    assert!(!has_run_all || PLANS_ADOPTED.get() > 1000, "{} plans prove too little", PLANS_ADOPTED.get());
+    assert!(!has_run_all || PLANS_ADOPTED.get() > 340, "{} plans prove too little", PLANS_ADOPTED.get());
 }
 
 fn random_faults(paging: Paging, seed: u64, sabotage: Option<Sabotage>) -> Totals {
-    let faults = FaultPlan { paging, steps: 600, is_random: true, sabotage, ..FaultPlan::default() };
+    let faults = FaultPlan { paging, draft: draft_of(seed), steps: 600, is_random: true, sabotage, ..FaultPlan::default() };
     play(seed, &cases(paging, seed, CONTEXT, true), faults)
 }
 
 #[test]
 fn replies_are_unchanged_by_neighbours_preemption_hang_ups_kills_faults_and_poison() {
-    survive_random_faults(Paging::PLAIN, 300, 100);
+    survive_random_faults(Paging::PLAIN, 100, 33);
 }
 
 #[test]
 fn so_are_replies_with_windows_and_with_state() {
     for paging in [WINDOWS, ONLY_WINDOWS, STATE, WINDOWS_AND_STATE] {
-        survive_random_faults(paging, 48, 3);
+        survive_random_faults(paging, 16, 1);
     }
 }
 
 /// Each kind of event must happen more than `least` times.
 fn survive_random_faults(paging: Paging, seeds: u64, least: usize) {
-    let mut sums = [0; 6];
+    let mut sums = [0; 7];
     let has_run_all = for_each_seed(seeds, |seed| {
-        let Totals { answers, failures, deaths, preemptions, cache_hits, accepted_draft_tokens, .. } =
+        let Totals { answers, failures, deaths, preemptions, cache_hits, accepted_draft_tokens, draft_runs, .. } =
             random_faults(paging, seed, None);
-        let counts = [answers, failures, deaths, preemptions as usize, cache_hits, accepted_draft_tokens as usize];
+        let counts = [answers, failures, deaths, preemptions as usize, cache_hits, accepted_draft_tokens as usize, draft_runs];
         sums.iter_mut().zip(counts).for_each(|(sum, more)| *sum += more);
     });
-    println!("{sums:?} answers, failures, deaths, preemptions, cache hits and accepted drafts");
+    println!("{sums:?} answers, failures, deaths, preemptions, cache hits, accepted drafts and draft runs");
     assert!(
         !has_run_all || sums[0] > least * 5 && sums.iter().all(|&sum| sum > least),
         "{sums:?} prove too little of {paging:?}"

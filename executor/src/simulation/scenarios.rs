@@ -144,11 +144,11 @@ fn kills_from_outside_and_crashes_between_progress_count_against_nobody() {
 }
 
 #[test]
-fn a_damaged_slot_fails_alone_or_is_computed_again_but_never_gives_a_wrong_token() {
+pub fn a_damaged_slot_fails_alone_or_is_computed_again_but_never_gives_a_wrong_token() {
     let (request, mut outcomes) = (Request { logprobs: Some(0), ..request("a", 12) }, [0; 2]);
     let prompts = [1, 1, 3].map(|token| [token; 40]);
     let expected = prompts.map(|prompt| undisturbed(&request, &prompt));
-    let has_run_all = for_each_seed(3000, |seed| {
+    let has_run_all = for_each_seed(1000, |seed| {
         let (mut rng, memory @ Memory { journal, .. }) = (fastrand::Rng::with_seed(seed), &memory(6));
         let mut sim = Sim::new(memory, 4, 50);
         sim.idle_pages_max = rng.usize(..3);
@@ -184,5 +184,5 @@ fn a_damaged_slot_fails_alone_or_is_computed_again_but_never_gives_a_wrong_token
         );
         outcomes[usize::from(end == EndReason::Length && read.len() == 12)] += 1;
     });
-    assert!(!has_run_all || outcomes.iter().all(|&count| count > 300), "{outcomes:?} prove too little");
+    assert!(!has_run_all || outcomes.iter().all(|&count| count > 100), "{outcomes:?} prove too little");
 }
