@@ -119,7 +119,7 @@ impl Folder {
         self.save_tensors(&tensors, dtype);
     }
 
-    fn save_tensors(&self, tensors: &Tensors, dtype: Dtype) {
+    pub fn save_tensors(&self, tensors: &Tensors, dtype: Dtype) {
         let encode = |&value: &f32| match dtype {
             Dtype::BF16 => bf16::from_f32(value).to_le_bytes().to_vec(),
             Dtype::F16 => f16::from_f32(value).to_le_bytes().to_vec(),

@@ -115,7 +115,7 @@ fn executor(server: &Server, name: &str) -> u32 {
 }
 
 /// Says whether the kill came in mid-reply.
-fn kill_during(server: &Server, name: &str, bodies: &[Value; 2], alone: &[Vec<String>; 2]) -> bool {
+pub fn kill_during(server: &Server, name: &str, bodies: &[Value; 2], alone: &[Vec<String>; 2]) -> bool {
     let victim = executor(server, name);
     let mut streams = bodies.each_ref().map(|body| stream(&server.client, body));
     let first: Vec<_> = streams[1].by_ref().take(2).map(Result::unwrap).collect();

@@ -20,6 +20,7 @@ mod connections;
 mod copies;
 mod default_state_dir;
 mod deploy;
+mod drafting;
 mod durability;
 mod embeddings;
 mod fair_use;
