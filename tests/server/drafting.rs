@@ -21,6 +21,8 @@ use crate::support::*;
 
 /// Enough for a draft program to be much quicker than its model.
 const LAYERS: usize = 10;
+/// The tokens of a reply that a head has learnt.
+const LEARNT: usize = 60;
 const HEADS: [&str; 2] = ["qwen3.5", "qwen3.5-moe"];
 
 fn read_tensors(path: &Path) -> Tensors {
@@ -87,7 +89,7 @@ fn requests(name: &str, tokens: usize) -> [Value; 2] {
         false => json!({"prompt": "Once upon a time"}),
     };
     let penalized = json!({"prompt": Vec::from_iter(0..70), "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.4});
-    [with(&body, first), with(&body, penalized)]
+    [with(&with(&body, first), json!({"max_tokens": tokens.min(LEARNT)})), with(&body, penalized)]
 }
 
 fn reply(server: &Server, body: &Value) -> Vec<String> {
@@ -117,7 +119,7 @@ fn check_promises(launch: impl Fn() -> Launch, entries: &[Entry], tokens: usize)
     for ((name, ..), (alone, plain_weights)) in entries.iter().zip(alone) {
         assert!(weights(&server, name) > plain_weights, "{name} has no draft program");
         let bodies = requests(name, tokens);
-        let (counter, least) = if name.starts_with("unlike") { ("guessed", 0) } else { ("accepted", tokens / 8) };
+        let (counter, least) = if name.starts_with("unlike") { ("guessed", 0) } else { ("accepted", tokens.min(LEARNT) * 2 / 5) };
         await_drafts(&server, &bodies[0], &alone[0], counter, least);
         wait_for("a kill in mid-reply", || kill_during(&server, name, &bodies, &alone).then_some(())).unwrap();
         await_drafts(&server, &bodies[0], &alone[0], counter, least);

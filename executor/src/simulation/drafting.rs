@@ -41,7 +41,8 @@ fn speed_up(draft: DraftProgram, streams: usize) -> (f64, usize) {
 fn each_kind_of_draft_program_speeds_up_the_same_sampled_text() {
     for (shape, streams) in [MODEL, MODEL_WITH_STATE, HEAD].into_iter().flat_map(|shape| [(shape, 1), (shape, 3)]) {
         let (ratio, _) = speed_up(DraftProgram::new(shape), streams);
-        assert!(ratio > 1.6, "{ratio} for {streams} streams and {shape:?}");
+        // Without page ends and fresh starts, they would be 2.4 and 1.9.
+        assert!(ratio > if streams == 1 { 1.9 } else { 1.5 }, "{ratio} for {streams} streams and {shape:?}");
     }
 }
 
