@@ -5,6 +5,7 @@
 mod cached_weights;
 mod checkpoint;
 mod config;
+mod draft_model;
 mod families;
 mod fetch_protocol;
 mod fetcher;
@@ -16,6 +17,7 @@ mod hub;
 mod loader;
 mod packed_weights;
 mod self_test;
+mod source;
 mod synthetic;
 #[cfg(test)]
 mod tests;

@@ -10,50 +10,45 @@ use standfast_control::{
 };
 use standfast_device::cuda::{self, Allocator};
 use standfast_device::{Capacity, PAGE_TOKENS, PageGroups, Program, Target, WeightsWriter};
-use standfast_ipc::{Link, SharedMemory};
-use standfast_tokenizer::{Tokenizer, TokenizerSources};
+use standfast_ipc::{Handles, Link, SharedMemory};
+use standfast_tokenizer::Tokenizer;
 
-use crate::checkpoint::{Checkpoint, ExpectedTensors};
 use crate::config::Config;
+use crate::draft_model::DraftModel;
+use crate::families::prediction_head::{self, HeadTensors};
 use crate::files::Files;
 use crate::format_choice::Recipe;
 use crate::packed_weights::{PackedWeights, TensorSource};
 use crate::self_test::self_test;
+use crate::source::{EarlyChecks, Source};
 use crate::synthetic::RandomTensors;
-use crate::{cached_weights, families, fingerprint, gguf, synthetic, tokenizer_files};
+use crate::{cached_weights, families, fingerprint, synthetic};
 
 /// The loader process: answers its command with sealed memory.
-pub fn load(link: &Link, command: &LoadCommand, fetcher: Link) -> Result<()> {
-    let files = Files(fetcher);
+///
+/// A version has a line for each fetcher: the model's, and then the draft model's.
+pub fn load(link: &Link, command: &LoadCommand, mut handles: Handles) -> Result<()> {
+    let mut next_files = || handles.take(handle::FETCH_LINK).map(Files);
+    let (files, draft_files) = (next_files()?, command.draft_model.as_ref().map(|_| next_files()).transpose()?);
     if let Some(version) = &command.compare_with {
-        return Ok(link.send(&Report::Changed(files.have_changed(version)?), &[])?);
+        let versions = version.lines().zip([&files].into_iter().chain(&draft_files));
+        let changes = versions.filter(|(line, _)| !line.is_empty()).map(|(line, files)| files.have_changed(line));
+        // If either is gone, the model could not be loaded again.
+        let has_changed = changes.collect::<Result<Vec<_>>>()?.contains(&true);
+        return Ok(link.send(&Report::Changed(has_changed), &[])?);
     }
     let gpu = (command.on_gpu && !command.is_parked).then(Allocator::open).transpose()?;
-    let synthetic = command.source.strip_prefix("synthetic:");
-    let (facts, [weights, program, tokenizer]) = if let Some(name) = synthetic {
-        let (config, text) = synthetic::describe(name)?;
-        convert(&config, &text, &RandomTensors, None, command, gpu, link)?
-    } else if let parts @ 1.. = files.count_gguf_parts()? {
-        let (mut config, text, tensors) = gguf::open(&files, parts)?;
-        config.max_model_len = command.max_model_len;
-        convert(&config, &text, &tensors, Some(&files), command, gpu, link)?
-    } else {
-        let mut config = Config::read(&files)?;
-        config.max_model_len = command.max_model_len;
-        // Before the weights are downloaded.
-        let expected = ExpectedTensors(config.quantized.clone());
-        plan(&config, &expected, command, gpu.as_ref())?;
-        let mut text = tokenizer_files::read(&files, config.family.is_encoder())?;
-        config.pooling_config.iter().try_for_each(|pooling_config| pooling_config.apply_to(&mut text))?;
-        if command.role == NodeRole::Front {
-            convert(&config, &text, &expected, None, command, gpu, link)?
-        } else {
-            let mut checkpoint = Checkpoint::open(&files, &config)?;
-            config.tie_word_embeddings = config.tie_word_embeddings && checkpoint.tie_embeddings()?;
-            convert(&config, &text, &checkpoint, Some(&files), command, gpu, link)?
-        }
+    let draft = command.draft_model.as_deref().zip(draft_files.as_ref());
+    let draft = draft.map(|(name, files)| DraftModel::open(name, files, command.max_model_len)).transpose()?;
+    let checks = EarlyChecks {
+        config: &|config, expected| plan(config, expected, command, gpu.as_ref()).map(drop),
+        text: &|config, text| draft.iter().try_for_each(|draft| draft.check_suits(config, text)),
     };
-    let version = synthetic.is_none().then(|| files.finish()).transpose()?;
+    let source = Source::open(&command.source, &files, command.max_model_len, command.role != NodeRole::Front, &checks)?;
+    (checks.text)(&source.config, &source.text)?;
+    let (facts, [weights, program, tokenizer]) = convert(&source, draft.as_ref(), command, gpu, link)?;
+    let versions = [&source].into_iter().chain(draft.as_ref().map(|draft| &draft.source)).map(Source::finish);
+    let version = Some(versions.collect::<Result<Vec<_>>>()?.join("\n")).filter(|version| !version.trim().is_empty());
     let handles = [
         (handle::WEIGHTS, weights.as_fd()),
         (handle::PROGRAM, program.as_fd()),
@@ -90,6 +85,22 @@ fn plan<'a>(
     Ok((program, packed))
 }
 
+/// Returns the `model` with its head as its draft program, whose weights follow the model's `bytes`.
+fn plan_head<'a>(
+    config: &Config,
+    tensors: &'a HeadTensors<'_>,
+    (model, bytes): (&Program, usize),
+    command: &LoadCommand,
+    gpu: Option<&Allocator>,
+) -> Result<(Program, PackedWeights<'a>)> {
+    let quantize = command.quantize.map(|quantization| Recipe::new(quantization, config));
+    let mut packed = PackedWeights::new(target(command), quantize, tensors).after(bytes);
+    let program = prediction_head::plan(config, model, &mut packed)?;
+    packed.check()?;
+    check_fit(&program, ByteSize(packed.bytes() as u64), command, gpu)?;
+    Ok((program, packed))
+}
+
 fn check_fit(program: &Program, needed: ByteSize, command: &LoadCommand, gpu: Option<&Allocator>) -> Result<()> {
     if let Some(problem) = cuda::unsupported(program).filter(|_| command.on_gpu) {
         bail!("{problem}; use --device cpu");
@@ -108,10 +119,8 @@ fn check_fit(program: &Program, needed: ByteSize, command: &LoadCommand, gpu: Op
 }
 
 fn convert(
-    config: &Config,
-    text: &TokenizerSources,
-    tensors: &dyn TensorSource,
-    cache: Option<&Files>,
+    Source { config, text, tensors, files: cache }: &Source<'_>,
+    draft_model: Option<&DraftModel<'_>>,
     command: &LoadCommand,
     gpu: Option<Allocator>,
     keeper: &Link,
@@ -129,7 +138,20 @@ fn convert(
     let token_bytes =
         text_tokens.map(|token| hex::encode(parsed.reply_bytes(token, true))).collect::<Vec<_>>().join(",");
     drop(parsed);
-    let (program, packed) = plan(config, tensors, command, gpu.as_ref())?;
+    let (program, packed) = plan(config, &**tensors, command, gpu.as_ref())?;
+    let head = HeadTensors::find(config, &**tensors, &packed).filter(|_| command.speculates);
+    let draft = if let Some(draft_model) = draft_model {
+        let (program, packed) = draft_model.plan(&program, target(command), packed.bytes())?;
+        check_fit(&program, ByteSize(packed.bytes() as u64), command, gpu.as_ref())?;
+        Some((program, packed))
+    } else {
+        let plan = |head| plan_head(config, head, (&program, packed.bytes()), command, gpu.as_ref());
+        let warn = |error: &anyhow::Error| tracing::warn!("its prediction head is left out: {error:#}");
+        head.as_ref().and_then(|head| plan(head).inspect_err(warn).ok())
+    };
+    let (whole_program, draft_weights) = draft.unzip();
+    let whole_program = whole_program.unwrap_or_else(|| program.clone());
+    // A draft program changes no token, so it has no part in the self-test or the fingerprint.
     if gpu.is_some() {
         keeper.send(&Report::SelfTestStarted, &[])?;
         self_test(&program)?;
@@ -137,7 +159,10 @@ fn convert(
     }
     let workspace_bytes = |level| {
         let capacity = Capacity::new(&program, command.limits.batch(level).shape(), config.context_max(), BIASES_MAX);
-        if command.on_gpu { cuda::workspace_bytes(&program, &capacity) as u64 } else { 0 }
+        match target(command) {
+            Target::Cuda => cuda::workspace_bytes(&whole_program, &capacity) as u64,
+            Target::Cpu => whole_program.draft.as_ref().map_or(0, |draft| Target::Cpu.draft_bytes(draft) as u64),
+        }
     };
     let mut facts = ModelFacts {
         weight_bytes: 0,
@@ -164,12 +189,13 @@ fn convert(
         facts.page_bytes = 0;
         SharedMemory::create("weights", 0)?.into()
     } else {
-        let mut writer =
-            WeightsWriter::create(target(command), gpu, packed.bytes()).context("cannot get memory for the weights")?;
+        let bytes = draft_weights.as_ref().unwrap_or(&packed).bytes();
+        let mut writer = WeightsWriter::create(target(command), gpu, bytes).context("cannot get memory for the weights")?;
         match cache {
             Some(files) => cached_weights::fill(&packed, &mut writer, files)?,
             None => packed.fill(&mut writer)?,
         }
+        draft_weights.iter().try_for_each(|weights| weights.fill(&mut writer))?;
         if command.role == NodeRole::Worker {
             facts.fingerprint.weights = fingerprint::of_weights(&packed, &mut writer, &model)?;
         }
@@ -177,6 +203,6 @@ fn convert(
         facts.weight_bytes = bytes as u64;
         weights
     };
-    let model = SharedMemory::from_json("model", &model)?;
+    let model = SharedMemory::from_json("model", &ExecutorModel { program: whole_program, ..model })?;
     Ok((facts, [weights, model.into(), SharedMemory::from_json("text", text)?.into()]))
 }

@@ -128,6 +128,11 @@ impl<'a> PackedWeights<'a> {
         }
     }
 
+    /// For weights that follow so many `bytes` of others in the same memory. Its own count then includes those.
+    pub fn after(self, bytes: usize) -> Self {
+        Self { bytes, ..self }
+    }
+
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -271,8 +276,12 @@ impl<'a> PackedWeights<'a> {
     }
 
     pub fn check(&self) -> Result<()> {
-        let mut wanted: Vec<_> =
-            self.vectors.iter().map(|(_, name, shape, _)| (name.as_str(), shape.clone())).collect();
+        self.check_with(Vec::new())
+    }
+
+    /// The same, where further tensors of its source are `wanted`.
+    pub fn check_with<'n>(&'n self, mut wanted: Vec<(&'n str, Vec<usize>)>) -> Result<()> {
+        wanted.extend(self.vectors.iter().map(|(_, name, shape, _)| (name.as_str(), shape.clone())));
         wanted.extend(self.skipped.iter().map(|(name, shape)| (name.as_str(), shape.clone())));
         for (matrix, parts) in &self.matrices {
             wanted.extend(parts.iter().map(|part| (part.tensor.as_str(), vec![part.tensor_rows, matrix.in_features])));

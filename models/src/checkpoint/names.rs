@@ -10,11 +10,12 @@ use super::transposed::Transposed;
 use crate::config::{Config, EXPERTS_MAX, Family};
 
 /// Where a multimodal checkpoint has its text model, and what a text model has there. The first that fits counts.
-const TEXT_MODEL: [(&str, &str); 4] = [
+const TEXT_MODEL: [(&str, &str); 5] = [
     ("model.language_model.", "model."),
     ("language_model.model.", "model."),
     ("language_model.lm_head.", "lm_head."),
     ("lm_head.", "lm_head."),
+    ("mtp.", "mtp."),
 ];
 
 const RENAMED: [(&str, &str); 8] = [

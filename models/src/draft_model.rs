@@ -1,8 +1,10 @@
-//! Gives a model its draft program: a draft model if it is given one, and otherwise its own prediction head.
+//! A second, smaller model that is loaded with a model, as its draft program.
+
+use std::cell::Cell;
 
 use anyhow::{Context, Result, bail, ensure};
 use standfast_control::Quantization;
-use standfast_device::{Program, Target};
+use standfast_device::{Program, Target, cuda};
 use standfast_tokenizer::{Tokenizer, TokenizerSources};
 
 use crate::config::Config;
@@ -10,29 +12,31 @@ use crate::families;
 use crate::files::Files;
 use crate::format_choice::Recipe;
 use crate::packed_weights::PackedWeights;
-use crate::source::Source;
+use crate::source::{EarlyChecks, Source};
 
 /// Models with one tokenizer may still differ in their added tokens, and in how they pad their embeddings.
 const SPARE_TOKENS_MAX: usize = 1024;
 
 pub struct DraftModel<'a> {
     name: &'a str,
-    source: Source,
+    pub source: Source<'a>,
+    /// Parsing two tokenizers takes long, so they are compared once.
+    has_suited: Cell<bool>,
 }
 
 impl<'a> DraftModel<'a> {
-    pub fn open(name: &'a str, files: &Files) -> Result<Self> {
-        let generates = |config: &Config, _: Option<&TokenizerSources>| {
-            ensure!(!config.family.is_encoder(), "it is an embedding model");
-            Ok(())
-        };
-        let source = Source::open(name, files, None, true, generates).with_context(|| context(name))?;
-        generates(&source.config, None).with_context(|| context(name))?;
-        Ok(Self { name, source })
+    pub fn open(name: &'a str, files: &'a Files, max_model_len: Option<usize>) -> Result<Self> {
+        let checks = EarlyChecks { config: &|_, _| Ok(()), text: &|_, _| Ok(()) };
+        let source = Source::open(name, files, max_model_len, true, &checks).with_context(|| context(name))?;
+        ensure!(!source.config.family.is_encoder(), "{}: it is an embedding model", context(name));
+        Ok(Self { name, source, has_suited: Cell::new(false) })
     }
 
-    /// Checks that it can draft for a model with this config and tokenizer.
+    /// Checks that it can draft for its model, which has this config and tokenizer.
     pub fn check_suits(&self, config: &Config, text: &TokenizerSources) -> Result<()> {
+        if self.has_suited.get() {
+            return Ok(());
+        }
         let (name, own_size, size) = (self.name, self.source.config.vocab_size, config.vocab_size);
         ensure!(!config.family.is_encoder(), "an embedding model has no use for the draft model {name}");
         let other = format!("its draft model {name} has another vocabulary");
@@ -46,6 +50,7 @@ impl<'a> DraftModel<'a> {
                 bail!("{other}: token {token} is {own:?}, not {wanted:?}");
             }
         }
+        self.has_suited.set(true);
         Ok(())
     }
 
@@ -58,6 +63,9 @@ impl<'a> DraftModel<'a> {
         let mut packed = PackedWeights::new(target, recipe, &**tensors).after(bytes);
         let draft = families::plan(config, &mut packed).and_then(|draft| packed.check().map(|()| draft));
         let draft = draft.with_context(|| context(self.name))?;
+        if let Some(problem) = cuda::unsupported(&draft).filter(|_| target == Target::Cuda) {
+            bail!("{}: {problem}", context(self.name));
+        }
         Ok((Program { draft: Some(draft.into()), ..model.clone() }, packed))
     }
 }
