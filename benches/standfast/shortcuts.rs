@@ -53,7 +53,8 @@ fn content(event: &str) -> Option<String> {
 /// The first of the `servers` does not speculate.
 pub fn speculation(servers: [&Server; 2], rounds: usize) -> Result<()> {
     let rewrite = format!("Rewrite this text with the spelling mistakes corrected. Change nothing else.\n\n{MINUTES}");
-    for (task, prompt, temperature) in [("rewrite", &*rewrite, 0.0), ("prose", PROSE[0], 0.0), ("prose", PROSE[0], 0.8)] {
+    for (task, prompt, temperature) in [("rewrite", &*rewrite, 0.0), ("prose", PROSE[0], 0.0), ("prose", PROSE[0], 0.8)]
+    {
         compare(servers, task, &vec![request(prompt, REPLY_TOKENS, temperature); rounds])?;
     }
     Ok(())
@@ -106,6 +107,8 @@ fn compare(servers: [&Server; 2], task: &str, requests: &[Value]) -> Result<()> 
     }
     let [tokens, steps] = [tokens, steps()? - steps_before].map(|count| count / requests.len() as f64);
     let (temperature, ratio) = (&requests[0]["temperature"], median(&ratios));
-    println!("{task} at {temperature}: {tokens:.0} tokens in {steps:.0} steps, {ratio:.2} times as fast, of {ratios:.2?}");
+    println!(
+        "{task} at {temperature}: {tokens:.0} tokens in {steps:.0} steps, {ratio:.2} times as fast, of {ratios:.2?}"
+    );
     Ok(())
 }

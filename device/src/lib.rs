@@ -17,8 +17,8 @@ mod weights_writer;
 pub use device::{Device, Drafted, Drafting, InFlightWork, PagePart};
 pub use error::DeviceError;
 pub use ir::{
-    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, DraftShape, Experts, HeadNorm, KvFormat, KvLayer,
-    Matrix, NO_PAGE, Op, Output, PAGE_TOKENS, PART_ALIGNMENT, PageGroups, Pick, Program, Rope, SampledToken,
+    ALIGNMENT_BYTES, Activation, Attention, Batch, Buffer, Capacity, DeltaNet, DraftShape, Experts, HeadNorm, KvFormat,
+    KvLayer, Matrix, NO_PAGE, Op, Output, PAGE_TOKENS, PART_ALIGNMENT, PageGroups, Pick, Program, Rope, SampledToken,
     SamplingInput, Span, StateSave, StateSlots, Vector,
 };
 pub use quant::{

@@ -158,9 +158,8 @@ impl Fetcher<'_> {
     fn has_changed(&self, version: &Version) -> Result<bool> {
         let (folder, gguf) = split_gguf(&self.name).unzip();
         // It has come by way of a loader.
-        let is_allowed = |name: &str| {
-            is_of_checkpoint(name) || Some(name) == gguf || gguf::is_named(name) && hub::is_path(name)
-        };
+        let is_allowed =
+            |name: &str| is_of_checkpoint(name) || Some(name) == gguf || gguf::is_named(name) && hub::is_path(name);
         ensure!(version.files.iter().all(|(name, _)| is_allowed(name)), "its list of files is damaged");
         match (&version.commit, self.source().map(|source| &source.location)) {
             // The name of a folder that has been deleted may look like an id on the hub.

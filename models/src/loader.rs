@@ -44,7 +44,8 @@ pub fn load(link: &Link, command: &LoadCommand, mut handles: Handles) -> Result<
         config: &|config, expected| plan(config, expected, command, gpu.as_ref()).map(drop),
         text: &|config, text| draft.iter().try_for_each(|draft| draft.check_suits(config, text)),
     };
-    let source = Source::open(&command.source, &files, command.max_model_len, command.role != NodeRole::Front, &checks)?;
+    let source =
+        Source::open(&command.source, &files, command.max_model_len, command.role != NodeRole::Front, &checks)?;
     (checks.text)(&source.config, &source.text)?;
     let (facts, [weights, program, tokenizer]) = convert(&source, draft.as_ref(), command, gpu, link)?;
     let versions = [&source].into_iter().chain(draft.as_ref().map(|draft| &draft.source)).map(Source::finish);
@@ -190,7 +191,8 @@ fn convert(
         SharedMemory::create("weights", 0)?.into()
     } else {
         let bytes = draft_weights.as_ref().unwrap_or(&packed).bytes();
-        let mut writer = WeightsWriter::create(target(command), gpu, bytes).context("cannot get memory for the weights")?;
+        let mut writer =
+            WeightsWriter::create(target(command), gpu, bytes).context("cannot get memory for the weights")?;
         match cache {
             Some(files) => cached_weights::fill(&packed, &mut writer, files)?,
             None => packed.fill(&mut writer)?,

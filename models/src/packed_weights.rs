@@ -5,7 +5,9 @@ use std::ops::Range;
 use anyhow::Result;
 use half::{bf16, f16};
 use sha2::{Digest, Sha256};
-use standfast_device::{ALIGNMENT_BYTES, Activation, Format, Matrix, PART_ALIGNMENT, QuantRow, Target, Vector, WeightsWriter};
+use standfast_device::{
+    ALIGNMENT_BYTES, Activation, Format, Matrix, PART_ALIGNMENT, QuantRow, Target, Vector, WeightsWriter,
+};
 
 use crate::format_choice::{self, Recipe};
 
@@ -198,7 +200,9 @@ impl<'a> PackedWeights<'a> {
             let is_aligned = rows.is_multiple_of(PART_ALIGNMENT);
             rows += part.rows();
             match runs.last_mut() {
-                Some(run) if !is_aligned || self.have_one_format(run.iter().chain([&part]), in_features) => run.push(part),
+                Some(run) if !is_aligned || self.have_one_format(run.iter().chain([&part]), in_features) => {
+                    run.push(part)
+                }
                 _ => runs.push(vec![part]),
             }
         }

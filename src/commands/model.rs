@@ -34,6 +34,9 @@ enum Action {
         /// auto, cpu or cuda:N [default: the next of the server's devices]
         #[arg(long, value_name = "NAME")]
         device: Option<DeviceName>,
+        /// A smaller model with the same vocabulary, which guesses its next tokens
+        #[arg(long, value_name = "SOURCE")]
+        draft_model: Option<String>,
         /// Round its weights to q8_0, q4_k_m or q4_0
         #[arg(long, value_name = "FORMAT")]
         quantize: Option<Quantization>,
@@ -65,14 +68,24 @@ enum Action {
 
 pub fn run(Flags { action, admin }: Flags) -> Result<()> {
     let answer = match action {
-        Action::Add { source, name, device, quantize, max_model_len, kv_memory, gpu_share, park_after } => {
-            // The server has a working directory of its own.
-            let folder = Some(Path::new(&source)).filter(|path| path.is_dir()).map(std::path::absolute).transpose()?;
-            let folder = folder.and_then(|folder| folder.to_str().map(String::from)).filter(|folder| *folder != source);
+        Action::Add {
+            source,
+            name,
+            device,
+            draft_model,
+            quantize,
+            max_model_len,
+            kv_memory,
+            gpu_share,
+            park_after,
+        } => {
+            let folder = absolute_folder(&source)?;
+            let draft_folder = draft_model.as_deref().map(absolute_folder).transpose()?.flatten();
             let (name, source) = (name.or(folder.is_some().then(|| source.clone())), folder.unwrap_or(source));
             let model = ModelSettings {
                 source,
                 name,
+                draft_model: draft_folder.or(draft_model),
                 quantize,
                 max_model_len,
                 kv_memory,
@@ -92,6 +105,12 @@ pub fn run(Flags { action, admin }: Flags) -> Result<()> {
         Action::List => admin.request(Method::GET, "/admin/models", Map::new()),
     };
     print(&admin, &answer?)
+}
+
+/// For a source that is a relative path to a folder, since the server has a working directory of its own.
+fn absolute_folder(source: &str) -> Result<Option<String>> {
+    let folder = Some(Path::new(source)).filter(|path| path.is_dir()).map(std::path::absolute).transpose()?;
+    Ok(folder.and_then(|folder| folder.to_str().map(String::from)).filter(|folder| folder != source))
 }
 
 pub fn reload(admin: &Admin) -> Result<()> {

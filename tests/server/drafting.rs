@@ -37,7 +37,8 @@ fn read_tensors(path: &Path) -> Tensors {
 
 /// Adds `more` tensors, and layers that add nothing to the stream: the first two in turn, with zeros for their results.
 fn deepened(folder: Folder, more: Tensors) -> Folder {
-    let (mut tensors, mut config) = (read_tensors(&folder.path("model.safetensors")), read_json(folder.path("config.json")));
+    let (mut tensors, mut config) =
+        (read_tensors(&folder.path("model.safetensors")), read_json(folder.path("config.json")));
     let fields = if config["text_config"].is_object() { &mut config["text_config"] } else { &mut config };
     for layer in fields["num_hidden_layers"].as_u64().unwrap() as usize..LAYERS {
         let original = format!(".layers.{}.", layer % 2);
@@ -75,7 +76,11 @@ type Entry = (&'static str, Folder, Option<Folder>);
 fn serve_all(launch: Launch, entries: &[Entry]) -> Server {
     let entry = |(name, folder, draft): &Entry| {
         let draft = draft.as_ref().map(|draft| format!("draft_model = '{}'", draft.as_ref().display()));
-        format!("[[models]]\nsource = '{}'\nname = '{name}'\n{}\n", folder.as_ref().display(), draft.unwrap_or_default())
+        format!(
+            "[[models]]\nsource = '{}'\nname = '{name}'\n{}\n",
+            folder.as_ref().display(),
+            draft.unwrap_or_default()
+        )
     };
     let config = entries.iter().map(entry).collect::<String>() + &format!("[limits]\n{PATIENT}");
     launch.config(config).unwrap().start().unwrap()
@@ -88,7 +93,8 @@ fn requests(name: &str, tokens: usize) -> [Value; 2] {
         true => json!({"prompt": read_json(fixture(&format!("heads/{name}.json")))["prompt_ids"], "temperature": 0}),
         false => json!({"prompt": "Once upon a time"}),
     };
-    let penalized = json!({"prompt": Vec::from_iter(0..70), "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.4});
+    let penalized =
+        json!({"prompt": Vec::from_iter(0..70), "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.4});
     [with(&with(&body, first), json!({"max_tokens": tokens.min(LEARNT)})), with(&body, penalized)]
 }
 
@@ -119,7 +125,8 @@ fn check_promises(launch: impl Fn() -> Launch, entries: &[Entry], tokens: usize)
     for ((name, ..), (alone, plain_weights)) in entries.iter().zip(alone) {
         assert!(weights(&server, name) > plain_weights, "{name} has no draft program");
         let bodies = requests(name, tokens);
-        let (counter, least) = if name.starts_with("unlike") { ("guessed", 0) } else { ("accepted", tokens.min(LEARNT) * 2 / 5) };
+        let (counter, least) =
+            if name.starts_with("unlike") { ("guessed", 0) } else { ("accepted", tokens.min(LEARNT) * 2 / 5) };
         await_drafts(&server, &bodies[0], &alone[0], counter, least);
         wait_for("a kill in mid-reply", || kill_during(&server, name, &bodies, &alone).then_some(())).unwrap();
         await_drafts(&server, &bodies[0], &alone[0], counter, least);

@@ -116,7 +116,8 @@ fn experts_in_k_quants_give_the_answers_of_their_own_weights() {
         ("granitemoe.expert_used_count", 7),
     ];
     gguf.settings.extend(sizes.map(|(key, size)| (key, Setting::U32(size))));
-    let path = gguf.write(|name| if ["down", "attn_v", "embd"].iter().any(|part| name.contains(part)) { Q6K } else { Q4K });
+    let path =
+        gguf.write(|name| if ["down", "attn_v", "embd"].iter().any(|part| name.contains(part)) { Q6K } else { Q4K });
     let error = distance(&logprobs(&path), &logprobs(&gguf.write(|_| F16)));
     assert!(error < 0.03, "{error}");
 }

@@ -108,7 +108,12 @@ impl<S: Simd> Cpu<S> {
     fn new(simd: S, mut parts: Parts) -> io::Result<Self> {
         Ok(Self {
             simd,
-            draft: parts.program.draft.take().map(|draft| Self::open_draft(simd, *draft, &parts.weights)).transpose()?,
+            draft: parts
+                .program
+                .draft
+                .take()
+                .map(|draft| Self::open_draft(simd, *draft, &parts.weights))
+                .transpose()?,
             buffers: parts.program.widths.iter().map(|_| Rows::default()).collect(),
             turns: parts.program.ropes.iter().map(|_| Rows::default()).collect(),
             page_layout: PageLayout::new(&parts.program),

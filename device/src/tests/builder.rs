@@ -36,7 +36,16 @@ impl Builder {
         let gpu = (target == Target::Cuda).then(|| Allocator::open().unwrap());
         let (ops, widths, kv_layers, ropes) = Default::default();
         Self {
-            program: Program { ops, widths, result: Buffer(0), is_causal: true, kv_layers, ropes, draft: None, hidden: None },
+            program: Program {
+                ops,
+                widths,
+                result: Buffer(0),
+                is_causal: true,
+                kv_layers,
+                ropes,
+                draft: None,
+                hidden: None,
+            },
             target,
             format,
             rng: fastrand::Rng::with_seed(7),

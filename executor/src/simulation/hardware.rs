@@ -7,7 +7,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::rc::Rc;
 
 use standfast_device::{
-    Batch, Device, DeviceError, Drafted, Drafting, InFlightWork, Output, PAGE_TOKENS, PagePart, Pick, SampledToken, Span,
+    Batch, Device, DeviceError, Drafted, Drafting, InFlightWork, Output, PAGE_TOKENS, PagePart, Pick, SampledToken,
+    Span,
 };
 use standfast_journal::Paging;
 
@@ -243,8 +244,7 @@ impl Device for HashingDevice {
                     return Some(SampledToken { token, logprobs: vec![(token, hasher.finish() as u16 as f32)] });
                 }
             };
-            (input.noise.key, input.adjustments.iter().map(|a| a.bias).sum::<f32>().to_bits())
-                .hash(&mut hasher);
+            (input.noise.key, input.adjustments.iter().map(|a| a.bias).sum::<f32>().to_bits()).hash(&mut hasher);
             let echoes = input.params.temperature == 0.0 && hasher.finish() >> 60 > 0;
             let token = if echoes { echo % POISON } else { (hasher.finish() % u64::from(POISON)) as u32 };
             let is_allowed = |token: &u32| {

@@ -194,7 +194,8 @@ fn play(seed: u64, cases: &[Case], faults: FaultPlan) -> Totals {
     audit_tokens(journal, &mut open);
     (0..SLOTS).for_each(|slot| journal.close(slot));
     assert!((0..SLOTS).all(|slot| journal.is_free(slot)), "a slot has leaked");
-    let (counters, draft_runs) = (journal.counters(), sim.hardware.borrow().draft.as_ref().map(|draft| draft.runs.len()));
+    let (counters, draft_runs) =
+        (journal.counters(), sim.hardware.borrow().draft.as_ref().map(|draft| draft.runs.len()));
     Totals {
         draft_runs: draft_runs.unwrap_or(0),
         preemptions: counters.preemptions.load(Relaxed),
@@ -280,8 +281,10 @@ fn eventful_story(seed: u64, calm: FaultPlan) -> (u64, Vec<Case>, usize) {
     let try_seed = |seed: u64| {
         PLANS_ADOPTED.set(0);
         let cases = cases(calm.paging, seed, 30, false);
-        let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, draft_runs, .. } = play(seed, &cases, calm);
-        let events = [preemptions as usize, cache_hits, accepted_draft_tokens as usize, draft_runs, PLANS_ADOPTED.get()];
+        let Totals { writes, preemptions, cache_hits, accepted_draft_tokens, draft_runs, .. } =
+            play(seed, &cases, calm);
+        let events =
+            [preemptions as usize, cache_hits, accepted_draft_tokens as usize, draft_runs, PLANS_ADOPTED.get()];
         (!events.contains(&0)).then_some((seed, cases, writes))
     };
     (seed * 20_001..).step_by(2).take(10_000).find_map(try_seed).expect("some story has them all")
@@ -310,8 +313,10 @@ fn preparing_steps_ahead_changes_no_batch() {
     PLANS_ADOPTED.set(0);
     let has_run_all = for_each_seed(34, |seed| {
         let paging = [Paging::PLAIN, WINDOWS, STATE][seed as usize / 6 % 3];
-        let (cases, calm) =
-            (cases(paging, seed, CONTEXT, false), FaultPlan { paging, draft: draft_of(seed), steps: 300, ..FaultPlan::default() });
+        let (cases, calm) = (
+            cases(paging, seed, CONTEXT, false),
+            FaultPlan { paging, draft: draft_of(seed), steps: 300, ..FaultPlan::default() },
+        );
         let [serial, ahead] =
             [true, false].map(|is_serial| play(seed, &cases, FaultPlan { is_serial, ..calm }).batches);
         assert!(serial == ahead, "the batches differ");
@@ -320,7 +325,8 @@ fn preparing_steps_ahead_changes_no_batch() {
 }
 
 fn random_faults(paging: Paging, seed: u64, sabotage: Option<Sabotage>) -> Totals {
-    let faults = FaultPlan { paging, draft: draft_of(seed), steps: 600, is_random: true, sabotage, ..FaultPlan::default() };
+    let faults =
+        FaultPlan { paging, draft: draft_of(seed), steps: 600, is_random: true, sabotage, ..FaultPlan::default() };
     play(seed, &cases(paging, seed, CONTEXT, true), faults)
 }
 
@@ -342,7 +348,8 @@ fn survive_random_faults(paging: Paging, seeds: u64, least: usize) {
     let has_run_all = for_each_seed(seeds, |seed| {
         let Totals { answers, failures, deaths, preemptions, cache_hits, accepted_draft_tokens, draft_runs, .. } =
             random_faults(paging, seed, None);
-        let counts = [answers, failures, deaths, preemptions as usize, cache_hits, accepted_draft_tokens as usize, draft_runs];
+        let counts =
+            [answers, failures, deaths, preemptions as usize, cache_hits, accepted_draft_tokens as usize, draft_runs];
         sums.iter_mut().zip(counts).for_each(|(sum, more)| *sum += more);
     });
     println!("{sums:?} answers, failures, deaths, preemptions, cache hits, accepted drafts and draft runs");

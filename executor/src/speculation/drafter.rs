@@ -138,7 +138,8 @@ impl Drafter {
         loop {
             // In seconds of the step as it stands.
             let worth = |turn: &Turn| {
-                turn.chance * self.streams[turn.stream].acceptance.rate * step_time.of(rows) / tokens - step_time.per_row
+                turn.chance * self.streams[turn.stream].acceptance.rate * step_time.of(rows) / tokens
+                    - step_time.per_row
             };
             turns.retain(|turn| worth(turn) > 0.0);
             if turns.is_empty() || turns.iter().map(worth).sum::<f32>() <= run_time.of(turns.len()) {

@@ -19,7 +19,10 @@ use crate::process::role::AllocationId;
 
 /// Everything that decides what a loader makes. The last fields are whether the weights stay on the host, parked, and
 /// `max_model_len`.
-pub type LoadKey = (String, Option<Quantization>, DeviceName, bool, Option<usize>);
+pub type LoadKey = (Sources, Option<Quantization>, DeviceName, bool, Option<usize>);
+
+/// A model's, and its draft model's.
+type Sources = (String, Option<String>);
 
 /// What a loader leaves behind.
 pub struct LoadedModel {

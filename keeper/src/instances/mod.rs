@@ -87,7 +87,8 @@ impl Identity {
 
     pub fn load_key(&self) -> LoadKey {
         let context = self.settings.max_model_len.map(usize::from);
-        (self.settings.source.clone(), self.settings.quantize, self.device, self.can_park(), context)
+        let sources = (self.settings.source.clone(), self.settings.draft_model.clone());
+        (sources, self.settings.quantize, self.device, self.can_park(), context)
     }
 
     pub fn can_park(&self) -> bool {

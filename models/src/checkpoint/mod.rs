@@ -87,7 +87,8 @@ impl Checkpoint {
         let module = name.strip_suffix(".bias").and_then(|stem| self.quantized.get(&format!("{stem}.weight")));
         let (Some(module), Some(bias)) = (module, self.tensors.get(name)) else { return false };
         let mut values = vec![0.0; module.shape[0]];
-        let is_read = bias.shape == [values.len()] && FLOATS.contains(&bias.dtype) && bias.read_f32(0, &mut values).is_ok();
+        let is_read =
+            bias.shape == [values.len()] && FLOATS.contains(&bias.dtype) && bias.read_f32(0, &mut values).is_ok();
         is_read && values.iter().all(|&value| value == 0.0)
     }
 }
@@ -156,11 +157,16 @@ impl TensorSource for Checkpoint {
                 ),
                 _ => bail!("{} lacks the tensor {name}, which config.json calls for", self.entry),
             };
-            ensure!(shape == expected, "{} has shape {shape:?}, but config.json calls for {expected:?}", tensor.place());
+            ensure!(
+                shape == expected,
+                "{} has shape {shape:?}, but config.json calls for {expected:?}",
+                tensor.place()
+            );
         }
         let wanted: HashSet<_> = wanted.iter().map(|&(name, _)| name).collect();
         let all = self.tensors.iter().chain(self.quantized.iter().map(|(name, module)| (name, &module.codes.tensor)));
-        let is_unused = |name: &str| !wanted.contains(name) && !families::is_redundant(name) && !self.is_idle_bias(name);
+        let is_unused =
+            |name: &str| !wanted.contains(name) && !families::is_redundant(name) && !self.is_idle_bias(name);
         match all.filter(|(name, _)| is_unused(name)).min_by_key(|&(name, _)| name) {
             Some((_, tensor)) => bail!("config.json has no place for {}", tensor.place()),
             None => Ok(()),
@@ -168,7 +174,9 @@ impl TensorSource for Checkpoint {
     }
 
     fn read(&self, tensor: &str, row: usize, out: &mut [f32]) -> Result<()> {
-        let Some(module) = self.quantized.get(tensor) else { return self.tensors[tensor].read_f32(row * out.len(), out) };
+        let Some(module) = self.quantized.get(tensor) else {
+            return self.tensors[tensor].read_f32(row * out.len(), out);
+        };
         let mut stored = QuantRow::new(module.format, out.len());
         module.read_row(row, &mut stored).map(|()| stored.dequantize(out))
     }

@@ -113,10 +113,11 @@ impl Module<'_> {
             let addend = if tensor.dtype == Dtype::I8 { 1 << (bits - 1) } else { 0 };
             Integers { tensor, packing: Packing::Columns, addend }
         };
-        let zero_points = is_integer.then(|| self.take("weight_zero_point")).flatten().map(|tensor| match tensor.dtype {
-            Dtype::I32 => Integers { tensor, packing: Packing::Rows, addend: 0 },
-            _ => signed(as_matrix(tensor)),
-        });
+        let zero_points =
+            is_integer.then(|| self.take("weight_zero_point")).flatten().map(|tensor| match tensor.dtype {
+                Dtype::I32 => Integers { tensor, packing: Packing::Rows, addend: 0 },
+                _ => signed(as_matrix(tensor)),
+            });
         let factor = if format == Format::Nvfp4 { self.factor()? } else { 1.0 };
         checked(Quantized { format, shape: [rows, columns], codes: signed(codes), scales, spans, zero_points, factor })
     }
@@ -145,7 +146,9 @@ impl Module<'_> {
 fn checked(module: Quantized) -> Result<Quantized> {
     let bits = module.format.quantized_bits().expect("it is quantized");
     let scales = [module.scales.shape[0], module.scales.shape[1]];
-    for (integers, shape) in [(&module.codes, module.shape)].into_iter().chain(module.zero_points.as_ref().zip(Some(scales))) {
+    for (integers, shape) in
+        [(&module.codes, module.shape)].into_iter().chain(module.zero_points.as_ref().zip(Some(scales)))
+    {
         ensure!(integers.fits(shape, bits), unfit(&integers.tensor));
     }
     Ok(module)

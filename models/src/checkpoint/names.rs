@@ -75,7 +75,10 @@ pub fn for_plans(stored: HashMap<String, Tensor>, config: &Config) -> Result<Has
                 ("", false) => ("weight", stacked(tensor, id, [turn, ways])),
                 ("_scale" | "_scale_inv", false) => {
                     let weights = tensor.name.strip_suffix(kind).and_then(|name| stored.get(name));
-                    ("weight_scale", weights.and_then(|weights| stacked_scales(tensor, weights, config, id, [turn, ways])))
+                    (
+                        "weight_scale",
+                        weights.and_then(|weights| stacked_scales(tensor, weights, config, id, [turn, ways])),
+                    )
                 }
                 _ => bail!("{} is not supported", tensor.place()),
             };

@@ -179,7 +179,8 @@ fn model_opt(json: &Value) -> Result<Scheme> {
     let mut smallest = Format::Fp8;
     for module in members(&json["quantized_layers"]).chain((!is_mixed).then_some(json)) {
         if one_of(module, "quant_algo", &ALGORITHMS)?.context("quant_algo is missing")?.ends_with("NVFP4") {
-            let stated = size(module, "group_size")?.or(size(&module["config_groups"]["group_0"]["weights"], "group_size")?);
+            let stated =
+                size(module, "group_size")?.or(size(&module["config_groups"]["group_0"]["weights"], "group_size")?);
             let group = stated.unwrap_or(16);
             ensure!(group == 16, "NVFP4 with the group size {group} is not supported; 16 is");
             smallest = Format::Nvfp4;

@@ -80,7 +80,8 @@ pub fn plan(config: &Config, model: &Program, packed: &mut PackedWeights<'_>) ->
     let width = config.hidden_size;
     let mut head = Decoder::with_embeddings(config, packed, STYLE, table);
     let hidden = head.buffer(Role::Hidden, width);
-    let [for_embedding, for_hidden] = INPUT_HALVES.map(|name| head.packed.matrix([Part::new(name.into(), width)], width));
+    let [for_embedding, for_hidden] =
+        INPUT_HALVES.map(|name| head.packed.matrix([Part::new(name.into(), width)], width));
     let normed = head.norm("mtp.pre_fc_norm_embedding.weight".into());
     head.project(normed, for_embedding, Role::Stream);
     let scale = head.norm_scale("mtp.pre_fc_norm_hidden.weight".into(), width);

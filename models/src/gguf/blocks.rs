@@ -240,7 +240,8 @@ mod tests {
         // A bell with long tails.
         let mut draw = || ((0..4).map(|_| rng.f32() - 0.5).sum::<f32>()) * 0.05 / (0.3 + rng.f32());
         let weights: Vec<_> = (0..64 * 256).map(|_| draw()).collect();
-        let error = |read: Vec<f32>| weights.iter().zip(read).map(|(weight, read)| (weight - read).powi(2)).sum::<f32>();
+        let error =
+            |read: Vec<f32>| weights.iter().zip(read).map(|(weight, read)| (weight - read).powi(2)).sum::<f32>();
         let tensor = Tensor::new(&weights[..], &Device::Cpu).unwrap();
         let formats = [Format::Q4K, Format::Q5K, Format::Q6K, Format::Q5_0, Format::Q5_1];
         for (format, kind) in formats.into_iter().zip([Q4K, Q5K, Q6K, Q5_0, Q5_1]) {

@@ -35,7 +35,8 @@ fn split(name: &str) -> Option<(&str, usize, &str)> {
 /// Among a repository's files, one of the only model with this tag.
 pub fn with_tag<'a>(names: &'a [String], wanted: &str) -> Result<&'a str> {
     let tagged = || names.iter().filter_map(|name| Some((name.as_str(), tag(name)?)));
-    let mut found: Vec<_> = tagged().filter(|(_, tag)| tag.eq_ignore_ascii_case(wanted)).map(|(name, _)| name).collect();
+    let mut found: Vec<_> =
+        tagged().filter(|(_, tag)| tag.eq_ignore_ascii_case(wanted)).map(|(name, _)| name).collect();
     found.sort_unstable();
     found.dedup_by_key(|name| split(name).ok_or(*name));
     match found[..] {

@@ -192,7 +192,9 @@ impl TensorSource for GgufTensors {
         } else {
             let mut stored = QuantRow::new(format, out.in_features);
             unpack(kind, &bytes, &mut stored);
-            copy_blocks(&stored, out, |block| columns.map_or(block, |columns| columns.stored_index(block * BLOCK) / BLOCK));
+            copy_blocks(&stored, out, |block| {
+                columns.map_or(block, |columns| columns.stored_index(block * BLOCK) / BLOCK)
+            });
         }
         Ok(())
     }

@@ -93,7 +93,8 @@ impl Client {
     pub fn list(&self, revision: &str) -> Result<(String, Vec<String>), Failure> {
         let url = self.url(["api", "models"].into_iter().chain(self.id.split('/')).chain(["revision", revision]));
         let timeout = environment::metadata_timeout();
-        let invalid = || Failure::Invalid("it gives no list of files; name the file, as in OWNER/NAME/FILE.gguf".into());
+        let invalid =
+            || Failure::Invalid("it gives no list of files; name the file, as in OWNER/NAME/FILE.gguf".into());
         let response = match self.send(Method::GET, url, |request| request.timeout(timeout), |_| false) {
             Err(Failure::NoFile { .. }) => return Err(invalid()),
             response => response?,
@@ -109,7 +110,8 @@ impl Client {
         // A redirect to the file's storage says all that is needed.
         let is_answer = |headers: &HeaderMap| headers.contains_key("x-linked-etag");
         let timeout = environment::metadata_timeout();
-        let response = self.send(Method::HEAD, self.file_url(revision, name), |request| request.timeout(timeout), is_answer)?;
+        let response =
+            self.send(Method::HEAD, self.file_url(revision, name), |request| request.timeout(timeout), is_answer)?;
         let headers = response.headers();
         let missing_message =
             |what| Failure::Invalid(format!("its answer has no valid {what}, so it is no Hugging Face hub"));

@@ -145,7 +145,9 @@ impl<'a> Transfer<'a> {
 
     /// It is drawn on a terminal only, and only for a large file. A log gets one line instead.
     fn progress_bar(&self) -> ProgressBar {
-        let Some(total) = self.total.filter(|&total| (BUFFER_BYTES as u64 + 1..=self.enough).contains(&total)) else { return ProgressBar::hidden() };
+        let Some(total) = self.total.filter(|&total| (BUFFER_BYTES as u64 + 1..=self.enough).contains(&total)) else {
+            return ProgressBar::hidden();
+        };
         let style = ProgressStyle::with_template("{msg:28} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
         let bar = ProgressBar::new(total).with_style(style.expect("the template is valid"));
         if bar.is_hidden() {

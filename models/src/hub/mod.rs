@@ -21,7 +21,8 @@ use crate::config::quantized::MODEL_OPT_FILE;
 
 /// If a cache has merely never fetched one of these, the result is an error or the same answers. Without any other
 /// file, a model could answer differently and nobody would know.
-const SAFE_TO_MISS: [&str; 5] = [SINGLE_FILE, INDEX_FILE, MODEL_OPT_FILE, "chat_template.jinja", "special_tokens_map.json"];
+const SAFE_TO_MISS: [&str; 5] =
+    [SINGLE_FILE, INDEX_FILE, MODEL_OPT_FILE, "chat_template.jinja", "special_tokens_map.json"];
 /// Few clients fetch these, and few encoders are changed by them. To refuse would stop nearly every encoder offline.
 const SELDOM_NEEDED: [&str; 3] = [MODEL_FILE, SETTINGS_FILES[1], SETTINGS_FILES[2]];
 

@@ -5,7 +5,8 @@
 use std::collections::HashMap;
 
 use standfast_device::{
-    Activation, Attention, Buffer, DeltaNet, Experts, Format, HeadNorm, KvLayer, Matrix, Op, PART_ALIGNMENT, Program, Target, Vector,
+    Activation, Attention, Buffer, DeltaNet, Experts, Format, HeadNorm, KvLayer, Matrix, Op, PART_ALIGNMENT, Program,
+    Target, Vector,
 };
 
 use super::ops::distinct_sublayers;
@@ -40,7 +41,14 @@ impl TinyModel {
     /// For sequences of up to `positions` tokens.
     pub fn like(real: &Program, target: Target, positions: usize) -> Self {
         let vocabulary = if real.is_causal { shrink(real.result_width()) } else { WIDTH_UNIT };
-        let program = Program { ops: Vec::new(), widths: Vec::new(), kv_layers: Vec::new(), draft: None, hidden: None, ..real.clone() };
+        let program = Program {
+            ops: Vec::new(),
+            widths: Vec::new(),
+            kv_layers: Vec::new(),
+            draft: None,
+            hidden: None,
+            ..real.clone()
+        };
         let model = Self { program, vocabulary, weights: Weights::new(target) };
         let (buffers, latest, kv_layers) = Default::default();
         let mut shrinker = Shrinker { real, model, positions, buffers, latest, kv_layers, routes: None };

@@ -146,7 +146,12 @@ impl State {
         if let Some(rest) = path.strip_prefix("/fail") {
             return bare(rest[..3].parse().unwrap(), String::new());
         }
-        let places = ["/owner/tiny/resolve/", "/api/resolve-cache/models/owner/tiny/", "/storage/", "/api/models/owner/tiny/revision/"];
+        let places = [
+            "/owner/tiny/resolve/",
+            "/api/resolve-cache/models/owner/tiny/",
+            "/storage/",
+            "/api/models/owner/tiny/revision/",
+        ];
         let Some((place, rest)) = places.into_iter().find_map(|place| Some((place, path.strip_prefix(place)?))) else {
             return error(404, "RepoNotFound");
         };
