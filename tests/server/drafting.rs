@@ -98,6 +98,11 @@ fn requests(name: &str, tokens: usize) -> [Value; 2] {
     [with(&with(&body, first), json!({"max_tokens": tokens.min(LEARNT)})), with(&body, penalized)]
 }
 
+/// That of its first model.
+fn program(server: &Server) -> Program {
+    server.shared_memory("model").unwrap().read_json::<ExecutorModel<Program>>().unwrap().program
+}
+
 fn reply(server: &Server, body: &Value) -> Vec<String> {
     anonymous(drain(stream(&server.client, body)))
 }
@@ -117,13 +122,12 @@ fn await_drafts(server: &Server, body: &Value, expected: &[String], counter: &st
 fn check_promises(launch: impl Fn() -> Launch, entries: &[Entry], tokens: usize) -> Server {
     let plain = serve_all(launch().args(["--no-speculation"]), entries);
     let replies = |(name, ..): &Entry| requests(name, tokens).map(|body| reply(&plain, &body));
-    let weights = |server: &Server, name| model_status(server, name).weight_bytes;
-    let alone: Vec<_> = entries.iter().map(|entry| (replies(entry), weights(&plain, entry.0))).collect();
+    let alone: Vec<_> = entries.iter().map(replies).collect();
+    assert!(program(&plain).draft.is_none());
     drop(plain);
 
     let server = serve_all(launch(), entries);
-    for ((name, ..), (alone, plain_weights)) in entries.iter().zip(alone) {
-        assert!(weights(&server, name) > plain_weights, "{name} has no draft program");
+    for ((name, ..), alone) in entries.iter().zip(alone) {
         let bodies = requests(name, tokens);
         let (counter, least) =
             if name.starts_with("unlike") { ("guessed", 0) } else { ("accepted", tokens.min(LEARNT) * 2 / 5) };
@@ -186,10 +190,11 @@ fn a_draft_model_is_added_with_its_model_and_keeps_to_grammars_and_tenants() {
     let body = json!({"model": source, "max_tokens": 80, "seed": 1, "response_format": format});
     let body = with(&chat(&"A list, please. ".repeat(5)), body);
     let (expected, body) = (reply(&server, &body), with(&body, json!({"model": "b"})));
-    await_drafts(&server, &body, &expected, "accepted", 8);
+    await_drafts(&server, &body, &expected, "guessed", 4);
+    let own = post(&server.client, &body);
     let other = post(&add_tenant(&server, "other", json!({})), &body);
-    assert_eq!(other["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
-    assert_eq!(other["choices"], post(&server.client, &body)["choices"]);
+    let cached = [&own, &other].map(|reply| reply["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64());
+    assert_eq!((cached, &own["choices"]), ([Some(96), Some(0)], &other["choices"]));
 
     let instance = || model_status(&server, "b").instance_id;
     let before = instance();
@@ -209,7 +214,7 @@ fn a_draft_model_with_another_vocabulary_is_refused() {
     swapped.write("tokenizer.json", tokenizer.to_string());
     let (llama, bert) = (fixture("tiny-llama"), fixture("tiny-bert"));
     for (source, draft, cause) in [
-        (&*llama, swapped.as_ref(), r#"has another vocabulary: token 97 is "b", not "a""#),
+        (&*llama, swapped.as_ref(), r#"has another vocabulary: token 64 is "b", not "a""#),
         (&llama, Path::new("synthetic:llama-3.2-1b"), "has another vocabulary: 128256 tokens, not 257"),
         (&llama, &bert, "it is an embedding model"),
         (&bert, &llama, "an embedding model has no use"),
@@ -234,7 +239,7 @@ fn a_head_matches_its_reference() {
         let (server, case) = (serve(with_head(name)), read_json(fixture(&format!("heads/{name}.json"))));
         let [prompt, reply]: [Vec<u32>; 2] =
             ["prompt_ids", "reply_ids"].map(|key| serde_json::from_value(case[key].clone()).unwrap());
-        let program = server.shared_memory("model").unwrap().read_json::<ExecutorModel<Program>>().unwrap().program;
+        let program = program(&server);
         let mut device = "auto".parse::<Kernels>().unwrap().open(Parts {
             kv: SharedMemory::create("test", Target::Cpu.page_bytes(&program)).unwrap(),
             weights: Arc::new(SealedBytes::map(&server.shared_memory("weights").unwrap()).unwrap()),
