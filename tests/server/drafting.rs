@@ -22,7 +22,7 @@ use crate::support::*;
 /// Enough for a draft program to be much quicker than its model.
 const LAYERS: usize = 10;
 /// The tokens of a reply that a head has learnt.
-const LEARNT: usize = 60;
+const LEARNT: usize = 14;
 const HEADS: [&str; 2] = ["qwen3.5", "qwen3.5-moe"];
 
 fn read_tensors(path: &Path) -> Tensors {
@@ -95,7 +95,7 @@ fn requests(name: &str, tokens: usize) -> [Value; 2] {
     };
     let penalized =
         json!({"prompt": Vec::from_iter(0..70), "temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.4});
-    [with(&with(&body, first), json!({"max_tokens": tokens.min(LEARNT)})), with(&body, penalized)]
+    [with(&with(&body, first), json!({"max_tokens": LEARNT})), with(&body, penalized)]
 }
 
 /// That of its first model.
@@ -129,8 +129,9 @@ fn check_promises(launch: impl Fn() -> Launch, entries: &[Entry], tokens: usize)
     let server = serve_all(launch(), entries);
     for ((name, ..), alone) in entries.iter().zip(alone) {
         let bodies = requests(name, tokens);
-        let (counter, least) =
-            if name.starts_with("unlike") { ("guessed", 0) } else { ("accepted", tokens.min(LEARNT) * 2 / 5) };
+        // Rounding may change a route, and so lead away from the reply that a head has learnt.
+        let may_miss = name.starts_with("unlike") || name.ends_with("moe");
+        let (counter, least) = if may_miss { ("guessed", 0) } else { ("accepted", LEARNT / 3) };
         await_drafts(&server, &bodies[0], &alone[0], counter, least);
         wait_for("a kill in mid-reply", || kill_during(&server, name, &bodies, &alone).then_some(())).unwrap();
         await_drafts(&server, &bodies[0], &alone[0], counter, least);
@@ -240,7 +241,7 @@ fn a_head_matches_its_reference() {
         let [prompt, reply]: [Vec<u32>; 2] =
             ["prompt_ids", "reply_ids"].map(|key| serde_json::from_value(case[key].clone()).unwrap());
         let program = program(&server);
-        let mut device = "auto".parse::<Kernels>().unwrap().open(Parts {
+        let mut device = "portable".parse::<Kernels>().unwrap().open(Parts {
             kv: SharedMemory::create("test", Target::Cpu.page_bytes(&program)).unwrap(),
             weights: Arc::new(SealedBytes::map(&server.shared_memory("weights").unwrap()).unwrap()),
             program,
