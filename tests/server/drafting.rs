@@ -111,8 +111,8 @@ fn reply(server: &Server, body: &Value) -> Vec<String> {
 #[track_caller]
 fn await_drafts(server: &Server, body: &Value, expected: &[String], counter: &str, least: usize) {
     let count = || server.metric(&format!("standfast_{counter}_tokens_total{{model={}}}", body["model"])).unwrap();
+    let before = count();
     let has_drafted = || {
-        let before = count();
         assert!(reply(server, body) == expected, "{body} differs with drafts");
         (count() - before > least as f64).then_some(())
     };
