@@ -42,10 +42,8 @@ impl Target {
         }
     }
 
-    /// The memory of all the pages of a draft program.
-    pub fn draft_bytes(self, draft: &Program) -> usize {
-        let shape = DraftShape::new(self, draft);
-        shape.streams * shape.stream_pages() * self.page_bytes(draft)
+    pub fn draft_shape(self, draft: &Program) -> DraftShape {
+        DraftShape::new(draft, self.state_pages(draft))
     }
 
     /// How many pages hold one sequence's recurrent state.

@@ -1,9 +1,10 @@
 //! The executor process: it waits as a standby, takes over its model's journal, and turns requests into tokens.
 //!
 //! `engine` has the step loop, `scheduler` decides what each step prefills and decodes, `speculation` proposes draft
-//! tokens, and `runtime` has shutdown, time slices and migration. This crate knows nothing of HTTP, keys, text or
-//! checkpoints.
+//! tokens, `drafter` decides when a draft program runs, and `runtime` has shutdown, time slices and migration. This
+//! crate knows nothing of HTTP, keys, text or checkpoints.
 
+mod drafter;
 mod engine;
 mod runtime;
 mod scheduler;
@@ -20,15 +21,15 @@ use anyhow::{Context, Result};
 use standfast_control::{BEAT_INTERVAL, BIASES_MAX, ExecuteCommand, ExecutorModel, Hardware, Report, handle};
 use standfast_device::cpu::{Kernels, Parts};
 use standfast_device::cuda::{Cuda, CudaError, GpuMemory, KvRange, Severity};
-use standfast_device::{Capacity, Device, DeviceError, DraftShape, Program, Target};
+use standfast_device::{Capacity, Device, DeviceError, Program, Target};
 use standfast_ipc::{Handles, KeeperChannel, Notifier, SealedBytes, SharedMemory, exit_failing, monotonic_now};
 use standfast_journal::{Heartbeat, Journal, ShareSlot, ShareTable};
 
+use self::drafter::Drafter;
 pub use self::engine::MeteredDevice;
 use self::engine::{EmbeddingEngine, Encoder, Engine, EngineConfig, grammar_compiler};
 use self::runtime::{MigrationHook, ShutdownGuard, TimeSlicer, in_background, kv_mapping};
 use self::scheduler::{Tuning, weights_of};
-use self::speculation::Drafter;
 
 /// The CPU's pages take memory only once they are used, whereas a GPU's whole pool is there from the start.
 const PREFIX_CACHE_BYTES_CPU: u64 = 2 << 30;
@@ -165,7 +166,7 @@ fn engine_config(
     let tuning = Tuning::of(target, program, &limits);
     let drafter = |draft: &Program| {
         let share = weights_of(draft) as f32 / weights_of(program) as f32;
-        Drafter::new(DraftShape::new(target, draft), share, tuning.weight_rows())
+        Drafter::new(target.draft_shape(draft), share, tuning.weight_rows())
     };
     EngineConfig {
         vocabulary: program.result_width(),

@@ -6,12 +6,13 @@ use std::{io, mem};
 use standfast_ipc::{SealedBytes, SharedMemory};
 
 use super::simd::Simd;
-use super::{Cpu, Parts};
-use crate::{Batch, Device, DeviceError, Drafted, Drafting, Program, Target};
+use super::{Cpu, Parts, page_bytes, state_pages};
+use crate::{Batch, Device, DeviceError, DraftShape, Drafted, Drafting, Program};
 
 impl<S: Simd> Cpu<S> {
     pub(super) fn open_draft(simd: S, program: Program, weights: &Arc<SealedBytes>) -> io::Result<Box<Self>> {
-        let kv = SharedMemory::create("draft", Target::Cpu.draft_bytes(&program))?;
+        let pages = DraftShape::new(&program, state_pages(&program)).pages();
+        let kv = SharedMemory::create("draft", pages * page_bytes(&program))?;
         let (weights, thread_limit, on_progress) = (Arc::clone(weights), Box::new(|| 1), Arc::new(|| ()));
         Self::new(simd, Parts { program, weights, kv, threads: 1, thread_limit, on_progress }).map(Box::new)
     }

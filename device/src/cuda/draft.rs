@@ -2,19 +2,21 @@
 
 use super::driver::Address;
 use super::layout::padded;
+use super::page_layout::{page_bytes, state_pages};
 use super::{Cuda, CudaError, workspace_bytes};
-use crate::{Batch, Capacity, Device, DeviceError, DraftShape, Drafted, Drafting, Program, Target};
+use crate::{Batch, Capacity, Device, DeviceError, DraftShape, Drafted, Drafting, Program};
 
 /// Its pages and its workspace.
 pub fn bytes(draft: &Program, model: &Capacity) -> usize {
-    Target::Cuda.draft_bytes(draft) + workspace_bytes(draft, &DraftShape::new(Target::Cuda, draft).capacity(model))
+    let shape = DraftShape::new(draft, state_pages(draft));
+    shape.pages() * page_bytes(draft) + workspace_bytes(draft, &shape.capacity(model))
 }
 
 impl Cuda {
     pub(super) fn open_draft(&self, program: Program, weights: Address) -> Result<Box<Self>, CudaError> {
-        let context = self.context.gpu.open()?;
-        let kv = context.allocate_zeroed(Target::Cuda.draft_bytes(&program))?;
-        let capacity = DraftShape::new(Target::Cuda, &program).capacity(&self.capacity);
+        let (context, shape) = (self.context.gpu.open()?, DraftShape::new(&program, state_pages(&program)));
+        let kv = context.allocate_zeroed(shape.pages() * page_bytes(&program))?;
+        let capacity = shape.capacity(&self.capacity);
         Self::prepare(context, self.kernels.clone(), program, capacity, [weights, kv], &mut |_| ()).map(Box::new)
     }
 

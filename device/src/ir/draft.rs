@@ -1,7 +1,6 @@
 //! The room that a device keeps for a program's draft program.
 
 use super::{Capacity, PAGE_TOKENS, PageGroups, Program};
-use crate::Target;
 
 /// A draft program has pages of its own, which die with the process. They are dealt out to a few *streams*.
 #[derive(Clone, Copy, Debug)]
@@ -22,14 +21,14 @@ pub struct DraftShape {
 }
 
 impl DraftShape {
-    pub fn new(target: Target, draft: &Program) -> Self {
+    pub(crate) fn new(draft: &Program, state_pages: usize) -> Self {
         Self {
             streams: 8,
             context: 1024,
             depth: 6,
             rows: 256,
             page_groups: PageGroups::new(&draft.kv_layers).windows.len(),
-            state_pages: target.state_pages(draft),
+            state_pages,
             vocabulary: draft.result_width(),
             hidden_width: draft.hidden.map_or(0, |hidden| draft.widths[hidden.0]),
         }
@@ -47,6 +46,10 @@ impl DraftShape {
 
     pub fn stream_pages(&self) -> usize {
         self.table_pages() + self.state_slots() * self.state_pages
+    }
+
+    pub fn pages(&self) -> usize {
+        self.streams * self.stream_pages()
     }
 
     /// `model` is the capacity of the program that it drafts for.

@@ -5,8 +5,9 @@ use std::time::Duration;
 use standfast_device::{Batch, DeviceError, SampledToken};
 
 use super::Engine;
+use crate::drafter::Request;
 use crate::scheduler::Plan;
-use crate::speculation::{Proposals, Request};
+use crate::speculation::Proposals;
 
 const HAS_DRAFT_PROGRAM: &str = "an engine has a drafter only if its device has a draft program";
 

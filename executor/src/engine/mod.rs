@@ -26,10 +26,10 @@ use self::metering::Bookkeeping;
 pub use self::metering::MeteredDevice;
 use self::request_check::check_request;
 use self::restore::restore;
+use crate::drafter::Drafter;
 use crate::runtime::kv_mapping::AwaitMapping;
 use crate::scheduler::{KvPagePool, Plan, Published, ScheduledSequence, Scheduler, Tuning};
 use crate::sequence::Sequence;
-use crate::speculation::Drafter;
 
 pub struct EngineConfig {
     pub vocabulary: usize,

@@ -29,9 +29,9 @@ use standfast_journal::{
 
 use self::draft_program::DraftProgram;
 use self::hardware::{DAMAGE, Death, Hardware, HashingDevice, POISON, STEP_MS, VOCABULARY, after_write, as_process};
+use crate::drafter::Drafter;
 use crate::engine::{Engine, EngineConfig};
 use crate::scheduler::{DraftCosts, RowCosts, Tuning};
-use crate::speculation::Drafter;
 
 const END_TOKEN: u32 = 0;
 const SLOTS: usize = 8;

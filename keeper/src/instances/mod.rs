@@ -87,8 +87,9 @@ impl Identity {
 
     pub fn load_key(&self) -> LoadKey {
         let context = self.settings.max_model_len.map(usize::from);
+        let kv_format = self.settings.kv_format.unwrap_or_default();
         let sources = (self.settings.source.clone(), self.settings.draft_model.clone());
-        (sources, self.settings.quantize, self.device, self.can_park(), context)
+        (sources, self.settings.quantize, self.device, self.can_park(), context, kv_format)
     }
 
     pub fn can_park(&self) -> bool {
@@ -274,6 +275,7 @@ impl ModelInstance {
             prompt_chunk,
             weight_bytes: memory.map_or(0, |memory| memory.loaded.facts.weight_bytes),
             kv_bytes: memory.map_or(0, InstanceMemory::kv_bytes_max),
+            kv_format: self.identity.settings.kv_format.unwrap_or_default(),
             parked: self.is_parked(),
             pinned: !self.identity.is_movable(),
             demand: memory

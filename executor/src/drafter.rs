@@ -8,10 +8,9 @@ use std::time::Duration;
 use standfast_device::{Batch, DeviceError, DraftShape, Drafted, Output, Pick, SampledToken};
 use standfast_journal::SlotRef;
 
-use super::step_times::{StepTime, StepTimes};
-use super::stream::Stream;
 use crate::scheduler::Plan;
 use crate::sequence::Sequence;
+use crate::speculation::{Proposals, StepTime, StepTimes, Stream};
 
 /// A sequence is drafted for only if its first draft token is worth this many times its cost.
 const MARGIN: f32 = 1.2;
@@ -41,13 +40,6 @@ pub struct Drafter {
 pub struct Request<'a> {
     pub sequence: &'a mut Sequence,
     pub room: usize,
-}
-
-pub struct Proposals {
-    /// For each of a step's sequences: tokens, each with its chance if those before it are right.
-    pub of_work: Vec<Vec<(u32, f32)>>,
-    /// With the runs that have made them.
-    pub step_time: StepTime,
 }
 
 /// Runs the draft program on a batch and its hidden states, and says how long that took.
