@@ -19,7 +19,10 @@ use crate::process::role::AllocationId;
 
 /// Everything that decides what a loader makes. The last fields are whether the weights stay on the host, parked,
 /// `max_model_len` and `kv_format`.
-pub type LoadKey = (String, Option<Quantization>, DeviceName, bool, Option<usize>, KvPrecision);
+pub type LoadKey = (Sources, Option<Quantization>, DeviceName, bool, Option<usize>, KvPrecision);
+
+/// A model's, and its draft model's.
+type Sources = (String, Option<String>);
 
 /// What a loader leaves behind.
 pub struct LoadedModel {

@@ -88,7 +88,8 @@ impl Identity {
     pub fn load_key(&self) -> LoadKey {
         let context = self.settings.max_model_len.map(usize::from);
         let kv_format = self.settings.kv_format.unwrap_or_default();
-        (self.settings.source.clone(), self.settings.quantize, self.device, self.can_park(), context, kv_format)
+        let sources = (self.settings.source.clone(), self.settings.draft_model.clone());
+        (sources, self.settings.quantize, self.device, self.can_park(), context, kv_format)
     }
 
     pub fn can_park(&self) -> bool {
