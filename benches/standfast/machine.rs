@@ -33,6 +33,8 @@ pub fn bandwidth(memory: &[u8], threads: usize) -> f64 {
 #[allow(unsafe_code)]
 pub fn arithmetic(kernels: &str, format: Format, threads: usize) -> Option<f64> {
     use std::arch::asm;
+
+    use standfast_device::Levels;
     const TURNS: usize = 5_000_000;
     /// Each turn runs the instructions once for each of twelve registers, which they call `\r`.
     macro_rules! time {
@@ -50,13 +52,14 @@ pub fn arithmetic(kernels: &str, format: Format, threads: usize) -> Option<f64> 
             })
         };
     }
+    let has_integers = format.encoding().is_some_and(|encoding| encoding.levels != Levels::E4m3);
     Some(match (kernels, format) {
-        ("avx512" | "avx512-vnni", Format::Q8_0 | Format::Q4_0 | Format::Mxfp4) => {
+        ("avx512" | "avx512-vnni", _) if has_integers => {
             time!(64, r"vpdpbusd zmm\r, zmm14, zmm15")
         }
         ("avx512", Format::Bf16) => time!(32, r"vdpbf16ps zmm\r, zmm14, zmm15"),
         ("avx512" | "avx512-vnni", _) => time!(16, r"vfmadd231ps zmm\r, zmm14, zmm15"),
-        ("avx2", Format::Q8_0 | Format::Q4_0 | Format::Mxfp4) => {
+        ("avx2", _) if has_integers => {
             time!(32, "vpmaddubsw ymm13, ymm14, ymm15", r"vpaddw ymm\r, ymm\r, ymm13")
         }
         ("avx2", _) => time!(8, r"vfmadd231ps ymm\r, ymm14, ymm15"),

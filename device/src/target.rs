@@ -12,7 +12,7 @@ impl Target {
     /// Names the way that weights are packed. It must change with that way, or cached weights would be misread.
     pub fn layout(self) -> &'static str {
         match self {
-            Self::Cpu => "Cpu",
+            Self::Cpu => "Cpu 2",
             Self::Cuda => "Cuda 2",
         }
     }

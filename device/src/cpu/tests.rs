@@ -3,7 +3,7 @@
 use super::kernels::{Visitor, visit_paths};
 use super::simd::Portable;
 use super::*;
-use crate::tests::families::{families, like_gpt_oss, wide_heads};
+use crate::tests::families::{families, like_gpt_oss, mixed_parts, wide_heads};
 use crate::tests::model::{Model, VOCABULARY, models};
 use crate::tests::{KV_PAGES, feed, random_tokens};
 use crate::{Format, Target};
@@ -25,6 +25,7 @@ pub fn newer_models() -> impl Iterator<Item = Model> {
         like_gpt_oss(Target::Cpu, Format::Mxfp4),
         like_gpt_oss(Target::Cpu, Format::F16),
         wide_heads(Target::Cpu),
+        mixed_parts(Target::Cpu),
     ])
 }
 

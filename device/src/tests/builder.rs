@@ -24,7 +24,7 @@ pub struct Model {
 pub struct Builder {
     pub program: Program,
     target: Target,
-    format: Format,
+    pub format: Format,
     rng: fastrand::Rng,
     writer: WeightsWriter,
     plain: HashMap<usize, Vec<f64>>,

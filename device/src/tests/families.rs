@@ -108,6 +108,34 @@ pub fn wide_heads(target: Target) -> Model {
     net.finish(None)
 }
 
+/// Its queries, keys and values have a format each, and so do its gate and up. One stack ends within a group.
+pub fn mixed_parts(target: Target) -> Model {
+    let mut net = Network::new(target, Format::Q5K, 3.0);
+    let (kv_layer, rope, from) = (net.builder.kv_layer(2, 32, None), net.builder.rope(16, 1.0), net.norm());
+    let (attention, b) = (net.attention(kv_layer, 4, rope), &mut net.builder);
+    let [qkv, attended, stacked] = [256, 128, 64 + 9].map(|width| b.buffer(width));
+    let mut stack = |from, to, parts: &[(usize, usize, Format)]| {
+        for &(first_column, width, format) in parts {
+            b.format = format;
+            let matrix = b.matrices(1, [width, b.width(from)], Activation::None, true);
+            b.push(Op::ProjectPart { from, matrix, first_column, to });
+        }
+    };
+    stack(from, qkv, &[(0, 128, Format::Q4K), (128, 64, Format::Q8_0), (192, 64, Format::Q6K)]);
+    stack(from, stacked, &[(0, 64, Format::Bf16), (64, 9, Format::Nvfp4)]);
+    b.push(Op::Attend { qkv, attention, to: attended });
+    net.keep(&[attended, stacked]);
+    net.add(attended, 1.0);
+    net.add(stacked, 1.0);
+    let from = net.norm();
+    let gate = net.project(from, 52, Activation::Silu);
+    net.builder.format = Format::Fp8;
+    let up = net.project(from, 52, Activation::None);
+    net.builder.push(Op::Multiply { buffer: gate, by: up, first_column: 0 });
+    net.add(gate, 1.0);
+    net.finish(None)
+}
+
 pub struct Network {
     pub builder: Builder,
     table: Matrix,
