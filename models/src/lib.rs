@@ -10,12 +10,15 @@ mod fetch_protocol;
 mod fetcher;
 mod files;
 mod fingerprint;
+mod format_choice;
 mod gguf;
 mod hub;
 mod loader;
 mod packed_weights;
 mod self_test;
 mod synthetic;
+#[cfg(test)]
+mod tests;
 mod tokenizer_files;
 mod version;
 mod weight_cache;
