@@ -28,7 +28,9 @@ pub use model::{ExecutorModel, Fingerprint, ModelFacts, Pooling};
 pub use node::{ASSIGNMENTS_PATH, NODES_MAX, NodeRole, NodeStatus, NodeToken, OFFERS_PATH, Offer};
 pub use paging::Paging;
 pub use report::{Change, Report, Requester};
-pub use settings::{BIASES_MAX, INSTANCES_MAX, Limits, ModelSettings, NO_FREE_INSTANCE, Quantization, StoreUrl};
+pub use settings::{
+    BIASES_MAX, INSTANCES_MAX, KvPrecision, Limits, ModelSettings, NO_FREE_INSTANCE, Quantization, StoreUrl,
+};
 pub use status::{
     Backoff, Fault, GpuDemand, GpuLoad, GpuStatus, Migration, ModelStatus, Process, Protection, Recovery, Role, Status,
 };

@@ -13,9 +13,6 @@ use crate::BLOCK;
 
 /// With fewer, handing the rounding to other threads takes longer than doing it.
 const SHARED_ROWS_MIN: usize = 8;
-/// The floats around it count in ones. So adding it rounds a small number and leaves it in the lowest bits, and an
-/// integer that is added to its bits is converted by subtracting it again.
-pub const ROUNDER: f32 = (3 << 22) as f32;
 
 /// One row's activations in one block.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -23,10 +20,8 @@ pub const ROUNDER: f32 = (3 << 22) as f32;
 pub struct InputBlock {
     /// Four values from -127 to 127 in each.
     pub quads: [i32; QUADS],
-    /// What each part's dot product starts from: the bits of a rounder, less what the weights' bias will add.
+    /// What each part's dot product starts from, which undoes the weights' bias.
     starts: [i32; 2],
-    /// The scale or, if that is a power of two, its product with [`ROUNDER`]. That is then the rounder, and the dot
-    /// product comes out of its conversion already scaled.
     pub scale: f32,
     /// Of the rounded values, negated. It multiplies the weights' minimum.
     pub negated_sum: f32,
@@ -39,8 +34,6 @@ pub struct Rounding {
     pub bias: i32,
     /// Whether a block has two parts, each with its own weight scale.
     pub has_halves: bool,
-    /// Whether scales are powers of two.
-    pub is_coarse: bool,
 }
 
 impl InputBlock {
@@ -51,30 +44,23 @@ impl InputBlock {
 
     /// Values that are no numbers give a scale that is none.
     #[inline(always)]
-    fn of<S: Simd>(simd: S, values: &[f32; BLOCK], Rounding { bias, has_halves, is_coarse }: Rounding) -> Self {
-        const FRACTION: u32 = (1 << 23) - 1;
+    fn of<S: Simd>(simd: S, values: &[f32; BLOCK], Rounding { bias, has_halves }: Rounding) -> Self {
+        /// Adding it rounds a small number, and leaves it in the lowest bits.
+        const ROUNDER: f32 = (3 << 22) as f32;
         let mut largest = 0;
         for value in values {
             largest = largest.max(value.abs().to_bits());
         }
-        let mut scale = f32::from_bits(largest) / 127.0;
-        if is_coarse && scale.is_finite() {
-            scale = f32::from_bits((scale.to_bits() + FRACTION) & !FRACTION).max(f32::MIN_POSITIVE);
-        }
+        let scale = f32::from_bits(largest) / 127.0;
         let factor = if scale.is_normal() { 1.0 / scale } else { 0.0 };
         let (mut bytes, mut sums) = ([[0; LANES]; 2], [0; 2]);
         for ((bytes, sum), half) in bytes.iter_mut().zip(&mut sums).zip(values.as_chunks().0) {
             let rounded = simd.add(simd.mul(simd.load(half), simd.splat(factor)), simd.splat(ROUNDER));
             (*bytes, *sum) = simd.low_bytes(rounded);
         }
-        let (sum, rounder) = (sums[0] + sums[1], if is_coarse { ROUNDER * scale } else { ROUNDER });
-        let start = |sum: i32| rounder.to_bits().cast_signed().wrapping_sub(bias * sum);
-        Self {
-            quads: bytemuck::cast(bytes),
-            starts: [start(if has_halves { sums[0] } else { sum }), start(sums[1])],
-            scale: if is_coarse { rounder } else { scale },
-            negated_sum: -scale * sum as f32,
-        }
+        let sum = sums[0] + sums[1];
+        let starts = [-bias * if has_halves { sums[0] } else { sum }, -bias * sums[1]];
+        Self { quads: bytemuck::cast(bytes), starts, scale, negated_sum: -scale * sum as f32 }
     }
 }
 
@@ -184,14 +170,10 @@ mod tests {
     #[test]
     fn activations_that_are_no_numbers_stay_none() {
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
-            for is_coarse in [false, true] {
-                let values = std::array::from_fn(|step| if step == 5 { bad } else { 1.0 });
-                assert!(
-                    !InputBlock::of(Portable::<false>, &values, Rounding { bias: 8, has_halves: false, is_coarse })
-                        .scale
-                        .is_finite()
-                );
-            }
+            let values = std::array::from_fn(|step| if step == 5 { bad } else { 1.0 });
+            assert!(
+                !InputBlock::of(Portable::<false>, &values, Rounding { bias: 8, has_halves: false }).scale.is_finite()
+            );
         }
     }
 }

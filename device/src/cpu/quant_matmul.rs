@@ -11,7 +11,7 @@ use std::array::{from_mut, from_ref};
 use std::ops::Range;
 
 use super::quant_codes::{self, QUADS};
-use super::quant_inputs::{InputBlock, ROUNDER, Rounding};
+use super::quant_inputs::{InputBlock, Rounding};
 use super::quant_layout::{QuantLayout, SLAB_BLOCKS, SlabScales};
 use super::simd::{Lanes, Line, Simd};
 use crate::{BLOCK, Levels, Offset};
@@ -49,15 +49,15 @@ impl<S: Simd> QuantMatmul<S> {
             Levels::E4m3 => unreachable!("its levels are no integers"),
         };
         let kernel: Kernel<S> = match (encoding.bits, table.is_some(), has_halves) {
-            (4, false, false) => multiply_slab::<S, 4, false, false>,
-            (5, false, false) => multiply_slab::<S, 5, false, false>,
-            (6, false, true) => multiply_slab::<S, 6, false, true>,
-            (8, false, false) => multiply_slab::<S, 8, false, false>,
-            (4, true, false) => multiply_slab::<S, 4, true, false>,
-            (4, true, true) => multiply_slab::<S, 4, true, true>,
+            (4, false, false) => multiply_slab::<S, 4, false, false, 4>,
+            (5, false, false) => multiply_slab::<S, 5, false, false, 4>,
+            (6, false, true) => multiply_slab::<S, 6, false, true, 2>,
+            (8, false, false) => multiply_slab::<S, 8, false, false, 4>,
+            (4, true, false) => multiply_slab::<S, 4, true, false, 4>,
+            (4, true, true) => multiply_slab::<S, 4, true, true, 2>,
             _ => unreachable!("no kernel multiplies {encoding:?}"),
         };
-        let rounding = Rounding { bias, has_halves, is_coarse: is_coarse(encoding.bits) };
+        let rounding = Rounding { bias, has_halves };
         Self { simd, layout, rounding, table: bytemuck::cast([table.unwrap_or_default(); 4]), kernel }
     }
 
@@ -83,12 +83,8 @@ impl<S: Simd> QuantMatmul<S> {
     }
 }
 
-/// Input scales that are powers of two save a multiplication and lose half a bit, which only eight-bit weights notice.
-const fn is_coarse(bits: usize) -> bool {
-    bits < 8
-}
-
-fn multiply_slab<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool>(
+/// `ROWS` at a time make eight independent dot products, which keep the multipliers busy and still fit in registers.
+fn multiply_slab<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool, const ROWS: usize>(
     simd: S,
     operands: &Operands<'_>,
     sums: &mut [[Lanes; 2]],
@@ -110,12 +106,12 @@ fn multiply_slab<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bo
     simd.enter(
         #[inline(always)]
         || {
-            let (rows, (four_sums, rest_sums)) = (sums.len(), sums.as_chunks_mut::<4>());
+            let (rows, (tile_sums, rest_sums)) = (sums.len(), sums.as_chunks_mut::<ROWS>());
             for block in 0..operands.codes.len() / (2 * BITS) {
                 let weights = open::<S, BITS, TABLE, HALVES>(simd, operands, block);
-                let (fours, rest) = operands.inputs[block * rows..][..rows].as_chunks::<4>();
-                for (inputs, sums) in fours.iter().zip(&mut *four_sums) {
-                    add::<S, BITS, TABLE, HALVES, 4>(simd, &weights, inputs, sums);
+                let (tiles, rest) = operands.inputs[block * rows..][..rows].as_chunks::<ROWS>();
+                for (inputs, sums) in tiles.iter().zip(&mut *tile_sums) {
+                    add::<S, BITS, TABLE, HALVES, ROWS>(simd, &weights, inputs, sums);
                 }
                 for (input, sums) in rest.iter().zip(&mut *rest_sums) {
                     add::<S, BITS, TABLE, HALVES, 1>(simd, &weights, from_ref(input), from_mut(sums));
@@ -180,37 +176,32 @@ fn add<S: Simd, const BITS: usize, const TABLE: bool, const HALVES: bool, const 
     inputs: &[InputBlock; ROWS],
     sums: &mut [[Lanes; 2]; ROWS],
 ) {
-    if HALVES {
-        add_part::<S, BITS, TABLE, ROWS>(simd, bytes, 0..QUADS / 2, scales[0], inputs, sums);
-        add_part::<S, BITS, TABLE, ROWS>(simd, bytes, QUADS / 2..QUADS, scales[1], inputs, sums);
-    } else {
-        add_part::<S, BITS, TABLE, ROWS>(simd, bytes, 0..QUADS, scales[0], inputs, sums);
+    let first = dot::<S, BITS, TABLE, ROWS>(simd, bytes, 0..if HALVES { QUADS / 2 } else { QUADS }, inputs);
+    let second = if HALVES { dot::<S, BITS, TABLE, ROWS>(simd, bytes, QUADS / 2..QUADS, inputs) } else { first };
+    for row in 0..ROWS {
+        for panel in 0..2 {
+            let mut product = simd.mul(first[row][panel], scales[0][panel]);
+            if HALVES {
+                product = simd.mul_add(second[row][panel], scales[1][panel], product);
+            }
+            let sum = &mut sums[row][panel];
+            *sum = simd.store(simd.mul_add(product, simd.splat(inputs[row].scale), simd.load(sum)));
+        }
     }
 }
 
+/// A table's levels have eight bits.
 #[inline(always)]
-fn add_part<S: Simd, const BITS: usize, const TABLE: bool, const ROWS: usize>(
+fn dot<S: Simd, const BITS: usize, const TABLE: bool, const ROWS: usize>(
     simd: S,
-    weights: &[[S::Bytes; QUADS]; 2],
+    bytes: &[[S::Bytes; QUADS]; 2],
     quads: Range<usize>,
-    scales: [S::Vector; 2],
     inputs: &[InputBlock; ROWS],
-    sums: &mut [[Lanes; 2]; ROWS],
-) {
-    let dots = if TABLE {
-        simd.dot_quads::<8, ROWS>(weights, quads, inputs)
+) -> [[S::Vector; 2]; ROWS] {
+    if TABLE {
+        simd.dot_quads::<8, ROWS>(bytes, quads, inputs)
     } else {
-        simd.dot_quads::<BITS, ROWS>(weights, quads, inputs)
-    };
-    for row in 0..ROWS {
-        for panel in 0..2 {
-            let (input_scale, sum) = (simd.splat(inputs[row].scale), &mut sums[row][panel]);
-            let (rounder, scale) = match const { is_coarse(BITS) } {
-                true => (input_scale, scales[panel]),
-                false => (simd.splat(ROUNDER), simd.mul(scales[panel], input_scale)),
-            };
-            *sum = simd.store(simd.mul_add(simd.sub(dots[row][panel], rounder), scale, simd.load(sum)));
-        }
+        simd.dot_quads::<BITS, ROWS>(bytes, quads, inputs)
     }
 }
 

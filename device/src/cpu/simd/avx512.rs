@@ -130,7 +130,7 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
                 }
             }
             for row in 0..ROWS {
-                dots[row] = [_mm512_castsi512_ps(sums[row][0]), _mm512_castsi512_ps(sums[row][1])];
+                dots[row] = [_mm512_cvtepi32_ps(sums[row][0]), _mm512_cvtepi32_ps(sums[row][1])];
             }
             dots
         }

@@ -9,6 +9,7 @@ mod avx512;
 #[cfg(target_arch = "aarch64")]
 #[allow(unsafe_code)]
 mod neon;
+mod pair_dots;
 mod portable;
 
 use std::ops::Range;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 #[cfg(target_arch = "aarch64")]
 pub use neon::Neon;
+pub use pair_dots::{PairDots, Pairs};
 pub use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub use {avx2::Avx2, avx512::Avx512};
@@ -36,7 +38,7 @@ pub struct Line(pub [u16; 2 * LANES]);
 ///
 /// Callers are `#[inline(always)]` all the way up to [`Simd::enter`], so that they are compiled for these
 /// instructions. An ordinary closure breaks that chain, which is why the kernels use plain loops.
-pub trait Simd: Copy + Send + Sync + 'static {
+pub trait Simd: PairDots + Copy + Send + Sync + 'static {
     type Vector: Copy;
     /// A line of them: four for each lane.
     type Bytes: Copy;
@@ -95,8 +97,7 @@ pub trait Simd: Copy + Send + Sync + 'static {
     fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     /// The table repeats its sixteen bytes, and the codes are below sixteen.
     fn look_up(self, table: &Line, codes: Self::Bytes) -> Self::Bytes;
-    /// Each row's dot products with the lanes of two panels, over a whole block or half of one. They are added to that
-    /// part's start as integers, and the vectors hold those bits.
+    /// Each row's dot products with the lanes of two panels, over a whole block or half of one. They are exact.
     fn dot_quads<const BITS: usize, const ROWS: usize>(
         self,
         weights: &[[Self::Bytes; QUADS]; 2],
