@@ -63,7 +63,7 @@ fn exact_inputs(rows: usize, in_features: usize, rng: &mut fastrand::Rng) -> Row
     inputs.shape(rows, in_features);
     for row in 0..rows {
         for block in inputs.row_mut(row).chunks_mut(BLOCK) {
-            let scale = 0.5f32.powi(rng.i32(5..9));
+            let scale = (0.1 + rng.f32()) / 100.0;
             block.fill_with(|| f32::from([127, -127].get(row).copied().unwrap_or(rng.i8(-127..=127))) * scale);
             block[0] = (127.0 * scale).copysign(block[0]);
         }

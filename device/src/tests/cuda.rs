@@ -1,6 +1,6 @@
 //! The CUDA kernels, on a GPU or under `scripts/soft-gpu`.
 
-use super::families::{HIDDEN, Network, families, hybrid, like_gemma, like_gpt_oss, wide_heads};
+use super::families::{HIDDEN, Network, families, hybrid, like_gemma, like_gpt_oss, mixed_parts, wide_heads};
 use super::model::{Model, VOCABULARY, encoders, model, models, ornate};
 use super::{KV_PAGES, check_against_reference, check_encoder, feed, logprobs, random_tokens};
 use crate::cuda::test_models::mixed_model;
@@ -69,28 +69,6 @@ fn large_sizes() -> Model {
     net.finish(None)
 }
 
-/// Its queries, keys and values have a format each, and the last of them ends within a slab.
-fn mixed_parts() -> Model {
-    let mut net = Network::new(Target::Cuda, Format::Q5K, 3.0);
-    let (kv_layer, rope, from) = (net.builder.kv_layer(2, 32, None), net.builder.rope(16, 1.0), net.norm());
-    let (attention, b) = (net.attention(kv_layer, 4, rope), &mut net.builder);
-    let [qkv, attended, stacked] = [256, 128, 64 + 9].map(|width| b.buffer(width));
-    let mut stack = |from, to, parts: &[(usize, usize, Format)]| {
-        for &(first_column, width, format) in parts {
-            b.format = format;
-            let matrix = b.matrices(1, [width, b.width(from)], Activation::None, true);
-            b.push(Op::ProjectPart { from, matrix, first_column, to });
-        }
-    };
-    stack(from, qkv, &[(0, 128, Format::Q4K), (128, 64, Format::Q8_0), (192, 64, Format::Q6K)]);
-    stack(from, stacked, &[(0, 64, Format::Bf16), (64, 9, Format::Nvfp4)]);
-    b.push(Op::Attend { qkv, attention, to: attended });
-    net.keep(&[attended, stacked]);
-    net.add(attended, 1.0);
-    net.add(stacked, 1.0);
-    net.finish(None)
-}
-
 /// Matmuls round their inputs to BF16.
 const TOLERANCE: f64 = 0.1;
 
@@ -119,7 +97,7 @@ fn the_newer_families_agree_with_the_reference() {
 #[ignore = "needs a GPU"]
 fn experts_and_stacked_matrices_in_the_other_formats_agree_with_the_reference() {
     let (mut rng, gpu) = (fastrand::Rng::with_seed(1), Target::Cuda);
-    for model in [like_gpt_oss(gpu, Format::Q4K), like_gpt_oss(gpu, Format::Int4 { block: 128 }), mixed_parts()] {
+    for model in [like_gpt_oss(gpu, Format::Q4K), like_gpt_oss(gpu, Format::Int4 { block: 128 }), mixed_parts(gpu)] {
         check_against_reference("cuda", &mut *open(&model, 90), &model, random_tokens(&mut rng), TOLERANCE);
     }
 }

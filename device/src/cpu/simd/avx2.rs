@@ -211,7 +211,7 @@ impl Simd for Avx2 {
                     }
                 }
             }
-            dots[row] = cast(sums);
+            dots[row] = [both!(i => _mm256_cvtepi32_ps(sums[0][i])), both!(i => _mm256_cvtepi32_ps(sums[1][i]))];
         }
         dots
     }

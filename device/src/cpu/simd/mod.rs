@@ -97,8 +97,7 @@ pub trait Simd: PairDots + Copy + Send + Sync + 'static {
     fn xor(self, a: Self::Bytes, b: Self::Bytes) -> Self::Bytes;
     /// The table repeats its sixteen bytes, and the codes are below sixteen.
     fn look_up(self, table: &Line, codes: Self::Bytes) -> Self::Bytes;
-    /// Each row's dot products with the lanes of two panels, over a whole block or half of one. They are added to that
-    /// part's start as integers, and the vectors hold those bits.
+    /// Each row's dot products with the lanes of two panels, over a whole block or half of one. They are exact.
     fn dot_quads<const BITS: usize, const ROWS: usize>(
         self,
         weights: &[[Self::Bytes; QUADS]; 2],

@@ -200,15 +200,13 @@ impl<const DOTS: bool> Simd for Neon<DOTS> {
             let first = each!(i => dot_by_quads(&weights[0], i, &quads, rows));
             let second = each!(i => dot_by_quads(&weights[1], i, &quads, rows));
             for row in 0..ROWS {
-                dots[row][0] = each!(i => vreinterpretq_f32_s32(first[i][row]));
-                dots[row][1] = each!(i => vreinterpretq_f32_s32(second[i][row]));
+                dots[row][0] = each!(i => vcvtq_f32_s32(first[i][row]));
+                dots[row][1] = each!(i => vcvtq_f32_s32(second[i][row]));
             }
         } else {
             for row in 0..ROWS {
-                dots[row][0] =
-                    each!(i => vreinterpretq_f32_s32(dot_by_bytes::<BITS>(&weights[0], i, &quads, &rows[row])));
-                dots[row][1] =
-                    each!(i => vreinterpretq_f32_s32(dot_by_bytes::<BITS>(&weights[1], i, &quads, &rows[row])));
+                dots[row][0] = each!(i => vcvtq_f32_s32(dot_by_bytes::<BITS>(&weights[0], i, &quads, &rows[row])));
+                dots[row][1] = each!(i => vcvtq_f32_s32(dot_by_bytes::<BITS>(&weights[1], i, &quads, &rows[row])));
             }
         }
         dots

@@ -158,9 +158,9 @@ fn dot(weights: &[[u32; LANES]; QUADS], quads: Range<usize>, row: &InputBlock) -
     for (words, inputs) in weights[quads.clone()].iter().zip(&row.quads[quads]) {
         for (step, input) in inputs.to_le_bytes().into_iter().enumerate() {
             for (sum, word) in sums.iter_mut().zip(words) {
-                *sum = sum.wrapping_add((word >> (8 * step) & 0xff).cast_signed() * i32::from(input.cast_signed()));
+                *sum += (word >> (8 * step) & 0xff).cast_signed() * i32::from(input.cast_signed());
             }
         }
     }
-    bytemuck::cast(sums)
+    sums.map(|sum| sum as f32)
 }
