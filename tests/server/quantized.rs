@@ -72,8 +72,10 @@ fn a_format_or_group_size_that_is_lacking_is_named_before_any_weights_are_read()
     }
 }
 
+type Change = fn(&mut [u8]);
+
 /// Changes the bytes of one tensor.
-fn alter_tensor(folder: &Folder, name: &str, change: fn(&mut [u8])) {
+fn alter_tensor(folder: &Folder, name: &str, change: Change) {
     alter(&folder.path("model.safetensors"), |bytes| {
         let (header_bytes, header) = SafeTensors::read_metadata(bytes).unwrap();
         let (start, end) = header.info(name).unwrap().data_offsets;
@@ -84,7 +86,7 @@ fn alter_tensor(folder: &Folder, name: &str, change: fn(&mut [u8])) {
 #[test]
 fn tensors_that_would_be_misread_are_named() {
     let module = "model.layers.0.mlp.down_proj";
-    let cases: [(_, _, fn(&mut [u8]), _); 4] = [
+    let cases: [(_, _, Change, _); 4] = [
         ("gptq", "g_idx", |ids| ids[0] = 1, "act-order"),
         ("gptq", "bias", |values| values[1] = 0x3c, "no place for"),
         ("gptq", "scales", |scales| scales[1] = 0x7c, "scale that is no number"),

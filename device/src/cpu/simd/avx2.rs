@@ -203,7 +203,7 @@ impl Simd for Avx2 {
                         };
                         _mm256_add_epi16(pairs[panel][i], products)
                     });
-                    if (quad + 1) % run == 0 || quad + 1 == quads.end {
+                    if (quad + 1).is_multiple_of(run) || quad + 1 == quads.end {
                         sums[panel] = both!(i => {
                             _mm256_add_epi32(sums[panel][i], _mm256_madd_epi16(pairs[panel][i], _mm256_set1_epi16(1)))
                         });
