@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 pub const NODES_MAX: usize = 256;
 
 /// Raise the version in both with any change that an older node would misread, also of a journal's `Request`.
-pub const OFFERS_PATH: &str = "/node/v1/models";
-pub const ASSIGNMENTS_PATH: &str = "/node/v1/assignments";
+pub const OFFERS_PATH: &str = "/node/v2/models";
+pub const ASSIGNMENTS_PATH: &str = "/node/v2/assignments";
 
 /// What fronts and workers share, as `standfast-node-tls` has stretched it into the seed of their key.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]

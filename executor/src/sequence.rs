@@ -9,6 +9,7 @@ use standfast_sampling::{Penalties, uniform};
 
 use crate::speculation::NgramProposer;
 use crate::states::StateTable;
+use crate::token_limits::TokenLimits;
 
 /// A request as the executor works on it. All of it derives from the journal.
 pub struct Sequence {
@@ -36,6 +37,7 @@ pub struct Sequence {
     /// The last plan in which it had work.
     pub last_step: u64,
     pub grammar: GrammarState,
+    pub limits: TokenLimits,
     penalties: Penalties,
     /// How many of its tokens the penalties and the matcher have taken in. The rest wait for the next draw, which is
     /// made while the device works.
@@ -72,6 +74,7 @@ impl Sequence {
             account: 0,
             last_step: 0,
             grammar: GrammarState::Unconstrained,
+            limits: TokenLimits::default(),
             penalties,
             followed: prompt.len() + reply.len(),
             prefixes: Vec::new(),
@@ -110,10 +113,15 @@ impl Sequence {
         }
     }
 
-    /// For the next token, and for the one after each of the `draft`. Empty without a grammar.
+    /// For the next token, and for the one after each of the `draft`. Empty if any token may be drawn.
     pub fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
         self.catch_up();
-        if let GrammarState::Ready(matcher) = &mut self.grammar { matcher.masks(draft) } else { Vec::new() }
+        let masks = if let GrammarState::Ready(matcher) = &mut self.grammar { matcher.masks(draft) } else { Vec::new() };
+        self.limits.narrow(masks, self.request.replied_tokens + self.generated(), 1 + draft.len())
+    }
+
+    pub fn is_low_priority(&self) -> bool {
+        self.request.is_low_priority
     }
 
     pub fn is_scoring(&self) -> bool {

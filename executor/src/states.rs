@@ -66,9 +66,16 @@ impl StateTable {
 
     /// Makes the slot at `index` current, and keeps the one before it as a spare if it `is_reusable`. The pages of all
     /// others go to `release`.
-    pub fn flip(&mut self, index: usize, is_reusable: bool, mut release: impl FnMut(&[u32])) {
-        let kept =
-            HeldStates { slots: 1 << index | if is_reusable { self.held.current } else { 0 }, current: 1 << index };
+    pub fn flip(&mut self, index: usize, is_reusable: bool, release: impl FnMut(&[u32])) {
+        let spare = if is_reusable { self.held.current } else { 0 };
+        self.keep(HeldStates { slots: 1 << index | spare, current: 1 << index }, release);
+    }
+
+    pub fn drop_spares(&mut self, release: impl FnMut(&[u32])) {
+        self.keep(HeldStates { slots: self.held.current, ..self.held }, release);
+    }
+
+    fn keep(&mut self, kept: HeldStates, mut release: impl FnMut(&[u32])) {
         self.held.since(kept).for_each(|index| release(&std::mem::take(&mut self.slots[index])));
         (self.held, self.recorded) = (kept, kept);
     }

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// "stndfst" and the format's version.
-const FORMAT: u64 = u64::from_le_bytes(*b"stndfst8");
+const FORMAT: u64 = u64::from_le_bytes(*b"stndfst9");
 /// A value that damage is unlikely to write.
 const SHUT: u64 = u64::from_le_bytes(*b"shutshut");
 
@@ -98,7 +98,15 @@ impl Journal {
         self.set(&record.prompt_len, prompt.len() as u64);
         self.set(&record.request_checksum, request_checksum(request_number, &encoded, prompt.len()));
         self.set(&record.submitted, request_number.0);
+        if !request.is_low_priority {
+            self.set(&self.header().last_normal_request, request_number.0);
+        }
         SlotRef { slot, request_number }
+    }
+
+    /// The newest request of normal priority. It is raised after that request has appeared in its slot.
+    pub fn last_normal_request(&self) -> RequestNumber {
+        RequestNumber(self.header().last_normal_request.load(Acquire))
     }
 
     /// That of the newest request. It is raised before that request appears in its slot, if it ever does.

@@ -28,6 +28,7 @@ pub struct Header {
     _padding: AtomicU32,
     // Written by the gateway.
     pub last_request_number: AtomicU64,
+    pub last_normal_request: AtomicU64,
     pub shut: AtomicU64,
     // Written by the executor.
     pub commit: AtomicU64,

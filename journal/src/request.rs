@@ -24,6 +24,10 @@ pub struct Request {
     pub ignore_eos: bool,
     /// They end the reply as the model's end tokens do.
     pub stop_tokens: Vec<u32>,
+    /// Neither kind of token is drawn before the reply has this many.
+    pub min_tokens: usize,
+    /// One bit for each token that may be drawn. Empty if all may.
+    pub allowed_mask: Vec<u32>,
     pub seed: u64,
     #[serde(flatten)]
     pub sampling: SamplingParams,
@@ -40,6 +44,8 @@ pub struct Request {
     pub is_from_front: bool,
     /// So many of the prompt's last tokens are the start of its reply, made on another node.
     pub replied_tokens: usize,
+    /// It gets only what requests of normal priority leave, as a batch's lines do.
+    pub is_low_priority: bool,
 }
 
 /// One token, drawn from the model's own distribution.
@@ -56,6 +62,8 @@ impl Default for Request {
             max_tokens: 1,
             ignore_eos: false,
             stop_tokens: Vec::new(),
+            min_tokens: 0,
+            allowed_mask: Vec::new(),
             seed: 0,
             sampling: SamplingParams::NEUTRAL,
             logit_bias: Vec::new(),
@@ -65,6 +73,7 @@ impl Default for Request {
             inputs: Vec::new(),
             is_from_front: false,
             replied_tokens: 0,
+            is_low_priority: false,
         }
     }
 }

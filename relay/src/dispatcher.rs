@@ -52,7 +52,7 @@ pub struct Dispatcher<'a, C: Transport> {
     command: &'a RelayCommand,
     transport: C,
     router: Router,
-    /// The oldest is dispatched first.
+    /// The oldest is dispatched first, and those of low priority last.
     jobs: BTreeMap<RequestNumber, RelayedRequest<C::Handle>>,
     attempts: u64,
 }
@@ -113,12 +113,15 @@ impl<'a, C: Transport> Dispatcher<'a, C> {
         let mut prompts_under_way = HashSet::new();
         // A tenant tries full nodes with one request at a time, or all that wait would be sent again and again.
         let mut tenants_on_full_nodes = HashSet::new();
-        for request_number in Vec::from_iter(self.jobs.keys().copied()) {
+        let mut request_numbers = Vec::from_iter(self.jobs.keys().copied());
+        request_numbers.sort_by_key(|request_number| self.jobs[request_number].is_low_priority);
+        for request_number in request_numbers {
             let job = &self.jobs[&request_number];
             let prompt = job.prefixes.last().filter(|_| job.generated() == 0);
             let is_first = prompt.is_none_or(|&prompt| prompts_under_way.insert(prompt));
             let is_taken = job.attempt.as_ref().is_some_and(|attempt| attempt.is_taken);
             let may_use_full_node = !is_taken
+                && !job.is_low_priority
                 && !tenants_on_full_nodes.contains(&job.tenant)
                 && tenants_on_full_nodes.insert(job.tenant.clone());
             if job.attempt.is_none() && (is_first || !job.repeats_prompt) {

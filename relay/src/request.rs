@@ -12,6 +12,7 @@ pub struct RelayedRequest<H> {
     pub tenant: String,
     /// An earlier choice of its request has the same prompt.
     pub repeats_prompt: bool,
+    pub is_low_priority: bool,
     rows: Rows,
     /// `None` until a node has begun it.
     pub progress: Option<Progress>,
@@ -59,6 +60,7 @@ impl<H> RelayedRequest<H> {
             id: request.id,
             tenant: request.tenant,
             repeats_prompt: request.repeats_prompt,
+            is_low_priority: request.is_low_priority,
             rows,
             progress,
             numerics: has_results.then(|| journal.numerics(slot_ref)).transpose()?,

@@ -19,9 +19,9 @@ fn a_bad_field_is_a_400_that_names_it() {
         "model": [7], "stream": ["yes"], "stream_options": [true], "ignore_eos": [1], "n": [129, 0, "1"], "best_of": [2],
         "temperature": [-0.1, 2.1, "hot", 1e300, "x".repeat(5000)], "top_p": [-1, 1.5], "top_k": [-2, 1.5], "min_p": [2],
         "presence_penalty": [3], "frequency_penalty": [-3], "repetition_penalty": [0, -1], "seed": ["a", 1.5, 1e30],
-        "max_tokens": [0, -1, 1.5, "5", 1e30], "max_completion_tokens": [0], "min_tokens": [5],
-        "stop_token_ids": [[258], [-1]], "bad_words": [["a"]], "allowed_token_ids": [[1]], "use_beam_search": [true],
-        "stop": [5, [5], ["x".repeat(1025)], vec!["x"; 65]], "response_format": ["json"],
+        "max_tokens": [0, -1, 1.5, "5", 1e30], "max_completion_tokens": [0], "min_tokens": [-1, 1e9],
+        "stop_token_ids": [[258], [-1]], "bad_words": [["a"]], "allowed_token_ids": [[], [258]], "use_beam_search": [true],
+        "stop": [5, [5], ["x".repeat(1025)], vec!["x"; 65]], "response_format": ["json"], "prompt_logprobs": [-1, 21],
         "logit_bias": [[1], {"a": 1}, {"258": 1}, {"-1": 1}, {"1": 101}, {"1": "x"}],
     });
     let of_text = json!({

@@ -9,6 +9,7 @@ use standfast_device::{Batch, Capacity, Device, DeviceError, PAGE_TOKENS, Span};
 use standfast_journal::{Damaged, EndReason, Heartbeat, INPUTS_MAX, Journal, Progress, RequestNumber, SlotRef, Writer};
 
 use super::request_check::check_request;
+use crate::runtime::interruption;
 use crate::scheduler::{FairShare, PREFILL_TOKEN_COST, QUIET_STEPS_KEPT};
 
 pub struct Encoder {
@@ -30,6 +31,8 @@ pub struct EmbeddingEngine<'a, F> {
     shares: FairShare,
     /// The last tenant with little to do beside others, and for how many more steps that counts.
     recent_quiet: Option<(TenantDemand, u64)>,
+    /// For how many more steps low-priority work keeps to the cheap rows.
+    short_steps: u64,
     announce: F,
 }
 
@@ -48,6 +51,7 @@ struct EmbeddingRequest {
     inputs: Vec<Vec<u32>>,
     done: usize,
     is_suspect: bool,
+    is_low_priority: bool,
 }
 
 /// For each request in a step, how many of its next inputs are computed.
@@ -66,6 +70,7 @@ impl<'a, F: Fn()> EmbeddingEngine<'a, F> {
             requests: BTreeMap::new(),
             shares: FairShare::default(),
             recent_quiet: None,
+            short_steps: 0,
             announce,
         }
     }
@@ -81,20 +86,26 @@ impl<'a, F: Fn()> EmbeddingEngine<'a, F> {
         if self.encoder.device.in_flight_work().is_some() && !self.writer.predecessors_have_ended() {
             return Ok(false);
         }
+        let known = self.journal.last_normal_request();
         self.read_journal();
         self.commit()?;
         let plan = self.plan();
         if plan.is_empty() {
             return Ok(false);
         }
-        wait_for_slice(self.shares.total_weight());
-        match self.run(&plan) {
-            Ok(rows) => self.apply(&plan, &rows),
-            Err(error @ DeviceError::KvMemory(_)) => {
+        let may_abandon = plan.keys().all(|request_number| self.requests[request_number].is_low_priority);
+        let outcome = interruption::attempt(may_abandon.then_some(known), || {
+            wait_for_slice(self.shares.total_weight());
+            self.run(&plan)
+        });
+        match outcome {
+            None => {}
+            Some(Ok(rows)) => self.apply(&plan, &rows),
+            Some(Err(error @ DeviceError::KvMemory(_))) => {
                 tracing::error!("{error}");
                 plan.keys().for_each(|&request_number| self.end(request_number, EndReason::Failed));
             }
-            Err(error) => return Err(error.into()),
+            Some(Err(error)) => return Err(error.into()),
         }
         self.commit()?;
         (0..plan.len()).for_each(|entry| self.heartbeat.finish(entry));
@@ -142,12 +153,12 @@ impl<'a, F: Fn()> EmbeddingEngine<'a, F> {
         if !is_valid {
             return Err(Damaged);
         }
-        let account = self.shares.join(&request.tenant, request.weight, self.journal.served(slot_ref));
-        Ok(EmbeddingRequest { slot_ref, account, inputs, done, is_suspect: false })
+        let account = self.shares.join(&request, self.journal.served(slot_ref));
+        Ok(EmbeddingRequest { slot_ref, account, inputs, done, is_suspect: false, is_low_priority: request.is_low_priority })
     }
 
     /// The tenant that has been served least gets the next input, until one does not fit. A request that is suspected
-    /// of a crash runs alone.
+    /// of a crash runs alone. Those of low priority run only when there is no other.
     fn plan(&mut self) -> Plan {
         if let Some(suspect) = self.requests.values().find(|request| request.is_suspect) {
             return Plan::from([(suspect.slot_ref.request_number, 1)]);
@@ -157,10 +168,16 @@ impl<'a, F: Fn()> EmbeddingEngine<'a, F> {
         let planned = |plan: &Plan, request: &EmbeddingRequest| {
             request.done + plan.get(&request.slot_ref.request_number).unwrap_or(&0)
         };
-        let (quietest, mut headroom) = self.headroom().unzip();
+        let is_low_priority = self.requests.values().all(|request| request.is_low_priority);
+        self.short_steps = if is_low_priority { self.short_steps.saturating_sub(1) } else { QUIET_STEPS_KEPT };
+        let (quietest, mut headroom) = match is_low_priority {
+            true => (None, (self.short_steps > 0).then_some(self.encoder.cheap_rows as f64)),
+            false => self.headroom().unzip(),
+        };
         for _ in 0..self.encoder.capacity.sequences {
             let has_room = |request: &&EmbeddingRequest| {
-                quietest == Some(request.account) || headroom.is_none_or(|rows| rows > 0.0)
+                request.is_low_priority == is_low_priority
+                    && (quietest == Some(request.account) || headroom.is_none_or(|rows| rows > 0.0))
             };
             let open = self
                 .requests
@@ -189,7 +206,7 @@ impl<'a, F: Fn()> EmbeddingEngine<'a, F> {
     /// The quietest tenant, and the rows that the others may add to its step, by the rule of a decoder's steps.
     fn headroom(&mut self) -> Option<(usize, f64)> {
         let (capacity, mut wanted) = (&self.encoder.capacity, BTreeMap::<_, (usize, usize)>::new());
-        for request in self.requests.values() {
+        for request in self.requests.values().filter(|request| !request.is_low_priority) {
             let (inputs, rows) = wanted.entry(request.account).or_default();
             let next = request.inputs[request.done..].iter().take(capacity.sequences - *inputs);
             (*inputs, *rows) = (*inputs + next.len(), *rows + next.map(Vec::len).sum::<usize>());

@@ -24,6 +24,7 @@ use self::metering::Bookkeeping;
 pub use self::metering::MeteredDevice;
 use self::request_check::check_request;
 use self::restore::restore;
+use crate::runtime::interruption;
 use crate::runtime::kv_mapping::AwaitMapping;
 use crate::scheduler::{KvPagePool, Plan, Published, ScheduledSequence, Scheduler, Tuning};
 use crate::sequence::Sequence;
@@ -123,6 +124,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.apply_invalidations()?;
         self.apply_extent()?;
+        let known = self.journal.last_normal_request();
         self.read_journal();
         let mut plan = self.scheduler.schedule();
         self.scheduler.add_snapshots(&mut plan);
@@ -137,17 +139,30 @@ impl<'a, F: Fn()> Engine<'a, F> {
         if plan.work.is_empty() {
             return Ok(!plan.preempted.is_empty());
         }
-        wait_for_slice(self.scheduler.total_weight());
-        // If this fails, the tasks stay in the heartbeat, so that the keeper can count the crash against them.
-        let sampled = self.run(&plan)?;
-        // If the KV cache was invalidated during the step, its results are dropped, and the next step prefills again.
-        if self.writer.pending_invalidations().is_none() {
-            self.apply(&plan, sampled);
-            self.commit()?;
+        let outcome = interruption::attempt(self.scheduler.may_abandon(&plan).then_some(known), || {
+            wait_for_slice(self.scheduler.total_weight());
+            self.run(&plan)
+        });
+        // If it has failed, the tasks stay in the heartbeat, so that the keeper can count the crash against them.
+        match outcome.transpose()? {
+            None => self.abandon(&plan),
+            // If the KV cache was invalidated during the step, its results are dropped, and the next prefills again.
+            Some(_) if self.writer.pending_invalidations().is_some() => {}
+            Some(sampled) => self.apply(&plan, sampled),
         }
+        self.commit()?;
         (0..plan.work.len()).for_each(|entry| self.heartbeat.finish(entry));
         self.heartbeat.mark_progress();
         Ok(true)
+    }
+
+    fn abandon(&mut self, plan: &Plan) {
+        self.scheduler.abandon(plan);
+        for sequence in plan.work.iter().map(|work| &self.scheduler.sequences()[work.sequence]) {
+            self.writer.stage(sequence.slot_ref, sequence.progress());
+        }
+        // The time since it entered the device is not its own.
+        self.bookkeeping = Bookkeeping::new(self.journal.counters());
     }
 
     /// Moves the sequences off the pages that a dead executor's last step may still be writing.

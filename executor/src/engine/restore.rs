@@ -7,6 +7,7 @@ use standfast_journal::{Damaged, Journal, Progress, SlotRef, Writer};
 use super::EngineConfig;
 use crate::sequence::{GrammarState, Sequence};
 use crate::states::StateTable;
+use crate::token_limits::TokenLimits;
 
 /// If its page table or its state fails any check, a sequence starts without pages and prefills again.
 pub fn restore(
@@ -65,6 +66,7 @@ pub fn read_sequence(
     }
     let (prompt, reply) = tokens.split_at(prompt_len);
     let mut sequence = Sequence::new(slot_ref, journal.dims().paging, request, prompt, reply);
+    sequence.limits = TokenLimits::new(&sequence.request, config.vocabulary, &config.end_tokens);
     if let Some(grammar) = sequence.request.grammar.take() {
         let reply = &tokens[prompt_len - sequence.request.replied_tokens..];
         sequence.grammar = GrammarState::Compiling((config.compiler)(&sequence.request.tenant, &grammar, reply));

@@ -1,5 +1,6 @@
 //! What the executor does as a process, around its step loop.
 
+pub mod interruption;
 pub mod kv_mapping;
 mod migration;
 mod shutdown;

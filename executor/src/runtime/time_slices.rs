@@ -4,7 +4,9 @@ use std::thread;
 use std::time::Duration;
 
 use standfast_ipc::monotonic_now;
-use standfast_journal::{ShareSlot, ShareTable};
+use standfast_journal::{Journal, ShareSlot, ShareTable};
+
+use super::interruption;
 
 /// Long beside an operation on the CPU and a step on a GPU, and too short for a reader to notice.
 const CPU_ROUND: Duration = Duration::from_millis(20);
@@ -16,6 +18,7 @@ const WAIT_MAX: Duration = Duration::from_millis(200);
 pub struct TimeSlicer {
     pub share_table: ShareTable,
     pub share_slot: ShareSlot,
+    pub journal: &'static Journal,
 }
 
 impl TimeSlicer {
@@ -26,6 +29,7 @@ impl TimeSlicer {
     /// Before each operation on the CPU: how many of the `threads` it may use.
     pub fn wait_for_threads(&self, threads: usize) -> usize {
         poll(|| {
+            interruption::check(self.journal);
             Some(self.share_table.threads(self.share_slot, threads, || phase(CPU_ROUND))).filter(|&share| share > 0)
         })
         .unwrap_or(1)
@@ -33,7 +37,10 @@ impl TimeSlicer {
 
     /// Before each step on a GPU.
     pub fn wait_for_gpu(&self) {
-        poll(|| self.share_table.has_turn(self.share_slot, phase(GPU_ROUND)).then_some(()));
+        poll(|| {
+            interruption::check(self.journal);
+            self.share_table.has_turn(self.share_slot, phase(GPU_ROUND)).then_some(())
+        });
     }
 }
 

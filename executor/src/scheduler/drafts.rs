@@ -76,7 +76,7 @@ impl Scheduler {
         let room = (sequence.runs() * PAGE_TOKENS - sequence.tokens.len())
             .min(sequence.request.max_tokens - sequence.generated() - 1)
             .min(DRAFT_TOKENS_MAX);
-        if sequence.uncached() > 1 || sequence.is_suspect || work.draft.len() >= room {
+        if sequence.uncached() > 1 || sequence.is_suspect || sequence.is_low_priority() || work.draft.len() >= room {
             return None;
         }
         let (token, further) = sequence.propose(&work.draft)?;

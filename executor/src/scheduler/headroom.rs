@@ -57,6 +57,11 @@ impl Headroom {
         Self { quietest, costs, rows_left: (costs.cheap_rows - 1) as f64, service_left: service }
     }
 
+    /// So many rows, for all tenants together.
+    pub fn of_rows(rows: usize, costs: RowCosts) -> Self {
+        Self { quietest: usize::MAX, costs, rows_left: rows as f64, service_left: 0.0 }
+    }
+
     /// How many more of a sequence's tokens fit, if each counts as `token_cost`.
     pub fn tokens_for(&self, sequence: &Sequence, token_cost: f64) -> usize {
         if sequence.account == self.quietest {

@@ -61,7 +61,7 @@ impl Scheduler {
         let paging = sequence.paging;
         for run in paging.window_start(start / PAGE_TOKENS)..paging.window_start(sequence.full_runs()) {
             let passed = &mut sequence.pages[run * paging.groups()..][paging.full_groups..paging.groups()];
-            self.pool.release(passed);
+            self.pool.release_as(passed, sequence.request.is_low_priority);
             passed.fill(NO_PAGE);
         }
     }
@@ -78,7 +78,7 @@ impl Scheduler {
     /// Takes all of its pages away.
     pub(super) fn preempt(&mut self, index: usize) {
         let sequence = &mut self.sequences[index];
-        self.pool.release(&Vec::from_iter(sequence.held_pages()));
+        self.pool.release_as(&Vec::from_iter(sequence.held_pages()), sequence.is_low_priority());
         sequence.forget_pages();
     }
 

@@ -4,6 +4,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use standfast_journal::PrefixHash;
 
+/// Added to the time of a release, unless the page was a low-priority sequence's. So those are evicted first.
+const KEPT_LONGER: u64 = 1 << 63;
+
 /// A page that nobody holds is free, idle or withheld.
 pub struct KvPagePool {
     pages: Vec<Page>,
@@ -35,7 +38,7 @@ impl KvPagePool {
     /// pause, so the sets are built whole.
     pub fn new(count: usize, idle_max: usize, published: &[(u32, PrefixHash)]) -> Self {
         let (mut pages, mut cache) = (vec![Page::default(); count], HashMap::with_capacity(published.len()));
-        for (release, &(page, prefix)) in (1..).zip(published) {
+        for (release, &(page, prefix)) in (KEPT_LONGER + 1..).zip(published) {
             pages[page as usize].prefix = Some(prefix);
             if idle_max > 0 {
                 pages[page as usize].released_at = release;
@@ -94,6 +97,10 @@ impl KvPagePool {
 
     /// A table's last page is reused first, since it is of no use without those before it.
     pub fn release(&mut self, table: &[u32]) {
+        self.release_as(table, false);
+    }
+
+    pub fn release_as(&mut self, table: &[u32], is_low_priority: bool) {
         for &page in table.iter().rev() {
             self.pages[page as usize].holders -= 1;
             if self.holders(page) > 0 {
@@ -101,8 +108,9 @@ impl KvPagePool {
             }
             if self.is_cached(page) {
                 self.releases += 1;
-                self.pages[page as usize].released_at = self.releases;
-                self.idle.insert(self.releases, page);
+                let released_at = self.releases + if is_low_priority { 0 } else { KEPT_LONGER };
+                self.pages[page as usize].released_at = released_at;
+                self.idle.insert(released_at, page);
             } else {
                 self.free.insert(page);
             }

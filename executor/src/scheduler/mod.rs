@@ -40,6 +40,8 @@ pub struct Scheduler {
     prefill_chunk: usize,
     tuning: Tuning,
     recent_quiet: Option<RecentQuiet>,
+    /// Low-priority work runs in short steps up to this one.
+    short_until_step: u64,
     next_step: Option<NextStep>,
 }
 
@@ -115,6 +117,7 @@ impl Scheduler {
             prefill_chunk,
             tuning,
             recent_quiet: None,
+            short_until_step: 0,
             next_step: None,
         }
     }
@@ -135,7 +138,7 @@ impl Scheduler {
         self.sequences.iter().filter(|sequence| sequence.is_running()).count()
     }
 
-    /// The total weight of the tenants that have requests.
+    /// The weight with which the executor asks for its device.
     pub fn total_weight(&self) -> f64 {
         self.shares.total_weight()
     }
@@ -150,7 +153,7 @@ impl Scheduler {
 
     /// Adds a new sequence, or a recovered one with what its tenant has been `served`.
     pub fn add(&mut self, mut sequence: Sequence, served: Option<f64>) -> &Sequence {
-        sequence.account = self.shares.join(&sequence.request.tenant, sequence.request.weight, served);
+        sequence.account = self.shares.join(&sequence.request, served);
         self.hold_recovered(&mut sequence);
         let index =
             self.sequences.partition_point(|other| other.slot_ref.request_number < sequence.slot_ref.request_number);
@@ -160,7 +163,11 @@ impl Scheduler {
     pub fn remove(&mut self, slot: usize) {
         if let Some(index) = self.sequences.iter().position(|sequence| sequence.slot_ref.slot == slot) {
             self.preempt(index);
-            self.shares.leave(self.sequences.remove(index).account);
+            let sequence = self.sequences.remove(index);
+            self.shares.leave(sequence.account);
+            if !sequence.is_low_priority() {
+                self.short_until_step = self.steps + QUIET_STEPS_KEPT;
+            }
         }
     }
 

@@ -7,6 +7,7 @@ mod fairness;
 mod full_size;
 mod hardware;
 mod headroom;
+mod low_priority;
 mod model;
 mod overlap;
 mod random_faults;
@@ -27,6 +28,7 @@ use standfast_journal::{
 
 use self::hardware::{DAMAGE, Death, Hardware, HashingDevice, POISON, VOCABULARY, after_write, as_process};
 use crate::engine::{Engine, EngineConfig};
+use crate::runtime::interruption;
 use crate::scheduler::{DraftCosts, RowCosts, Tuning};
 
 const END_TOKEN: u32 = 0;
@@ -134,7 +136,11 @@ impl<'a> Sim<'a> {
                 let device = Box::new(HashingDevice::new(&self.hardware));
                 Engine::take_over(self.journal, self.heartbeat, device, config, (|| ()) as fn()).unwrap()
             });
-            engine.step(|_| meanwhile()).unwrap()
+            let wait_for_slice = |_| {
+                meanwhile();
+                interruption::check(self.journal);
+            };
+            engine.step(wait_for_slice).unwrap()
         });
         self.hardware.borrow_mut().damages_row = None;
         if let Err(death) = stepped {

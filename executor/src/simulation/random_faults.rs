@@ -310,6 +310,22 @@ fn so_are_replies_with_windows_and_with_state() {
     }
 }
 
+#[test]
+fn so_are_replies_of_low_priority_and_replies_with_limits_on_their_tokens() {
+    for_each_seed(60, |seed| {
+        let paging = [Paging::PLAIN, WINDOWS, STATE][seed as usize / 6 % 3];
+        let mut cases = cases(paging, seed, CONTEXT, true);
+        for (index, Case { request, prompt, expected }) in cases.iter_mut().enumerate() {
+            (request.is_low_priority, request.min_tokens) = (index % 4 != 3, index);
+            request.allowed_mask.extend((index % 5 == 4).then_some(0b111));
+            *expected = undisturbed_with(paging, request, prompt);
+            assert!(expected.0.iter().take(index).all(|&token| token != END_TOKEN));
+            assert!(request.allowed_mask.is_empty() || expected.0.iter().all(|&token| token < 3));
+        }
+        play(seed, &cases, FaultPlan { paging, steps: 600, is_random: true, ..FaultPlan::default() });
+    });
+}
+
 /// Each kind of event must happen more than `least` times.
 fn survive_random_faults(paging: Paging, seeds: u64, least: usize) {
     let mut sums = [0; 6];

@@ -12,19 +12,26 @@ use standfast_tokenizer::SamplingDefaults;
 use super::fields::Fields;
 use super::grammar::GRAMMAR_BYTES_MAX;
 use super::prompts::outside_vocabulary;
-use crate::engine::{BIAS_BYTES_MAX, ModelInstance};
+use crate::engine::{BIAS_BYTES_MAX, MASK_WORD_BYTES_MAX, ModelInstance};
 use crate::error::ApiError;
 
 const STOPS_MAX: usize = 64;
 const STOP_BYTES_MAX: usize = 1024;
+/// The mask of the allowed tokens covers a vocabulary of this size.
+const MASKED_TOKENS_MAX: usize = 1 << 19;
 
-// A request must fit its slot. Escapes can double a grammar, and an eighth is left for the other fields.
-const _: () = assert!(BIASES_MAX * BIAS_BYTES_MAX + 2 * GRAMMAR_BYTES_MAX < REQUEST_BYTES_MAX / 8 * 7);
+// A request must fit its slot. Escapes can double a grammar, and a sixteenth is left for the other fields.
+const _: () = assert!(
+    BIASES_MAX * BIAS_BYTES_MAX + 2 * GRAMMAR_BYTES_MAX + MASKED_TOKENS_MAX / 32 * MASK_WORD_BYTES_MAX
+        < REQUEST_BYTES_MAX / 16 * 15
+);
 
 pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<Request, ApiError> {
     Ok(Request {
         ignore_eos: fields.flag("ignore_eos")?,
         stop_tokens: stop_tokens(fields, model.vocabulary)?,
+        min_tokens: fields.within("min_tokens", 0..=model.context() as i64)?.unwrap_or(0) as usize,
+        allowed_mask: allowed_mask(fields, model.vocabulary.min(MASKED_TOKENS_MAX))?,
         // A random seed is chosen here, so that an executor that takes over samples the same tokens.
         seed: seed(fields)?.unwrap_or_else(|| fastrand::u64(..)),
         sampling: params(fields, model_defaults(model.tokenizer.sampling))?,
@@ -73,6 +80,18 @@ fn stop_tokens(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<u32>, ApiEr
         Some(token) => Err(fields.invalid("stop_token_ids", outside_vocabulary(token, vocabulary))),
         None => Ok(tokens),
     }
+}
+
+fn allowed_mask(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<u32>, ApiError> {
+    const PARAM: &str = "allowed_token_ids";
+    let Some(tokens) = fields.get::<Vec<u32>>(PARAM)? else { return Ok(Vec::new()) };
+    let highest = *tokens.iter().max().ok_or_else(|| fields.invalid(PARAM, "must not be empty"))? as usize;
+    if highest >= vocabulary {
+        return Err(fields.invalid(PARAM, outside_vocabulary(highest, vocabulary)));
+    }
+    let mut mask = vec![0; highest / 32 + 1];
+    tokens.into_iter().for_each(|token| mask[token as usize / 32] |= 1 << (token % 32));
+    Ok(mask)
 }
 
 /// Clients send both signed and unsigned 64-bit seeds, and -1 for none.

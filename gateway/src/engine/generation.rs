@@ -69,7 +69,7 @@ impl Generation {
         let mut choice = self.choices.remove(turn).expect("it was found there");
         // Only the limit on output memory halts a choice before its end.
         let is_cut_off = progress.end == Some(EndReason::Closed) && progress.generated <= choice.tokens;
-        if is_cut_off && self.info.options.top_logprobs.is_some() {
+        if is_cut_off && self.info.options.recorded_logprobs().is_some() {
             return Err(ApiError::Overloaded(OUTPUT_MEMORY_FULL));
         }
         let output = choice.next_output(progress)?;

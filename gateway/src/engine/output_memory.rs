@@ -46,7 +46,7 @@ impl OutputMemory {
     /// The bytes that a request is certain to need, or `None` if it has no such output. It fails if they could never
     /// fit.
     pub fn certain_bytes(&self, prepared: &PreparedRequest) -> Result<Option<usize>, ApiError> {
-        let Some(row_bytes) = row_bytes(prepared.options.top_logprobs, prepared.model.dimensions()) else {
+        let Some(row_bytes) = row_bytes(prepared.options.recorded_logprobs(), prepared.model.dimensions()) else {
             return Ok(None);
         };
         let rows = |(request, prompt): &(Request, Arc<[u32]>)| {
@@ -78,7 +78,7 @@ impl OutputMemory {
         AdmittedRequest { info, model, handle, .. }: &AdmittedRequest,
         certain_bytes: usize,
     ) {
-        let Some((row_bytes, handle)) = row_bytes(info.options.top_logprobs, model.dimensions()).zip(handle.as_ref())
+        let Some((row_bytes, handle)) = row_bytes(info.options.recorded_logprobs(), model.dimensions()).zip(handle.as_ref())
         else {
             return;
         };
@@ -137,7 +137,7 @@ impl TrackedRequest {
     /// The bytes that it counts for, and whether they are rising.
     fn measure(&self) -> (usize, bool) {
         let Some(handle) = self.handle.upgrade() else { return (0, false) };
-        let (slots, echoes) = (handle.produced(), !self.info.options.echoes.is_empty());
+        let (slots, echoes) = (handle.produced(), self.info.options.scores_prompt());
         let rows = |(choice, progress): (usize, &Option<Progress>)| {
             progress.map_or(0, |progress| progress.generated + usize::from(echoes) * self.info.prompt_len(choice))
         };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_journal::Request;
+use standfast_journal::{Request, TOP_LOGPROBS_MAX};
 
 use super::detokenizer::Stops;
 use super::grammar_check;
@@ -15,6 +15,8 @@ use crate::tenants::{Caller, TokenEstimate};
 pub const CHOICES_MAX: usize = 128;
 /// The most that one entry of `logit_bias` takes in a slot.
 pub const BIAS_BYTES_MAX: usize = 32;
+/// The same for 32 bits of the mask of allowed tokens.
+pub const MASK_WORD_BYTES_MAX: usize = 11;
 /// Each choice has its own copy of its prompt, grammar and biases, and writing those delays all streams.
 const COPIED_BYTES_MAX: usize = 16 << 20;
 /// What the limits count in advance for a reply without `max_tokens`.
@@ -53,7 +55,13 @@ pub struct OutputOptions {
     /// Choices for each prompt.
     pub n: usize,
     pub top_logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
     pub stops: Stops,
+    /// No stop string ends the reply within this many tokens.
+    pub min_tokens: usize,
+    /// The text keeps the stop string or the token that has ended it.
+    pub includes_stop: bool,
+    pub shows_special_tokens: bool,
     pub syntax: OutputSyntax,
     /// Each prompt's text, if its replies begin with that.
     pub echoes: Vec<String>,
@@ -68,11 +76,26 @@ impl Default for OutputOptions {
             return_token_ids: false,
             n: 1,
             top_logprobs: None,
+            prompt_logprobs: None,
             stops: Stops::default(),
+            min_tokens: 0,
+            includes_stop: false,
+            shows_special_tokens: false,
             syntax: OutputSyntax::default(),
             echoes: Vec::new(),
             only_echoes: false,
         }
+    }
+}
+
+impl OutputOptions {
+    /// The number of alternatives that the journal has for each token. More of them give more tokens a known rank.
+    pub fn recorded_logprobs(&self) -> Option<usize> {
+        self.prompt_logprobs.map(|_| TOP_LOGPROBS_MAX).or(self.top_logprobs)
+    }
+
+    pub fn scores_prompt(&self) -> bool {
+        self.prompt_logprobs.is_some() || !self.echoes.is_empty() && self.top_logprobs.is_some()
     }
 }
 
@@ -118,10 +141,11 @@ impl PreparedRequest {
         let ParsedRequest { prompt_param, prompts, max_tokens: asked, grammar, mut options, .. } = parsed;
         options.only_echoes = matches!(asked, Some((_, 0)));
         let (grammar_param, grammar) = grammar.unzip();
+        options.min_tokens = base.min_tokens;
         options.syntax.grammar_param = grammar_param.map(String::from);
         let base = Request {
-            logprobs: options.top_logprobs,
-            scores_prompt: !options.echoes.is_empty() && options.top_logprobs.is_some(),
+            logprobs: options.recorded_logprobs(),
+            scores_prompt: options.scores_prompt(),
             // Nothing can follow the end of a grammar.
             ignore_eos: base.ignore_eos && grammar.is_none(),
             grammar: grammar.or_else(|| Some(options.syntax.call_syntax()?.to_grammar())),
@@ -161,8 +185,9 @@ impl PreparedRequest {
 
     /// The memory that the choices' copies of the grammar and the biases take.
     pub fn copied_bytes(&self) -> usize {
-        let Request { grammar, logit_bias, .. } = &self.choices[0].0;
-        self.choices.len() * (grammar.as_ref().map_or(0, String::len) + size_of_val(&**logit_bias))
+        let Request { grammar, logit_bias, allowed_mask, .. } = &self.choices[0].0;
+        let lists = size_of_val(&**logit_bias) + size_of_val(&**allowed_mask);
+        self.choices.len() * (grammar.as_ref().map_or(0, String::len) + lists)
     }
 
     /// The tenant, the grammar, and the field that the grammar came from.
@@ -193,7 +218,7 @@ fn check_size(prompts: &[Vec<u32>], n: usize, base: &Request, choices_max: usize
     if count > most {
         return Err(format!("asks for {count} choices, but a request may have {most}"));
     }
-    let each = base.grammar.as_ref().map_or(0, String::len) + base.logit_bias.len() * BIAS_BYTES_MAX;
+    let each = base.grammar.as_ref().map_or(0, String::len) + base.logit_bias.len() * BIAS_BYTES_MAX + base.allowed_mask.len() * MASK_WORD_BYTES_MAX;
     let bytes: usize = prompts.iter().map(|prompt| n * (each + prompt.len() * size_of::<u64>())).sum();
     if count > 1 && bytes > COPIED_BYTES_MAX {
         return Err(format!("asks for {count} choices, which is too many with such large prompts, schemas or biases"));

@@ -1,6 +1,7 @@
 //! Plans one step. The tenant that has been served least gets the next decode or prefill chunk, until the step is full.
 
 mod decode;
+mod low_priority;
 mod preemption;
 mod prefill;
 
@@ -15,6 +16,8 @@ use crate::sequence::Sequence;
 pub struct Planner<'a> {
     scheduler: &'a mut Scheduler,
     plan: Plan,
+    /// It plans the sequences of one priority, and the fields below count only those.
+    is_low_priority: bool,
     /// Each tenant's queue, by its fair-share account.
     queues: BTreeMap<usize, Queue>,
     total_weight: f64,
@@ -68,27 +71,26 @@ struct Queue {
 
 impl<'a> Planner<'a> {
     pub fn plan(scheduler: &'a mut Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> Plan {
-        let mut planner = Self::new(scheduler, takes_part);
-        planner.run();
-        planner.plan
+        Self::new(scheduler, false, &takes_part).run(&takes_part).plan
     }
 
     /// For when no sequence is a suspect. Also returns the sequences that may need pages.
     pub fn plan_tentatively(scheduler: &'a mut Scheduler) -> Option<(Plan, Vec<usize>)> {
-        let mut planner = Self { is_tentative: true, ..Self::new(scheduler, |_, sequence| !sequence.awaits_matcher()) };
-        planner.run();
+        let takes_part = |_: usize, sequence: &Sequence| !sequence.awaits_matcher();
+        let planner = Self { is_tentative: true, ..Self::new(scheduler, false, takes_part) }.run(takes_part);
         (!planner.has_given_up).then_some((planner.plan, planner.takers))
     }
 
-    fn new(scheduler: &'a mut Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> Self {
-        let queues = queues(scheduler, takes_part);
+    fn new(scheduler: &'a mut Scheduler, is_low_priority: bool, takes_part: impl Fn(usize, &Sequence) -> bool) -> Self {
+        let queues = queues(scheduler, is_low_priority, takes_part);
         let is_shared = queues.len() > 1 || queues.values().any(|queue| !queue.decodes.is_empty());
         let divisor = if is_shared { scheduler.tuning.shared_chunk_divisor } else { 1 };
         Self {
             plan: Plan::default(),
+            is_low_priority,
+            total_weight: scheduler.shares.weight_of(is_low_priority),
+            running: queues.values().map(|queue| queue.running.len()).sum(),
             queues,
-            total_weight: scheduler.shares.total_weight(),
-            running: scheduler.running(),
             prefill_budget: scheduler.prefill_chunk.div_ceil(divisor),
             overtake_pages_max: f64::INFINITY,
             has_held_back: false,
@@ -99,9 +101,19 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn run(&mut self) {
-        let (pace, least) = (self.pace(), self.least_demand());
+    fn run(mut self, takes_part: impl Fn(usize, &Sequence) -> bool) -> Self {
+        let least = self.least_demand();
         self.plan.headroom = self.headroom(least);
+        self.fill();
+        if let Some(TenantDemand { account, .. }) = least.filter(|least| least.is_quiet && self.has_held_back) {
+            let until_step = self.scheduler.steps + QUIET_STEPS_KEPT;
+            self.scheduler.recent_quiet = Some(RecentQuiet { account, until_step });
+        }
+        self.add_low_priority(takes_part)
+    }
+
+    fn fill(&mut self) {
+        let pace = self.pace();
         let takers = self.queues.iter().filter(|(_, queue)| queue.takes_part);
         let mut turns: BinaryHeap<_> = takers.map(|(&account, _)| self.turn(account)).collect();
         while let Some(Reverse((.., account))) = turns.pop()
@@ -119,10 +131,6 @@ impl<'a> Planner<'a> {
         for (&account, queue) in self.queues.iter().filter(|(_, queue)| queue.takes_part) {
             self.scheduler.shares[account].is_backlogged =
                 queue.is_blocked || !queue.decodes.is_empty() || !queue.prefills.is_empty();
-        }
-        if let Some(TenantDemand { account, .. }) = least.filter(|least| least.is_quiet && self.has_held_back) {
-            let until_step = self.scheduler.steps + QUIET_STEPS_KEPT;
-            self.scheduler.recent_quiet = Some(RecentQuiet { account, until_step });
         }
         self.plan.work.sort_by_key(|work| (work.tokens > 1, work.sequence));
     }
@@ -175,10 +183,13 @@ impl<'a> Planner<'a> {
         (weight > 0.0).then(|| Headroom::new(quietest, service * weight, self.scheduler.tuning.row_costs))
     }
 
-    /// How many of a sequence's tokens the headroom allows. A tenant's first row always fits.
+    /// How many of a sequence's tokens the headroom allows. A tenant's first row always fits, or at low priority the
+    /// step's.
     fn room_for(&mut self, index: usize, token_cost: f64) -> usize {
         let sequence = &self.scheduler.sequences[index];
-        let room = self.plan.room_for(sequence, token_cost).max(usize::from(!self.queues[&sequence.account].has_work));
+        let is_first =
+            if self.is_low_priority { self.plan.work.is_empty() } else { !self.queues[&sequence.account].has_work };
+        let room = self.plan.room_for(sequence, token_cost).max(usize::from(is_first));
         self.has_held_back |= room < sequence.uncached().min(self.prefill_budget.max(1));
         room
     }
@@ -224,9 +235,9 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn queues(scheduler: &Scheduler, takes_part: impl Fn(usize, &Sequence) -> bool) -> BTreeMap<usize, Queue> {
+fn queues(scheduler: &Scheduler, is_low_priority: bool, takes_part: impl Fn(usize, &Sequence) -> bool) -> BTreeMap<usize, Queue> {
     let (sequences, mut queues) = (&scheduler.sequences, BTreeMap::<_, Queue>::new());
-    for (index, sequence) in sequences.iter().enumerate() {
+    for (index, sequence) in sequences.iter().enumerate().filter(|(_, each)| each.is_low_priority() == is_low_priority) {
         let queue = queues.entry(sequence.account).or_default();
         if sequence.is_running() {
             queue.running.push(index);

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 
 use super::Planner;
-use crate::sequence::Sequence;
 
 impl Planner<'_> {
     /// Frees the pages that a running sequence needs for its next step, and returns whether it is still running. A
@@ -13,12 +12,15 @@ impl Planner<'_> {
             if self.is_tentative || self.scheduler.pages_missing(index) <= self.scheduler.pool.available() {
                 return true;
             }
+            if self.preempt_low_priority() {
+                continue;
+            }
             // No tenant loses its last sequence while another has two. So the oldest gets to its end, since the
             // pool holds a whole context.
             let crowded = self.queues.iter().filter(|(_, queue)| queue.running.len() > 1);
             let largest =
                 crowded.max_by_key(|&(&account, queue)| self.pages_per_weight(account, queue.pages).to_bits());
-            let youngest = || self.scheduler.sequences.iter().rposition(Sequence::is_running);
+            let youngest = || self.queues.values().filter_map(|queue| queue.running.last().copied()).max();
             let victim = largest.and_then(|(_, queue)| queue.running.last().copied()).or_else(youngest);
             self.preempt(victim.expect("the caller is running"));
         }

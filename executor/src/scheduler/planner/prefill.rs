@@ -64,12 +64,19 @@ impl Planner<'_> {
         {
             return false;
         }
-        let (hit, scheduler) = (self.scheduler.find_hit(index), &*self.scheduler);
-        let claim = scheduler.claim(&scheduler.sequences[index], hit.runs);
-        let shared = hit.pages.iter().filter(|&&page| page != NO_PAGE && scheduler.pool.holders(page) > 0).count();
-        let running = self.queues.values().flat_map(|queue| &queue.running);
-        let reserved: usize = running.map(|&other| scheduler.reserve(&scheduler.sequences[other])).sum();
-        let shortfall = (claim - shared + reserved).saturating_sub(scheduler.pool.available());
+        // A victim may have shared the pages of the hit, so that is looked up again.
+        let (hit, claim, shortfall) = loop {
+            let (hit, scheduler) = (self.scheduler.find_hit(index), &*self.scheduler);
+            let claim = scheduler.claim(&scheduler.sequences[index], hit.runs);
+            let shared = hit.pages.iter().filter(|&&page| page != NO_PAGE && scheduler.pool.holders(page) > 0).count();
+            let running = scheduler.sequences.iter().filter(|other| other.is_running());
+            let staying = running.filter(|other| self.is_low_priority || !other.is_low_priority());
+            let reserved: usize = staying.map(|other| scheduler.reserve(other)).sum();
+            let shortfall = (claim - shared + reserved).saturating_sub(scheduler.pool.available());
+            if shortfall == 0 || !self.preempt_low_priority() {
+                break (hit, claim, shortfall);
+            }
+        };
         let Some(victims) = self.victims(index, shortfall, would_hold) else {
             self.overtake_pages_max = self.overtake_pages_max.min(held);
             return false;

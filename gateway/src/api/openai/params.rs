@@ -1,5 +1,7 @@
 //! The fields that OpenAI's generating endpoints have in common. The sampling parameters are in `api/sampling.rs`.
 
+use standfast_journal::TOP_LOGPROBS_MAX;
+
 use crate::api::fields::Fields;
 use crate::api::sampling;
 use crate::engine::{CHOICES_MAX, ModelInstance, ParsedRequest};
@@ -21,9 +23,18 @@ pub fn parse(
     let include_usage = fields.object("stream_options")?.map_or(Ok(false), |stream| stream.flag("include_usage"))?;
     options.return_token_ids = fields.flag("return_token_ids")?;
     options.stops = sampling::stops(fields)?.into();
+    options.includes_stop = fields.flag("include_stop_str_in_output")?;
+    options.shows_special_tokens = fields.get("skip_special_tokens")? == Some(false);
+    options.prompt_logprobs = match fields.within("prompt_logprobs", 0..=TOP_LOGPROBS_MAX as i64)? {
+        Some(1..) if options.stream => return Err(fields.invalid("prompt_logprobs", "cannot be streamed")),
+        top => top.filter(|_| !options.stream).map(|top| top as usize),
+    };
     fields.unsupported("best_of", &[&options.n.to_string()])?;
     request.max_tokens = max_tokens(fields, !options.echoes.is_empty())?;
     request.base = sampling::parse(fields, model)?;
+    if let Some((param, most)) = request.max_tokens.filter(|&(_, most)| request.base.min_tokens > most) {
+        return Err(fields.invalid("min_tokens", format!("must be at most `{param}`, which is {most}")));
+    }
     Ok(StreamOptions { include_usage })
 }
 
@@ -33,17 +44,12 @@ pub fn n(fields: &Fields<'_>) -> Result<usize, ApiError> {
 
 fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
     let harmless = [
-        ("min_tokens", "0"),
         ("include_reasoning", "true"),
         ("bad_words", "[]"),
-        ("include_stop_str_in_output", "false"),
-        ("skip_special_tokens", "true"),
         ("use_beam_search", "false"),
     ];
     harmless.into_iter().try_for_each(|(name, value)| fields.unsupported(name, &[value]))?;
     let refused = [
-        "allowed_token_ids",
-        "prompt_logprobs",
         "truncate_prompt_tokens",
         "structured_outputs",
         "guided_json",

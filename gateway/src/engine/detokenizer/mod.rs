@@ -155,7 +155,8 @@ impl Detokenizer {
     /// Stop strings apply only to content. In reasoning they would end the reply before its answer, and in a tool call
     /// they would leave arguments that do not parse.
     fn cut_at_stop(&mut self, parsed: Vec<Delta>, is_last: bool) -> (Vec<Delta>, bool) {
-        let mut deltas = Vec::new();
+        let (options, mut deltas) = (&self.info.options, Vec::new());
+        (self.stops.ignores_matches, self.stops.keeps_match) = (self.tokens <= options.min_tokens, options.includes_stop);
         for delta in parsed {
             match delta {
                 Delta::Content(text) => {
@@ -214,21 +215,25 @@ impl Detokenizer {
         let Some(top) = self.info.options.top_logprobs else { return Ok((token, None)) };
         let mut logprobs = TokenLogprobs { token, logprob: None, top: Vec::new(), text_offset: self.text_offset };
         if position > 0 {
-            logprobs.top = journal.logprobs(slot, position, top.min(self.model.vocabulary))?;
+            let recorded = self.info.options.recorded_logprobs().unwrap_or(top);
+            logprobs.top = journal.logprobs(slot, position, recorded.min(self.model.vocabulary))?;
             logprobs.logprob = Some(logprobs.top.remove(0).1);
+            logprobs.top.truncate(top);
         }
-        let bytes = self.model.tokenizer.reply_bytes(token, self.info.options.syntax.has_markers());
-        self.text_offset += echo::characters(&bytes);
+        self.text_offset += echo::characters(&self.bytes(token));
         Ok((token, Some(logprobs)))
     }
 
+    fn bytes(&self, token: u32) -> Vec<u8> {
+        match self.info.options.shows_special_tokens {
+            true => self.model.tokenizer.token_bytes(token),
+            false => self.model.tokenizer.reply_bytes(token, self.info.options.syntax.has_markers()),
+        }
+    }
+
     fn decode(&mut self, token: u32, end: Option<EndReason>) -> String {
-        let with_markers = self.info.options.syntax.has_markers();
-        let bytes = if end == Some(EndReason::Stop) {
-            Vec::new()
-        } else {
-            self.model.tokenizer.reply_bytes(token, with_markers)
-        };
+        let is_hidden = end == Some(EndReason::Stop) && !self.info.options.includes_stop;
+        let bytes = if is_hidden { Vec::new() } else { self.bytes(token) };
         let drops_space = !bytes.is_empty() && mem::take(&mut self.drops_first_space);
         let bytes = bytes.strip_prefix(b" ").filter(|_| drops_space).unwrap_or(&bytes);
         self.utf8.push(bytes, end.is_some())

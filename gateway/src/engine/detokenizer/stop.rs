@@ -23,6 +23,10 @@ pub struct StopFilter {
     /// For each stop string, how many of its first bytes the text ends in.
     matched: Vec<u16>,
     held: String,
+    /// A stop string that ends in the next text does not count.
+    pub ignores_matches: bool,
+    /// It cuts after the stop string instead.
+    pub keeps_match: bool,
 }
 
 impl Stops {
@@ -66,7 +70,7 @@ impl Stop {
 
 impl StopFilter {
     pub fn new(stops: Stops) -> Self {
-        Self { matched: vec![0; stops.0.len()], stops, held: String::new() }
+        Self { matched: vec![0; stops.0.len()], stops, held: String::new(), ignores_matches: false, keeps_match: false }
     }
 
     pub fn is_clear(&self) -> bool {
@@ -85,8 +89,9 @@ impl StopFilter {
         for (stop, matched) in self.stops.0.iter().zip(&mut self.matched) {
             for (end, byte) in (before + 1..).zip(text.bytes()) {
                 *matched = stop.advance(*matched, byte);
-                if usize::from(*matched) == stop.text.len() {
-                    found = found.into_iter().chain([end - stop.text.len()]).min();
+                if usize::from(*matched) == stop.text.len() && !self.ignores_matches {
+                    let cut = if self.keeps_match { end } else { end - stop.text.len() };
+                    found = found.into_iter().chain([cut]).min();
                 }
             }
         }

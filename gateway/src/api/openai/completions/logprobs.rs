@@ -2,7 +2,7 @@
 
 use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use standfast_tokenizer::Tokenizer;
 
 use crate::api::openai::Endpoint;
@@ -97,6 +97,17 @@ impl Serialize for Entry<'_> {
             Column::TextOffset => logprobs.text_offset.serialize(serializer),
         }
     }
+}
+
+/// An entry of vLLM's `prompt_logprobs`: the prompt's token, then the `top` likeliest. `recorded` has that token, and
+/// then all alternatives that the journal has. The rank of a token beyond those is not known.
+pub fn prompt_entry(recorded: &[(u32, f32)], top: usize, tokenizer: &Tokenizer) -> Map<String, Value> {
+    let describe = |&(token, logprob): &(u32, f32)| {
+        let rank = recorded[1..].iter().position(|&(other, _)| other == token).map(|index| index + 1);
+        let text = String::from_utf8_lossy(&tokenizer.token_bytes(token)).into_owned();
+        (token.to_string(), json!({"logprob": logprob, "rank": rank, "decoded_token": text}))
+    };
+    recorded.iter().take(1 + top).map(describe).collect()
 }
 
 /// A token that is not valid UTF-8 is written as OpenAI does, such as `bytes:\xe2\x80`.

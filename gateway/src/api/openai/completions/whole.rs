@@ -3,9 +3,10 @@
 //! A choice's tokens are read once for its text, and once more for each list of log-probabilities. So only one choice's
 //! text is ever in memory, and none of those lists.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use standfast_journal::Progress;
+use standfast_journal::{Progress, TOP_LOGPROBS_MAX};
 
 use super::CompletionFormat;
 use super::logprobs::{self, Column};
@@ -31,6 +32,8 @@ pub struct WholeCompletion {
     /// The list that this pass over the tokens writes, and its number of entries so far. `None` in the pass for the
     /// text.
     column: Option<(usize, usize)>,
+    /// While `prompt_logprobs` is being written, the positions that are still to come.
+    unscored: Option<Range<usize>>,
 }
 
 impl WholeCompletion {
@@ -42,7 +45,7 @@ impl WholeCompletion {
         usage: Usage,
     ) -> Self {
         let (syntax, part) = (Arc::new(info.options.syntax.clone()), Part::default());
-        Self { format, info, model, syntax, progresses, usage, reader: None, part, has_logprobs: false, column: None }
+        Self { format, info, model, syntax, progresses, usage, reader: None, part, has_logprobs: false, column: None, unscored: None }
     }
 
     /// Reads a choice's next token. After the last one, it starts again from the first.
@@ -73,28 +76,53 @@ impl WholeCompletion {
         json.raw(r#","logprobs":"#);
     }
 
-    fn close_choice(&mut self, index: usize, json: &mut JsonBuffer) -> Result<(), ApiError> {
-        let (Part { tokens, finish, .. }, options) = (std::mem::take(&mut self.part), &self.info.options);
-        // Each endpoint has the prompt's token ids where vLLM puts them.
-        let write_prompt = |choice: usize, endpoint, json: &mut JsonBuffer| {
-            if options.return_token_ids && self.format.endpoint == endpoint {
-                let (slot, len) = (self.info.slot_refs[choice].slot, self.info.prompt_len(choice));
-                json.value(r#","prompt_token_ids":"#, &self.model.journal().tokens(slot, 0..len)?);
-            }
-            Ok::<_, ApiError>(())
-        };
+    /// Returns whether that ends the section, as [`Self::end_section`] and [`Self::score`] do.
+    fn close_choice(&mut self, index: usize, json: &mut JsonBuffer) -> Result<bool, ApiError> {
+        let Part { tokens, finish, .. } = std::mem::take(&mut self.part);
         json.value(r#","finish_reason":"#, &finish);
-        if options.return_token_ids {
+        if self.info.options.return_token_ids {
             json.value(r#","token_ids":"#, &tokens);
         }
-        write_prompt(index, Endpoint::Text, json)?;
+        if self.write_prompt(index, Endpoint::Text, json)? { self.end_section(index, json) } else { Ok(false) }
+    }
+
+    fn end_section(&mut self, index: usize, json: &mut JsonBuffer) -> Result<bool, ApiError> {
         json.raw("}");
         if index + 1 == self.sections() {
             json.value(r#"],"usage":"#, &types::Usage::from(self.usage));
-            write_prompt(0, Endpoint::Chat, json)?;
+            if !self.write_prompt(0, Endpoint::Chat, json)? {
+                return Ok(false);
+            }
             json.raw("}");
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// Each endpoint has the prompt's token ids and scores where vLLM puts them. Returns false if scores are to follow.
+    fn write_prompt(&mut self, choice: usize, endpoint: Endpoint, json: &mut JsonBuffer) -> Result<bool, ApiError> {
+        let (options, is_here) = (&self.info.options, self.format.endpoint == endpoint);
+        if is_here && options.return_token_ids {
+            let (slot, len) = (self.info.slot_refs[choice].slot, self.info.prompt_len(choice));
+            json.value(r#","prompt_token_ids":"#, &self.model.journal().tokens(slot, 0..len)?);
+        }
+        if is_here && options.prompt_logprobs.is_some() {
+            json.raw(r#","prompt_logprobs":[null"#);
+            self.unscored = Some(1..self.info.prompt_len(choice));
+        }
+        Ok(self.unscored.is_none())
+    }
+
+    /// Writes the score of the prompt's token at `position`, or ends their list.
+    fn score(&mut self, index: usize, position: Option<usize>, json: &mut JsonBuffer) -> Result<bool, ApiError> {
+        let Some(position) = position else {
+            self.unscored = None;
+            json.raw(if self.format.endpoint == Endpoint::Text { "]" } else { "]}" });
+            return if self.format.endpoint == Endpoint::Text { self.end_section(index, json) } else { Ok(true) };
+        };
+        let (slot, top) = (self.info.slot_refs[index].slot, self.info.options.prompt_logprobs.unwrap_or(0));
+        let recorded = self.model.journal().logprobs(slot, position, TOP_LOGPROBS_MAX.min(self.model.vocabulary))?;
+        json.value(",", &logprobs::prompt_entry(&recorded, top, &self.model.tokenizer));
+        Ok(false)
     }
 }
 
@@ -104,6 +132,9 @@ impl JsonSections for WholeCompletion {
     }
 
     fn step(&mut self, index: usize, _: usize, json: &mut JsonBuffer) -> Result<bool, ApiError> {
+        if let Some(position) = self.unscored.as_mut().map(Range::next) {
+            return self.score(index, position, json);
+        }
         let TokenOutput { token, deltas, logprobs, finish, .. } = self.read(index)?;
         let (columns, end) = logprobs::columns(self.format.endpoint);
         match (&mut self.column, logprobs) {
@@ -137,6 +168,6 @@ impl JsonSections for WholeCompletion {
             return Ok(false);
         }
         json.raw(if std::mem::take(&mut self.has_logprobs) { end } else { "null" });
-        self.close_choice(index, json).map(|()| true)
+        self.close_choice(index, json)
     }
 }

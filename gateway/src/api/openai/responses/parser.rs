@@ -61,6 +61,7 @@ pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<(ParsedReques
         top_p: fields.get("top_p")?.or(model.tokenizer.sampling.top_p).unwrap_or(1.0),
     };
     let mut request = ParsedRequest { id_prefix: "resp_", ..chat.into_request(fields, model, answer)? };
+    fields.unsupported("prompt_logprobs", &[])?;
     params::parse(fields, model, &mut request)?;
     // This endpoint's reply has no field for token ids.
     request.options.return_token_ids = false;
