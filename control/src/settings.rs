@@ -41,6 +41,12 @@ pub struct Limits {
     /// The log-probabilities and vectors that one tenant's open requests may hold.
     #[serde(serialize_with = "exact_size")]
     pub max_output_memory: ByteSize,
+    /// One uploaded file.
+    #[serde(serialize_with = "exact_size")]
+    pub max_file_size: ByteSize,
+    /// One tenant's uploaded files and the results of its batches.
+    #[serde(serialize_with = "exact_size")]
+    pub max_file_storage: ByteSize,
     #[serde(with = "humantime_serde")]
     pub queue_timeout: Duration,
     #[serde(with = "humantime_serde")]
@@ -81,6 +87,8 @@ impl Default for Limits {
             max_connections: NonZeroU16::new(4096).expect("it is not zero"),
             max_body_size: ByteSize::mib(8),
             max_output_memory: ByteSize::mib(192),
+            max_file_size: ByteSize::mib(200),
+            max_file_storage: ByteSize::gib(2),
             queue_timeout: Duration::from_mins(5),
             request_timeout: Duration::from_hours(1),
             client_timeout: Duration::from_mins(2),

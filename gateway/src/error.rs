@@ -42,6 +42,8 @@ pub enum ApiError {
     BodyTimeout(Duration),
     #[error("the request body is larger than {0}")]
     BodyTooLarge(ByteSize),
+    #[error("{0}")]
+    UnsupportedMedia(&'static str),
     #[error("the model could not finish this request")]
     Failed,
     #[error("{0}; try again shortly")]
@@ -105,6 +107,7 @@ impl ApiError {
             Self::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             Self::BodyTimeout(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
             Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::UnsupportedMedia(_) => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type"),
             Self::Failed => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed"),
             Self::Overloaded(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::QueueTimeout(_) => (StatusCode::SERVICE_UNAVAILABLE, "queue_timeout"),

@@ -29,6 +29,7 @@ use super::exchange::{Exchange, HEAD_BYTES_MAX, State};
 use super::log::Stage;
 use super::permits::ConnectionPermit;
 use super::socket::LoggedSocket;
+use super::spill::Spill;
 use super::{Handler, Rejection, Request, Response, ResponseBody, ResumeState, Service, TenantCounters, Transport};
 use crate::control::Control;
 use crate::counter::{CounterGuard, SharedCounter};
@@ -59,6 +60,8 @@ pub struct HttpConnection<R: ResumeState> {
 
 enum Step<C> {
     Flush,
+    Spill(Spill),
+    ReadSpill,
     /// Hyper has written the rest of the reply, which is still to be recorded.
     End(Stage<C>),
     Closed,
@@ -135,11 +138,13 @@ impl<R: ResumeState> HttpConnection<R> {
 
     pub async fn run(mut self) -> io::Result<()> {
         let evicted = self.evicted.take().expect("it runs once");
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
             _ = evicted => Ok(()),
             outcome = self.serve_requests() => outcome,
-        }
+        };
+        self.socket.remove_spill();
+        outcome
     }
 
     async fn serve_requests(&mut self) -> io::Result<()> {
@@ -167,6 +172,7 @@ impl<R: ResumeState> HttpConnection<R> {
         let (placeholder, admitted) = self.inherited.take().unzip();
         let input = [placeholder.unwrap_or_default().into_bytes(), self.socket.recorded_input()?].concat();
         let exchange = Exchange::new(input, admitted);
+        exchange.state().serial = [self.id, self.socket.checkpoint().answered];
         exchange.state().is_with_front = self.socket.is_with_front();
         let mut http = pin!(self.start_hyper(&exchange));
         let mut draining = pin!(self.control.draining.clone().cancelled_owned().fuse());
@@ -192,6 +198,11 @@ impl<R: ResumeState> HttpConnection<R> {
                             self.socket.record(Stage::Closing, Vec::new(), Some(0)).map(|()| Step::Closed),
                         );
                     }
+                    if self.socket.has_unread_spill() {
+                        return if state.wants_input { Poll::Ready(Ok(Step::ReadSpill)) } else { Poll::Pending };
+                    } else if let Some(spill) = self.due_spill(&state) {
+                        return Poll::Ready(Ok(Step::Spill(spill)));
+                    }
                     // A request that came before the drain is still answered, and so is one whose handshake did.
                     let is_late = state.wants_input && self.control.draining.is_cancelled();
                     is_announced |= is_late && self.socket.is_in_handshake();
@@ -211,6 +222,12 @@ impl<R: ResumeState> HttpConnection<R> {
             });
             match step.await? {
                 Step::Flush => self.flush().await?,
+                Step::Spill(spill) => self.socket.spill(spill).await?,
+                Step::ReadSpill => {
+                    let input = self.socket.read_spill().await?;
+                    let mut state = exchange.state();
+                    (state.input, state.wants_input) = (input.into(), false);
+                }
                 Step::Closed => return Ok(()),
                 Step::End(stage) => {
                     if let Some(admitted) = exchange.admitted() {
@@ -221,6 +238,12 @@ impl<R: ResumeState> HttpConnection<R> {
                 }
             }
         }
+    }
+
+    /// Input that hyper has not taken may be the next request's, so nothing is spilled while there is some.
+    fn due_spill(&self, state: &State<R>) -> Option<Spill> {
+        let path = state.spill_path.as_ref().filter(|_| state.input.is_empty())?;
+        self.socket.due_spill(|| path.clone(), state.head_bytes?)
     }
 
     /// Copies from the exchange whose request it is, and marks the connection as busy once the request's head has come.

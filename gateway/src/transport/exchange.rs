@@ -4,6 +4,7 @@
 //! asks for that, this reply is complete.
 
 use std::io::{self, IoSlice};
+use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
@@ -49,6 +50,10 @@ pub(super) struct State<R: ResumeState> {
     pub held: Vec<CounterGuard>,
     /// The reply has begun, and cannot be finished.
     pub is_aborted: bool,
+    /// The file to which a large body may move from the log.
+    pub spill_path: Option<PathBuf>,
+    /// The connection's id, and the number of requests before this one.
+    pub serial: [u64; 2],
     given_bytes: usize,
     /// The request's length. It is known at once for a body with a length, and at its end for a chunked one.
     request_bytes: Option<usize>,
@@ -77,6 +82,8 @@ impl<R: ResumeState> Exchange<R> {
             unsent_bytes: None,
             held: Vec::new(),
             is_aborted: false,
+            spill_path: None,
+            serial: [0; 2],
             given_bytes: 0,
             request_bytes: None,
             body_bytes: 0,
@@ -107,6 +114,16 @@ impl<R: ResumeState> Exchange<R> {
     /// The body's content has this many bytes so far.
     pub fn note_body(&self, bytes: usize) {
         self.state().body_bytes = bytes;
+    }
+
+    /// For a route that does not hold its body in memory: the connection's log then keeps it in this file.
+    pub fn spill_body(&self, path: PathBuf) {
+        self.state().spill_path = Some(path);
+    }
+
+    /// Tells this request from all others since the machine started. The next gateway has the same if it runs it again.
+    pub fn serial(&self) -> [u64; 2] {
+        self.state().serial
     }
 
     pub fn note_body_end(&self) {

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use standfast_ipc::{CONNECTION_LOG_BYTES, SharedMemory};
 
 use super::ResumeCursor;
+use super::spill::Spill;
 use super::tls::Session;
 
 // The input begins at zero. Each of these regions holds one record.
@@ -25,9 +26,14 @@ pub const KEPT_BYTES: usize = 16 << 10;
 pub struct ConnectionCheckpoint<C> {
     /// It rises with each checkpoint.
     pub number: u64,
+    /// The number of requests whose replies are recorded.
+    pub answered: u64,
     pub stage: Stage<C>,
     /// The recorded input that is still needed.
     pub input: Range<usize>,
+    /// The part of that which is in a file instead.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spill: Option<Spill>,
     /// The socket's positions, once it has caught up with the log.
     pub read: u64,
     pub written: u64,

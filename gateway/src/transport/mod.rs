@@ -15,6 +15,7 @@ mod log;
 mod permits;
 mod server;
 mod socket;
+mod spill;
 mod tls;
 
 use std::convert::Infallible;

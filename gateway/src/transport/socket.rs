@@ -8,6 +8,7 @@ use std::io::{self, Read, Write};
 use std::mem::{self, MaybeUninit};
 use std::net::Shutdown;
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
@@ -18,6 +19,7 @@ use tokio::io::unix::AsyncFd;
 
 use super::ResumeCursor;
 use super::log::{ConnectionCheckpoint, ConnectionLog, KEPT_BYTES, Stage, Tls, damaged};
+use super::spill::{SPILL_BYTES, Spill};
 use super::tls::{Configs, Session};
 use crate::async_fd::{BOTH_WAYS, watch};
 
@@ -29,6 +31,8 @@ pub struct LoggedSocket<C> {
     /// The output of the last checkpoint.
     output: Vec<u8>,
     flushed_bytes: usize,
+    /// The position of the next input that an earlier gateway has spilled, and this one has not read.
+    unread_spill: Option<usize>,
     /// A handshake keeps the certificate with which it began.
     tls_config: Option<Arc<Configs>>,
 }
@@ -48,7 +52,8 @@ impl<C: ResumeCursor> LoggedSocket<C> {
             checkpoint.written.checked_sub(written).ok_or_else(damaged)?
         };
         let flushed_bytes = output.len().checked_sub(unwritten as usize).ok_or_else(damaged)?;
-        Ok(Self { connection: watch(connection, BOTH_WAYS)?, checkpoint, output, flushed_bytes, tls_config })
+        let unread_spill = checkpoint.spill.as_ref().map(|spill| spill.input.start);
+        Ok(Self { connection: watch(connection, BOTH_WAYS)?, checkpoint, output, flushed_bytes, unread_spill, tls_config })
     }
 
     pub fn checkpoint(&self) -> &ConnectionCheckpoint<C> {
@@ -59,9 +64,44 @@ impl<C: ResumeCursor> LoggedSocket<C> {
         ConnectionLog(&self.connection.get_ref().connection_log)
     }
 
-    /// What has been read, and is still needed.
+    /// What has been read, and is still needed. If some is spilled, [`Self::read_spill`] gives all from there on.
     pub fn recorded_input(&self) -> io::Result<Vec<u8>> {
-        self.log().0.read(self.checkpoint.input.clone())
+        self.log().0.read(self.checkpoint.input.start..self.unread_spill.unwrap_or(self.checkpoint.input.end))
+    }
+
+    pub fn has_unread_spill(&self) -> bool {
+        self.unread_spill.is_some()
+    }
+
+    pub async fn read_spill(&mut self) -> io::Result<Vec<u8>> {
+        let (spill, position) = self.checkpoint.spill.clone().zip(self.unread_spill).ok_or_else(damaged)?;
+        let end = spill.input.end;
+        let mut bytes = spill.read(position).await?;
+        self.unread_spill = Some(position + bytes.len()).filter(|&next| next < end);
+        if self.unread_spill.is_none() {
+            bytes.extend(self.log().0.read(end..self.checkpoint.input.end)?);
+        }
+        Ok(bytes)
+    }
+
+    /// The request's spill so far, if enough of its body has come to extend that.
+    pub fn due_spill(&self, path: impl FnOnce() -> PathBuf, head_bytes: usize) -> Option<Spill> {
+        let (start, spill) = (self.checkpoint.input.start + head_bytes, self.checkpoint.spill.as_ref());
+        let is_due = spill.map_or(start, |spill| spill.input.end) + SPILL_BYTES <= self.checkpoint.input.end;
+        is_due.then(|| spill.cloned().unwrap_or_else(|| Spill { path: path(), input: start..start }))
+    }
+
+    /// Moves the rest of the input to the `spill`. All of it must belong to one request.
+    pub async fn spill(&mut self, spill: Spill) -> io::Result<()> {
+        let bytes = self.log().0.read(spill.input.end..self.checkpoint.input.end)?;
+        let spilled = self.checkpoint.spill.insert(spill.extend(bytes).await?).input.clone();
+        self.commit(Vec::new())?;
+        self.log().0.release(spilled)
+    }
+
+    /// Call it when the connection has ended.
+    pub fn remove_spill(&mut self) {
+        self.checkpoint.spill.take().into_iter().for_each(Spill::remove);
     }
 
     /// Records and returns more input. The end of the input is an error. All output must have been flushed.
@@ -140,11 +180,14 @@ impl<C: ResumeCursor> LoggedSocket<C> {
             Some(_) => done_with..input.end,
         };
         self.checkpoint.stage = stage;
+        self.checkpoint.answered += u64::from(matches!(stage, Stage::Reading | Stage::Closing));
+        let spill = self.checkpoint.spill.take_if(|_| input_left.is_some());
         let output = match &mut self.checkpoint.tls {
             Some(tls) => tls.session.seal(&output, stage == Stage::Closing)?,
             None => output,
         };
         self.commit(output)?;
+        spill.into_iter().for_each(Spill::remove);
         if done_with > KEPT_BYTES { self.log().0.release(0..done_with) } else { Ok(()) }
     }
 
