@@ -37,7 +37,7 @@ pub use tls::TlsSettings;
 
 /// Names the layout of all that outlives a process: these messages, the stored fds, the journal, heartbeats, connection
 /// logs, packed weights and KV pages. Raise it with any change that an older process would misread.
-pub static FORMAT: &str = "standfast's shared formats, version 8";
+pub static FORMAT: &str = "standfast's shared formats, version 9";
 
 /// An idle executor or gateway shows this often that it is awake.
 pub const BEAT_INTERVAL: Duration = Duration::from_millis(200);

@@ -41,6 +41,14 @@ pub struct Limits {
     /// The log-probabilities and vectors that one tenant's open requests may hold.
     #[serde(serialize_with = "exact_size")]
     pub max_output_memory: ByteSize,
+    /// One tenant's stored responses. Zero turns all storing of text off.
+    #[serde(serialize_with = "exact_size")]
+    pub max_stored_size: ByteSize,
+    /// One tenant's idempotency keys that have not expired.
+    pub max_idempotency_keys: u32,
+    /// How long stored responses and idempotency keys are kept.
+    #[serde(with = "humantime_serde")]
+    pub retention: Duration,
     #[serde(with = "humantime_serde")]
     pub queue_timeout: Duration,
     #[serde(with = "humantime_serde")]
@@ -81,6 +89,9 @@ impl Default for Limits {
             max_connections: NonZeroU16::new(4096).expect("it is not zero"),
             max_body_size: ByteSize::mib(8),
             max_output_memory: ByteSize::mib(192),
+            max_stored_size: ByteSize::mib(256),
+            max_idempotency_keys: 1_000_000,
+            retention: Duration::from_hours(24),
             queue_timeout: Duration::from_mins(5),
             request_timeout: Duration::from_hours(1),
             client_timeout: Duration::from_mins(2),

@@ -30,6 +30,8 @@ pub struct Tenant {
     /// All of them, if absent.
     pub models: Option<Vec<String>>,
     pub suspended: bool,
+    /// Whether its text may be written to the disk.
+    pub store: bool,
     pub dedicated: bool,
     /// For each of its own executors.
     #[serde(serialize_with = "crate::settings::exact_size")]
@@ -74,6 +76,7 @@ impl Default for Tenant {
             tokens_per_month: None,
             models: None,
             suspended: false,
+            store: true,
             dedicated: false,
             kv_memory: None,
             gpu_share: None,

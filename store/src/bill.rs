@@ -3,6 +3,9 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+/// Ends the id of a request that may be run more than once, on any server.
+pub const REPEATABLE_SUFFIX: &str = "_r";
+
 /// One request's line in the ledger. The ledger keeps one for each id: see [`Bill::supersedes`].
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bill {
@@ -31,9 +34,12 @@ pub enum Outcome {
 
 impl Bill {
     /// A checkpoint gives way to a later one and to the final bill. That gives way only to a later one that differs,
-    /// from a gateway whose predecessor had died before the reply's end went out.
+    /// from a gateway whose predecessor had died before the reply's end went out. Of a repeatable request's runs, the
+    /// one that has come furthest counts.
     pub(crate) fn supersedes(&self, old: &Self) -> bool {
+        let rank = |bill: &Self| (bill.tokens(), bill.outcome == Outcome::Complete, bill.outcome != Outcome::Running);
         match (self.outcome, old.outcome) {
+            _ if is_repeatable(&self.id) => rank(self) > rank(old),
             (Outcome::Running, Outcome::Running) => self.tokens() > old.tokens(),
             (_, Outcome::Running) => true,
             (Outcome::Running, _) => false,
@@ -44,6 +50,10 @@ impl Bill {
     pub fn tokens(&self) -> u64 {
         u64::from(self.prompt_tokens) + u64::from(self.completion_tokens)
     }
+}
+
+pub fn is_repeatable(request_id: &str) -> bool {
+    request_id.ends_with(REPEATABLE_SUFFIX)
 }
 
 impl fmt::Display for Outcome {

@@ -115,7 +115,7 @@ impl PendingChange<'_> {
         let mut disowned = Vec::new();
         for name in left {
             if tenants::find(self.transaction, name)?.is_none() {
-                self.revoke_keys_of(name)?;
+                self.disown(name)?;
                 disowned.push(name.clone());
             }
         }

@@ -97,7 +97,10 @@ impl Store {
 }
 
 impl PendingChange<'_> {
-    pub(crate) fn revoke_keys_of(&self, tenant: &str) -> Result<()> {
+    /// The name loses its keys, and all that was stored for it.
+    pub(crate) fn disown(&self, tenant: &str) -> Result<()> {
+        let owner = crate::Owner { tenant: tenant.into(), since_ms: Timestamp::now().as_millisecond() };
+        owner.write(self.transaction, self.number)?;
         self.revoke("tenant", tenant)
     }
 

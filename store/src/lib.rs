@@ -12,6 +12,7 @@ mod error;
 mod keys;
 mod ledger;
 mod models;
+mod owners;
 mod repair;
 mod schema;
 mod secret;
@@ -22,13 +23,14 @@ mod tenants;
 mod tests;
 mod updates;
 
-pub use bill::{Bill, Outcome};
+pub use bill::{Bill, Outcome, REPEATABLE_SUFFIX, is_repeatable};
 pub use calls::{Call, Caller};
 pub use configuration::Configuration;
 pub use database::{DATABASE_FILE, Store, TENANTS_MARKER};
 pub use error::{Error, Result, parse_fields};
 pub use keys::Key;
 pub use ledger::{Grouping, Month, UsageQuery};
+pub use owners::Owner;
 pub use secret::KeyDigest;
 pub use shared::{
     Address, BucketUsage, InFlight, Lease, LeaseRequest, LeasedElsewhere, SharedStore, TIMEOUT as SHARED_STORE_TIMEOUT,

@@ -58,7 +58,7 @@ impl Store {
             if earlier.is_none() {
                 check_room(revision.transaction)?;
                 // They were a tenant's of the same name in the configuration file.
-                revision.revoke_keys_of(name)?;
+                revision.disown(name)?;
             }
             let terms = serde_json::to_string(&tenant)?;
             set_terms(revision.transaction, name, Some(&terms), revision.number).map(|()| Some(terms))
@@ -75,7 +75,7 @@ impl Store {
             if find(revision.transaction, name)?.is_none() && !revision.is_repeated {
                 return Err(missing(name));
             }
-            revision.revoke_keys_of(name)?;
+            revision.disown(name)?;
             set_terms(revision.transaction, name, None, revision.number).map(|()| None)
         })?;
         Ok(json!({"name": name, "deleted": true}))

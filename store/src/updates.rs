@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use standfast_control::Tenant;
 
-use crate::{Key, Result, Store};
+use crate::{Key, Owner, Result, Store};
 
 /// The tenants and keys that have changed since some revision.
 pub struct TenantUpdates {
@@ -13,6 +13,7 @@ pub struct TenantUpdates {
     /// The revision that last changed each of those, or at which a name came to or left the configuration file. Oldest first.
     pub revisions: Vec<(String, i64)>,
     pub keys: Vec<Key>,
+    pub owners: Vec<Owner>,
     /// When a shared store last had nothing that this database lacks.
     pub confirmed_at: Option<Timestamp>,
 }
@@ -34,6 +35,7 @@ impl Store {
             confirmed_at,
             tenants: self.tenants_where("revision > ?", [since])?,
             keys: self.keys_since(since)?,
+            owners: Owner::changed_since(&snapshot, since)?,
         })
     }
 }

@@ -41,6 +41,13 @@ pub struct RequestBody {
     memory: Vec<OwnedSemaphorePermit>,
 }
 
+impl RequestBody {
+    /// For a body that has not come from a connection.
+    pub fn of(bytes: Vec<u8>) -> Self {
+        Self { bytes, memory: Vec::new() }
+    }
+}
+
 impl BodyReader {
     pub fn new(size_max: ByteSize) -> Self {
         let memory = BODY_MEMORY_FLOOR.max(size_max * LARGEST_BODIES_AT_ONCE);

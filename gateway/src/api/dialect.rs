@@ -5,12 +5,14 @@
 
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use hyper::header::{ALLOW, CONNECTION, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 use standfast_store::KeyDigest;
 
 use super::body;
+use super::call::Call;
 use super::fields::Fields;
 use super::reply::ReplyFormat;
 use crate::engine::{ModelInstance, ModelRegistry, ParsedRequest};
@@ -38,6 +40,8 @@ pub enum Route {
     Generate(ParserFn),
     /// A `POST` for an embedding model.
     Embed(ParserFn),
+    /// Any method. Its function checks that, and reads the body if it wants one.
+    Resource(fn(Call) -> BoxFuture<'static, Result<Response, ApiError>>),
 }
 
 pub type TokenizerFn = fn(&Fields<'_>, &ModelInstance) -> Result<Value, ApiError>;

@@ -4,8 +4,10 @@
 //! `openai`, has its own parsers, writers, errors and key header. The files beside them are what dialects share.
 
 pub mod body;
+mod call;
 mod chat;
 mod chunked_json;
+mod detached;
 mod dialect;
 mod fields;
 mod grammar;
@@ -13,6 +15,7 @@ mod handler;
 pub mod node;
 mod openai;
 pub mod origin;
+mod prepare;
 mod prompts;
 mod reply;
 mod routes;
@@ -84,6 +87,9 @@ impl ApiState {
         self.tenants.blocking_pool.run(tenant, exchange.task(), work_and_trim).await
     }
 }
+
+/// Goes on with the work that outlives connections. The active gateway calls it once, on its main thread.
+pub fn start_detached_work(_state: &Arc<ApiState>) {}
 
 /// `HEAD` counts as `GET`.
 pub fn require_method(request: &Request, method: &'static str) -> Result<(), ApiError> {

@@ -76,7 +76,7 @@ fn stop_tokens(fields: &Fields<'_>, vocabulary: usize) -> Result<Vec<u32>, ApiEr
 }
 
 /// Clients send both signed and unsigned 64-bit seeds, and -1 for none.
-fn seed(fields: &Fields<'_>) -> Result<Option<u64>, ApiError> {
+pub fn seed(fields: &Fields<'_>) -> Result<Option<u64>, ApiError> {
     fields
         .get::<u64>("seed")
         .or_else(|_| Ok(fields.get::<i64>("seed")?.filter(|&seed| seed != -1).map(i64::cast_unsigned)))

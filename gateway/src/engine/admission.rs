@@ -104,7 +104,7 @@ impl Engine {
     }
 
     async fn admit(&self, tenant: &Tenant, prepared: PreparedRequest) -> Result<AdmittedRequest, ApiError> {
-        let PreparedRequest { model, mut choices, estimate, options } = prepared;
+        let PreparedRequest { model, mut choices, estimate, options, identity } = prepared;
         let _admitting = self.billing.admit(tenant, estimate).await?;
         // An instance that is replaced stays open for the requests that were being prepared by then.
         if model.journal().is_shut() {
@@ -122,7 +122,7 @@ impl Engine {
             tenant: tenant.name.clone(),
             prompt_lens,
             options,
-            created_unix_s: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            created_unix_s: identity.map_or_else(now_unix_s, |identity| identity.created_unix_s),
             arrival: monotonic_now(),
             headers: self.billing.take(tenant, estimate),
         };
@@ -174,4 +174,8 @@ impl RequestInfo {
     pub fn prompt_tokens(&self) -> usize {
         self.prompt_lens.iter().sum()
     }
+}
+
+fn now_unix_s() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

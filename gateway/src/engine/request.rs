@@ -7,6 +7,7 @@ use standfast_journal::Request;
 
 use super::detokenizer::Stops;
 use super::grammar_check;
+use super::identity::{Identity, fresh_number};
 use super::models::ModelInstance;
 use super::output_parser::OutputSyntax;
 use crate::error::ApiError;
@@ -33,6 +34,7 @@ pub struct ParsedRequest {
     /// What each choice's journal entry starts from. Only its sampling parameters and stop conditions are set.
     pub base: Request,
     pub cache_salt: String,
+    pub identity: Option<Identity>,
     pub options: OutputOptions,
 }
 
@@ -43,6 +45,7 @@ pub struct PreparedRequest {
     pub(super) choices: Vec<(Request, Arc<[u32]>)>,
     pub(super) estimate: TokenEstimate,
     pub(super) options: OutputOptions,
+    pub(super) identity: Option<Identity>,
 }
 
 /// How the executor's tokens become the reply's content.
@@ -84,8 +87,12 @@ impl PreparedRequest {
         caller: &Caller,
         choices_max: usize,
     ) -> Result<Self, ApiError> {
+        let id = match parsed.identity {
+            Some(identity) => identity.id(parsed.id_prefix),
+            None => format!("{}{:032x}", parsed.id_prefix, fresh_number()),
+        };
         let base = Request {
-            id: format!("{}{:032x}", parsed.id_prefix, fresh_id()),
+            id,
             tenant: caller.tenant.name.clone(),
             weight: caller.tenant.weight,
             cache_salt: format!("{} {}", caller.cache_scope, parsed.cache_salt),
@@ -100,13 +107,14 @@ impl PreparedRequest {
 
     /// All inputs share one slot.
     fn for_embedding(
-        ParsedRequest { prompts, options, .. }: ParsedRequest,
+        ParsedRequest { prompts, options, identity, .. }: ParsedRequest,
         model: Arc<ModelInstance>,
         base: Request,
     ) -> Self {
         let (inputs, tokens) = (prompts.iter().map(Vec::len).collect(), prompts.concat());
         let estimate = TokenEstimate { tokens: tokens.len() as u64, certain_tokens: tokens.len() as u64 };
-        Self { model, choices: vec![(Request { inputs, max_tokens: 0, ..base }, tokens.into())], estimate, options }
+        let choices = vec![(Request { inputs, max_tokens: 0, ..base }, tokens.into())];
+        Self { model, choices, estimate, options, identity }
     }
 
     fn for_generation(
@@ -115,7 +123,7 @@ impl PreparedRequest {
         base: Request,
         choices_max: usize,
     ) -> Result<Self, ApiError> {
-        let ParsedRequest { prompt_param, prompts, max_tokens: asked, grammar, mut options, .. } = parsed;
+        let ParsedRequest { prompt_param, prompts, max_tokens: asked, grammar, mut options, identity, .. } = parsed;
         options.only_echoes = matches!(asked, Some((_, 0)));
         let (grammar_param, grammar) = grammar.unzip();
         options.syntax.grammar_param = grammar_param.map(String::from);
@@ -145,7 +153,7 @@ impl PreparedRequest {
                 (request, Arc::clone(&prompt))
             }));
         }
-        Ok(Self { model, choices, estimate, options })
+        Ok(Self { model, choices, estimate, options, identity })
     }
 
     /// A schema that has passed before need not wait behind those that are being checked.
@@ -170,11 +178,6 @@ impl PreparedRequest {
         let Request { tenant, grammar, .. } = &self.choices[0].0;
         Some((tenant, grammar.as_ref()?, self.options.syntax.grammar_param.as_ref()?))
     }
-}
-
-/// The time comes first, so that the ledger's index grows at its end, and a commit writes few pages.
-fn fresh_id() -> u128 {
-    (jiff::Timestamp::now().as_millisecond() as u128) << 80 | fastrand::u128(..1 << 80)
 }
 
 /// What the context has left for the reply.

@@ -8,7 +8,7 @@ mod routes;
 use std::io;
 use std::net::SocketAddr;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -19,7 +19,7 @@ use tower::{ServiceBuilder, service_fn};
 use tower_http::cors::{AllowHeaders, AllowOrigin, Any, CorsLayer};
 
 use crate::admin::{self, Admin};
-use crate::api::{Cursor, DEFAULT_DIALECT, PendingReply};
+use crate::api::{self, Cursor, DEFAULT_DIALECT, PendingReply};
 use crate::control::Control;
 use crate::engine::Engine;
 use crate::error::ApiError;
@@ -33,6 +33,7 @@ pub struct HttpHandler {
     engine: Arc<Engine>,
     /// By port.
     services: [Service; 2],
+    detached_work: Once,
 }
 
 impl HttpHandler {
@@ -44,7 +45,7 @@ impl HttpHandler {
             layers.service(catch_errors(move |request| routes::route(Arc::clone(&api), public_address, request)));
         let shared = Arc::clone(&admin);
         let admin_service = catch_errors(move |request| admin::route(Arc::clone(&shared), request));
-        Self { admin, engine, services: [Service::new(public), admin_service] }
+        Self { admin, engine, services: [Service::new(public), admin_service], detached_work: Once::new() }
     }
 }
 
@@ -77,6 +78,7 @@ impl Handler for HttpHandler {
 
     fn on_takeover_complete(&self) {
         self.engine.close_orphans();
+        self.detached_work.call_once(|| api::start_detached_work(&self.admin.api));
     }
 
     fn on_tick(&self) {
@@ -90,7 +92,7 @@ fn cors(control: Arc<Control>) -> CorsLayer {
     let origins = AllowOrigin::predicate(move |origin, _| {
         control.settings.load().cors_origins.iter().any(|allowed| allowed == "*" || allowed == origin)
     });
-    let layer = CorsLayer::new().allow_origin(origins).allow_methods([Method::GET, Method::POST]);
+    let layer = CorsLayer::new().allow_origin(origins).allow_methods([Method::GET, Method::POST, Method::DELETE]);
     layer.allow_headers(AllowHeaders::mirror_request()).expose_headers(Any).max_age(PREFLIGHT_MAX_AGE).vary([ORIGIN])
 }
 

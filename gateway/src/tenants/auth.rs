@@ -11,8 +11,8 @@ use arc_swap::ArcSwap;
 use hyper::HeaderMap;
 use hyper::header::AUTHORIZATION;
 use jiff::Timestamp;
-use standfast_control::{Access, CONSOLE_TENANT, DEFAULT_TENANT, GatewaySettings, Tenant};
-use standfast_store::{Key, KeyDigest, Store};
+use standfast_control::{Access, CONSOLE_TENANT, DEFAULT_TENANT, GatewaySettings, Limits, Tenant};
+use standfast_store::{Key, KeyDigest, Owner, Store};
 
 use crate::error::ApiError;
 
@@ -44,6 +44,8 @@ struct TenantCache {
     tenants: HashMap<String, Option<Arc<Tenant>>>,
     /// An edition tells apart two tenants that have had the same name.
     editions: HashMap<String, i64>,
+    /// See [`Owner::since_ms`].
+    owned_since_ms: HashMap<String, i64>,
     keys: HashMap<KeyDigest, Key>,
 }
 
@@ -62,6 +64,7 @@ pub struct Caller {
     /// Separates its cached prompts from those of other tenants with the same name: deleted ones, and those of other
     /// fronts on the same worker.
     pub cache_scope: CacheScope,
+    owned_since_ms: i64,
 }
 
 #[derive(Clone, Copy)]
@@ -88,6 +91,7 @@ impl Authenticator {
             (self.stored.write().unwrap_or_else(PoisonError::into_inner), !updates.tenants.is_empty());
         cache.tenants.extend(updates.tenants.into_iter().map(|(name, tenant)| (name, tenant.map(Arc::new))));
         cache.editions.extend(updates.revisions);
+        cache.owned_since_ms.extend(updates.owners.into_iter().map(|owner| (owner.tenant, owner.since_ms)));
         for key in updates.keys {
             if key.is_revoked {
                 cache.keys.remove(&key.digest)
@@ -134,12 +138,32 @@ impl Authenticator {
             self.check_age(&configured, now)?;
         }
         let edition = stored.editions.get(&tenant.name).copied().unwrap_or(0);
-        Ok(Caller { tenant, key_id, cache_scope: CacheScope { server_id: configured.server_id, edition } })
+        let (cache_scope, owned_since_ms) =
+            (CacheScope { server_id: configured.server_id, edition }, stored.owned_since_ms(&tenant.name));
+        Ok(Caller { tenant, key_id, cache_scope, owned_since_ms })
+    }
+
+    /// The caller that has left some work behind, if it would still be served. It searches all keys.
+    pub fn caller_again(&self, owner: &Owner, key_id: &str) -> Result<Caller, ApiError> {
+        let find = |cache: &TenantCache| cache.keys.values().find(|key| key.id == key_id).map(|key| key.digest);
+        let credentials = match key_id {
+            CONSOLE_TENANT => Credentials::Console,
+            NO_KEY => Credentials::Key(None),
+            _ => Credentials::Key(find(&self.configured.load().cache).or_else(|| find(&self.stored()))),
+        };
+        let caller = self.authenticate(credentials)?;
+        if caller.owner() == *owner && caller.key_id == key_id { Ok(caller) } else { Err(ApiError::Unauthorized) }
+    }
+
+    /// Whether the tenant has been removed since, so that what it has stored can be deleted.
+    pub fn is_former(&self, owner: &Owner) -> bool {
+        owner.since_ms < self.stored().owned_since_ms(&owner.tenant)
     }
 
     fn console(&self) -> Caller {
         let cache_scope = CacheScope { server_id: self.configured.load().server_id, edition: 0 };
-        Caller { tenant: Arc::new(Tenant::named(CONSOLE_TENANT)), key_id: CONSOLE_TENANT.into(), cache_scope }
+        let (tenant, key_id) = (Arc::new(Tenant::named(CONSOLE_TENANT)), CONSOLE_TENANT.into());
+        Caller { tenant, key_id, cache_scope, owned_since_ms: 0 }
     }
 
     /// Fails if there are issued keys, and they are being refused because the cache is stale.
@@ -197,7 +221,22 @@ impl Configured {
     }
 }
 
+impl Caller {
+    pub fn owner(&self) -> Owner {
+        Owner { tenant: self.tenant.name.clone(), since_ms: self.owned_since_ms }
+    }
+
+    /// Whether its text may be written to the disk.
+    pub fn may_store(&self, limits: &Limits) -> bool {
+        self.tenant.store && limits.max_stored_size.0 > 0
+    }
+}
+
 impl TenantCache {
+    fn owned_since_ms(&self, tenant: &str) -> i64 {
+        self.owned_since_ms.get(tenant).copied().unwrap_or(0)
+    }
+
     fn key(&self, digest: KeyDigest, now: Timestamp) -> Option<&Key> {
         self.keys.get(&digest).filter(|key| key.expires_at.is_none_or(|expiry| now < expiry))
     }

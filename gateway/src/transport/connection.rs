@@ -168,6 +168,9 @@ impl<R: ResumeState> HttpConnection<R> {
         let input = [placeholder.unwrap_or_default().into_bytes(), self.socket.recorded_input()?].concat();
         let exchange = Exchange::new(input, admitted);
         exchange.state().is_with_front = self.socket.is_with_front();
+        if let Stage::Sending(cursor) = self.socket.checkpoint().stage {
+            exchange.state().resumed_at = Some(cursor);
+        }
         let mut http = pin!(self.start_hyper(&exchange));
         let mut draining = pin!(self.control.draining.clone().cancelled_owned().fuse());
         let mut is_announced = false;
@@ -243,7 +246,7 @@ impl<R: ResumeState> HttpConnection<R> {
     /// dropped.
     async fn flush(&mut self) -> io::Result<()> {
         let _unsent = self.sending.unsent_bytes.as_ref().map(|counter| counter.hold(self.socket.output_bytes()));
-        // A tenant's reply that needs no admission is recorded whole, so this is its only flush.
+        // A tenant's reply that needs no admission has this long for each flush.
         let start = self.sending.arrival.or_else(|| self.sending.unsent_bytes.is_some().then(monotonic_now));
         let Some(start) = start else { return self.socket.flush().await };
         let limits = self.control.limits();
@@ -266,6 +269,9 @@ impl<R: ResumeState> HttpConnection<R> {
             request.extensions_mut().insert(exchange.clone());
             let close_if_due = move |mut response: Response| {
                 exchange.admitted().inspect(|admitted| admitted.on_status(response.status()));
+                if exchange.resumed_at().is_some() && !response.status().is_success() {
+                    exchange.abort();
+                }
                 if is_last || !exchange.state().has_whole_request() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
@@ -289,7 +295,8 @@ impl<R: ResumeState> HttpConnection<R> {
             self.socket.log().write_resume_state(&(&state.placeholder, admitted.save()))?;
             self.socket.record(Stage::Admitted, Vec::new(), Some(state.input.len()))?;
         } else if let Some(cursor) = state.cursor.filter(|_| !state.output.is_empty()) {
-            self.record_output(Stage::Streaming(cursor), state)?;
+            let stage = if state.admitted.is_some() { Stage::Streaming(cursor) } else { Stage::Sending(cursor) };
+            self.record_output(stage, state)?;
         } else {
             return Ok(false);
         }
@@ -300,7 +307,7 @@ impl<R: ResumeState> HttpConnection<R> {
         let mut output = mem::take(&mut state.output);
         let repeated_bytes = match self.repeating.take() {
             Some(Stage::SentContinue) if output.starts_with(CONTINUE) => CONTINUE.len(),
-            Some(Stage::Streaming(_)) => {
+            Some(Stage::Streaming(_) | Stage::Sending(_)) => {
                 let head_end = output.windows(HEAD_END.len()).position(|window| window == HEAD_END);
                 head_end.map_or(0, |position| position + HEAD_END.len())
             }

@@ -37,6 +37,8 @@ pub(super) struct State<R: ResumeState> {
     pub admitted: Option<R>,
     /// The reply's cursor, if the output ends at a point where the reply can be resumed.
     pub cursor: Option<R::Cursor>,
+    /// How far an earlier gateway has recorded the reply to a request that needs no admission.
+    pub resumed_at: Option<R::Cursor>,
     pub task: Task,
     pub is_with_front: bool,
     /// Known once the head has come.
@@ -62,6 +64,11 @@ impl<R: ResumeState> Exchange<R> {
         request.extensions().get::<Self>().expect("the connection adds it to each request").clone()
     }
 
+    /// For a request that has no connection.
+    pub fn detached() -> Self {
+        Self::new(Vec::new(), None)
+    }
+
     pub(super) fn new(input: Vec<u8>, admitted: Option<R>) -> Self {
         Self(Arc::new(Mutex::new(State {
             input: input.into(),
@@ -70,6 +77,7 @@ impl<R: ResumeState> Exchange<R> {
             placeholder: String::new(),
             admitted,
             cursor: None,
+            resumed_at: None,
             task: Task::default(),
             is_with_front: false,
             head_bytes: None,
@@ -128,9 +136,20 @@ impl<R: ResumeState> Exchange<R> {
         self.state().cursor = cursor;
     }
 
+    /// Where the reply must go on, if an earlier gateway has begun it without [`Self::admit`]. It must be chunked. Its
+    /// head is not sent again, and an error closes the connection.
+    pub fn resumed_at(&self) -> Option<R::Cursor> {
+        self.state().resumed_at
+    }
+
     /// Closes the connection in the middle of the reply.
     pub fn abort(&self) {
         self.state().is_aborted = true;
+    }
+
+    /// It registers no waker, so poll it right after the reply.
+    pub async fn aborted(&self) {
+        std::future::poll_fn(|_| if self.state().is_aborted { Poll::Ready(()) } else { Poll::Pending }).await;
     }
 
     pub fn head_bytes(&self) -> usize {

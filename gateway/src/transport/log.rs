@@ -58,6 +58,8 @@ pub enum Stage<C> {
     Admitted,
     /// The reply is recorded up to this cursor.
     Streaming(C),
+    /// The same for a request that needs no admission. Its input is kept, and the next gateway serves it again.
+    Sending(C),
     /// The last reply is recorded.
     Closing,
 }

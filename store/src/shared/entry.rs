@@ -4,7 +4,7 @@ use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 use standfast_control::Tenant;
 
-use crate::Result;
+use crate::{Owner, Result};
 
 #[derive(Serialize, Deserialize)]
 pub struct ChangeEntry {
@@ -17,6 +17,8 @@ pub struct ChangeEntry {
     /// Each name, with its terms unless it is deleted.
     pub tenants: Vec<(String, Option<String>)>,
     pub keys: Vec<KeyRow>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub owners: Vec<Owner>,
     /// The calls that the store had lost, and whose outcome this gives back.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub restores: Vec<String>,
@@ -60,6 +62,7 @@ impl ChangeEntry {
             call,
             tenants,
             keys,
+            owners: Owner::changed_since(database, revision)?,
             restores: Vec::new(),
             disowned: Vec::new(),
         })
@@ -78,7 +81,7 @@ impl ChangeEntry {
 
     /// For a change that is in force here already. It goes to the store when that can be reached.
     pub fn queue_in_outbox(&self, database: &Connection) -> Result<()> {
-        if !self.tenants.is_empty() || !self.keys.is_empty() || !self.disowned.is_empty() {
+        if !self.tenants.is_empty() || !self.keys.is_empty() || !self.owners.is_empty() {
             let sql = "INSERT OR REPLACE INTO outbox SELECT ?, (SELECT max(number) FROM audit), ? FROM membership";
             database.execute(sql, (&self.call, serde_json::to_string(self)?))?;
         }
@@ -96,6 +99,7 @@ impl ChangeEntry {
             terms.as_deref().map(serde_json::from_str::<Tenant>).transpose()?;
             crate::tenants::set_terms(database, name, terms.as_deref(), revision)?;
         }
+        self.owners.iter().try_for_each(|owner| owner.write(database, revision))?;
         // Nothing undoes a revocation, not even the joining of an old copy.
         let mut write = database.prepare_cached(
             "INSERT INTO keys VALUES (?1, ?2, unhex(?3), ?4, ?5, ?6, ?7, ?8) ON CONFLICT DO UPDATE SET

@@ -12,8 +12,8 @@ use standfast_control::Tenant;
 use super::changes::{ATTEMPTS_MAX, NumberedChange, PAGE_CHANGES, too_many_conflicts};
 use super::entry::ChangeEntry;
 use super::{Membership, SharedStore};
-use crate::Result;
 use crate::database::format_time;
+use crate::{Owner, Result};
 
 /// The store's list of changes, beside this server's audit log.
 #[derive(Default)]
@@ -156,6 +156,9 @@ impl History {
             }
         }
 
+        let mut owners = Owner::changed_since(database, lost.keys().min().map_or(i64::MAX, |first| first - 1))?;
+        owners.retain(|owner| self.unseen.iter().flat_map(|entry| &entry.owners).all(|new| new.tenant != owner.tenant));
+
         let call = database.query_row("SELECT lower(hex(randomblob(16)))", [], |row| row.get(0))?;
         let (actor, action, restores) = ("server".into(), "rejoin".into(), lost.into_values().collect());
         Ok(ChangeEntry {
@@ -167,6 +170,7 @@ impl History {
             call,
             tenants,
             keys,
+            owners,
             restores,
             disowned: Vec::new(),
         })
@@ -185,6 +189,7 @@ fn stricter(ours: &str, theirs: &str) -> Result<String> {
     };
     Ok(serde_json::to_string(&Tenant {
         suspended: ours.suspended || theirs.suspended,
+        store: ours.store && theirs.store,
         models,
         requests_per_minute: lower(ours.requests_per_minute, theirs.requests_per_minute),
         tokens_per_minute: lower(ours.tokens_per_minute, theirs.tokens_per_minute),
