@@ -47,6 +47,14 @@ pub struct Limits {
     /// One tenant's uploaded files and the results of its batches.
     #[serde(serialize_with = "exact_size")]
     pub max_file_storage: ByteSize,
+    /// One tenant's stored responses. Zero turns all storing of text off.
+    #[serde(serialize_with = "exact_size")]
+    pub max_stored_size: ByteSize,
+    /// One tenant's idempotency keys that have not expired.
+    pub max_idempotency_keys: u32,
+    /// How long stored responses and idempotency keys are kept.
+    #[serde(with = "humantime_serde")]
+    pub retention: Duration,
     #[serde(with = "humantime_serde")]
     pub queue_timeout: Duration,
     #[serde(with = "humantime_serde")]
@@ -89,6 +97,9 @@ impl Default for Limits {
             max_output_memory: ByteSize::mib(192),
             max_file_size: ByteSize::mib(200),
             max_file_storage: ByteSize::gib(2),
+            max_stored_size: ByteSize::mib(256),
+            max_idempotency_keys: 1_000_000,
+            retention: Duration::from_hours(24),
             queue_timeout: Duration::from_mins(5),
             request_timeout: Duration::from_hours(1),
             client_timeout: Duration::from_mins(2),
