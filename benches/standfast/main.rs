@@ -1,6 +1,7 @@
 //! The benchmarks behind `docs/reference/performance.md`. Each starts its own server and measures it over HTTP.
 
 mod abuse;
+mod batch;
 mod embeddings;
 mod footprint;
 mod gateway;
@@ -98,6 +99,12 @@ enum Benchmark {
     Footprint,
     /// A quiet tenant's first token, beside another's 150 long requests
     Flood,
+    /// A request's first token, fresh and cached, alone and beside a batch
+    Batch {
+        /// For each figure
+        #[arg(long, default_value_t = 30)]
+        requests: usize,
+    },
     /// A quiet tenant's first token and token gap, and the gateway's memory, beside each kind of abuse
     Abuse {
         /// For each kind. The largest replies come to their end only with synthetic:tiny, and more time
@@ -146,6 +153,7 @@ fn main() -> Result<()> {
         Benchmark::Monitoring => monitoring::run(&server),
         Benchmark::Footprint => footprint::run(&server),
         Benchmark::Flood => tenants::flood(&server),
+        Benchmark::Batch { requests } => batch::run(&server, requests),
         Benchmark::Abuse { seconds, only } => abuse::run(&mut server, Duration::from_secs(seconds), &only),
         Benchmark::Shares { dedicated } => tenants::shares(&server, dedicated),
         Benchmark::Admission => tenants::admission([server, start(&plain)?]),

@@ -44,6 +44,8 @@ pub enum ApiError {
     BodyTooLarge(ByteSize),
     #[error("{0}")]
     UnsupportedMedia(&'static str),
+    #[error("{0}; delete some first")]
+    StorageFull(String),
     #[error("the model could not finish this request")]
     Failed,
     #[error("{0}; try again shortly")]
@@ -108,6 +110,7 @@ impl ApiError {
             Self::BodyTimeout(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
             Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
             Self::UnsupportedMedia(_) => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type"),
+            Self::StorageFull(_) => (StatusCode::BAD_REQUEST, "storage_full"),
             Self::Failed => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed"),
             Self::Overloaded(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::QueueTimeout(_) => (StatusCode::SERVICE_UNAVAILABLE, "queue_timeout"),

@@ -11,6 +11,7 @@
 //! | `admin` | The admin API, the status, the metrics page and the console |
 //! | `api` | The tenants' API. Each dialect is a module that parses requests and writes replies |
 //! | `engine` | Admits requests to a model's journal, and turns their tokens into text and tool calls |
+//! | `files` | Tenants' files and the records of their batches, on the disk |
 //! | `tenants` | Authentication, quotas, billing, and each tenant's share of this process |
 //! | `transport` | Connections and TLS that another gateway can take over |
 //! | `control` | The settings, the drain, and calls to the keeper |
@@ -27,6 +28,7 @@ mod control;
 mod counter;
 mod engine;
 mod error;
+mod files;
 mod http;
 mod metrics;
 mod tenants;

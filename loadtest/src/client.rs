@@ -52,6 +52,19 @@ impl Client {
         Reply::read(self.send("POST", path, body)?)
     }
 
+    pub fn post_with(&self, path: &str, (header, value): (&str, &str), body: &[u8]) -> Result<Reply> {
+        Reply::read(self.request("POST", path)?.header(header, value).body(body.to_vec()).send()?)
+    }
+
+    /// Uploads a file for a batch.
+    pub fn upload(&self, content: &[u8]) -> Result<Reply> {
+        let boundary = format!("{:x}", fastrand::u128(..));
+        let part = |name: &str| format!("--{boundary}\r\nContent-Disposition: form-data; name=\"{name}\"");
+        let start = format!("{}\r\n\r\nbatch\r\n{}; filename=\"a.jsonl\"\r\n\r\n", part("purpose"), part("file"));
+        let form = [start.as_bytes(), content, format!("\r\n--{boundary}--\r\n").as_bytes()].concat();
+        self.post_with("/v1/files", ("content-type", &format!("multipart/form-data; boundary={boundary}")), &form)
+    }
+
     pub fn call(&self, method: &str, path: &str, body: &str) -> Result<Reply> {
         Reply::read(self.send(method, path, body.as_bytes())?)
     }

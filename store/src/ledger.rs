@@ -107,6 +107,13 @@ impl Store {
         Ok(transaction.commit()?)
     }
 
+    /// Those of the `bills` whose requests are neither in the ledger nor in the spool's file.
+    pub fn unrecorded(&mut self, bills: Vec<Bill>) -> Result<Vec<Bill>> {
+        self.import()?;
+        let missing = |bill: Bill| find(&self.database, &bill.id).map(|old| old.is_none().then_some(bill)).transpose();
+        bills.into_iter().filter_map(missing).collect()
+    }
+
     /// Each tenant's tokens in a month, including those of bills that are still in the spool.
     pub fn month_tokens(&mut self, month: Month) -> Result<HashMap<String, u64>> {
         let _ = self.import();

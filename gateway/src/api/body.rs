@@ -30,7 +30,7 @@ const TENANTS_AT_ONCE: usize = 4;
 pub const UNCOUNTED_BYTES: usize = 32 << 10;
 
 pub struct BodyReader {
-    size_max: ByteSize,
+    pub size_max: ByteSize,
     /// One permit for each byte.
     memory: Arc<Semaphore>,
     tenants: TenantSemaphore,
@@ -69,6 +69,19 @@ impl BodyReader {
         collected.unwrap_or(Err(ApiError::BodyTimeout(limits.client_timeout)))
     }
 
+    /// Counts a body that has been decompressed.
+    pub fn hold(&self, bytes: Vec<u8>, tenant: &str) -> Result<RequestBody, ApiError> {
+        Ok(RequestBody { memory: self.reserve(tenant, bytes.len())?.into(), bytes })
+    }
+
+    fn reserve(&self, tenant: &str, bytes: usize) -> Result<[OwnedSemaphorePermit; 2], ApiError> {
+        let reserve = |pool: Arc<Semaphore>| {
+            let permit = pool.try_acquire_many_owned(bytes as u32);
+            permit.map_err(|_| ApiError::Overloaded("too many large requests are arriving"))
+        };
+        Ok([reserve(self.tenants.of(tenant))?, reserve(Arc::clone(&self.memory))?])
+    }
+
     async fn collect(
         &self,
         mut body: Incoming,
@@ -78,10 +91,6 @@ impl BodyReader {
     ) -> Result<RequestBody, ApiError> {
         let check =
             |size: u64| if size <= self.size_max.0 { Ok(()) } else { Err(ApiError::BodyTooLarge(self.size_max)) };
-        let reserve = |pool: Arc<Semaphore>, bytes: usize| {
-            let permit = pool.try_acquire_many_owned(bytes as u32);
-            permit.map_err(|_| ApiError::Overloaded("too many large requests are arriving"))
-        };
         check(body.size_hint().lower())?;
         let (mut collected, mut reserved) = (RequestBody { bytes: Vec::new(), memory: Vec::new() }, 0);
         while let Some(frame) = body.frame().await {
@@ -93,9 +102,7 @@ impl BodyReader {
             let more =
                 collected.bytes.len().saturating_sub(UNCOUNTED_BYTES + reserved).next_multiple_of(UNCOUNTED_BYTES);
             if more > 0 {
-                collected
-                    .memory
-                    .extend([reserve(self.tenants.of(tenant), more)?, reserve(Arc::clone(&self.memory), more)?]);
+                collected.memory.extend(self.reserve(tenant, more)?);
                 reserved += more;
                 if let Some(pacer) = pacer {
                     pacer.end_slice(Duration::ZERO, more).await;

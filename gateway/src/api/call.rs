@@ -5,6 +5,7 @@ use std::sync::Arc;
 use hyper::body::Body;
 
 use super::body::{self, RequestBody};
+use super::content_encoding::ContentEncoding;
 use super::{ApiState, Exchange};
 use crate::counter::CounterGuard;
 use crate::error::ApiError;
@@ -69,7 +70,20 @@ impl Call {
     pub async fn read_body(self) -> Result<Post, ApiError> {
         let Self { state, caller, credentials, resources, exchange, request, arriving } = self;
         let (tenant, pacer, limits) = (&caller.tenant.name, Some(&resources.pacer), state.control.limits());
-        let body = state.bodies.read(request.into_body(), &exchange, tenant, pacer, limits).await?;
+        let (encoding, size_max) = (ContentEncoding::of(request.headers())?, state.bodies.size_max);
+        let sent = state.bodies.read(request.into_body(), &exchange, tenant, pacer, limits).await?;
+        let body = match encoding {
+            None => sent,
+            Some(encoding) => {
+                let decode = move || {
+                    let content = encoding.decode(&sent.bytes, size_max);
+                    // It counts against the tenant until here.
+                    drop(sent);
+                    content
+                };
+                state.bodies.hold(state.tenants.blocking_pool.run(&resources, exchange.task(), decode).await?, tenant)?
+            }
+        };
         let caller = state.tenants.auth.authenticate(credentials)?;
         Ok(Post { state, caller, resources, exchange, body, arriving })
     }

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use hyper::HeaderMap;
 use hyper::header::CONTENT_ENCODING;
-use ruzstd::decoding::StreamingDecoder;
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use crate::error::ApiError;
 
@@ -56,11 +56,11 @@ fn has_zlib_header(body: &[u8]) -> bool {
 }
 
 fn read_zstd(mut body: &[u8], room: u64, content: &mut Vec<u8>) -> io::Result<()> {
+    let mut decoder = FrameDecoder::new();
+    decoder.set_max_window_size(ZSTD_WINDOW_BYTES_MAX);
     while !body.is_empty() && (content.len() as u64) < room {
-        let frame = StreamingDecoder::new_with_max_window_size(&mut body, ZSTD_WINDOW_BYTES_MAX);
-        let mut frame = frame.map_err(io::Error::other)?;
-        (&mut frame).take(room - content.len() as u64).read_to_end(content)?;
-        let decoder = frame.decoder;
+        let frame = StreamingDecoder::new_with_decoder(&mut body, &mut decoder).map_err(io::Error::other)?;
+        frame.take(room - content.len() as u64).read_to_end(content)?;
         if decoder.get_checksum_from_data().is_some_and(|sent| Some(sent) != decoder.get_calculated_checksum()) {
             return Err(io::Error::other("its checksum is wrong"));
         }

@@ -3,10 +3,12 @@
 //! `routes` is the table of paths, and `handler` takes a request from its key to its admission. Each dialect, such as
 //! `openai`, has its own parsers, writers, errors and key header. The files beside them are what dialects share.
 
+mod batches;
 pub mod body;
 mod call;
 mod chat;
 mod chunked_json;
+mod content_encoding;
 mod detached;
 mod dialect;
 mod fields;
@@ -27,13 +29,16 @@ use std::sync::Arc;
 
 use hyper::Method;
 
+use self::batches::Batches;
 use self::body::{BodyReader, RequestBody};
 pub use self::handler::{handle, handle_console};
+use self::openai::files::Uploads;
 pub use self::reply::{Cursor, PendingReply};
 pub use self::routes::{DEFAULT_DIALECT, api_key};
 use crate::control::Control;
 use crate::engine::Engine;
 use crate::error::ApiError;
+use crate::files::Files;
 use crate::tenants::{TenantResources, Tenants};
 use crate::transport::{ConnectionPermits, Request};
 
@@ -53,6 +58,9 @@ pub struct ApiState {
     /// For the bodies that fronts send, which have a limit of their own.
     assignments: BodyReader,
     connections: Arc<ConnectionPermits>,
+    files: Files,
+    uploads: Uploads,
+    batches: Batches,
 }
 
 impl ApiState {
@@ -60,7 +68,8 @@ impl ApiState {
         let control = Arc::clone(&engine.control);
         let (bodies, assignments) =
             (BodyReader::new(control.limits().max_body_size), BodyReader::new(node::ASSIGNMENT_SIZE_MAX));
-        Self { control, tenants, engine, bodies, assignments, connections }
+        let (files, uploads, batches) = (Files::new(&control.settings.load().state_dir), Uploads::new(), Batches::new());
+        Self { control, tenants, engine, bodies, assignments, connections, files, uploads, batches }
     }
 
     /// Does `work` on a body: on this thread if the body is small, and otherwise in the blocking pool.
@@ -89,7 +98,9 @@ impl ApiState {
 }
 
 /// Goes on with the work that outlives connections. The active gateway calls it once, on its main thread.
-pub fn start_detached_work(_state: &Arc<ApiState>) {}
+pub fn start_detached_work(state: &Arc<ApiState>) {
+    tokio::spawn(batches::sweep(Arc::clone(state)));
+}
 
 /// `HEAD` counts as `GET`.
 pub fn require_method(request: &Request, method: &'static str) -> Result<(), ApiError> {

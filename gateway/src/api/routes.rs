@@ -18,6 +18,8 @@ pub fn find(path: &str) -> Option<(&'static Dialect, Route)> {
         "/v1/embeddings" => openai(Route::Embed(openai::embeddings::parser::parse)),
         "/v1/models" => openai(Route::Get(openai::models::list)),
         _ if path.starts_with(openai::models::PATH_PREFIX) => openai(Route::Get(openai::models::show)),
+        _ if path.starts_with(openai::files::PATH) => openai(Route::Resource(openai::files::route)),
+        _ if path.starts_with(openai::batches::PATH) => openai(Route::Resource(openai::batches::route)),
         "/tokenize" => openai(Route::Tokenizer(openai::tokenize::tokenize)),
         "/detokenize" => openai(Route::Tokenizer(openai::tokenize::detokenize)),
         _ => None,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use standfast_control::Tenant;
 use standfast_ipc::monotonic_now;
 use standfast_journal::{Request, SlotRef};
-use standfast_store::Outcome;
+use standfast_store::{Bill, Outcome};
 
 use super::Engine;
 use super::journal_client::RequestHandle;
@@ -56,10 +56,11 @@ impl Engine {
         prepared: PreparedRequest,
     ) -> Result<AdmittedRequest, ApiError> {
         let output_bytes = self.output_memory.certain_bytes(&prepared)?;
+        let is_low_priority = prepared.choices[0].0.is_low_priority;
         let mut admission = pin!(self.admit(tenant, prepared));
         // It may wait for a shared store while the tenant's other requests get in, so the room is checked at each poll.
         let attempt = poll_fn(|context| {
-            output_bytes.map_or(Ok(()), |bytes| self.output_memory.check_room(&tenant.name, bytes))?;
+            output_bytes.map_or(Ok(()), |bytes| self.output_memory.check_room(&tenant.name, bytes, is_low_priority))?;
             pacer.run(|| admission.as_mut().poll(context))
         });
         attempt.await.inspect(|admitted| self.output_memory.track(admitted, output_bytes.unwrap_or(0)))
@@ -155,6 +156,11 @@ impl AdmittedRequest {
             handle.token_counts().mark_all_sent();
             handle.set_outcome(Outcome::Complete);
         }
+    }
+
+    /// What [`Self::bill`] writes after [`Self::mark_delivered`].
+    pub fn complete_bill(&self) -> Option<Bill> {
+        self.handle.as_ref()?.complete_bill()
     }
 
     /// Returns once the bill is on the disk, or the disk has stalled.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use standfast_ipc::Notifier;
 use standfast_journal::{EndReason, Journal, Progress, Request, SlotRef};
-use standfast_store::Outcome;
+use standfast_store::{Bill, Outcome};
 use tokio::io::Interest;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -22,6 +22,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 /// The progress of each of a request's slots.
 pub type Progresses = Vec<Option<Progress>>;
+
+/// How many of a model's `open_max` slots requests of low priority may have.
+pub fn low_priority_slots(open_max: usize) -> usize {
+    open_max / 2
+}
 
 pub struct JournalClient {
     model: String,
@@ -50,6 +55,7 @@ struct OpenRequest {
     slot_refs: Vec<SlotRef>,
     tenant: String,
     weight: f64,
+    is_low_priority: bool,
     /// Its client has had a part of the reply from another node.
     is_failed_over: bool,
     /// `None` once it is settled, or if a front bills for it.
@@ -67,6 +73,8 @@ pub struct RequestHandle {
     pub progress: watch::Receiver<Progresses>,
     /// It is cancelled if the request is evicted from a full queue in favour of another tenant.
     pub displaced: CancellationToken,
+    /// It can then be evicted even after it has started.
+    pub is_low_priority: bool,
 }
 
 impl JournalClient {
@@ -138,6 +146,7 @@ impl JournalClient {
             slot_refs: choices.iter().map(|&(_, slot_ref)| slot_ref).collect(),
             tenant: request.tenant.clone(),
             weight: request.weight,
+            is_low_priority: request.is_low_priority,
             is_failed_over: request.replied_tokens > 0,
             reservation: (!request.is_from_front).then(|| self.billing.reserve(choices, &self.journal, &self.model)),
 
@@ -150,8 +159,9 @@ impl JournalClient {
     fn new_handle(self: &Arc<Self>, slots: &mut SlotTable, open: OpenRequest) -> RequestHandle {
         let (slot_refs, progress, displaced) =
             (open.slot_refs.clone(), open.progress.subscribe(), open.displaced.clone());
+        let is_low_priority = open.is_low_priority;
         slots.open.insert(slot_refs[0].slot, open);
-        RequestHandle { client: Arc::clone(self), slot_refs, progress, displaced }
+        RequestHandle { client: Arc::clone(self), slot_refs, progress, displaced, is_low_priority }
     }
 
     /// Hands the request's reservation to billing, and returns whether that has written a bill.
@@ -264,10 +274,29 @@ impl JournalClient {
 
 impl SlotTable {
     fn make_room(&self, request: &Request, wanted: usize, open_max: usize) -> bool {
-        let all = || self.open.values().chain(self.orphans.values());
-        if all().map(|open| open.slot_refs.len()).sum::<usize>() + wanted <= open_max {
+        let of_priority = |is_low| {
+            self.open.values().chain(self.orphans.values()).filter(move |open| open.is_low_priority == is_low)
+        };
+        let [normal, low] = [false, true].map(|is_low| of_priority(is_low).map(|open| open.slot_refs.len()).sum::<usize>());
+        if request.is_low_priority {
+            return normal + low + wanted <= open_max && (low == 0 || low + wanted <= low_priority_slots(open_max));
+        } else if normal + low + wanted <= open_max {
             return true;
         }
+        // The oldest of low priority stay, as far as the others leave room.
+        let mut staying = Vec::from_iter(of_priority(true).filter(|open| !open.displaced.is_cancelled()));
+        staying.sort_by_key(|open| open.slot_refs[0].request_number);
+        let mut taken = normal + wanted;
+        for open in staying {
+            taken += open.slot_refs.len();
+            if taken > open_max {
+                open.displaced.cancel();
+            }
+        }
+        if normal + wanted <= open_max {
+            return true;
+        }
+        let all = || of_priority(false);
         let staying = all().filter(|open| !open.displaced.is_cancelled());
         let order = |open: &OpenRequest| open.slot_refs[0].request_number.get();
         let entries = staying.flat_map(|open| {
@@ -309,6 +338,11 @@ impl RequestHandle {
 
     pub fn set_outcome(&self, outcome: Outcome) {
         self.with_open(|open| open.reservation.as_mut().map(|reservation| reservation.set_outcome(outcome)));
+    }
+
+    /// What [`Self::bill`] would write for the whole reply.
+    pub fn complete_bill(&self) -> Option<Bill> {
+        self.with_open(|open| open.reservation.as_ref()?.complete_bill(&self.client.journal)).flatten()
     }
 
     /// Returns once the bill is on the disk, or the disk has stalled.

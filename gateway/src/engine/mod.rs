@@ -25,7 +25,7 @@ pub use self::detokenizer::{Detokenizer, FinishReason, TokenLogprobs, TokenOutpu
 pub use self::generation::{Generation, Usage};
 pub use self::grammar_check::run_schema_checker;
 pub use self::identity::Identity;
-pub use self::journal_client::Progresses;
+pub use self::journal_client::{Progresses, low_priority_slots};
 pub use self::models::{ModelInstance, ModelRegistry, require_state_dir};
 use self::output_memory::OutputMemory;
 #[cfg(test)]

@@ -67,10 +67,12 @@ impl OutputMemory {
         Ok(Some(bytes))
     }
 
-    pub fn check_room(&self, tenant: &str, bytes: usize) -> Result<(), ApiError> {
+    /// A request of low priority leaves half to the others, unless it is alone.
+    pub fn check_room(&self, tenant: &str, bytes: usize, is_low_priority: bool) -> Result<(), ApiError> {
         let (tenants, limit) = (self.tenants(), self.control.limits().max_output_memory);
         let held: usize = tenants.get(tenant).into_iter().flatten().map(|tracked| tracked.measure().0).sum();
-        if (held + bytes) as u64 > limit.0 { Err(ApiError::Overloaded(OUTPUT_MEMORY_FULL)) } else { Ok(()) }
+        let room = if is_low_priority && held > 0 { limit.0 / 2 } else { limit.0 };
+        if (held + bytes) as u64 > room { Err(ApiError::Overloaded(OUTPUT_MEMORY_FULL)) } else { Ok(()) }
     }
 
     pub fn track(

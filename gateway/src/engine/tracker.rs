@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
+use futures_util::future::OptionFuture;
 use standfast_ipc::monotonic_now;
 use standfast_journal::{EndReason, Progress};
 use standfast_store::Outcome;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::Engine;
 use super::admission::{AdmittedRequest, RequestInfo};
@@ -72,10 +74,14 @@ impl RequestTracker {
         }
         let (progress, timeout) =
             (self.progress.as_mut().ok_or(ApiError::Failed)?, self.engine.control.limits().request_timeout);
+        let displaced = self.handle.upgrade().filter(|handle| handle.is_low_priority).map(|handle| handle.displaced.clone());
         tokio::select! {
             biased;
             progress = progress.wait_for(|progress| find(progress).is_some()) => {
                 progress.ok().and_then(|progress| find(&progress)).ok_or(ApiError::Failed)
+            }
+            Some(()) = OptionFuture::from(displaced.map(CancellationToken::cancelled_owned)) => {
+                Err(ApiError::Overloaded("this model's queue is full"))
             }
             () = sleep_until(self.arrival + timeout) => Err(ApiError::RequestTimeout(timeout)),
             () = self.engine.control.aborting.cancelled() => Err(ApiError::ShuttingDown),

@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 
 pub use self::appender::Appender;
 pub use self::folder::Folder;
-pub use self::records::{BATCH_PREFIX, Batch, Ending, FILE_PREFIX, Progress, RESULT_KINDS, StoredFile, make_id};
+pub use self::records::{BATCH_PREFIX, Batch, Ending, FILE_PREFIX, Progress, StoredFile, make_id};
 use crate::error::ApiError;
 use crate::tenants::TenantSemaphore;
 

@@ -1,8 +1,10 @@
 //! OpenAI's dialect of the API, with vLLM's extensions.
 
+pub mod batches;
 pub mod completions;
 pub mod embeddings;
 mod error;
+pub mod files;
 mod messages;
 pub mod models;
 mod params;

@@ -10,6 +10,7 @@ mod budget;
 mod database;
 mod flusher;
 mod leases;
+mod low_priority;
 mod quota;
 mod reservation;
 mod shared_limits;
@@ -74,6 +75,8 @@ struct State {
 #[derive(Clone, Copy, Default)]
 struct OpenRequests {
     requests: u32,
+    /// Those of them that have low priority.
+    low_priority: u32,
     tokens: u64,
     tentative_tokens: u64,
 }
@@ -196,6 +199,7 @@ impl Billing {
     pub fn settle(&self, reservation: Reservation, journal: &Journal) -> bool {
         let (outcome, time) = (reservation.outcome.unwrap_or(Outcome::HungUp), Timestamp::now());
         let (bill, used_tokens) = reservation.bill(outcome, journal, time).unzip();
+        let bill = bill.filter(|_| outcome == Outcome::Complete || !reservation.is_low_priority);
         bill.iter().for_each(|bill| self.write(bill));
         let tokens = bill.as_ref().map_or(0, Bill::tokens);
         let mut state = self.state();
@@ -248,7 +252,7 @@ impl Billing {
         let here = state.in_flight.get(&tenant.name).copied().unwrap_or_default();
         let elsewhere = state.in_flight_elsewhere.get(&tenant.name).map_or(0, |in_flight| in_flight.requests);
         // What other servers have reserved is within their leases.
-        let in_flight = InFlight { requests: here.requests.saturating_add(elsewhere), tokens: here.tokens };
+        let in_flight = InFlight { requests: here.normal_requests().saturating_add(elsewhere), tokens: here.tokens };
         Quota {
             tenant,
             tenant_usage: self.usage_state.of(&tenant.name),
@@ -294,14 +298,20 @@ impl State {
 }
 
 impl OpenRequests {
+    fn normal_requests(&self) -> u32 {
+        self.requests - self.low_priority
+    }
+
     fn add(&mut self, reservation: &Reservation) {
         self.requests += 1;
+        self.low_priority += u32::from(reservation.is_low_priority);
         self.tokens += reservation.held_tokens();
         self.tentative_tokens += reservation.tentative_tokens();
     }
 
     fn remove(&mut self, reservation: &Reservation) {
         self.requests -= 1;
+        self.low_priority -= u32::from(reservation.is_low_priority);
         self.tokens -= reservation.held_tokens();
         self.tentative_tokens -= reservation.tentative_tokens();
     }

@@ -44,6 +44,14 @@ impl Quota<'_> {
         longest.map_or(Ok(()), |(limit, wait)| Err(ApiError::Limited { limit, wait, headers: self.headers() }))
     }
 
+    /// Whether the limits for a minute are at least half free, and `max_concurrent` has room beside `low_priority`
+    /// further requests.
+    pub fn has_spare_room(&self, low_priority: u32) -> bool {
+        let requests = self.in_flight.requests.saturating_add(low_priority);
+        self.tenant.max_concurrent.is_none_or(|limit| requests < limit.get())
+            && [self.requests(), self.tokens()].into_iter().flatten().all(|bucket| bucket.until_full() <= MINUTE / 2)
+    }
+
     pub fn take(&self, estimate: TokenEstimate) {
         self.requests().inspect(|bucket| bucket.take(1));
         self.tokens().inspect(|bucket| bucket.take(estimate.tokens));

@@ -12,6 +12,9 @@ pub struct Reservation {
     pub(super) tenant: String,
     key: String,
     model: String,
+    /// Its reply is delivered whole or not at all, and only then has a bill. It does not count for `max_concurrent`
+    /// against requests of normal priority.
+    pub(super) is_low_priority: bool,
     pub(super) slot_refs: Vec<SlotRef>,
     /// The slot of each prompt's first choice, which pays for the prompt.
     prompt_slots: Vec<SlotRef>,
@@ -57,6 +60,7 @@ impl Reservation {
             tenant: request.tenant.clone(),
             key: request.key_id.clone(),
             model: model.into(),
+            is_low_priority: request.is_low_priority,
             slot_refs: choices.iter().map(|&(_, slot_ref)| slot_ref).collect(),
             prompt_slots,
             inputs: request.inputs.clone(),
@@ -76,6 +80,10 @@ impl Reservation {
     /// Only a failure replaces an earlier outcome.
     pub fn set_outcome(&mut self, outcome: Outcome) {
         self.outcome = self.outcome.filter(|_| outcome != Outcome::Failed).or(Some(outcome));
+    }
+
+    pub fn complete_bill(&self, journal: &Journal) -> Option<Bill> {
+        self.bill(Outcome::Complete, journal, Timestamp::now()).map(|(bill, _)| bill)
     }
 
     pub(super) fn is_billed(&self) -> bool {

@@ -17,7 +17,7 @@ pub type UnreportedUsage = HashMap<(String, Unit), i64>;
 impl Billing {
     /// This server's requests, to report to the others. They learn the rest of what is reserved from the leases.
     pub(super) fn in_flight_here(&self) -> HashMap<String, InFlight> {
-        let report = |open: &OpenRequests| InFlight { requests: open.requests, tokens: open.tentative_tokens };
+        let report = |open: &OpenRequests| InFlight { requests: open.normal_requests(), tokens: open.tentative_tokens };
         self.state().in_flight.iter().map(|(tenant, open)| (tenant.clone(), report(open))).collect()
     }
 
