@@ -85,8 +85,11 @@ fn serve(
     let (request_notifier, token_notifier): (Arc<Notifier>, Notifier) =
         (Arc::new(handles.take(handle::REQUEST_NOTIFIER)?), handles.take(handle::TOKEN_NOTIFIER)?);
     let share_slot = ShareSlot { index: command.share_slot, device: command.device.number() };
-    let time_slicer =
-        Arc::new(TimeSlicer { share_table: ShareTable::open(handles.take(handle::SHARE_TABLE)?)?, share_slot, journal });
+    let time_slicer = Arc::new(TimeSlicer {
+        share_table: ShareTable::open(handles.take(handle::SHARE_TABLE)?)?,
+        share_slot,
+        journal,
+    });
     let is_on_gpu = matches!(command.hardware, Hardware::Gpu { .. });
     let capacity = Capacity::new(&program, command.batch.shape(), journal.dims().context, BIASES_MAX);
     let notifier = Arc::clone(&request_notifier);

@@ -116,7 +116,8 @@ impl Sequence {
     /// For the next token, and for the one after each of the `draft`. Empty if any token may be drawn.
     pub fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
         self.catch_up();
-        let masks = if let GrammarState::Ready(matcher) = &mut self.grammar { matcher.masks(draft) } else { Vec::new() };
+        let masks =
+            if let GrammarState::Ready(matcher) = &mut self.grammar { matcher.masks(draft) } else { Vec::new() };
         self.limits.narrow(masks, self.request.replied_tokens + self.generated(), 1 + draft.len())
     }
 

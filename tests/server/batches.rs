@@ -40,7 +40,8 @@ fn batch_once(client: &Client, id: &str, mut is_ready: impl FnMut(&Value) -> boo
 
 #[track_caller]
 fn ended(client: &Client, id: &str, status: &str) -> Value {
-    let is_over = |batch: &Value| !["validating", "in_progress", "cancelling"].contains(&batch["status"].as_str().unwrap());
+    let is_over =
+        |batch: &Value| !["validating", "in_progress", "cancelling"].contains(&batch["status"].as_str().unwrap());
     let batch = batch_once(client, id, is_over);
     assert_eq!(batch["status"], status, "{batch}");
     batch
@@ -132,7 +133,14 @@ fn a_bad_line_fails_alone_with_its_number_and_every_endpoint_is_served() {
     let invalid = "invalid_value";
     assert_eq!(
         failures(&client, &batch),
-        json!([[3, "invalid_json"], [4, invalid], [5, invalid], [6, "model_not_found"], [7, invalid], [8, "request_too_large"]])
+        json!([
+            [3, "invalid_json"],
+            [4, invalid],
+            [5, invalid],
+            [6, "model_not_found"],
+            [7, invalid],
+            [8, "request_too_large"]
+        ])
     );
     let answered = replies(&client, &batch);
     assert_ledger(&operator(&server), &answered.values().map(told).collect());
@@ -153,7 +161,10 @@ fn a_bad_line_fails_alone_with_its_number_and_every_endpoint_is_served() {
         (json!({"model": model_ids(&client)[1], "input": ["a", "b"]}), "/data"),
     ] {
         let batch = ended(&client, &create(&client, std::slice::from_ref(&body)), "completed");
-        assert_eq!(replies(&client, &batch)["0"].pointer(pointer).unwrap(), post(&client, &body).pointer(pointer).unwrap());
+        assert_eq!(
+            replies(&client, &batch)["0"].pointer(pointer).unwrap(),
+            post(&client, &body).pointer(pointer).unwrap()
+        );
     }
 }
 
@@ -219,7 +230,10 @@ fn a_batch_keeps_to_its_tenants_budget_suspension_key_and_storage() {
         (client, holder, id)
     };
     let set = |name: &str, terms: Value| {
-        assert_eq!(operator(&server).call("PUT", &format!("/admin/tenants/{name}"), &terms.to_string()).unwrap().status, 200);
+        assert_eq!(
+            operator(&server).call("PUT", &format!("/admin/tenants/{name}"), &terms.to_string()).unwrap().status,
+            200
+        );
     };
     let (client, holder, id) = held_up("suspended");
     set("suspended", json!({"suspended": true}));
@@ -238,9 +252,9 @@ fn a_batch_keeps_to_its_tenants_budget_suspension_key_and_storage() {
     assert_eq!(ended(&client, &id, "failed")["errors"]["data"][0]["code"], "storing_off");
 
     let (_, _holder, id) = held_up("revoked");
-    let keys = operator(&server).get("/admin/keys?tenant=revoked").unwrap().json;
+    let keys = operator(&server).get("/admin/tenants/revoked/keys").unwrap().json;
     command(&server, &["key", "revoke", keys["keys"][0]["id"].as_str().unwrap()]);
-    let fresh = operator(&server).post("/admin/keys", &json!({"tenant": "revoked"})).unwrap().json;
+    let fresh = operator(&server).post("/admin/tenants/revoked/keys", &json!({})).unwrap().json;
     let batch = ended(&server.client.with_key(fresh["key"].as_str().unwrap()), &id, "failed");
     assert_eq!((&batch["errors"]["data"][0]["code"], completed(&batch)), (&json!("invalid_api_key"), 0));
 }
@@ -248,7 +262,8 @@ fn a_batch_keeps_to_its_tenants_budget_suspension_key_and_storage() {
 #[test]
 fn behind_a_front_a_batch_gives_way_on_the_worker_and_goes_on() {
     let token = Token::new(SECRET);
-    let worker = token.worker(TINY).config("limits.max_running = 1\nlimits.max_queued = 1").unwrap().start().unwrap();
+    let worker = token.given_to(model(TINY)).args(["--cpu-kernels", "portable", "--threads", "1"]);
+    let worker = worker.config("[limits]\nmax_running = 1\nmax_queued = 1").unwrap().start().unwrap();
     let front = token.front(TINY, &[&worker]).start().unwrap();
     nodes(&front, 1, 0);
     let body = json!({"prompt": "a", "max_tokens": 1000, "ignore_eos": true, "seed": 1});

@@ -74,14 +74,16 @@ fn a_file_is_its_tenants_alone_until_it_is_deleted_or_expires() {
 
 #[test]
 fn an_upload_beyond_a_limit_or_without_storing_is_refused_and_leaves_nothing() {
-    let server = model(TINY).config("[limits]\nmax_file_size = '8KiB'\nmax_file_storage = '10KiB'").unwrap().start().unwrap();
+    let server =
+        model(TINY).config("[limits]\nmax_file_size = '8KiB'\nmax_file_storage = '10KiB'").unwrap().start().unwrap();
     let client = add_tenant(&server, "a", json!({}));
     for bytes in [8193, 2_000_000] {
         assert_error(&client.upload(&vec![b'x'; bytes]).unwrap(), 413, "request_too_large");
     }
     assert_error(&add_tenant(&server, "b", json!({"store": false})).upload(b"x").unwrap(), 403, "forbidden");
     assert_error(&client.post(FILES, &json!({})).unwrap(), 415, "unsupported_media_type");
-    let form = |body: &str| client.post_with(FILES, ("content-type", "multipart/form-data; boundary=b"), body.as_bytes());
+    let form =
+        |body: &str| client.post_with(FILES, ("content-type", "multipart/form-data; boundary=b"), body.as_bytes());
     let file = "--b\r\nContent-Disposition: form-data; name=\"file\"; filename=\"a\"\r\n\r\ntext";
     assert_error(&form(file).unwrap(), 400, "invalid_json");
     assert_eq!(form(&format!("{file}\r\n--b--\r\n")).unwrap().json["error"]["param"], "purpose");
@@ -99,7 +101,8 @@ fn an_upload_beyond_a_limit_or_without_storing_is_refused_and_leaves_nothing() {
 /// The memory that the gateway's connection logs take.
 fn logged_bytes(server: &Server) -> u64 {
     let handles = fs::read_dir(format!("/proc/{}/fd", server.pid(Role::Gateway).unwrap())).unwrap().flatten();
-    let is_log = |path: &PathBuf| fs::read_link(path).is_ok_and(|name| name.to_string_lossy().contains("connection-log"));
+    let is_log =
+        |path: &PathBuf| fs::read_link(path).is_ok_and(|name| name.to_string_lossy().contains("connection-log"));
     let logs = handles.map(|handle| handle.path()).filter(is_log).flat_map(fs::metadata);
     logs.map(|log| std::os::unix::fs::MetadataExt::blocks(&log) * 512).max().unwrap()
 }
@@ -129,7 +132,9 @@ fn a_large_file_goes_up_and_down_through_the_gateways_deaths_and_is_not_held_in_
         let kind = "Content-Type: multipart/form-data; boundary=b\r\nAuthorization: Bearer secret";
         write!(socket, "POST {FILES} HTTP/1.1\r\nHost: test\r\n{kind}\r\n{framing}\r\n\r\n").unwrap();
         socket.write_all(&body[..4_000_000]).unwrap();
-        let is_spill = |path: &PathBuf| fs::metadata(path).is_ok_and(|file| file.len() > 3_000_000) && path.extension().unwrap() == "request";
+        let is_spill = |path: &PathBuf| {
+            fs::metadata(path).is_ok_and(|file| file.len() > 3_000_000) && path.extension().unwrap() == "request"
+        };
         let spill = wait_for("the body to be spilled", || on_disk(&server).into_iter().find(is_spill)).unwrap();
         assert!(logged_bytes(&server) < 2_000_000);
         assert!(!fs::read_to_string(spill).unwrap().contains("secret"));

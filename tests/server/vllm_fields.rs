@@ -26,7 +26,7 @@ fn a_reply_keeps_to_its_allowed_tokens_its_least_length_and_its_stops() {
     // Such a reply is nearly all draft tokens.
     let wants_to_stop = json!({"logit_bias": {"97": 50, "98": 100}, "stop_token_ids": [98], "min_tokens": 37});
     assert_eq!(answer(wants_to_stop.clone()), ("a".repeat(37), 38));
-    assert!(server.metric("standfast_accepted_draft_tokens_total").unwrap() > 0.0);
+    assert!(server.metric("standfast_accepted_tokens_total").unwrap() > 0.0);
     assert_eq!(answer(with(&wants_to_stop, json!({"include_stop_str_in_output": true}))).0, "a".repeat(37) + "b");
 
     let stops = json!({"allowed_token_ids": [97], "stop": "aaa"});

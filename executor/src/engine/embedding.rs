@@ -154,7 +154,14 @@ impl<'a, F: Fn()> EmbeddingEngine<'a, F> {
             return Err(Damaged);
         }
         let account = self.shares.join(&request, self.journal.served(slot_ref));
-        Ok(EmbeddingRequest { slot_ref, account, inputs, done, is_suspect: false, is_low_priority: request.is_low_priority })
+        Ok(EmbeddingRequest {
+            slot_ref,
+            account,
+            inputs,
+            done,
+            is_suspect: false,
+            is_low_priority: request.is_low_priority,
+        })
     }
 
     /// The tenant that has been served least gets the next input, until one does not fit. A request that is suspected

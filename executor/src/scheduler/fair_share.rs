@@ -85,8 +85,15 @@ impl FairShare {
 
     fn open(&mut self, tenant: &str, is_low_priority: bool) -> usize {
         let (tenant, is_full) = (tenant.into(), self.0.len() >= ACCOUNTS_KEPT);
-        let fresh =
-            Account { tenant, is_low_priority, weight: 1.0, served: 0.0, sequences: 0, is_backlogged: false, is_returning: true };
+        let fresh = Account {
+            tenant,
+            is_low_priority,
+            weight: 1.0,
+            served: 0.0,
+            sequences: 0,
+            is_backlogged: false,
+            is_returning: true,
+        };
         let idle = (0..self.0.len()).filter(|&index| is_full && self.0[index].sequences == 0);
         match idle.min_by(|&left, &right| self.0[left].served.total_cmp(&self.0[right].served)) {
             Some(index) => {

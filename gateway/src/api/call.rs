@@ -81,7 +81,9 @@ impl Call {
                     drop(sent);
                     content
                 };
-                state.bodies.hold(state.tenants.blocking_pool.run(&resources, exchange.task(), decode).await?, tenant)?
+                state
+                    .bodies
+                    .hold(state.tenants.blocking_pool.run(&resources, exchange.task(), decode).await?, tenant)?
             }
         };
         let caller = state.tenants.auth.authenticate(credentials)?;

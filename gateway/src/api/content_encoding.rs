@@ -38,7 +38,9 @@ impl ContentEncoding {
         let (mut content, room) = (Vec::new(), size_max.0 + 1);
         let read = match self {
             Self::Gzip => MultiGzDecoder::new(body).take(room).read_to_end(&mut content).map(drop),
-            Self::Deflate if has_zlib_header(body) => ZlibDecoder::new(body).take(room).read_to_end(&mut content).map(drop),
+            Self::Deflate if has_zlib_header(body) => {
+                ZlibDecoder::new(body).take(room).read_to_end(&mut content).map(drop)
+            }
             // Some clients leave the header out.
             Self::Deflate => DeflateDecoder::new(body).take(room).read_to_end(&mut content).map(drop),
             Self::Zstd => read_zstd(body, room, &mut content),

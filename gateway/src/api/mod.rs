@@ -68,7 +68,8 @@ impl ApiState {
         let control = Arc::clone(&engine.control);
         let (bodies, assignments) =
             (BodyReader::new(control.limits().max_body_size), BodyReader::new(node::ASSIGNMENT_SIZE_MAX));
-        let (files, uploads, batches) = (Files::new(&control.settings.load().state_dir), Uploads::new(), Batches::new());
+        let (files, uploads, batches) =
+            (Files::new(&control.settings.load().state_dir), Uploads::new(), Batches::new());
         Self { control, tenants, engine, bodies, assignments, connections, files, uploads, batches }
     }
 

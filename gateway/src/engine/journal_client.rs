@@ -274,10 +274,10 @@ impl JournalClient {
 
 impl SlotTable {
     fn make_room(&self, request: &Request, wanted: usize, open_max: usize) -> bool {
-        let of_priority = |is_low| {
-            self.open.values().chain(self.orphans.values()).filter(move |open| open.is_low_priority == is_low)
-        };
-        let [normal, low] = [false, true].map(|is_low| of_priority(is_low).map(|open| open.slot_refs.len()).sum::<usize>());
+        let of_priority =
+            |is_low| self.open.values().chain(self.orphans.values()).filter(move |open| open.is_low_priority == is_low);
+        let [normal, low] =
+            [false, true].map(|is_low| of_priority(is_low).map(|open| open.slot_refs.len()).sum::<usize>());
         if request.is_low_priority {
             return normal + low + wanted <= open_max && (low == 0 || low + wanted <= low_priority_slots(open_max));
         } else if normal + low + wanted <= open_max {

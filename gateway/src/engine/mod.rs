@@ -32,7 +32,9 @@ use self::output_memory::OutputMemory;
 pub use self::output_parser::OutputParser;
 pub use self::output_parser::{Delta, OutputSyntax, ToolCallOptions};
 use self::preparing::PreparingRequests;
-pub use self::request::{BIAS_BYTES_MAX, CHOICES_MAX, MASK_WORD_BYTES_MAX, OutputOptions, ParsedRequest, PreparedRequest};
+pub use self::request::{
+    BIAS_BYTES_MAX, CHOICES_MAX, MASK_WORD_BYTES_MAX, OutputOptions, ParsedRequest, PreparedRequest,
+};
 pub use self::tracker::RequestTracker;
 use crate::control::Control;
 use crate::metrics::TenantLabels;

@@ -80,7 +80,8 @@ impl OutputMemory {
         AdmittedRequest { info, model, handle, .. }: &AdmittedRequest,
         certain_bytes: usize,
     ) {
-        let Some((row_bytes, handle)) = row_bytes(info.options.recorded_logprobs(), model.dimensions()).zip(handle.as_ref())
+        let Some((row_bytes, handle)) =
+            row_bytes(info.options.recorded_logprobs(), model.dimensions()).zip(handle.as_ref())
         else {
             return;
         };

@@ -221,7 +221,9 @@ fn check_size(prompts: &[Vec<u32>], n: usize, base: &Request, choices_max: usize
     if count > most {
         return Err(format!("asks for {count} choices, but a request may have {most}"));
     }
-    let each = base.grammar.as_ref().map_or(0, String::len) + base.logit_bias.len() * BIAS_BYTES_MAX + base.allowed_mask.len() * MASK_WORD_BYTES_MAX;
+    let each = base.grammar.as_ref().map_or(0, String::len)
+        + base.logit_bias.len() * BIAS_BYTES_MAX
+        + base.allowed_mask.len() * MASK_WORD_BYTES_MAX;
     let bytes: usize = prompts.iter().map(|prompt| n * (each + prompt.len() * size_of::<u64>())).sum();
     if count > 1 && bytes > COPIED_BYTES_MAX {
         return Err(format!("asks for {count} choices, which is too many with such large prompts, schemas or biases"));

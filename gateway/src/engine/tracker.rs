@@ -74,7 +74,8 @@ impl RequestTracker {
         }
         let (progress, timeout) =
             (self.progress.as_mut().ok_or(ApiError::Failed)?, self.engine.control.limits().request_timeout);
-        let displaced = self.handle.upgrade().filter(|handle| handle.is_low_priority).map(|handle| handle.displaced.clone());
+        let displaced =
+            self.handle.upgrade().filter(|handle| handle.is_low_priority).map(|handle| handle.displaced.clone());
         tokio::select! {
             biased;
             progress = progress.wait_for(|progress| find(progress).is_some()) => {

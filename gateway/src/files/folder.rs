@@ -136,7 +136,8 @@ impl Folder {
 
     /// The batch keeps its input even if that file is deleted. The oldest batch that has ended may have to go for it.
     pub fn add_batch(&self, batch: &Batch) -> Result<()> {
-        let (ended, unfinished): (Vec<Batch>, _) = self.list()?.into_iter().partition(|other: &Batch| other.end.is_some());
+        let (ended, unfinished): (Vec<Batch>, _) =
+            self.list()?.into_iter().partition(|other: &Batch| other.end.is_some());
         if unfinished.len() >= UNFINISHED_BATCHES_MAX {
             bail!(ApiError::Overloaded("this tenant has too many unfinished batches"));
         }
@@ -149,7 +150,8 @@ impl Folder {
 
     /// Its input, and its files of each of [`RESULT_KINDS`].
     pub fn open_batch(&self, id: &str) -> Result<(File, [File; 2])> {
-        let open = |kind| File::options().write(true).create(true).truncate(false).mode(0o600).open(self.path_of(id, kind));
+        let open =
+            |kind| File::options().write(true).create(true).truncate(false).mode(0o600).open(self.path_of(id, kind));
         Ok((File::open(self.path_of(id, INPUT))?, [open(RESULT_KINDS[0])?, open(RESULT_KINDS[1])?]))
     }
 

@@ -35,7 +35,11 @@ pub struct Files {
 
 impl Files {
     pub fn new(state_dir: &Path) -> Self {
-        Self { root: state_dir.join("files"), threads: Arc::new(Semaphore::new(THREADS)), turns: TenantSemaphore::new(1) }
+        Self {
+            root: state_dir.join("files"),
+            threads: Arc::new(Semaphore::new(THREADS)),
+            turns: TenantSemaphore::new(1),
+        }
     }
 
     /// Does `work` that waits for the disk on another thread. It is done even if the future is dropped. An [`ApiError`]
@@ -88,11 +92,18 @@ impl Files {
         let entries = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten();
         self.run(move || {
             for entry in entries(&root.join(PARTIAL)) {
-                if entry.metadata().and_then(|file| file.modified()).is_ok_and(|time| time.elapsed().is_ok_and(|idle| idle > age)) {
+                if entry
+                    .metadata()
+                    .and_then(|file| file.modified())
+                    .is_ok_and(|time| time.elapsed().is_ok_and(|idle| idle > age))
+                {
                     fs::remove_file(entry.path())?;
                 }
             }
-            Ok(entries(&root).flat_map(|entry| entry.file_name().into_string()).filter(|name| name != PARTIAL).collect())
+            Ok(entries(&root)
+                .flat_map(|entry| entry.file_name().into_string())
+                .filter(|name| name != PARTIAL)
+                .collect())
         })
         .await
     }

@@ -53,7 +53,14 @@ impl<C: ResumeCursor> LoggedSocket<C> {
         };
         let flushed_bytes = output.len().checked_sub(unwritten as usize).ok_or_else(damaged)?;
         let unread_spill = checkpoint.spill.as_ref().map(|spill| spill.input.start);
-        Ok(Self { connection: watch(connection, BOTH_WAYS)?, checkpoint, output, flushed_bytes, unread_spill, tls_config })
+        Ok(Self {
+            connection: watch(connection, BOTH_WAYS)?,
+            checkpoint,
+            output,
+            flushed_bytes,
+            unread_spill,
+            tls_config,
+        })
     }
 
     pub fn checkpoint(&self) -> &ConnectionCheckpoint<C> {

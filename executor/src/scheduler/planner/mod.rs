@@ -235,9 +235,14 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn queues(scheduler: &Scheduler, is_low_priority: bool, takes_part: impl Fn(usize, &Sequence) -> bool) -> BTreeMap<usize, Queue> {
+fn queues(
+    scheduler: &Scheduler,
+    is_low_priority: bool,
+    takes_part: impl Fn(usize, &Sequence) -> bool,
+) -> BTreeMap<usize, Queue> {
     let (sequences, mut queues) = (&scheduler.sequences, BTreeMap::<_, Queue>::new());
-    for (index, sequence) in sequences.iter().enumerate().filter(|(_, each)| each.is_low_priority() == is_low_priority) {
+    for (index, sequence) in sequences.iter().enumerate().filter(|(_, each)| each.is_low_priority() == is_low_priority)
+    {
         let queue = queues.entry(sequence.account).or_default();
         if sequence.is_running() {
             queue.running.push(index);

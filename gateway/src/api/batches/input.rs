@@ -62,7 +62,11 @@ impl Scanner {
 
     pub fn finish(mut self) -> Result<Vec<Line>, Ending> {
         self.end_line()?;
-        if self.lines.is_empty() { Err(Ending::failed("empty_file", "the input file has no lines")) } else { Ok(self.lines) }
+        if self.lines.is_empty() {
+            Err(Ending::failed("empty_file", "the input file has no lines"))
+        } else {
+            Ok(self.lines)
+        }
     }
 
     fn end_line(&mut self) -> Result<(), Ending> {

@@ -83,7 +83,8 @@ impl LineReader {
             parsed.base.is_low_priority = true;
             Ok((parsed, format))
         };
-        let (exchange, parser) = (Exchange::detached(), Parser { parse, is_embedding: path == EMBEDDINGS, identity: None });
+        let (exchange, parser) =
+            (Exchange::detached(), Parser { parse, is_embedding: path == EMBEDDINGS, identity: None });
         let admission = prepare::admit(&self.state, caller, &self.resources, &exchange, RequestBody::of(body), parser);
         let (request, format) = AssertUnwindSafe(admission).catch_unwind().await.unwrap_or(Err(ApiError::Failed))?;
         Ok(Admitted { request, exchange, format })

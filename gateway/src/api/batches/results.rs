@@ -40,8 +40,10 @@ pub struct Label {
 
 impl Results {
     pub fn new(state: &Arc<ApiState>, Batch { id, owner, progress, .. }: Batch, [output, errors]: [File; 2]) -> Self {
-        let files =
-            [Appender::new(output, progress.result_bytes[OUTPUT]), Appender::new(errors, progress.result_bytes[ERRORS])];
+        let files = [
+            Appender::new(output, progress.result_bytes[OUTPUT]),
+            Appender::new(errors, progress.result_bytes[ERRORS]),
+        ];
         Self { state: Arc::clone(state), owner, batch_id: id, progress, files, answered: Vec::new(), is_full: false }
     }
 

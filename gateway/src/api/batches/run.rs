@@ -86,7 +86,18 @@ pub async fn run(state: &Arc<ApiState>, batch: &Batch, cancelled: &CancellationT
             let _running = state.batches.running.hold(1);
             let (retries, answering) = (saved.progress.open.clone(), JoinSet::new());
             let results = Results::new(state, saved, result_files);
-            let run = Run { state, batch, cancelled, reader, lines, results, retries, answering, width: 1, is_suspect: false };
+            let run = Run {
+                state,
+                batch,
+                cancelled,
+                reader,
+                lines,
+                results,
+                retries,
+                answering,
+                width: 1,
+                is_suspect: false,
+            };
             run.until_end().await?
         }
     };
@@ -185,7 +196,9 @@ impl Run<'_> {
             _ if !self.state.engine.models.status().started => Ok(None),
             Err(error) if line::is_temporary(&error) => Ok(None),
             Err(_) => Err(Ending::failed("invalid_api_key", "the key that made this batch is no longer valid")),
-            Ok(caller) if !caller.may_store(&limits) => Err(Ending::failed("storing_off", "storing has been turned off")),
+            Ok(caller) if !caller.may_store(&limits) => {
+                Err(Ending::failed("storing_off", "storing has been turned off"))
+            }
             Ok(_) if self.results.is_full => {
                 Err(Ending::failed("storage_full", format!("this tenant's files may take {}", limits.max_file_storage)))
             }

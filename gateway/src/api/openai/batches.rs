@@ -53,7 +53,8 @@ pub fn route(call: Call) -> BoxFuture<'static, Result<Response, ApiError>> {
 
 async fn create(call: Call) -> Result<Batch, ApiError> {
     let Post { state, caller, resources, exchange, body, arriving: _arriving } = call.read_body().await?;
-    let (id, owner, limits) = (make_id(BATCH_PREFIX, &request_name(&state, &exchange)), caller.owner(), state.control.limits());
+    let (id, owner, limits) =
+        (make_id(BATCH_PREFIX, &request_name(&state, &exchange)), caller.owner(), state.control.limits());
     require_storing(&state, &caller)?;
     let batch = state.process_body(&resources, &exchange, body, move |body| parse(body, id, &caller)).await?;
     let add = move |folder: &Folder| {
@@ -100,7 +101,9 @@ fn parse(body: &[u8], id: String, caller: &Caller) -> Result<Batch, ApiError> {
 fn cancel(folder: &Folder, id: &str) -> anyhow::Result<Batch> {
     match folder.get::<Batch>(id)? {
         batch if batch.cancelling.is_some() => Ok(batch),
-        batch if batch.end.is_some() => Err(ApiError::Conflict(format!("the batch is already {}", status(&batch))).into()),
+        batch if batch.end.is_some() => {
+            Err(ApiError::Conflict(format!("the batch is already {}", status(&batch))).into())
+        }
         _ => folder.update_batch(id, |batch| batch.cancelling = Some(Timestamp::now())),
     }
 }
@@ -111,7 +114,8 @@ async fn save(
     owner: Owner,
     change: impl FnOnce(&Folder) -> anyhow::Result<Batch> + Send + 'static,
 ) -> Result<Batch, ApiError> {
-    let saved = async move { state.files.in_folder(&owner, change).await.inspect(|batch| batches::follow(&state, batch)) };
+    let saved =
+        async move { state.files.in_folder(&owner, change).await.inspect(|batch| batches::follow(&state, batch)) };
     tokio::spawn(saved).await.unwrap_or(Err(ApiError::Failed))
 }
 

@@ -43,11 +43,7 @@ pub fn n(fields: &Fields<'_>) -> Result<usize, ApiError> {
 }
 
 fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
-    let harmless = [
-        ("include_reasoning", "true"),
-        ("bad_words", "[]"),
-        ("use_beam_search", "false"),
-    ];
+    let harmless = [("include_reasoning", "true"), ("bad_words", "[]"), ("use_beam_search", "false")];
     harmless.into_iter().try_for_each(|(name, value)| fields.unsupported(name, &[value]))?;
     let refused = [
         "truncate_prompt_tokens",

@@ -156,7 +156,8 @@ impl Detokenizer {
     /// they would leave arguments that do not parse.
     fn cut_at_stop(&mut self, parsed: Vec<Delta>, is_last: bool) -> (Vec<Delta>, bool) {
         let (options, mut deltas) = (&self.info.options, Vec::new());
-        (self.stops.ignores_matches, self.stops.keeps_match) = (self.tokens <= options.min_tokens, options.includes_stop);
+        (self.stops.ignores_matches, self.stops.keeps_match) =
+            (self.tokens <= options.min_tokens, options.includes_stop);
         for delta in parsed {
             match delta {
                 Delta::Content(text) => {

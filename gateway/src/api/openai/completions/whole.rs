@@ -45,7 +45,19 @@ impl WholeCompletion {
         usage: Usage,
     ) -> Self {
         let (syntax, part) = (Arc::new(info.options.syntax.clone()), Part::default());
-        Self { format, info, model, syntax, progresses, usage, reader: None, part, has_logprobs: false, column: None, unscored: None }
+        Self {
+            format,
+            info,
+            model,
+            syntax,
+            progresses,
+            usage,
+            reader: None,
+            part,
+            has_logprobs: false,
+            column: None,
+            unscored: None,
+        }
     }
 
     /// Reads a choice's next token. After the last one, it starts again from the first.

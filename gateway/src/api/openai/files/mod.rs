@@ -34,7 +34,11 @@ pub fn route(call: Call) -> BoxFuture<'static, Result<Response, ApiError>> {
             ["files", _] if require_method(&call.request, "DELETE").is_ok() => {
                 let receipt = state.files.partial(&format!("{}.deleted", request_name(&state, &call.exchange)));
                 let deleted = body::json(&json!({"id": id, "object": "file", "deleted": true}));
-                return state.files.in_folder(&owner, move |folder| folder.delete_file(&id, &receipt)).await.map(|()| deleted);
+                return state
+                    .files
+                    .in_folder(&owner, move |folder| folder.delete_file(&id, &receipt))
+                    .await
+                    .map(|()| deleted);
             }
             ["files", _] => {
                 require_method(&call.request, "GET").map_err(|_| ApiError::WrongMethod("GET, DELETE"))?;
@@ -61,7 +65,10 @@ async fn list(call: Call) -> Result<Response, ApiError> {
     let (purpose, respond) = (call.query("purpose"), page(&call, 10_000, 10_000, is_ascending, describe)?);
     let is_wanted = move |file: &StoredFile| purpose.as_ref().is_none_or(|purpose| *purpose == file.purpose);
     let (state, owner) = (Arc::clone(&call.state), call.caller.owner());
-    state.files.in_folder(&owner, move |folder| Ok(respond(folder.list()?.into_iter().filter(is_wanted).collect())?)).await
+    state
+        .files
+        .in_folder(&owner, move |folder| Ok(respond(folder.list()?.into_iter().filter(is_wanted).collect())?))
+        .await
 }
 
 fn describe(file: &StoredFile) -> Value {
@@ -92,9 +99,12 @@ pub fn page<R: 'static>(
             return Err(ApiError::invalid("after", "is not in this list"));
         }
         let data = Vec::from_iter(rest.by_ref().take(limit));
-        let [first_id, last_id] = [data.first(), data.last()].map(|entry| entry.map_or(json!(""), |entry| entry["id"].clone()));
+        let [first_id, last_id] =
+            [data.first(), data.last()].map(|entry| entry.map_or(json!(""), |entry| entry["id"].clone()));
         let has_more = rest.next().is_some();
-        Ok(body::json(&json!({"object": "list", "data": data, "first_id": first_id, "last_id": last_id, "has_more": has_more})))
+        Ok(body::json(
+            &json!({"object": "list", "data": data, "first_id": first_id, "last_id": last_id, "has_more": has_more}),
+        ))
     })
 }
 

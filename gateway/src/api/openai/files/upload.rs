@@ -70,7 +70,8 @@ pub async fn receive(call: Call) -> Result<StoredFile, ApiError> {
     } else if least_bytes > limits.max_file_size.0 {
         return Err(ApiError::BodyTooLarge(limits.max_file_size));
     }
-    let permits = state.uploads.tenants.of(&owner.tenant).try_acquire_owned().ok().zip(state.uploads.all.try_acquire().ok());
+    let permits =
+        state.uploads.tenants.of(&owner.tenant).try_acquire_owned().ok().zip(state.uploads.all.try_acquire().ok());
     let _permits = permits.ok_or(ApiError::Overloaded("too many files are arriving"))?;
 
     let name = request_name(&state, &exchange);
@@ -89,7 +90,8 @@ pub async fn receive(call: Call) -> Result<StoredFile, ApiError> {
     let stored_bytes = AtomicU64::new(0);
     let pieces = pieces(request.into_body(), &exchange, &resources, &stored_bytes, limits);
     let read = read_form(pieces, boundary, files, &mut content, &stored_bytes, limits);
-    let form = timeout(limits.request_timeout, read).await.map_err(|_| ApiError::BodyTimeout(limits.request_timeout))??;
+    let form =
+        timeout(limits.request_timeout, read).await.map_err(|_| ApiError::BodyTimeout(limits.request_timeout))??;
 
     let file = form.into_file(id, owner.clone(), content.end())?;
     content.sync(files).await?;
