@@ -8,6 +8,7 @@ import openai
 import pytest
 import yaml
 from examples import CAPITAL, ENCODER, FUNCTION, MODEL, SENTENCES, WEATHER
+from test_batches import line, run_batch
 
 SPECIFICATION = Path(__file__).parents[3] / "shared/data/openai-openapi.yaml"
 GREEDY = {"model": MODEL, "temperature": 0}
@@ -97,6 +98,18 @@ def test_responses(server, validate, body, last):
     for number, event in enumerate(stream):
         validate(event, "ResponseStreamEvent")
         assert event["sequence_number"] == number
+
+
+def test_files_and_batches(server, validate):
+    file, batch = run_batch(server.client, [line("a", max_tokens=1)])
+    for path, name in [
+        (f"/files/{file.id}", "OpenAIFile"),
+        (f"/batches/{batch.id}", "Batch"),
+        ("/files", "ListFilesResponse"),
+        ("/batches", "ListBatchesResponse"),
+    ]:
+        validate(json.loads(server.client.get(path, cast_to=str)), name)
+    validate(json.loads(server.client.delete(f"/files/{file.id}", cast_to=str)), "DeleteFileResponse")
 
 
 def test_embeddings_models_and_errors(server, validate):

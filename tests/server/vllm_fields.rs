@@ -66,7 +66,7 @@ fn the_least_length_counts_through_kills_and_on_another_worker() {
 #[test]
 fn prompt_logprobs_are_those_of_an_echo_with_their_ranks() {
     let server = serve(TINY);
-    let body = json!({"prompt": ["x".repeat(400), "hi".into()], "max_tokens": 1, "temperature": 0, "logprobs": 1});
+    let body = json!({"prompt": ["x".repeat(400), "hi"], "max_tokens": 1, "temperature": 0, "logprobs": 1});
     let echoed = post(&server.client, &with(&body, json!({"echo": true})));
     let scored = post(&server.client, &with(&body, json!({"prompt_logprobs": 2})));
     assert_eq!(scored["choices"][0]["logprobs"], post(&server.client, &body)["choices"][0]["logprobs"]);
