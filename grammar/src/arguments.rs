@@ -8,8 +8,10 @@ use std::ptr;
 
 use serde_json::{Map, Value, json};
 
-use crate::branches::{ANY, Branch, Members, STEPS_MAX, Shape, branches, is_raw, members};
-use crate::schema::{self, drop_redundant_keywords, literal};
+use crate::branches::{ANY, Branch, Members, STEPS_MAX, Shape, Text, branches, is_raw, members};
+use crate::normalize::normalize;
+use crate::regex::{lexeme, repeats};
+use crate::schema::{self, literal};
 
 /// Equal rules are kept once, so this is more than a grammar may have.
 const WRITTEN_BYTES_MAX: usize = 4 << 20;
@@ -29,7 +31,7 @@ pub enum Notation {
 /// Defines `arguments_0` for the first schema, and so on.
 pub fn argument_rules(notation: Notation, schemas: Vec<Map<String, Value>>) -> Result<Vec<String>, &'static str> {
     let cleaned = |mut schema| {
-        drop_redundant_keywords(&mut schema);
+        normalize(&mut schema);
         Value::Object(schema)
     };
     let roots: Vec<_> = schemas.into_iter().map(cleaned).collect();
@@ -97,19 +99,20 @@ impl<'a> Writer<'a> {
         }
         let mut choices = Vec::new();
         for branch in branches {
-            let (min, max) = match branch.shape {
-                Shape::Text { min, max } => (min, max),
+            let text = match branch.shape {
+                Shape::Text(text) => text,
                 Shape::Values(_) => {
                     let texts = branch.values().flat_map(xml_spellings);
                     let texts = texts.filter(|text| !text.contains("</parameter>") && !text.contains("\n</function>"));
                     choices.extend(texts.map(|text| literal(&(text + XML_END))));
                     continue;
                 }
-                _ => (0, None),
+                _ => Text::default(),
             };
-            // The line break is no part of the text, so it must not count towards the least length.
-            let end = if min == 0 { r"/\n?<\/parameter>/".into() } else { literal(XML_END) };
-            let text = text_without(r"<\/parameter>|\n<\/function>", min, max);
+            // The line break is no part of the text, so it must not count towards the least length or a pattern.
+            let may_be_cut = text.min == 0 && text.pattern.is_none();
+            let end = if may_be_cut { r"/\n?<\/parameter>/".into() } else { literal(XML_END) };
+            let text = text_without(r"<\/parameter>|\n<\/function>", text);
             choices.push(self.rule("[lazy]", format!("{text} {end}"))?);
         }
         self.any_of(choices)
@@ -129,12 +132,12 @@ impl<'a> Writer<'a> {
         for branch in self.branches(schema)? {
             match branch.shape {
                 Shape::Any => choices.extend([
-                    self.gemma_text(0, None)?,
+                    self.gemma_text(Text::default())?,
                     self.gemma_array(&ANY)?,
                     self.gemma_object(&ANY)?,
                     self.json(&json!({"type": ["number", "boolean", "null"]}), None)?,
                 ]),
-                Shape::Text { min, max } => choices.push(self.gemma_text(min, max)?),
+                Shape::Text(text) => choices.push(self.gemma_text(text)?),
                 Shape::Values(_) => choices.extend(branch.values().map(|value| match value.as_str() {
                     Some(text) if !text.contains(GEMMA_QUOTE) => literal(&[GEMMA_QUOTE, text, GEMMA_QUOTE].concat()),
                     _ => literal(&value.to_string()),
@@ -147,9 +150,9 @@ impl<'a> Writer<'a> {
         self.any_of(choices)
     }
 
-    fn gemma_text(&mut self, min: u64, max: Option<u64>) -> Written {
+    fn gemma_text(&mut self, text: Text<'_>) -> Written {
         let quote = literal(GEMMA_QUOTE);
-        self.rule("[lazy]", format!("{quote} {} {quote}", text_without(r"<\|\x22\|>", min, max)))
+        self.rule("[lazy]", format!("{quote} {} {quote}", text_without(r"<\|\x22\|>", text)))
     }
 
     fn gemma_array(&mut self, schema: &'a Value) -> Written {
@@ -230,14 +233,7 @@ fn xml_spellings(value: &Value) -> Vec<String> {
     }
 }
 
-fn text_without(ends: &str, min: u64, max: Option<u64>) -> String {
-    format!("(/(?s:.{})/ & ~/(?s:.*)({ends})(?s:.*)/)", repeats(min, max))
-}
-
-fn repeats(min: u64, max: Option<u64>) -> String {
-    match max {
-        Some(max) => format!("{{{min},{max}}}"),
-        None if min == 0 => "*".into(),
-        None => format!("{{{min},}}"),
-    }
+fn text_without(ends: &str, Text { min, max, pattern }: Text<'_>) -> String {
+    let matching = pattern.map(|pattern| format!(" & {}", lexeme(pattern))).unwrap_or_default();
+    format!("(/(?s:.{})/ & ~/(?s:.*)({ends})(?s:.*)/{matching})", repeats(min, max))
 }

@@ -5,6 +5,8 @@ use std::slice;
 
 use serde_json::Value;
 
+use crate::normalize::WHOLE_PATTERN;
+
 /// The schema that allows everything.
 pub static ANY: Value = Value::Bool(true);
 static NULL: Value = Value::Null;
@@ -15,11 +17,11 @@ pub const STEPS_MAX: usize = 500_000;
 const UNION_STEPS_MAX: usize = 256;
 /// Any keyword but these and `type` is an annotation.
 #[rustfmt::skip]
-const CONSTRAINTS: [&str; 35] = [
+const CONSTRAINTS: [&str; 34] = [
     "$ref", "$dynamicRef", "enum", "const", "anyOf", "allOf", "oneOf", "not", "if",
     "properties", "required", "additionalProperties", "patternProperties", "propertyNames", "minProperties",
     "maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties",
-    "items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains",
+    "items", "prefixItems", "minItems", "maxItems", "contains",
     "pattern", "format", "minLength", "maxLength",
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
 ];
@@ -34,11 +36,19 @@ pub struct Branch<'a> {
 #[derive(Clone, Copy)]
 pub enum Shape<'a> {
     Any,
-    Text { min: u64, max: Option<u64> },
+    Text(Text<'a>),
     Values(&'a [Value]),
     Array,
     Object,
     Other,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Text<'a> {
+    pub min: u64,
+    pub max: Option<u64>,
+    /// For the whole of it.
+    pub pattern: Option<&'a str>,
 }
 
 pub struct Members<'a> {
@@ -95,9 +105,11 @@ fn shape<'a>(schema: &'a Value, kind: Option<&str>) -> Shape<'a> {
         (None, ..) if only(&[]) => Shape::Any,
         (Some("null"), ..) if only(&["minLength", "maxLength"]) => Shape::Values(slice::from_ref(&NULL)),
         (Some("boolean"), ..) if only(&[]) => Shape::Values(&BOOLEANS),
-        (Some("string"), ..) if only(&["minLength", "maxLength"]) => {
-            Shape::Text { min: schema["minLength"].as_u64().unwrap_or(0), max: schema["maxLength"].as_u64() }
-        }
+        (Some("string"), ..) if only(&["minLength", "maxLength"]) => Shape::Text(Text {
+            min: schema["minLength"].as_u64().unwrap_or(0),
+            max: schema["maxLength"].as_u64(),
+            pattern: schema[WHOLE_PATTERN].as_str(),
+        }),
         (Some("array"), ..)
             if only(&["items", "minItems", "maxItems"]) && schema.get("items").is_none_or(Value::is_object) =>
         {
@@ -116,10 +128,10 @@ fn has_only(schema: &Value, keywords: &[&str]) -> bool {
 pub fn is_raw(branches: &[Branch<'_>]) -> bool {
     let values = || branches.iter().flat_map(|branch| branch.values());
     let has_strings =
-        values().any(Value::is_string) || branches.iter().any(|branch| matches!(branch.shape, Shape::Text { .. }));
+        values().any(Value::is_string) || branches.iter().any(|branch| matches!(branch.shape, Shape::Text(_)));
     let is_ambiguous = has_strings && values().any(|value| value.is_number() || value.is_array() || value.is_object());
     !is_ambiguous
-        && branches.iter().all(|branch| matches!(branch.shape, Shape::Any | Shape::Text { .. } | Shape::Values(_)))
+        && branches.iter().all(|branch| matches!(branch.shape, Shape::Any | Shape::Text(_) | Shape::Values(_)))
 }
 
 pub fn members<'a>(object: &'a Value, steps_left: &mut usize) -> Members<'a> {

@@ -7,8 +7,11 @@ mod arguments;
 mod branches;
 mod calls;
 mod json_syntax;
+mod normalize;
 mod parameter_types;
+mod regex;
 mod schema;
+mod text_grammar;
 
 use std::sync::{Arc, LazyLock};
 
@@ -17,8 +20,11 @@ pub use calls::{CallSyntax, CallTracker, CallVocabulary, Layout, ReasoningMode};
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory};
+pub use normalize::{WHOLE_PATTERN, normalize};
 pub use parameter_types::{ParameterTypes, Types};
+pub use regex::lexeme;
 pub use schema::{json, literal};
+pub use text_grammar::TextGrammar;
 
 use self::calls::CallMatcher;
 
@@ -184,6 +190,14 @@ fn cause(error: &str) -> String {
 }
 
 #[cfg(test)]
+fn matches(grammar: &str, text: &str) -> bool {
+    // The end token stands in the place of the zero byte.
+    let mut matcher = TokenTrie::new((0..=u8::MAX).map(|byte| vec![byte]).collect(), &[0]).matcher(grammar);
+    text.bytes().for_each(|byte| matcher.follow(byte.into()));
+    has(&matcher.masks(&[])[0], 0)
+}
+
+#[cfg(test)]
 mod tests {
     use serde_json::{Value, json};
 
@@ -229,7 +243,7 @@ mod tests {
 
     #[test]
     fn a_schema_cannot_ask_to_be_read_leniently() {
-        let schema = json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}});
-        assert!(check(&of_schema(schema)).unwrap_err().contains("uniqueItems"));
+        let schema = json!({"type": "array", "contains": {}, "x-guidance": {"lenient": true}});
+        assert!(check(&of_schema(schema)).unwrap_err().contains("contains"));
     }
 }

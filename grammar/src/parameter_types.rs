@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::branches::{STEPS_MAX, Shape, branches, is_raw, kind_of, members};
-use crate::schema::drop_redundant_keywords;
+use crate::normalize::normalize;
 
 /// The types of one tool's parameters.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ impl ParameterTypes {
     pub fn of_each(schemas: impl Iterator<Item = Map<String, Value>>) -> Vec<Self> {
         let mut steps_left = STEPS_MAX;
         let of_one = |mut schema| {
-            drop_redundant_keywords(&mut schema);
+            normalize(&mut schema);
             let (root, mut this) = (Value::Object(schema), Self::default());
             for branch in branches(&root, &root, &mut steps_left) {
                 if steps_left == 0 {

@@ -1,14 +1,14 @@
 use num_integer::Integer;
 use serde_json::{Map, Value, json};
 
-/// Keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
-const NESTING: [&str; 6] = ["items", "prefixItems", "additionalProperties", "anyOf", "allOf", "oneOf"];
-const NAMING: [&str; 4] = ["properties", "patternProperties", "$defs", "definitions"];
+use crate::normalize::{expand_whole_patterns, normalize};
+
 const REMAINDERS_MAX: u64 = 100_000;
 
 /// A rule's right side that matches the JSON of this schema.
 pub fn json(mut schema: Map<String, Value>) -> String {
-    drop_redundant_keywords(&mut schema);
+    normalize(&mut schema);
+    expand_whole_patterns(&mut schema);
     // Bounded, or a model could fill its reply with blanks. It also replaces any options that would loosen the schema.
     schema.insert("x-guidance".into(), json!({"whitespace_pattern": r"[\x20\x0A\x09]{1,40}"}));
     format!("%json {}", Value::Object(schema))
@@ -17,25 +17,6 @@ pub fn json(mut schema: Map<String, Value>) -> String {
 /// A part of a rule that matches exactly this text. It is the text as a JSON string.
 pub fn literal(text: &str) -> String {
     Value::from(text).to_string()
-}
-
-/// Zod and Pydantic write these. They exclude nothing, but llguidance would refuse them.
-pub fn drop_redundant_keywords(schema: &mut Map<String, Value>) {
-    schema.retain(|keyword, value| match keyword.as_str() {
-        "propertyNames" => *value != json!({"type": "string"}),
-        "uniqueItems" => *value != false,
-        "format" => !["path", "password", "binary"].iter().any(|format| value == format),
-        _ => true,
-    });
-    for (keyword, value) in schema {
-        let inner: Vec<_> = match value {
-            Value::Object(named) if NAMING.contains(&keyword.as_str()) => named.values_mut().collect(),
-            _ if !NESTING.contains(&keyword.as_str()) => continue,
-            Value::Array(list) => list.iter_mut().collect(),
-            single => vec![single],
-        };
-        inner.into_iter().filter_map(Value::as_object_mut).for_each(drop_redundant_keywords);
-    }
 }
 
 /// llguidance visits each remainder of a `multipleOf`, and none of its own limits counts that work.

@@ -159,7 +159,7 @@ fn a_template_that_shows_one_system_message_or_none_loses_no_tools() {
     let last = "{{ (messages|selectattr('role', 'eq', 'system')|list|last).content }}";
     let messages = ["system", "system", "user", "developer"].into_iter().zip(["one", "two", "hi", "three"]);
     let messages: Vec<_> = messages.map(|(role, content)| json!({"role": role, "content": content})).collect();
-    for (start, end) in [(last, "\n\none\ntwo\nthree(hi)"), ("", "\n\nhi)")] {
+    for (start, end) in [(last, "\n\none\ntwo(hi\nthree)"), ("", "\n\nhi\nthree)")] {
         let folder = Folder::tiny_llama();
         folder.write("chat_template.jinja", [start, others].concat());
         let body = json!({"messages": messages, "tools": [{"function": {"name": "get_time"}}]});

@@ -96,7 +96,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
         json!({"$ref": "#/$defs/0", "$defs": Map::from_iter(levels.chain([("40".into(), json!({"type": "object"}))]))});
     for (schema, cause) in [
         (json!({"type": "strnig"}), "strnig"),
-        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"type": "array", "contains": {}}), "contains"),
         (json!({"type": "string", "pattern": "("}), "regex"),
         (json!({"type": "string", "format": "colour"}), "colour"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),

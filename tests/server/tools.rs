@@ -437,7 +437,8 @@ fn bad_tools_and_what_needs_storage_are_named() {
         (json!({"input": null}), "input"),
         (json!({"input": [{"type": "item_reference"}]}), "input[0].type"),
         (json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}), "input[0].content[0].type"),
-        (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (json!({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}), "tool_choice.type"),
+        (json!({"tools": [{"type": "web_search"}], "tool_choice": "required"}), "tool_choice"),
         (json!({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}), "text.format"),
     ] {
         assert_refused(&server.client, &with(&json!({"instructions": "a", "input": "b"}), changes), param);

@@ -10,9 +10,20 @@ pub struct Chat {
     pub messages: Vec<Value>,
     pub tools: Vec<Value>,
     pub variables: Map<String, Value>,
-    pub add_generation_prompt: bool,
+    pub ending: Ending,
     /// How much the model is to reason, in OpenAI's words.
     pub effort: Option<String>,
+}
+
+/// How the prompt ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// With the start of the assistant's turn.
+    NewTurn,
+    /// With the end of the last message's turn.
+    Closed,
+    /// With the last message's text, which the reply continues.
+    Open,
 }
 
 /// A chat as its template writes it, with the messages' own special tokens escaped.
@@ -20,6 +31,7 @@ pub struct RenderedChat {
     pub text: String,
     pub calls: CallFormat,
     pub reasoning: Reasoning,
+    pub ending: Ending,
 }
 
 /// Whether a reply begins with reasoning.

@@ -15,6 +15,8 @@ pub const MARK: &str = "\u{FDD0}";
 const BREAK: &str = "\u{FDD0}0";
 /// Stands for a [`MARK`] that the user wrote.
 const QUOTED_MARK: &str = "\u{FDD0}1";
+/// Shows where a text ends in a template's output. No escaped text has it.
+pub const END_MARK: &str = "\u{FDD0}2";
 
 /// Escapes what `finder` matches in every string and key of `value`.
 pub fn escape_json(finder: &AhoCorasick, value: &mut Value) {

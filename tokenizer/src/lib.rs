@@ -6,6 +6,7 @@
 mod chat;
 mod escape;
 mod history;
+mod infill;
 mod jinja;
 mod sampling;
 mod sources;
@@ -16,8 +17,10 @@ mod tests;
 mod token_bytes;
 mod tokenizer;
 mod tools;
+mod turns;
 
-pub use chat::{Chat, Reasoning, ReasoningFormat, RenderedChat};
+pub use chat::{Chat, Ending, Reasoning, ReasoningFormat, RenderedChat};
+pub use infill::InfillTokens;
 pub use sampling::SamplingDefaults;
 pub use sources::{TokenizerSources, added_token};
 pub use tokenizer::Tokenizer;

@@ -16,7 +16,7 @@ fn chat(message: Value) -> Chat {
         messages: vec![message],
         tools: Vec::new(),
         variables: Map::new(),
-        add_generation_prompt: true,
+        ending: Ending::NewTurn,
         effort: None,
     }
 }
@@ -184,10 +184,53 @@ fn the_end_of_the_prompt_and_the_effort_decide_on_reasoning() {
     }
 }
 
+/// Each message is its role's first letter and its number, as in `u1`.
+fn conversation(roles: &str) -> Vec<Value> {
+    let message = |(index, letter): (usize, char)| {
+        let role = ["system", "user", "assistant", "tool"].into_iter().find(|role| role.starts_with(letter));
+        json!({"role": role, "content": format!("{letter}{index}")})
+    };
+    roles.chars().enumerate().map(message).collect()
+}
+
 #[test]
-fn system_messages_are_joined_for_a_template_that_refuses_a_second() {
-    let template = "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' and not loop.first }}{{ m.content }};{% endfor %}";
-    let messages = ["system", "user", "system"].map(|role| json!({"role": role, "content": role})).into();
-    let rendered = byte_tokenizer(Some(template)).render_chat(Chat { messages, ..chat(Value::Null) });
-    assert_eq!(rendered.unwrap().text, "system\nsystem;user;");
+fn an_agents_prompt_only_grows_and_loses_no_message_whatever_the_template_does_with_system_messages() {
+    let each = |condition: &str, before: &str| {
+        format!("{{% for m in messages if {condition} %}}{before}{{{{ m.content }}}};{{% endfor %}}")
+    };
+    let others = each("m.role != 'system'", "");
+    let refusing = |condition: &str| each("true", &format!("{{{{ raise_exception('no') if {condition} }}}}"));
+    let last_turn = "{{ messages[0].content ~ ' ' if loop.last and m.role == 'user' and messages[0].role == 'system' }}";
+    let folded = "s0\ns1;u2;u3\ns4;a5;t6\ns7;a8;s9\nu10;";
+    for (template, expected) in [
+        (each("true", ""), "s0;s1;u2;u3;s4;a5;t6;s7;a8;s9;u10;"),
+        (each("m.role == 'system'", "") + &others, "s0;s1;u2;u3\ns4;a5;t6\ns7;a8;s9\nu10;"),
+        ("{{ messages[0].content }};".to_owned() + &others, folded),
+        (refusing("m.role == 'system' and not loop.first"), folded),
+        (refusing("not loop.first and m.role in ['system', loop.previtem.role]"), &folded.replace("u2;", "u2\n")),
+        (each("m.role != 'system'", last_turn), &folded.replace("s1;", "s1\n\n")),
+    ] {
+        let tokenizer = byte_tokenizer(Some(&format!("{{# tools <tool_call> #}}{template}")));
+        let render = |roles| {
+            let chat = Chat { messages: conversation(roles), tools: vec![json!({})], ..chat(Value::Null) };
+            tokenizer.render_chat(chat).unwrap().text
+        };
+        assert_eq!(render("ssuusatsasu"), expected, "{template}");
+        assert!(["ssuus", "ssuusats"].into_iter().all(|earlier| expected.starts_with(&render(earlier))), "{template}");
+    }
+}
+
+#[test]
+fn a_last_message_can_be_left_open() {
+    let template = "{# </think> #}{% for m in messages %}<{{ m.content | trim }}>{% endfor %}{{ '!' if add_generation_prompt }}";
+    let open = |template, content: &str| {
+        let messages = vec![json!({"role": "user", "content": "a"}), json!({"role": "assistant", "content": content})];
+        let chat = Chat { messages, ending: Ending::Open, ..chat(Value::Null) };
+        byte_tokenizer(Some(template)).render_chat(chat).map(|chat| (chat.text, chat.reasoning))
+    };
+    for (content, reasoning) in [("a ", Reasoning::Never), ("<think>a", Reasoning::Begun), ("<think></think>", Reasoning::Never)] {
+        assert_eq!(open(template, content).unwrap(), (format!("<a><{content}"), reasoning));
+    }
+    assert!(open(template, "\u{FDD0}2 more").unwrap().0.ends_with("2 more"));
+    assert!(open("{{ messages[0].content }}", "b").unwrap_err().to_string().contains("continued"));
 }

@@ -3,6 +3,7 @@ use tokenizers::{Encoding, Model, OffsetType, PreTokenizer, Token};
 
 use crate::chat::{Chat, RenderedChat};
 use crate::escape;
+use crate::infill::InfillTokens;
 use crate::sampling::SamplingDefaults;
 use crate::sources::TokenizerSources;
 use crate::special_tokens::SpecialTokens;
@@ -99,6 +100,11 @@ impl Tokenizer {
         Ok(tokens[if is_doubled { before.len() } else { 0 }..].to_vec())
     }
 
+    /// `None` if the model was not made to fill in the middle of a text.
+    pub fn infill_tokens(&self) -> Option<InfillTokens> {
+        InfillTokens::find(&self.frame[0], |text| self.inner.token_to_id(text))
+    }
+
     /// Whether these begin and end as all texts from [`Self::encode_prompt`] do.
     pub fn has_start_and_end_tokens(&self, tokens: &[i64]) -> bool {
         let [before, after] =
@@ -110,9 +116,10 @@ impl Tokenizer {
         let template = self.tool_template.as_ref().filter(|_| !chat.tools.is_empty()).or(self.template.as_ref());
         let template = template.context("this model has no chat template; use /v1/completions")?;
         self.special.escape_special(&mut chat);
+        let ending = chat.ending;
         let (text, reasoning) =
             template.render(chat).map_err(|error| anyhow!("the model's chat template refused: {error}"))?;
-        Ok(RenderedChat { text, calls: template.calls.unwrap_or(CallFormat::Tagged), reasoning })
+        Ok(RenderedChat { text, calls: template.calls.unwrap_or(CallFormat::Tagged), reasoning, ending })
     }
 
     pub fn encode_chat(&self, chat: &RenderedChat) -> Result<Vec<u32>> {

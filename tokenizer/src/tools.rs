@@ -75,16 +75,6 @@ impl CallFormat {
     }
 }
 
-/// For a template that shows only one. It comes first.
-pub fn join_system_messages(messages: Vec<Value>) -> Vec<Value> {
-    let (systems, others): (Vec<_>, Vec<_>) = messages.into_iter().partition(|message| message["role"] == "system");
-    let joined = systems.into_iter().reduce(|mut first, further| {
-        append(&mut first, further["content"].as_str().unwrap_or_default());
-        first
-    });
-    joined.into_iter().chain(others).collect()
-}
-
 /// For a template that knows no tools: calls and their results become text, in the tagged format.
 pub fn calls_to_text(messages: Vec<Value>) -> Vec<Value> {
     let (mut plain, mut follows_result) = (Vec::<Value>::new(), false);

@@ -52,6 +52,14 @@ impl<'a> Fields<'a> {
         Ok(values.into_iter().enumerate().map(move |(index, value)| Self::nested(&format!("{param}[{index}]"), value)))
     }
 
+    /// A string, or a list of parts whose texts are joined with newlines.
+    pub fn text(&self, name: &str, of_part: impl Fn(&Self) -> Result<String, ApiError>) -> Result<String, ApiError> {
+        if !self.starts_with(name, '[') {
+            return self.require(name);
+        }
+        Ok(self.objects(name, usize::MAX)?.map(|part| of_part(&part?)).collect::<Result<Vec<_>, _>>()?.join("\n"))
+    }
+
     /// Refuses a field that is too large to parse whole, which can take seventy times its size.
     pub fn limit_size(&self, name: &str, size_max: ByteSize) -> Result<(), ApiError> {
         match self.raw(name) {

@@ -3,7 +3,7 @@
 
 use bytesize::ByteSize;
 use serde_json::{Map, Value, json};
-use standfast_grammar::{Notation, argument_rules, json, literal};
+use standfast_grammar::{Notation, argument_rules, json, literal, normalize};
 use standfast_tokenizer::{CallFormat, Reasoning, ReasoningFormat};
 
 use super::tools::{Tool, Tools};
@@ -19,16 +19,22 @@ const TEXT: &str = "/(?s:.*)/";
 const HARMONY_MESSAGE: &str = r"/( ?<\|constrain\|>json| json)?<\|message\|>/";
 const MISTRAL_ID: &str = "/[a-zA-Z0-9]{9}/";
 
-/// The schema that a reply must match if it is not a tool call.
-pub struct AnswerSchema {
+/// What a reply must match if it is not a tool call.
+pub struct Answer {
     /// The field that it comes from.
     pub param: &'static str,
-    pub schema: Map<String, Value>,
+    pub form: AnswerForm,
+}
+
+pub enum AnswerForm {
+    Json(Map<String, Value>),
+    /// The right side of a rule.
+    Rule(String),
 }
 
 #[derive(Default)]
 pub struct Constraints {
-    pub answer: Option<AnswerSchema>,
+    pub answer: Option<Answer>,
     pub tools: Tools,
 }
 
@@ -66,12 +72,12 @@ impl Constraints {
         let mut rules = vec![format!("start: {space} {reasoning_rule} ({body})"), format!("TEXT: {TEXT}")];
         rules.push(format!("thoughts[lazy]: TEXT {close}"));
         rules.extend(is_harmony.then(|| format!(r#"final: "<|channel|>final" {HARMONY_MESSAGE}"#)));
-        let answer = answer.map(
-            |AnswerSchema { schema, .. }| {
-                if format == Some(CallFormat::Bare) { or_bare_call(schema, &tools) } else { schema }
-            },
-        );
-        rules.extend(answer.map(|schema| format!("answer: {}", json(schema))));
+        let answer = answer.map(|answer| match answer.form {
+            AnswerForm::Json(schema) if format == Some(CallFormat::Bare) => json(or_bare_call(schema, &tools)),
+            AnswerForm::Json(schema) => json(schema),
+            AnswerForm::Rule(rule) => rule,
+        });
+        rules.extend(answer.map(|answer| format!("answer: {answer}")));
         if let Some(format) = format {
             let refused = |cause| ApiError::invalid("tools", format!("cannot be enforced: {cause}"));
             rules.extend(call_rules(format, &tools).map_err(refused)?);
@@ -132,6 +138,7 @@ fn call_rules(format: CallFormat, tools: &Tools) -> Result<Vec<String>, &'static
 fn or_bare_call(answer: Map<String, Value>, tools: &Tools) -> Map<String, Value> {
     // With an id of its own, a schema's references keep their meaning inside another.
     let embedded = |index: usize, mut schema: Map<String, Value>| {
+        normalize(&mut schema);
         schema.insert("$id".into(), format!("part-{index}.json").into());
         Value::Object(schema)
     };
@@ -204,7 +211,7 @@ mod tests {
             grammar_param: Some("tools".into()),
             drops_first_space: false,
         };
-        let answer = answer.map(|schema| AnswerSchema { param: "text", schema: schema.as_object().unwrap().clone() });
+        let answer = answer.map(|schema| Answer { param: "text", form: AnswerForm::Json(schema.as_object().unwrap().clone()) });
         let (_, grammar) = Constraints { answer, tools }.grammar(&syntax)?.unwrap();
         Ok((syntax, grammar))
     }
@@ -231,6 +238,7 @@ mod tests {
             "d": {"type": "array", "items": {"type": "string"}, "minItems": 1, "maxItems": 3},
             "e e": {"$ref": "#/$defs/node"},
             "f": {"type": "string", "pattern": "^[0-9]{2}$"},
+            "ff": {"type": "string", standfast_grammar::WHOLE_PATTERN: "(?:[<a\"]+\n){1,2}"},
             "g": {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "integer", "minimum": 50, "maximum": 60}]},
             "h": {"type": "object", "additionalProperties": {"type": "boolean"}},
         });
@@ -310,10 +318,10 @@ mod tests {
 
     #[test]
     fn what_cannot_be_enforced_is_refused_in_every_notation() {
-        let unknown = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
+        let unknown = json!({"properties": {"a": {"type": "array", "contains": {}}}});
         for format in FORMATS {
             let (_, grammar) = constrain(format, &unknown, None).unwrap();
-            assert!(standfast_grammar::check(&grammar).unwrap_err().contains("uniqueItems"));
+            assert!(standfast_grammar::check(&grammar).unwrap_err().contains("contains"));
         }
         assert!(constrain(CallFormat::Xml, &json!({"minProperties": 1}), None).is_err());
     }

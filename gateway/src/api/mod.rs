@@ -3,6 +3,7 @@
 //! `routes` is the table of paths, and `handler` takes a request from its key to its admission. Each dialect, such as
 //! `openai`, has its own parsers, writers, errors and key header. The files beside them are what dialects share.
 
+mod anthropic;
 pub mod body;
 mod chat;
 mod chunked_json;
@@ -10,6 +11,7 @@ mod dialect;
 mod fields;
 mod grammar;
 mod handler;
+mod ids;
 pub mod node;
 mod openai;
 pub mod origin;

@@ -16,6 +16,8 @@ const FOREIGN_TOKENS: &str = "these token ids are not from this model's tokenize
 /// floor are always allowed.
 const TEXT_BYTES_PER_TOKEN: usize = 12;
 const TEXT_BYTES_FLOOR: usize = 3 << 19;
+/// Callers also count the tokens of texts that do not fit, so a count may reach this or the context, whichever is larger.
+pub const COUNTED_TOKENS_MAX: usize = 1 << 18;
 
 pub enum Prompt {
     Text(String),
@@ -110,6 +112,15 @@ pub fn check_text_size(text: &str, param: &'static str, model: &ModelInstance) -
         .count_if_over_limit(text, context)
         .map(error)
         .map_or_else(|| check_text_bytes(text, param, context), Err)
+}
+
+/// Refuses a text that is too large even to have its tokens counted.
+pub fn check_countable(text: &str, param: &'static str, model: &ModelInstance) -> Result<(), ApiError> {
+    let limit = COUNTED_TOKENS_MAX.max(model.context());
+    match model.tokenizer.count_if_over_limit(text, limit) {
+        Some(_) => Err(ApiError::invalid(param, format!("has more than {limit} tokens"))),
+        None => check_text_bytes(text, param, model.context()),
+    }
 }
 
 /// Encoding takes about a hundred times a text's size in memory, even if it is all spaces and gives few tokens.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::body::{self, REQUEST_ID};
 use super::chunked_json::{self, Position};
-use super::{ApiState, Exchange, node, openai};
+use super::{ApiState, Exchange, anthropic, node, openai};
 use crate::engine::{AdmittedRequest, Engine, RequestInfo};
 use crate::tenants::Pacer;
 use crate::transport::{Response, ResumeState};
@@ -26,6 +26,7 @@ pub struct PendingReply {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ReplyFormat {
     OpenAi(openai::Format),
+    Anthropic,
     /// Raw tokens, for a front.
     Node,
 }
@@ -76,6 +77,10 @@ impl PendingReply {
             ReplyFormat::OpenAi(format) => {
                 let pacer = attach_tenant(state, &context);
                 openai::respond(format, context, pacer).await.map_err(|error| openai::DIALECT.error_response(error))
+            }
+            ReplyFormat::Anthropic => {
+                let pacer = attach_tenant(state, &context);
+                anthropic::respond(context, pacer).await.map_err(|error| anthropic::DIALECT.error_response(error))
             }
             ReplyFormat::Node => Ok(node::respond(context)),
         };

@@ -4,13 +4,14 @@ use hyper::HeaderMap;
 use standfast_store::KeyDigest;
 
 use super::dialect::{Dialect, Route};
-use super::openai;
+use super::{anthropic, openai};
 
 /// For paths that belong to no dialect.
 pub const DEFAULT_DIALECT: &Dialect = &openai::DIALECT;
 
 pub fn find(path: &str) -> Option<(&'static Dialect, Route)> {
     let openai = |route| Some((&openai::DIALECT, route));
+    let anthropic = |route| Some((&anthropic::DIALECT, route));
     match path {
         "/v1/chat/completions" => openai(Route::Generate(openai::completions::chat::parse)),
         "/v1/completions" => openai(Route::Generate(openai::completions::text::parse)),
@@ -20,6 +21,8 @@ pub fn find(path: &str) -> Option<(&'static Dialect, Route)> {
         _ if path.starts_with(openai::models::PATH_PREFIX) => openai(Route::Get(openai::models::show)),
         "/tokenize" => openai(Route::Tokenizer(openai::tokenize::tokenize)),
         "/detokenize" => openai(Route::Tokenizer(openai::tokenize::detokenize)),
+        "/v1/messages" => anthropic(Route::Generate(anthropic::parser::parse)),
+        "/v1/messages/count_tokens" => anthropic(Route::Tokenizer(anthropic::parser::count_tokens)),
         _ => None,
     }
 }

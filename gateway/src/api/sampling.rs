@@ -103,15 +103,15 @@ enum StopField {
     Several(Vec<String>),
 }
 
-pub fn stops(fields: &Fields<'_>) -> Result<Vec<String>, ApiError> {
-    let stops = match fields.get("stop")? {
+pub fn stops(fields: &Fields<'_>, name: &str) -> Result<Vec<String>, ApiError> {
+    let stops = match fields.get(name)? {
         None => Vec::new(),
         Some(StopField::One(stop)) => vec![stop],
         Some(StopField::Several(stops)) => stops,
     };
     if stops.len() > STOPS_MAX || stops.iter().any(|stop| stop.len() > STOP_BYTES_MAX) {
         return Err(
-            fields.invalid("stop", format!("may have up to {STOPS_MAX} strings of {STOP_BYTES_MAX} bytes each"))
+            fields.invalid(name, format!("may have up to {STOPS_MAX} strings of {STOP_BYTES_MAX} bytes each"))
         );
     }
     Ok(stops)

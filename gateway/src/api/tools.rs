@@ -1,10 +1,15 @@
 //! The tools that a request offers the model, whichever dialect it came in.
 
 use serde_json::{Map, Value, json};
-use standfast_grammar::ParameterTypes;
+use standfast_grammar::{ParameterTypes, WHOLE_PATTERN};
 use standfast_tokenizer::CallFormat;
 
+use super::fields::Fields;
 use crate::engine::ToolCallOptions;
+use crate::error::ApiError;
+
+pub const TOOLS_MAX: usize = 512;
+const NAME_BYTES_MAX: usize = 128;
 
 #[derive(Default)]
 pub struct Tools {
@@ -14,6 +19,7 @@ pub struct Tools {
 }
 
 pub struct Tool {
+    /// As the model writes it.
     pub name: String,
     pub description: Option<String>,
     pub parameters: Option<Map<String, Value>>,
@@ -21,7 +27,62 @@ pub struct Tool {
     pub is_allowed: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    None,
+    Auto,
+    Required,
+}
+
+impl Tool {
+    /// `schema` is the dialect's name for the field with the parameters.
+    pub fn parse(fields: &Fields<'_>, schema: &str) -> Result<Self, ApiError> {
+        let (name, parameters): (_, Option<Map<_, _>>) = (fields.require("name")?, fields.get(schema)?);
+        if parameters.as_ref().and_then(|schema| schema.get("type")).is_some_and(|kind| kind != "object") {
+            return Err(fields.invalid(schema, "must be the schema of an object"));
+        }
+        let (description, is_strict) = (fields.get("description")?, fields.flag("strict")?);
+        Ok(Self { name, description, parameters, is_strict, is_allowed: true })
+    }
+}
+
 impl Tools {
+    /// `fields` are those that it came from.
+    pub fn add(&mut self, tool: Tool, fields: &Fields<'_>) -> Result<(), ApiError> {
+        let is_plain = tool.name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.:/".contains(&byte));
+        if !is_plain || !(1..=NAME_BYTES_MAX).contains(&tool.name.len()) {
+            let problem = format!("must be 1 to {NAME_BYTES_MAX} ASCII letters, digits or any of _-.:/");
+            return Err(fields.invalid("name", problem));
+        } else if self.all.iter().any(|other| other.name == tool.name) {
+            return Err(fields.invalid("name", "is that of an earlier tool"));
+        } else if self.all.len() == TOOLS_MAX {
+            return Err(ApiError::invalid("tools", format!("may have at most {TOOLS_MAX} tools in all")));
+        }
+        self.all.push(tool);
+        Ok(())
+    }
+
+    /// Allows only the tools with these names, each of which comes with the fields that it is from.
+    pub fn restrict(&mut self, names: &[(String, Fields<'_>)]) -> Result<(), ApiError> {
+        self.all.iter_mut().for_each(|tool| tool.is_allowed = false);
+        for (name, fields) in names {
+            let tool = self.all.iter_mut().find(|tool| tool.name == *name);
+            let unknown = || fields.invalid("name", "is not that of any of the `tools` that this server can offer");
+            tool.ok_or_else(unknown)?.is_allowed = true;
+        }
+        Ok(())
+    }
+
+    pub fn set_mode(&mut self, mode: Mode) -> Result<(), ApiError> {
+        self.all.iter_mut().for_each(|tool| tool.is_allowed &= mode != Mode::None);
+        self.is_required = mode == Mode::Required;
+        if self.is_required && self.allowed().next().is_none() {
+            return Err(ApiError::invalid("tool_choice", "requires a call, but there is no tool that this server can offer"));
+        }
+        Ok(())
+    }
+
     pub fn allowed(&self) -> impl Iterator<Item = &Tool> {
         self.all.iter().filter(|tool| tool.is_allowed)
     }
@@ -45,7 +106,10 @@ impl Tools {
     /// The tools for the chat template. Those that may not be called are left out, or the model would try to call them.
     pub fn for_template(&self) -> Vec<Value> {
         let describe = |Tool { name, description, parameters, .. }: &Tool| {
-            let parameters = parameters.clone().map_or(json!({"type": "object", "properties": {}}), Value::Object);
+            let mut parameters = parameters.clone().map_or(json!({"type": "object", "properties": {}}), Value::Object);
+            // It is made from a grammar that the description shows.
+            let properties = parameters.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
+            properties.filter_map(|(_, schema)| schema.as_object_mut()).for_each(|schema| _ = schema.shift_remove(WHOLE_PATTERN));
             let description = description.as_deref().unwrap_or_default();
             json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
         };

@@ -29,6 +29,8 @@ pub struct ParsedRequest {
     /// Each fits the context. For an embedding model, these are the inputs.
     pub prompts: Vec<Vec<u32>>,
     pub max_tokens: Option<(&'static str, usize)>,
+    /// In place of `max_tokens`, a bound that may exceed the context, and that the limits do not count in advance.
+    pub max_tokens_cap: Option<usize>,
     pub grammar: Option<(&'static str, String)>,
     /// What each choice's journal entry starts from. Only its sampling parameters and stop conditions are set.
     pub base: Request,
@@ -115,7 +117,7 @@ impl PreparedRequest {
         base: Request,
         choices_max: usize,
     ) -> Result<Self, ApiError> {
-        let ParsedRequest { prompt_param, prompts, max_tokens: asked, grammar, mut options, .. } = parsed;
+        let ParsedRequest { prompt_param, prompts, max_tokens: asked, max_tokens_cap, grammar, mut options, .. } = parsed;
         options.only_echoes = matches!(asked, Some((_, 0)));
         let (grammar_param, grammar) = grammar.unzip();
         options.syntax.grammar_param = grammar_param.map(String::from);
@@ -133,7 +135,7 @@ impl PreparedRequest {
         let (mut choices, mut estimate) = (Vec::new(), TokenEstimate { tokens: 0, certain_tokens: 0 });
         for prompt in prompts.into_iter().map(Arc::<[u32]>::from) {
             let (asked, room) = (asked.map(|(_, tokens)| tokens), room(prompt.len(), asked, model.context())?);
-            let default = model.tokenizer.sampling.max_new_tokens.map_or(room, |tokens| tokens.min(room));
+            let default = max_tokens_cap.or(model.tokenizer.sampling.max_new_tokens).map_or(room, |tokens| tokens.min(room));
             let (reserved, max_tokens) =
                 (asked.unwrap_or(default.min(ESTIMATED_REPLY_TOKENS)), asked.unwrap_or(default).max(1));
             estimate.tokens += (prompt.len() + options.n * reserved) as u64;

@@ -59,7 +59,7 @@ fn chats() -> Vec<Chat> {
             let variables =
                 thinks.map(|thinks: bool| ("enable_thinking".to_owned(), Value::from(thinks))).into_iter().collect();
             let messages = messages[range.clone()].to_vec();
-            chats.push(Chat { messages, tools: tools.to_vec(), variables, add_generation_prompt: true, effort: None });
+            chats.push(Chat { messages, tools: tools.to_vec(), variables, ending: Ending::NewTurn, effort: None });
         }
     }
     chats

@@ -5,13 +5,14 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use minijinja::{Error, Value, context};
-use serde_json::json;
+use minijinja::{Error, ErrorKind, Value, context};
 
-use crate::chat::{Chat, Reasoning, ReasoningFormat};
+use crate::chat::{Chat, Ending, Reasoning, ReasoningFormat};
+use crate::escape::END_MARK;
 use crate::history;
 use crate::jinja::{Limits, Program};
 use crate::tools::{self, CallFormat};
+use crate::turns::{self, Quirks};
 
 /// A template's steps, for any chat and for each value in it. Real ones need a small fraction of this.
 const STEPS: u64 = 100_000;
@@ -38,15 +39,7 @@ pub struct ChatTemplate {
     /// Those of [`THINKING_SWITCHES`] that it reads.
     switches: Vec<&'static str>,
     /// Found by trying, when it first matters.
-    systems: OnceLock<SystemMessages>,
-}
-
-/// How many of them a template shows.
-#[derive(Clone, Copy, PartialEq)]
-enum SystemMessages {
-    None,
-    One,
-    All,
+    quirks: OnceLock<Quirks>,
 }
 
 impl ChatTemplate {
@@ -63,7 +56,7 @@ impl ChatTemplate {
         let reasons = reasoning != ReasoningFormat::Think || source.contains("</think>") || source.contains("<think>");
         let program = Program::compile(&source, named_tokens)?;
         let switches = THINKING_SWITCHES.into_iter().filter(|name| program.reads(name)).collect();
-        Ok(Self { source, program, calls, reasons, switches, systems: OnceLock::new() })
+        Ok(Self { source, program, calls, reasons, switches, quirks: OnceLock::new() })
     }
 
     pub fn render(&self, mut chat: Chat) -> Result<(String, Reasoning), Error> {
@@ -71,13 +64,16 @@ impl ChatTemplate {
         if let Some(switch) = switch {
             self.switches.iter().for_each(|&name| _ = chat.variables.entry(name).or_insert(switch.into()));
         }
-        let skips_thinking = switch == Some(false) && chat.add_generation_prompt;
+        let begins_reply = chat.ending == Ending::NewTurn;
+        let skips_thinking = switch == Some(false) && begins_reply;
         let format = self.calls.map(ReasoningFormat::of).unwrap_or_default();
         let effort = if skips_thinking { Some("none") } else { chat.effort.as_deref() };
         if let Some(level) = effort.and_then(harmony_level).filter(|_| format == ReasoningFormat::Harmony) {
             chat.variables.entry("reasoning_effort").or_insert(level.into());
         }
-        let begins_reply = chat.add_generation_prompt;
+        if chat.ending == Ending::Open {
+            return self.render_open(chat, format);
+        }
         let mut text = self.run(&self.adapt(chat))?;
         // After a message with both text and calls, Gemma 4's template closes the model's turn and opens no other.
         if format == ReasoningFormat::Gemma && begins_reply && text.ends_with("<turn|>\n") {
@@ -105,45 +101,45 @@ impl ChatTemplate {
         })
     }
 
-    fn adapt(&self, mut chat: Chat) -> Chat {
-        let systems = || *self.systems.get_or_init(|| self.try_system_messages());
-        let is_system = |message: &serde_json::Value| message["role"] == "system";
-        if chat.messages.iter().skip(1).any(is_system) && systems() == SystemMessages::One {
-            chat.messages = tools::join_system_messages(chat.messages);
-        }
-        if let Some(format) = self.calls {
-            return Chat { messages: history::adapt(format, &self.source, chat.messages, &chat.tools), ..chat };
-        }
-        let mut messages = tools::calls_to_text(chat.messages);
-        if !chat.tools.is_empty() {
-            // In the first message that is shown, whatever its role, because some templates refuse a system message.
-            let first = messages.iter_mut().find(|message| !is_system(message) || systems() != SystemMessages::None);
-            first.into_iter().for_each(|message| tools::describe_in(message, &chat.tools));
-        }
-        Chat { messages, tools: Vec::new(), ..chat }
-    }
-
-    /// A template that raises an error over any system message loses none in silence, and so counts as showing all.
-    fn try_system_messages(&self) -> SystemMessages {
-        let shown = |roles: &[&str]| {
-            let content = |index: usize| format!("Trial message {index}.");
-            let messages =
-                roles.iter().enumerate().map(|(index, role)| json!({"role": role, "content": content(index)}));
-            let (messages, variables) = (messages.collect(), Default::default());
-            let text = self
-                .run(&Chat { messages, tools: Vec::new(), variables, add_generation_prompt: true, effort: None })
-                .ok()?;
-            Some((0..roles.len()).all(|index| roles[index] != "system" || text.contains(&content(index))))
+    /// Renders a chat up to the end of its last message's text.
+    fn render_open(&self, chat: Chat, format: ReasoningFormat) -> Result<(String, Reasoning), Error> {
+        let mut chat = self.adapt(chat);
+        let hidden = || Error::new(ErrorKind::InvalidOperation, "it does not show the message that is to be continued");
+        let Some(serde_json::Value::String(content)) = chat.messages.last_mut().map(|last| &mut last["content"]) else {
+            return Err(hidden());
         };
-        let several: [&[_]; 2] = [&["system", "system", "user"], &["system", "user", "assistant", "system", "user"]];
-        match shown(&["system", "user"]) {
-            Some(false) => SystemMessages::None,
-            Some(true) if several.into_iter().any(|roles| shown(roles) != Some(true)) => SystemMessages::One,
-            _ => SystemMessages::All,
-        }
+        let [opened, closed] = format.markers().map(|marker| content.rfind(marker));
+        *content += END_MARK;
+        let mut text = self.run(&chat)?;
+        text.truncate(text.find(END_MARK).ok_or_else(hidden)?);
+        Ok((text, if self.reasons && opened > closed { Reasoning::Begun } else { Reasoning::Never }))
     }
 
-    fn run(&self, Chat { messages, tools, variables, add_generation_prompt, .. }: &Chat) -> Result<String, Error> {
+    fn adapt(&self, mut chat: Chat) -> Chat {
+        let is_plain = chat.tools.is_empty() && turns::are_plain(&chat.messages);
+        let quirks = if is_plain { Quirks::default() } else { *self.quirks.get_or_init(|| self.try_quirks()) };
+        let messages = turns::place_system_messages(chat.messages, quirks, !chat.tools.is_empty());
+        let messages = match self.calls {
+            Some(format) => history::adapt(format, &self.source, messages, &chat.tools),
+            None => {
+                let (mut messages, tools) = (tools::calls_to_text(messages), std::mem::take(&mut chat.tools));
+                // In the first message that is shown, whatever its role, because some templates refuse a system message.
+                let first = messages.iter_mut().find(|message| message["role"] != "system" || !quirks.drops_system);
+                first.into_iter().filter(|_| !tools.is_empty()).for_each(|message| tools::describe_in(message, &tools));
+                messages
+            }
+        };
+        Chat { messages: turns::join_user_messages(messages, quirks), ..chat }
+    }
+
+    fn try_quirks(&self) -> Quirks {
+        Quirks::by_trial(|messages| {
+            let (tools, variables) = Default::default();
+            self.run(&Chat { messages, tools, variables, ending: Ending::NewTurn, effort: None }).ok()
+        })
+    }
+
+    fn run(&self, Chat { messages, tools, variables, ending, .. }: &Chat) -> Result<String, Error> {
         let (values, bytes) = measure(messages.iter().chain(tools).chain(variables.values()));
         let (tools, variables) = (Some(tools).filter(|tools| !tools.is_empty()), Value::from_serialize(variables));
         let time_for_size = Duration::from_nanos(TIME_NS_PER_VALUE * values as u64 + TIME_NS_PER_BYTE * bytes as u64);
@@ -152,6 +148,7 @@ impl ChatTemplate {
             bytes: OUTPUT_BYTES + OUTPUT_GROWTH * bytes + OUTPUT_BYTES_PER_VALUE * values,
             processor_time: TIME_MAX.min(TIME + time_for_size),
         };
+        let add_generation_prompt = *ending == Ending::NewTurn;
         self.program.run(context! { messages, add_generation_prompt, tools, ..variables }, limits)
     }
 }

@@ -14,7 +14,6 @@ mod tools;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use self::completions::CompletionFormat;
 use self::error::error_body;
@@ -55,9 +54,4 @@ pub async fn respond(format: Format, context: ReplyContext, pacer: Arc<Pacer>) -
         Format::Responses(echoed) => responses::respond(echoed, context, pacer).await,
         Format::Embeddings { base64 } => embeddings::writer::respond(base64, context, pacer).await,
     }
-}
-
-/// The id of a tool call or an item within a reply. Every gateway makes the same one.
-fn part_id(kind: &str, request_id: &str, position: [usize; 2]) -> String {
-    format!("{kind}_{}", hex::encode(&Sha256::digest(format!("{request_id} {position:?}"))[..12]))
 }

@@ -20,7 +20,7 @@ pub fn parse(
     options.stream = fields.flag("stream")?;
     let include_usage = fields.object("stream_options")?.map_or(Ok(false), |stream| stream.flag("include_usage"))?;
     options.return_token_ids = fields.flag("return_token_ids")?;
-    options.stops = sampling::stops(fields)?.into();
+    options.stops = sampling::stops(fields, "stop")?.into();
     fields.unsupported("best_of", &[&options.n.to_string()])?;
     request.max_tokens = max_tokens(fields, !options.echoes.is_empty())?;
     request.base = sampling::parse(fields, model)?;
@@ -45,11 +45,6 @@ fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
         "allowed_token_ids",
         "prompt_logprobs",
         "truncate_prompt_tokens",
-        "structured_outputs",
-        "guided_json",
-        "guided_regex",
-        "guided_choice",
-        "guided_grammar",
     ];
     refused.into_iter().try_for_each(|name| fields.unsupported(name, &[]))
 }

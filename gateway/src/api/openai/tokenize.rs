@@ -3,27 +3,20 @@
 use serde_json::{Value, json};
 
 use super::completions::chat;
+use super::messages::chat_options;
 use crate::api::fields::Fields;
 use crate::api::prompts;
 use crate::engine::ModelInstance;
 use crate::error::ApiError;
 
-/// The limit is this or the context, whichever is larger, since callers also count the tokens of texts that do not fit.
-const TOKENS_MAX: usize = 1 << 18;
-
 pub fn tokenize(fields: &Fields<'_>, model: &ModelInstance) -> Result<Value, ApiError> {
-    let limit = TOKENS_MAX.max(model.context());
-    let check = |text: &str, param| match model.tokenizer.count_if_over_limit(text, limit) {
-        Some(_) => Err(fields.invalid(param, format!("has more than {limit} tokens"))),
-        None => prompts::check_text_bytes(text, param, model.context()),
-    };
     let tokens = if fields.raw("messages").is_some() {
-        let chat = chat::messages(fields)?.render(fields, model)?;
-        check(&chat.text, "messages")?;
+        let chat = chat::messages(fields)?.render(chat_options(fields)?, model)?;
+        prompts::check_countable(&chat.text, "messages", model)?;
         model.tokenizer.encode_chat(&chat).map_err(|error| fields.invalid("messages", error))?
     } else {
         let (text, adds) = (fields.require::<String>("prompt")?, fields.get("add_special_tokens")?.unwrap_or(true));
-        check(&text, "prompt")?;
+        prompts::check_countable(&text, "prompt", model)?;
         model.tokenizer.encode_prompt(&text, adds).map_err(|error| fields.invalid("prompt", error))?
     };
     let symbols = || tokens.iter().map(|&token| model.tokenizer.id_to_token(token)).collect::<Vec<_>>();
@@ -32,7 +25,7 @@ pub fn tokenize(fields: &Fields<'_>, model: &ModelInstance) -> Result<Value, Api
 }
 
 pub fn detokenize(fields: &Fields<'_>, model: &ModelInstance) -> Result<Value, ApiError> {
-    let (tokens, limit) = (fields.require::<Vec<i64>>("tokens")?, TOKENS_MAX.max(model.context()));
+    let (tokens, limit) = (fields.require::<Vec<i64>>("tokens")?, prompts::COUNTED_TOKENS_MAX.max(model.context()));
     let tokens = match tokens.len() {
         0 => Vec::new(),
         len if len > limit => return Err(fields.invalid("tokens", format!("may have at most {limit} entries"))),

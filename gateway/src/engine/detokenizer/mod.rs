@@ -48,6 +48,8 @@ pub struct TokenOutput {
     pub deltas: Vec<Delta>,
     pub logprobs: Option<TokenLogprobs>,
     pub finish: Option<FinishReason>,
+    /// The one that has ended the choice.
+    pub stop_string: Option<String>,
     /// The length of the token's text, and of the text that is held back because it may be the start of a stop string.
     pub text_bytes: usize,
     pub held_bytes: usize,
@@ -147,6 +149,7 @@ impl Detokenizer {
             deltas,
             logprobs,
             finish,
+            stop_string: self.stops.ended_by().map(String::from),
             text_bytes,
             held_bytes,
         })

@@ -23,6 +23,8 @@ pub struct StopFilter {
     /// For each stop string, how many of its first bytes the text ends in.
     matched: Vec<u16>,
     held: String,
+    /// The index of the stop string that has ended the text.
+    ended_by: Option<usize>,
 }
 
 impl Stops {
@@ -66,7 +68,7 @@ impl Stop {
 
 impl StopFilter {
     pub fn new(stops: Stops) -> Self {
-        Self { matched: vec![0; stops.0.len()], stops, held: String::new() }
+        Self { matched: vec![0; stops.0.len()], stops, held: String::new(), ended_by: None }
     }
 
     pub fn is_clear(&self) -> bool {
@@ -77,16 +79,20 @@ impl StopFilter {
         self.held.len()
     }
 
+    pub fn ended_by(&self) -> Option<&str> {
+        self.ended_by.map(|index| self.stops.0[index].text.as_str())
+    }
+
     /// Returns the text that is now safe to send, and whether a stop string has ended the reply. With `last`, it
     /// releases all that it holds, and no match spans this text and the next.
     pub fn push(&mut self, text: &str, last: bool) -> (String, bool) {
         let (before, mut found) = (self.held.len(), None::<usize>);
         self.held.push_str(text);
-        for (stop, matched) in self.stops.0.iter().zip(&mut self.matched) {
+        for (index, (stop, matched)) in self.stops.0.iter().zip(&mut self.matched).enumerate() {
             for (end, byte) in (before + 1..).zip(text.bytes()) {
                 *matched = stop.advance(*matched, byte);
-                if usize::from(*matched) == stop.text.len() {
-                    found = found.into_iter().chain([end - stop.text.len()]).min();
+                if usize::from(*matched) == stop.text.len() && found.is_none_or(|start| end - stop.text.len() < start) {
+                    (found, self.ended_by) = (Some(end - stop.text.len()), Some(index));
                 }
             }
         }

@@ -4,8 +4,9 @@ use serde_json::json;
 use standfast_journal::TOP_LOGPROBS_MAX;
 
 use super::CompletionFormat;
+use crate::api::chat::{MESSAGES_MAX, Messages};
 use crate::api::fields::Fields;
-use crate::api::openai::messages::{MESSAGES_MAX, Messages, Role, content};
+use crate::api::openai::messages::{Role, chat_options, content};
 use crate::api::openai::{Endpoint, Format, params, response_format, tools};
 use crate::api::reply::ReplyFormat;
 use crate::engine::{ModelInstance, ParsedRequest};
@@ -22,14 +23,14 @@ pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<(ParsedReques
     ];
     harmless.into_iter().try_for_each(|(name, values)| fields.unsupported(name, values))?;
     let (n, top_logprobs) = (params::n(fields)?, logprobs(fields)?);
-    let mut request = messages(fields)?.into_request(fields, model, response_format::parse(fields)?)?;
+    let mut request = messages(fields)?.into_request(chat_options(fields)?, model, response_format::parse(fields)?)?;
     (request.id_prefix, request.options.n, request.options.top_logprobs) = ("chatcmpl-", n, top_logprobs);
     let include_usage = params::parse(fields, model, &mut request)?.include_usage;
     Ok((request, Format::Completion(CompletionFormat { endpoint: Endpoint::Chat, include_usage }).into()))
 }
 
 pub fn messages(fields: &Fields<'_>) -> Result<Messages, ApiError> {
-    let mut chat = Messages::new("messages", tools::parse(fields, Endpoint::Chat)?);
+    let mut chat = Messages::new("messages", tools::parse(fields)?);
     fields.objects("messages", MESSAGES_MAX)?.try_for_each(|message| add_message(&mut chat, &message?))?;
     Ok(chat)
 }
@@ -59,7 +60,9 @@ fn add_message(chat: &mut Messages, fields: &Fields<'_>) -> Result<(), ApiError>
     chat.messages.push(message);
     for call in fields.objects("tool_calls", usize::MAX)? {
         let call = call?;
-        chat.add_call(call.get("id")?, &call.require_object("function")?)?;
+        let function = call.require_object("function")?;
+        let (name, arguments): (String, String) = (function.require("name")?, function.require("arguments")?);
+        chat.add_call(call.get("id")?, &name, &arguments, function.param("arguments"))?;
     }
     Ok(())
 }

@@ -1,6 +1,9 @@
 //! `/v1/responses`.
 
+mod custom_input;
+mod input;
 pub mod parser;
+mod tools;
 mod writer;
 
 use std::sync::Arc;

@@ -7,10 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
+use super::input::add_item;
+use super::tools;
+use crate::api::chat::{MESSAGES_MAX, Messages};
 use crate::api::fields::Fields;
 use crate::api::grammar;
-use crate::api::openai::messages::{MESSAGES_MAX, Messages, Role, content};
-use crate::api::openai::{Endpoint, Format, params, response_format, tools};
+use crate::api::openai::messages::chat_options;
+use crate::api::openai::{Endpoint, Format, params, response_format};
 use crate::api::reply::ReplyFormat;
 use crate::engine::{ModelInstance, ParsedRequest};
 use crate::error::ApiError;
@@ -28,13 +31,14 @@ pub struct EchoedParams {
     temperature: f64,
     text: Box<RawValue>,
     tool_choice: Box<RawValue>,
-    tools: Box<RawValue>,
+    pub tools: Box<RawValue>,
     top_p: f64,
 }
 
 pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<(ParsedRequest, ReplyFormat), ApiError> {
     refuse_unsupported(fields)?;
-    let mut chat = Messages::new("input", tools::parse(fields, Endpoint::Responses)?);
+    let (tools, echoed_tools) = tools::parse(fields)?;
+    let mut chat = Messages::new("input", tools);
     let instructions = fields.get::<String>("instructions")?;
     chat.messages.extend(instructions.iter().map(|text| json!({"role": "system", "content": text})));
     if fields.starts_with("input", '[') {
@@ -44,8 +48,7 @@ pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<(ParsedReques
     }
     fields.limit_size("text", grammar::SCHEMAS_MAX)?;
     let format = fields.object("text")?.map(|text| text.object("format")).transpose()?.flatten();
-    let answer =
-        format.as_ref().map(|format| response_format::parse_format(format, Endpoint::Responses)).transpose()?.flatten();
+    let answer = response_format::parse_with(fields, format.as_ref(), Endpoint::Responses)?;
 
     fields.limit_size("metadata", METADATA_MAX)?;
     let raw = |value: Value| to_raw_value(&value).expect("a value is valid JSON");
@@ -57,10 +60,10 @@ pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<(ParsedReques
         temperature: fields.get("temperature")?.or(model.tokenizer.sampling.temperature).unwrap_or(1.0),
         text: raw(fields.get("text")?.filter(|_| format.is_some()).unwrap_or(json!({"format": {"type": "text"}}))),
         tool_choice: raw(fields.get("tool_choice")?.unwrap_or("auto".into())),
-        tools: raw(tools::describe(&chat.tools)),
+        tools: raw(echoed_tools),
         top_p: fields.get("top_p")?.or(model.tokenizer.sampling.top_p).unwrap_or(1.0),
     };
-    let mut request = ParsedRequest { id_prefix: "resp_", ..chat.into_request(fields, model, answer)? };
+    let mut request = ParsedRequest { id_prefix: "resp_", ..chat.into_request(chat_options(fields)?, model, answer)? };
     params::parse(fields, model, &mut request)?;
     // This endpoint's reply has no field for token ids.
     request.options.return_token_ids = false;
@@ -86,37 +89,4 @@ fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
         ("max_tool_calls", &[]),
     ];
     harmless.into_iter().try_for_each(|(name, values)| fields.unsupported(name, values))
-}
-
-fn add_item(chat: &mut Messages, item: &Fields<'_>) -> Result<(), ApiError> {
-    let messages = &mut chat.messages;
-    match item.get::<String>("type")?.as_deref().unwrap_or("message") {
-        "message" => match (item.require("role")?, content(item, "content")?) {
-            (Role::Assistant, text) => {
-                turn(messages, |turn| turn["content"] == "" && turn.get("tool_calls").is_none())["content"] =
-                    text.into()
-            }
-            (role, text) => messages.push(json!({"role": role, "content": text})),
-        },
-        "reasoning" if item.raw("content").is_none() => {}
-        "reasoning" => turn(messages, |_| false)["reasoning_content"] = content(item, "content")?.into(),
-        "function_call" => {
-            turn(messages, |_| true);
-            chat.add_call(item.get("call_id")?, item)?;
-        }
-        "function_call_output" => {
-            messages.push(json!({"role": "tool", "content": content(item, "output")?, "tool_call_id": item.require::<String>("call_id")?}));
-        }
-        _ => return Err(item.invalid("type", "must be message, reasoning, function_call or function_call_output")),
-    }
-    Ok(())
-}
-
-/// One turn of the assistant comes as several items. Returns the last message if it is the assistant's and `goes_on`
-/// accepts it, and otherwise a new one.
-fn turn(messages: &mut Vec<Value>, goes_on: fn(&Value) -> bool) -> &mut Value {
-    if !messages.last().is_some_and(|last| last["role"] == "assistant" && goes_on(last)) {
-        messages.push(json!({"role": "assistant", "content": ""}));
-    }
-    messages.last_mut().expect("there is one now")
 }

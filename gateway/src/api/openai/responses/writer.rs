@@ -1,13 +1,16 @@
 //! Writes the replies of `/v1/responses`: a list of items, and the events that build it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::custom_input::InputReader;
 use super::parser::EchoedParams;
+use super::tools::{self, Callee};
 use crate::api::body;
-use crate::api::openai::part_id;
+use crate::api::ids::part_id;
 use crate::api::sse::{EventWriter, Events};
 use crate::engine::{Delta, FinishReason, ModelInstance, RequestInfo, TokenOutput, Usage};
 use crate::error::ApiError;
@@ -20,6 +23,10 @@ pub struct ResponseWriter {
     /// The finished items, and the current one with its text so far.
     output: Vec<Value>,
     current: Option<(Kind, String)>,
+    /// Read from the echoed tools at the first call.
+    callees: Option<HashMap<String, Callee>>,
+    /// While the current item is a custom tool's call.
+    input: Option<InputReader>,
     events: usize,
     reasoning_tokens: usize,
     finish: Option<FinishReason>,
@@ -29,7 +36,7 @@ pub struct ResponseWriter {
 enum Kind {
     Reasoning,
     Message,
-    Call(String),
+    Call(Callee),
 }
 
 #[derive(Serialize)]
@@ -64,7 +71,7 @@ struct Whole<'a> {
 
 impl ResponseWriter {
     pub fn new(echoed: Arc<EchoedParams>, info: Arc<RequestInfo>, model: Arc<ModelInstance>) -> Self {
-        Self { echoed, info, model, output: Vec::new(), current: None, events: 0, reasoning_tokens: 0, finish: None }
+        Self { echoed, info, model, output: Vec::new(), current: None, callees: None, input: None, events: 0, reasoning_tokens: 0, finish: None }
     }
 
     /// The reply to a request that is not streamed.
@@ -74,11 +81,18 @@ impl ResponseWriter {
 
     fn add(&mut self, delta: Delta, events: &mut Events) {
         let (kind, text) = match delta {
-            Delta::Call(name) => return self.begin(Kind::Call(name), events),
+            Delta::Call(name) => {
+                let callee = self.callees.get_or_insert_with(|| tools::callees(&self.echoed.tools))[&name].clone();
+                self.input = callee.is_custom.then(InputReader::default);
+                return self.begin(Kind::Call(callee), events);
+            }
             Delta::Reasoning(text) => (Some(Kind::Reasoning), text),
             Delta::Content(text) => (Some(Kind::Message), text),
-            Delta::Arguments(text) => (None, text),
+            Delta::Arguments(text) => (None, self.input.as_mut().map(|input| input.read(&text)).unwrap_or(text)),
         };
+        if text.is_empty() {
+            return;
+        }
         if let Some(kind) = kind.filter(|kind| self.current.as_ref().is_none_or(|(current, _)| current != kind)) {
             self.begin(kind, events);
         }
@@ -98,8 +112,10 @@ impl ResponseWriter {
 
     fn end_item(&mut self, status: &str, events: &mut Events) {
         let Some((kind, text)) = self.current.take() else { return };
-        let fields = || {
-            if let Kind::Call(name) = &kind { json!({"name": name, "arguments": text}) } else { json!({"text": text}) }
+        let fields = || match &kind {
+            Kind::Call(Callee { is_custom: true, .. }) => json!({"input": text}),
+            Kind::Call(Callee { name, .. }) => json!({"name": name, "arguments": text}),
+            Kind::Reasoning | Kind::Message => json!({"text": text}),
         };
         self.emit_text(&kind, "done", fields, events);
         self.emit_part(&kind, "done", &text, events);
@@ -117,9 +133,14 @@ impl ResponseWriter {
             Kind::Message => {
                 json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": content})
             }
-            Kind::Call(name) => {
-                let (call_id, arguments) = (self.id("call"), text.unwrap_or_default());
-                json!({"type": "function_call", "id": id, "status": status, "call_id": call_id, "name": name, "arguments": arguments})
+            Kind::Call(Callee { namespace, name, is_custom }) => {
+                let (kind, field) = if *is_custom { ("custom_tool_call", "input") } else { ("function_call", "arguments") };
+                let (call_id, text) = (self.id("call"), text.unwrap_or_default());
+                let mut item = json!({"type": kind, "id": id, "status": status, "call_id": call_id, "name": name, field: text});
+                if let Some(namespace) = namespace {
+                    item["namespace"] = namespace.as_str().into();
+                }
+                item
             }
         }
     }
@@ -145,6 +166,7 @@ impl ResponseWriter {
         let subject = match kind {
             Kind::Reasoning => "reasoning_text",
             Kind::Message => "output_text",
+            Kind::Call(Callee { is_custom: true, .. }) => "custom_tool_call_input",
             Kind::Call(_) => "function_call_arguments",
         };
         if !matches!(kind, Kind::Call(_)) {
@@ -240,6 +262,7 @@ impl Kind {
         match self {
             Self::Reasoning => "rs",
             Self::Message => "msg",
+            Self::Call(Callee { is_custom: true, .. }) => "ctc",
             Self::Call(_) => "fc",
         }
     }
