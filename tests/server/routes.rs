@@ -169,6 +169,27 @@ fn a_template_that_shows_one_system_message_or_none_loses_no_tools() {
 }
 
 #[test]
+fn a_final_message_is_continued_as_its_prompt_would_be() {
+    let server = serve(TINY);
+    let messages = json!([{"role": "user", "content": "a"}, {"role": "assistant", "content": "Once "}]);
+    let body = json!({"messages": messages, "continue_final_message": true, "max_tokens": 9, "temperature": 0});
+    let prompt = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nOnce ";
+    assert_eq!(rendered(&server.client, &body), prompt);
+    assert_eq!(ask(&server.client, &body), ask(&server.client, &json!({"prompt": prompt, "max_tokens": 9, "temperature": 0})));
+    assert_refused(&server.client, &with(&body, json!({"add_generation_prompt": true})), "continue_final_message");
+}
+
+#[test]
+fn a_suffix_goes_between_the_infill_tokens_and_the_reply_ends_with_the_middle() {
+    let script = ["<|fim_prefix|>", "<|fim_suffix|>", "after", "<|fim_middle|>", "middle", "<|fim_pad|>", "beyond"];
+    let server = serve(Folder::reciting(&script));
+    let body = json!({"prompt": "beyond", "suffix": "after", "return_token_ids": true});
+    let choice = post(&server.client, &body)["choices"][0].take();
+    assert_eq!([&choice["prompt_token_ids"], &choice["text"]], [&json!([2, 8, 3, 4, 5]), &json!("middle")]);
+    assert_refused(&server.client, &with(&body, json!({"echo": true})), "suffix");
+}
+
+#[test]
 fn thinking_is_turned_off_by_any_of_its_fields_also_where_the_template_has_no_switch() {
     let off = [
         json!({"reasoning_effort": "none"}),

@@ -41,6 +41,44 @@ fn answers_match_their_schema_with_and_without_speculation() {
 }
 
 #[test]
+fn vllms_constraints_hold_under_their_new_and_old_names() {
+    let server = serve(TINY);
+    let schema = json!({"enum": [[1], [2]]});
+    let cases: [(_, _, &[_]); 7] = [
+        ("json", schema.clone(), &["[1]", "[2]"]),
+        ("json", schema.to_string().into(), &["[1]", "[2]"]),
+        ("regex", json!(r"a/[12]\n"), &["a/1\n", "a/2\n"]),
+        ("choice", json!(["yes \"é\"", "no\nstart: x"]), &["yes \"é\"", "no\nstart: x"]),
+        ("grammar", json!("start: \"a\" END\nEND: \"b\" | \"bc\""), &["ab", "abc"]),
+        ("grammar", json!("root ::= \"a\" [1-2]"), &["a1", "a2"]),
+        ("grammar", json!("root ::= \"(\" (root | \"x\") \")\""), &["(x)"]),
+    ];
+    // Against blanks, and against a second bracket.
+    let biases = json!({"seed": 1, "logit_bias": {"32": -100, "10": -100, "9": -100, "40": -100}});
+    for (name, value, texts) in cases {
+        for body in [
+            with(&chat("a"), json!({"structured_outputs": {name: value}})),
+            json!({"prompt": "a", format!("guided_{name}"): value}),
+        ] {
+            let answer = ask(&server.client, &with(&body, biases.clone()));
+            assert!(texts.contains(&&*answer.text) && answer.finish == "stop", "{body}: {answer:?}");
+        }
+    }
+    let body = json!({"instructions": "a", "input": "b", "structured_outputs": {"choice": ["only"]}});
+    assert_eq!(post(&server.client, &body)["output"][0]["content"][0]["text"], "only");
+    for (changes, param) in [
+        (json!({"guided_regex": "("}), "guided_regex"),
+        (json!({"guided_choice": []}), "guided_choice"),
+        (json!({"guided_json": "{"}), "guided_json"),
+        (json!({"guided_regex": "a", "response_format": {"type": "json_object"}}), "guided_regex"),
+        (json!({"structured_outputs": {"grammar": "start: %json {}"}}), "structured_outputs.grammar"),
+        (json!({"structured_outputs": {"structural_tag": "{}"}}), "structured_outputs.structural_tag"),
+    ] {
+        assert_refused(&server.client, &with(&chat("a"), changes), param);
+    }
+}
+
+#[test]
 fn an_answer_goes_on_inside_its_schema_after_any_kill() {
     let server = serve_slowly("");
     let body = asking(

@@ -10,14 +10,14 @@ use crate::routes::rendered;
 use crate::support::*;
 
 /// For each format, what its templates write around a call. The last one knows no tools.
-const MARKS: [&str; 5] = ["<tool_call>", "<|start_header_id|>parameters", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", ""];
-const XML: &str = "<tool_call><function=";
-const GEMMA: &str = "<|tool_call>";
-const HARMONY: &str = "<|start|><|channel|>";
+pub const MARKS: [&str; 5] = ["<tool_call>", "<|start_header_id|>parameters", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", ""];
+pub const XML: &str = "<tool_call><function=";
+pub const GEMMA: &str = "<|tool_call>";
+pub const HARMONY: &str = "<|start|><|channel|>";
 const GRANITE: &str = "<|start_of_role|><|tool_call|>";
 const PHI: &str = "<|tool|><|/tool|>";
 
-fn with_template(folder: Folder, mark: &str, ending: &str) -> Server {
+pub fn with_template(folder: Folder, mark: &str, ending: &str) -> Server {
     let calls =
         format!("{{% for c in m.tool_calls %}}{mark}({{{{ c.id }}}} {{{{ c.function | tojson }}}}){{% endfor %}}");
     let (tools, calls) = if mark.is_empty() { ("", "") } else { ("{{ tools | tojson if tools }}", &*calls) };

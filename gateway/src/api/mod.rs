@@ -5,8 +5,10 @@
 
 mod anthropic;
 pub mod body;
+mod call;
 mod chat;
 mod chunked_json;
+mod detached;
 mod dialect;
 mod fields;
 mod grammar;
@@ -15,6 +17,7 @@ mod ids;
 pub mod node;
 mod openai;
 pub mod origin;
+mod prepare;
 mod prompts;
 mod reply;
 mod routes;
@@ -86,6 +89,9 @@ impl ApiState {
         self.tenants.blocking_pool.run(tenant, exchange.task(), work_and_trim).await
     }
 }
+
+/// Goes on with the work that outlives connections. The active gateway calls it once, on its main thread.
+pub fn start_detached_work(_state: &Arc<ApiState>) {}
 
 /// `HEAD` counts as `GET`.
 pub fn require_method(request: &Request, method: &'static str) -> Result<(), ApiError> {
