@@ -123,8 +123,10 @@ struct Keys {
 impl Keys {
     fn of(schema: &Value) -> Option<Self> {
         let fields = schema.as_object()?.iter();
-        let mut constraints: Vec<_> =
-            fields.map(|(name, _)| name.as_str()).filter(|name| !["type", "title", "description"].contains(name)).collect();
+        let mut constraints: Vec<_> = fields
+            .map(|(name, _)| name.as_str())
+            .filter(|name| !["type", "title", "description"].contains(name))
+            .collect();
         constraints.sort_unstable();
         let pattern = match constraints[..] {
             ["enum"] => {
@@ -203,7 +205,8 @@ mod tests {
         allows(json!({"type": "string", "format": "uuid4"}), &[json!(V4)], &[json!(V4.replace("-4", "-7"))]);
         let prefix = json!({"type": "string", "format": "starts_with", "pattern": r"^a\.b.*"});
         allows(prefix, &[json!("a.b c")], &[json!("axb")]);
-        let both = json!({"type": "string", "format": "ends_with", "allOf": [{"pattern": "^a.*"}, {"pattern": ".*z$"}]});
+        let both =
+            json!({"type": "string", "format": "ends_with", "allOf": [{"pattern": "^a.*"}, {"pattern": ".*z$"}]});
         allows(both, &[json!("a-z")], &[json!("a"), json!("z")]);
     }
 

@@ -56,7 +56,11 @@ fn streamed(client: &Client, body: &Value, meanwhile: impl FnOnce()) -> Value {
         _ => ("function_call_arguments", "arguments"),
     };
     let of = |stage| events.iter().filter(move |event| event["type"] == format!("response.{subject}.{stage}"));
-    assert_eq!(of("delta").map(|event| event["delta"].as_str().unwrap()).collect::<String>(), call[field], "{response}");
+    assert_eq!(
+        of("delta").map(|event| event["delta"].as_str().unwrap()).collect::<String>(),
+        call[field],
+        "{response}"
+    );
     assert_eq!(of("done").next().unwrap()[field], call[field]);
     response
 }
@@ -78,20 +82,26 @@ fn claude_codes_prompt_is_a_cache_hit_from_turn_to_turn_and_only_for_its_tenant(
         });
         let send = |client: &Client| accumulate(drain(client.stream("/v1/messages?beta=true", &body).unwrap()));
         let reply = send(&ours);
-        let [fresh, cached] = ["input_tokens", "cache_read_input_tokens"].map(|name| reply["usage"][name].as_u64().unwrap());
+        let [fresh, cached] =
+            ["input_tokens", "cache_read_input_tokens"].map(|name| reply["usage"][name].as_u64().unwrap());
         assert!(reply["stop_reason"] == "tool_use" && cached * 10 >= earlier_tokens * 9, "{earlier_tokens}: {reply}");
         assert!(turn > 0 || send(&other)["usage"]["cache_read_input_tokens"] == 0);
         earlier_tokens = fresh + cached;
         let result = json!({"type": "tool_result", "tool_use_id": reply["content"][0]["id"], "content": "a file"});
-        messages.extend([json!({"role": "assistant", "content": reply["content"]}), json!({"role": "user", "content": [result]})]);
+        messages.extend([
+            json!({"role": "assistant", "content": reply["content"]}),
+            json!({"role": "user", "content": [result]}),
+        ]);
     }
 }
 
 #[test]
 fn codexs_calls_come_back_as_it_named_them_and_its_prompt_is_a_cache_hit_from_turn_to_turn() {
     let server = strict_server();
-    let said = |role, text: &str| json!({"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]});
-    let mut input = vec![said("developer", "You may read."), said("user", &"Context. ".repeat(30)), said("user", "Go.")];
+    let said =
+        |role, text: &str| json!({"type": "message", "role": role, "content": [{"type": "input_text", "text": text}]});
+    let mut input =
+        vec![said("developer", "You may read."), said("user", &"Context. ".repeat(30)), said("user", "Go.")];
     let mut earlier_tokens = 0;
     for (choice, kind) in [
         (json!({"type": "function", "name": "run", "namespace": "helpers"}), "function_call"),
@@ -104,9 +114,14 @@ fn codexs_calls_come_back_as_it_named_them_and_its_prompt_is_a_cache_hit_from_tu
                 "instructions": "Work well. ".repeat(20), "input": input, "tools": codex_tools(), "tool_choice": choice,
                 "store": false, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "a", "reasoning": {"summary": "auto"},
             });
-            let response = streamed(&server.client, &body, || (turn == 1 && kind == "custom_tool_call").then(|| replace(&server, Role::Gateway)).unwrap_or_default());
+            let response = streamed(&server.client, &body, || {
+                (turn == 1 && kind == "custom_tool_call").then(|| replace(&server, Role::Gateway)).unwrap_or_default()
+            });
             let (call, usage) = (&response["output"][0], &response["usage"]);
-            assert_eq!([&call["type"], &call["name"], &call["namespace"]], [&json!(kind), &choice["name"], &choice["namespace"]]);
+            assert_eq!(
+                [&call["type"], &call["name"], &call["namespace"]],
+                [&json!(kind), &choice["name"], &choice["namespace"]]
+            );
             let echoed: Vec<_> = response["tools"].as_array().unwrap().iter().map(|tool| &tool["type"]).collect();
             assert_eq!(echoed, ["function", "custom", "namespace"]);
             let cached = usage["input_tokens_details"]["cached_tokens"].as_u64().unwrap();
@@ -114,7 +129,12 @@ fn codexs_calls_come_back_as_it_named_them_and_its_prompt_is_a_cache_hit_from_tu
             earlier_tokens = usage["input_tokens"].as_u64().unwrap();
             let output = [json!({"type": "input_text", "text": "done"}), json!({"type": "input_image"})];
             let output = json!({"type": format!("{kind}_output"), "call_id": call["call_id"], "output": output});
-            input.extend([call.clone(), output, json!({"type": "web_search_call"}), said("developer", "You may write.")]);
+            input.extend([
+                call.clone(),
+                output,
+                json!({"type": "web_search_call"}),
+                said("developer", "You may write."),
+            ]);
         }
         input.truncate(3);
     }
@@ -148,13 +168,22 @@ fn a_model_chooses_among_namespaces_and_custom_tools_by_itself() {
     tools[1] = json!({"type": "custom", "name": "free"});
     let body = json!({"instructions": "a", "input": "b", "tools": tools});
     let output = post(&server.client, &body)["output"].take();
-    assert_eq!([&output[0]["namespace"], &output[0]["name"], &output[0]["arguments"]], ["helpers", "run", r#"{"any": 1}"#]);
+    assert_eq!(
+        [&output[0]["namespace"], &output[0]["name"], &output[0]["arguments"]],
+        ["helpers", "run", r#"{"any": 1}"#]
+    );
     assert_eq!([&output[1]["type"], &output[1]["name"], &output[1]["input"]], ["custom_tool_call", "free", "a\"b"]);
 
     for (tool, param) in [
         (json!({"type": "function", "name": "helpers.run"}), "tools[2].tools[0].name"),
-        (json!({"type": "custom", "name": "a", "format": {"type": "grammar", "syntax": "lark", "definition": "a"}}), "tools[1].format.definition"),
-        (json!({"type": "custom", "name": "a", "format": {"type": "grammar", "syntax": "regex", "definition": "("}}), "tools"),
+        (
+            json!({"type": "custom", "name": "a", "format": {"type": "grammar", "syntax": "lark", "definition": "a"}}),
+            "tools[1].format.definition",
+        ),
+        (
+            json!({"type": "custom", "name": "a", "format": {"type": "grammar", "syntax": "regex", "definition": "("}}),
+            "tools",
+        ),
     ] {
         tools[1] = tool;
         assert_refused(&server.client, &with(&body, json!({"tools": tools})), param);

@@ -24,7 +24,11 @@ fn weather_tool() -> Value {
 
 /// The events but for pings, which depend on the time.
 fn without_pings(events: Vec<String>) -> Vec<Value> {
-    events.iter().map(|event| serde_json::from_str::<Value>(event).unwrap()).filter(|event| event["type"] != "ping").collect()
+    events
+        .iter()
+        .map(|event| serde_json::from_str::<Value>(event).unwrap())
+        .filter(|event| event["type"] != "ping")
+        .collect()
 }
 
 /// Builds the message from its events, as a client does.
@@ -38,7 +42,8 @@ pub fn accumulate(events: Vec<String>) -> Value {
         match event["type"].as_str().unwrap() {
             "content_block_start" => assert!(open.replace(event["content_block"].clone()).is_none()),
             "content_block_stop" => {
-                let input = serde_json::from_str::<Value>(&std::mem::take(&mut arguments)).map(|input| json!({"input": input}));
+                let input =
+                    serde_json::from_str::<Value>(&std::mem::take(&mut arguments)).map(|input| json!({"input": input}));
                 content.push(with(&open.take().unwrap(), input.unwrap_or(json!({}))));
             }
             _ => match event["delta"]["type"].as_str().unwrap().strip_suffix("_delta").unwrap() {
@@ -59,13 +64,14 @@ pub fn accumulate(events: Vec<String>) -> Value {
 fn message(client: &Client, body: &Value) -> Value {
     let whole = client.post(MESSAGES, body).unwrap();
     assert_eq!(whole.status, 200, "{}", whole.text);
-    let [whole, streamed] = [whole.json, accumulate(drain(client.stream(MESSAGES, body).unwrap()))].map(|mut message| {
-        for block in message["content"].as_array_mut().unwrap() {
-            let block = block.as_object_mut().unwrap();
-            assert!(["id", "signature"].into_iter().filter_map(|name| block.shift_remove(name)).all(|id| id != ""));
-        }
-        json!([message["content"], message["stop_reason"], message["stop_sequence"]])
-    });
+    let [whole, streamed] =
+        [whole.json, accumulate(drain(client.stream(MESSAGES, body).unwrap()))].map(|mut message| {
+            for block in message["content"].as_array_mut().unwrap() {
+                let block = block.as_object_mut().unwrap();
+                assert!(["id", "signature"].into_iter().filter_map(|name| block.shift_remove(name)).all(|id| id != ""));
+            }
+            json!([message["content"], message["stop_reason"], message["stop_sequence"]])
+        });
     assert_eq!(whole, streamed);
     whole
 }
@@ -83,7 +89,8 @@ fn thinking_text_and_calls_are_blocks_and_each_ending_has_its_reason() {
     let script = ["<think>", "Hm.", "</think>", "Let", "▁me", "▁see.", call, "▁2}}"];
     let server = with_template(Folder::reciting(&script), MARKS[0], "{# <think> #}");
     let body = asking(json!({"tools": [weather_tool()], "thinking": {"type": "enabled", "budget_tokens": 1024}}));
-    let (thinking, text) = (json!({"type": "thinking", "thinking": "Hm."}), |text| json!({"type": "text", "text": text}));
+    let (thinking, text) =
+        (json!({"type": "thinking", "thinking": "Hm."}), |text| json!({"type": "text", "text": text}));
     let call = json!({"type": "tool_use", "name": "get", "input": {"days": 2}});
     for (changes, expected) in [
         (json!({}), json!([[thinking, text("Let me see."), call], "tool_use", null])),
@@ -99,7 +106,8 @@ fn thinking_text_and_calls_are_blocks_and_each_ending_has_its_reason() {
 fn the_model_is_shown_what_the_same_chat_would_show_it() {
     let server = with_template(Folder::tiny_llama(), MARKS[0], "{{ '<think></think>' if not enable_thinking }}");
     let text = |text| json!({"type": "text", "text": text, "cache_control": {"type": "ephemeral"}});
-    let (call, image) = (json!({"type": "tool_use", "id": "t1", "name": "get", "input": {"days": 1}}), json!({"type": "image"}));
+    let (call, image) =
+        (json!({"type": "tool_use", "id": "t1", "name": "get", "input": {"days": 1}}), json!({"type": "image"}));
     let result = json!({"type": "tool_result", "tool_use_id": "t1", "content": [text("sun"), image], "is_error": true});
     let mut turns = vec![
         json!({"role": "user", "content": [text("a"), {"type": "document", "source": {"type": "text", "data": "b"}}]}),
@@ -121,9 +129,11 @@ fn the_model_is_shown_what_the_same_chat_would_show_it() {
         [&mut turns, &mut chat].into_iter().for_each(|messages| messages.extend(prefill.clone()));
         let system = [text("x-anthropic-billing-header: cch=1;"), text("Be brief.")];
         let thinking = thinks.then(|| json!({"type": "adaptive"}));
-        let body = asking(json!({"system": system, "messages": turns, "tools": tools, "thinking": thinking, "max_tokens": 1}));
+        let body =
+            asking(json!({"system": system, "messages": turns, "tools": tools, "thinking": thinking, "max_tokens": 1}));
         let same = json!({"messages": chat, "tools": [{"function": function}], "enable_thinking": thinks, "continue_final_message": is_prefilled});
-        let count = server.client.post("/v1/messages/count_tokens?beta=true", &body).unwrap().json["input_tokens"].take();
+        let count =
+            server.client.post("/v1/messages/count_tokens?beta=true", &body).unwrap().json["input_tokens"].take();
         let usage = server.client.post(MESSAGES, &body).unwrap().json["usage"].take();
         assert_eq!(count, usage["input_tokens"].as_u64().unwrap() + usage["cache_read_input_tokens"].as_u64().unwrap());
         assert_eq!(rendered(&server.client, &same).ends_with("It is"), is_prefilled);
@@ -138,8 +148,12 @@ fn the_model_is_shown_what_the_same_chat_would_show_it() {
 fn a_tool_or_a_schema_can_be_forced() {
     let server = serve(TINY);
     let tools = json!([weather_tool(), {"name": "now", "input_schema": {"type": "object", "properties": {}}}]);
-    let choosing = |choice| message(&server.client, &asking(json!({"tools": tools, "tool_choice": choice, "max_tokens": 300})));
-    assert_eq!(choosing(json!({"type": "tool", "name": "now"})), json!([[{"type": "tool_use", "name": "now", "input": {}}], "tool_use", null]));
+    let choosing =
+        |choice| message(&server.client, &asking(json!({"tools": tools, "tool_choice": choice, "max_tokens": 300})));
+    assert_eq!(
+        choosing(json!({"type": "tool", "name": "now"})),
+        json!([[{"type": "tool_use", "name": "now", "input": {}}], "tool_use", null])
+    );
     let any = choosing(json!({"type": "any", "disable_parallel_tool_use": true}));
     assert!(any[0].as_array().unwrap().len() == 1 && any[1] == "tool_use", "{any}");
     assert_eq!(choosing(json!({"type": "none"})), message(&server.client, &asking(json!({"max_tokens": 300}))));
@@ -183,8 +197,11 @@ fn max_tokens_is_a_cap_and_keys_and_errors_have_anthropics_form() {
 #[test]
 fn a_stream_has_the_same_events_through_kills_and_is_billed_once() {
     let server = serve_slowly("");
-    let schema = json!({"properties": {"a": {"type": "string", "minLength": 900, "maxLength": 900}}, "required": ["a"]});
-    let body = asking(json!({"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "tool", "name": "f"}, "max_tokens": 9000}));
+    let schema =
+        json!({"properties": {"a": {"type": "string", "minLength": 900, "maxLength": 900}}, "required": ["a"]});
+    let body = asking(
+        json!({"tools": [{"name": "f", "input_schema": schema}], "tool_choice": {"type": "tool", "name": "f"}, "max_tokens": 9000}),
+    );
     let converse = |salt: &str, kills: &[Role]| {
         let mut events = server.client.stream(MESSAGES, &with(&body, json!({"cache_salt": salt}))).unwrap();
         let first: Vec<_> = events.by_ref().take(10).map(Result::unwrap).collect();
@@ -209,7 +226,9 @@ fn a_silent_stream_gets_pings_and_goes_on_after_one_at_the_next_gateway() {
     assert_eq!(status_line(&mut socket), "HTTP/1.1 200");
     let executor = server.pid(Role::Executor).unwrap();
     process::signal(executor, Signal::STOP).unwrap();
-    let mut names = BufReader::new(socket.by_ref()).lines().filter_map(|line| line.unwrap().strip_prefix("event: ").map(String::from));
+    let mut names = BufReader::new(socket.by_ref())
+        .lines()
+        .filter_map(|line| line.unwrap().strip_prefix("event: ").map(String::from));
     assert!(names.any(|name| name == "ping"));
     replace(&server, Role::Gateway);
     process::signal(executor, Signal::CONT).unwrap();

@@ -175,7 +175,10 @@ fn a_final_message_is_continued_as_its_prompt_would_be() {
     let body = json!({"messages": messages, "continue_final_message": true, "max_tokens": 9, "temperature": 0});
     let prompt = "<|im_start|>user\na<|im_end|>\n<|im_start|>assistant\nOnce ";
     assert_eq!(rendered(&server.client, &body), prompt);
-    assert_eq!(ask(&server.client, &body), ask(&server.client, &json!({"prompt": prompt, "max_tokens": 9, "temperature": 0})));
+    assert_eq!(
+        ask(&server.client, &body),
+        ask(&server.client, &json!({"prompt": prompt, "max_tokens": 9, "temperature": 0}))
+    );
     assert_refused(&server.client, &with(&body, json!({"add_generation_prompt": true})), "continue_final_message");
 }
 

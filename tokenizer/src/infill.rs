@@ -21,7 +21,8 @@ pub struct InfillTokens {
 
 impl InfillTokens {
     pub(crate) fn find(start: &[u32], id: impl Fn(&str) -> Option<u32>) -> Option<Self> {
-        let markers = MARKERS.into_iter().find_map(|[prefix, suffix, middle]| Some([id(prefix)?, id(suffix)?, id(middle)?]))?;
+        let markers =
+            MARKERS.into_iter().find_map(|[prefix, suffix, middle]| Some([id(prefix)?, id(suffix)?, id(middle)?]))?;
         Some(Self { start: start.into(), markers, ends: ENDS.into_iter().filter_map(id).collect() })
     }
 

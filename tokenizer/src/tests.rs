@@ -12,13 +12,7 @@ fn byte_tokenizer(template: Option<&str>) -> Tokenizer {
 }
 
 fn chat(message: Value) -> Chat {
-    Chat {
-        messages: vec![message],
-        tools: Vec::new(),
-        variables: Map::new(),
-        ending: Ending::NewTurn,
-        effort: None,
-    }
+    Chat { messages: vec![message], tools: Vec::new(), variables: Map::new(), ending: Ending::NewTurn, effort: None }
 }
 
 fn render(template: &str, message: Value) -> Result<String> {
@@ -200,7 +194,8 @@ fn an_agents_prompt_only_grows_and_loses_no_message_whatever_the_template_does_w
     };
     let others = each("m.role != 'system'", "");
     let refusing = |condition: &str| each("true", &format!("{{{{ raise_exception('no') if {condition} }}}}"));
-    let last_turn = "{{ messages[0].content ~ ' ' if loop.last and m.role == 'user' and messages[0].role == 'system' }}";
+    let last_turn =
+        "{{ messages[0].content ~ ' ' if loop.last and m.role == 'user' and messages[0].role == 'system' }}";
     let folded = "s0\ns1;u2;u3\ns4;a5;t6\ns7;a8;s9\nu10;";
     for (template, expected) in [
         (each("true", ""), "s0;s1;u2;u3;s4;a5;t6;s7;a8;s9;u10;"),
@@ -222,13 +217,16 @@ fn an_agents_prompt_only_grows_and_loses_no_message_whatever_the_template_does_w
 
 #[test]
 fn a_last_message_can_be_left_open() {
-    let template = "{# </think> #}{% for m in messages %}<{{ m.content | trim }}>{% endfor %}{{ '!' if add_generation_prompt }}";
+    let template =
+        "{# </think> #}{% for m in messages %}<{{ m.content | trim }}>{% endfor %}{{ '!' if add_generation_prompt }}";
     let open = |template, content: &str| {
         let messages = vec![json!({"role": "user", "content": "a"}), json!({"role": "assistant", "content": content})];
         let chat = Chat { messages, ending: Ending::Open, ..chat(Value::Null) };
         byte_tokenizer(Some(template)).render_chat(chat).map(|chat| (chat.text, chat.reasoning))
     };
-    for (content, reasoning) in [("a ", Reasoning::Never), ("<think>a", Reasoning::Begun), ("<think></think>", Reasoning::Never)] {
+    for (content, reasoning) in
+        [("a ", Reasoning::Never), ("<think>a", Reasoning::Begun), ("<think></think>", Reasoning::Never)]
+    {
         assert_eq!(open(template, content).unwrap(), (format!("<a><{content}"), reasoning));
     }
     assert!(open(template, "\u{FDD0}2 more").unwrap().0.ends_with("2 more"));

@@ -32,7 +32,8 @@ impl Quirks {
             let text = render(roles.iter().enumerate().map(message).collect())?;
             Some(Vec::from_iter((0..roles.len()).map(|index| text.find(&content(index)))))
         };
-        let keeps_order = |roles: &[&str]| places(roles).is_some_and(|places| places[0].is_some() && places.is_sorted());
+        let keeps_order =
+            |roles: &[&str]| places(roles).is_some_and(|places| places[0].is_some() && places.is_sorted());
         let shows_first = places(&["system", "user"]).map(|places| places[0].is_some());
         Self {
             drops_system: shows_first == Some(false),

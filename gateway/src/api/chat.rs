@@ -73,7 +73,8 @@ impl Messages {
 
     pub fn render(&mut self, options: ChatOptions, model: &ModelInstance) -> Result<RenderedChat, ApiError> {
         let ChatOptions { variables, effort, ending } = options;
-        let last = self.messages.last().ok_or_else(|| ApiError::invalid(self.param, "must have at least one message"))?;
+        let last =
+            self.messages.last().ok_or_else(|| ApiError::invalid(self.param, "must have at least one message"))?;
         if ending == Ending::Open && last.get("tool_calls").is_some() {
             return Err(ApiError::invalid(self.param, "ends with a tool call, which needs its result"));
         }

@@ -211,7 +211,8 @@ mod tests {
             grammar_param: Some("tools".into()),
             drops_first_space: false,
         };
-        let answer = answer.map(|schema| Answer { param: "text", form: AnswerForm::Json(schema.as_object().unwrap().clone()) });
+        let answer =
+            answer.map(|schema| Answer { param: "text", form: AnswerForm::Json(schema.as_object().unwrap().clone()) });
         let (_, grammar) = Constraints { answer, tools }.grammar(&syntax)?.unwrap();
         Ok((syntax, grammar))
     }

@@ -110,9 +110,7 @@ pub fn stops(fields: &Fields<'_>, name: &str) -> Result<Vec<String>, ApiError> {
         Some(StopField::Several(stops)) => stops,
     };
     if stops.len() > STOPS_MAX || stops.iter().any(|stop| stop.len() > STOP_BYTES_MAX) {
-        return Err(
-            fields.invalid(name, format!("may have up to {STOPS_MAX} strings of {STOP_BYTES_MAX} bytes each"))
-        );
+        return Err(fields.invalid(name, format!("may have up to {STOPS_MAX} strings of {STOP_BYTES_MAX} bytes each")));
     }
     Ok(stops)
 }

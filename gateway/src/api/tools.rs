@@ -78,7 +78,10 @@ impl Tools {
         self.all.iter_mut().for_each(|tool| tool.is_allowed &= mode != Mode::None);
         self.is_required = mode == Mode::Required;
         if self.is_required && self.allowed().next().is_none() {
-            return Err(ApiError::invalid("tool_choice", "requires a call, but there is no tool that this server can offer"));
+            return Err(ApiError::invalid(
+                "tool_choice",
+                "requires a call, but there is no tool that this server can offer",
+            ));
         }
         Ok(())
     }
@@ -109,7 +112,9 @@ impl Tools {
             let mut parameters = parameters.clone().map_or(json!({"type": "object", "properties": {}}), Value::Object);
             // It is made from a grammar that the description shows.
             let properties = parameters.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
-            properties.filter_map(|(_, schema)| schema.as_object_mut()).for_each(|schema| _ = schema.shift_remove(WHOLE_PATTERN));
+            properties
+                .filter_map(|(_, schema)| schema.as_object_mut())
+                .for_each(|schema| _ = schema.shift_remove(WHOLE_PATTERN));
             let description = description.as_deref().unwrap_or_default();
             json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
         };

@@ -125,7 +125,16 @@ impl PreparedRequest {
         base: Request,
         choices_max: usize,
     ) -> Result<Self, ApiError> {
-        let ParsedRequest { prompt_param, prompts, max_tokens: asked, max_tokens_cap, grammar, mut options, identity, .. } = parsed;
+        let ParsedRequest {
+            prompt_param,
+            prompts,
+            max_tokens: asked,
+            max_tokens_cap,
+            grammar,
+            mut options,
+            identity,
+            ..
+        } = parsed;
         options.only_echoes = matches!(asked, Some((_, 0)));
         let (grammar_param, grammar) = grammar.unzip();
         options.syntax.grammar_param = grammar_param.map(String::from);
@@ -143,7 +152,8 @@ impl PreparedRequest {
         let (mut choices, mut estimate) = (Vec::new(), TokenEstimate { tokens: 0, certain_tokens: 0 });
         for prompt in prompts.into_iter().map(Arc::<[u32]>::from) {
             let (asked, room) = (asked.map(|(_, tokens)| tokens), room(prompt.len(), asked, model.context())?);
-            let default = max_tokens_cap.or(model.tokenizer.sampling.max_new_tokens).map_or(room, |tokens| tokens.min(room));
+            let default =
+                max_tokens_cap.or(model.tokenizer.sampling.max_new_tokens).map_or(room, |tokens| tokens.min(room));
             let (reserved, max_tokens) =
                 (asked.unwrap_or(default.min(ESTIMATED_REPLY_TOKENS)), asked.unwrap_or(default).max(1));
             estimate.tokens += (prompt.len() + options.n * reserved) as u64;

@@ -54,7 +54,9 @@ pub fn add_all(chat: &mut Messages, fields: &Fields<'_>) -> Result<Ending, ApiEr
 
 fn add_block(chat: &mut Messages, role: Role, block: &Fields<'_>) -> Result<(), ApiError> {
     match (role, block.require::<String>("type")?.as_str()) {
-        (Role::Assistant, "thinking") => add_text(chat, role, "reasoning_content", &block.require::<String>("thinking")?),
+        (Role::Assistant, "thinking") => {
+            add_text(chat, role, "reasoning_content", &block.require::<String>("thinking")?)
+        }
         (Role::Assistant, "tool_use") => {
             if !block.starts_with("input", '{') {
                 return Err(block.invalid("input", "must be an object"));
@@ -64,7 +66,8 @@ fn add_block(chat: &mut Messages, role: Role, block: &Fields<'_>) -> Result<(), 
             chat.add_call(Some(block.require("id")?), &name, input.get(), block.param("input"))?;
         }
         // What Anthropic's own servers have left in a conversation.
-        (Role::Assistant, kind) if ["redacted_thinking", "server_tool_use"].contains(&kind) || kind.ends_with("_tool_result") => {}
+        (Role::Assistant, kind)
+            if ["redacted_thinking", "server_tool_use"].contains(&kind) || kind.ends_with("_tool_result") => {}
         (Role::User, "tool_result") => chat.add_result(&block.require::<String>("tool_use_id")?, &result(block)?),
         (_, kind) => add_text(chat, role, "content", &text(block, kind)?),
     }

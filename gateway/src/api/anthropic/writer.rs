@@ -108,7 +108,8 @@ impl MessageWriter {
             }
             (Kind::Text, text) => Block::Text { text },
             (Kind::ToolUse(name), arguments) => {
-                let input = serde_json::from_str(arguments).or_else(|_| serde_json::from_str("{}")).expect("that is JSON");
+                let input =
+                    serde_json::from_str(arguments).or_else(|_| serde_json::from_str("{}")).expect("that is JSON");
                 Block::ToolUse { id: part_id("toolu", &self.info.id, [0, index]), name, input }
             }
         }

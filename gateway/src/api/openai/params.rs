@@ -41,11 +41,7 @@ fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
         ("use_beam_search", "false"),
     ];
     harmless.into_iter().try_for_each(|(name, value)| fields.unsupported(name, &[value]))?;
-    let refused = [
-        "allowed_token_ids",
-        "prompt_logprobs",
-        "truncate_prompt_tokens",
-    ];
+    let refused = ["allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"];
     refused.into_iter().try_for_each(|name| fields.unsupported(name, &[]))
 }
 

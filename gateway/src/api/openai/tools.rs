@@ -25,7 +25,9 @@ pub fn choose(mut tools: Tools, fields: &Fields<'_>, endpoint: Endpoint) -> Resu
     let choice = fields.require_object("tool_choice")?;
     let (names, mode) = if choice.require::<String>("type")? == "allowed_tools" {
         let list = if endpoint == Endpoint::Chat { choice.require_object("allowed_tools")? } else { choice };
-        let names = list.objects("tools", TOOLS_MAX)?.filter_map(|entry| entry.and_then(|entry| named(entry, endpoint)).transpose());
+        let names = list
+            .objects("tools", TOOLS_MAX)?
+            .filter_map(|entry| entry.and_then(|entry| named(entry, endpoint)).transpose());
         (names.collect::<Result<_, _>>()?, list.require("mode")?)
     } else {
         tools.is_parallel = false;

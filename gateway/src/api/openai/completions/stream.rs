@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::CompletionFormat;
 use super::logprobs::Logprobs;
 use super::types::{self, ChunkChoice, Content, Envelope, Function, Message, ToolCall};
-use crate::api::openai::error::error_body;
-use crate::api::openai::Endpoint;
 use crate::api::ids::part_id;
+use crate::api::openai::Endpoint;
+use crate::api::openai::error::error_body;
 use crate::api::sse::{EventWriter, Events};
 use crate::engine::{
     Delta, FinishReason, ModelInstance, OutputOptions, RequestInfo, TokenLogprobs, TokenOutput, Usage,

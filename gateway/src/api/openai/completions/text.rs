@@ -50,7 +50,8 @@ pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<(ParsedReques
 fn infill(fields: &Fields<'_>, model: &ModelInstance) -> Result<Option<(InfillTokens, Vec<u32>)>, ApiError> {
     let Some(suffix) = fields.get::<String>("suffix")?.filter(|suffix| !suffix.is_empty()) else { return Ok(None) };
     let infill = model.tokenizer.infill_tokens();
-    let infill = infill.ok_or_else(|| fields.invalid("suffix", "is not supported, since this model has no infill tokens"))?;
+    let infill =
+        infill.ok_or_else(|| fields.invalid("suffix", "is not supported, since this model has no infill tokens"))?;
     if fields.flag("echo")? {
         return Err(fields.invalid("suffix", "excludes `echo`"));
     }

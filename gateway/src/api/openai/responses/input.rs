@@ -43,7 +43,12 @@ pub fn add_item(chat: &mut Messages, item: &Fields<'_>) -> Result<(), ApiError> 
     Ok(())
 }
 
-fn add_call(chat: &mut Messages, item: &Fields<'_>, field: &str, arguments: fn(String) -> String) -> Result<(), ApiError> {
+fn add_call(
+    chat: &mut Messages,
+    item: &Fields<'_>,
+    field: &str,
+    arguments: fn(String) -> String,
+) -> Result<(), ApiError> {
     chat.turn("assistant", |_| true);
     chat.add_call(item.get("call_id")?, &full_name(item)?, &arguments(item.require(field)?), item.param(field))
 }

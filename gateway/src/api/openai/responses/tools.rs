@@ -88,7 +88,8 @@ fn custom(fields: &Fields<'_>) -> Result<(Tool, Value), ApiError> {
         description += &format!(" It must match this {syntax} grammar:\n{definition}");
         echoed["format"] = json!({"type": "grammar", "syntax": syntax, "definition": definition});
     }
-    let parameters = [("type", json!("object")), ("properties", json!({"input": input})), ("required", json!(["input"]))];
+    let parameters =
+        [("type", json!("object")), ("properties", json!({"input": input})), ("required", json!(["input"]))];
     let parameters = Some(Map::from_iter(parameters.map(|(keyword, value)| (keyword.to_owned(), value))));
     let description = Some(description.trim_start().into());
     Ok((Tool { name, description, parameters, is_strict: true, is_allowed: true }, echoed))
@@ -103,7 +104,10 @@ pub fn callees(echoed: &RawValue) -> HashMap<String, Callee> {
         tools: Option<Vec<Entry>>,
     }
     let callee = |namespace: Option<&str>, Entry { r#type, name, .. }: Entry| {
-        (join_name(namespace, &name), Callee { namespace: namespace.map(String::from), name, is_custom: r#type == "custom" })
+        (
+            join_name(namespace, &name),
+            Callee { namespace: namespace.map(String::from), name, is_custom: r#type == "custom" },
+        )
     };
     let mut callees = HashMap::new();
     for mut entry in serde_json::from_str::<Vec<Entry>>(echoed.get()).expect("the parser has written them") {

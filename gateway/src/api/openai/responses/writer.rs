@@ -71,7 +71,18 @@ struct Whole<'a> {
 
 impl ResponseWriter {
     pub fn new(echoed: Arc<EchoedParams>, info: Arc<RequestInfo>, model: Arc<ModelInstance>) -> Self {
-        Self { echoed, info, model, output: Vec::new(), current: None, callees: None, input: None, events: 0, reasoning_tokens: 0, finish: None }
+        Self {
+            echoed,
+            info,
+            model,
+            output: Vec::new(),
+            current: None,
+            callees: None,
+            input: None,
+            events: 0,
+            reasoning_tokens: 0,
+            finish: None,
+        }
     }
 
     /// The reply to a request that is not streamed.
@@ -134,9 +145,11 @@ impl ResponseWriter {
                 json!({"type": "message", "id": id, "status": status, "role": "assistant", "content": content})
             }
             Kind::Call(Callee { namespace, name, is_custom }) => {
-                let (kind, field) = if *is_custom { ("custom_tool_call", "input") } else { ("function_call", "arguments") };
+                let (kind, field) =
+                    if *is_custom { ("custom_tool_call", "input") } else { ("function_call", "arguments") };
                 let (call_id, text) = (self.id("call"), text.unwrap_or_default());
-                let mut item = json!({"type": kind, "id": id, "status": status, "call_id": call_id, "name": name, field: text});
+                let mut item =
+                    json!({"type": kind, "id": id, "status": status, "call_id": call_id, "name": name, field: text});
                 if let Some(namespace) = namespace {
                     item["namespace"] = namespace.as_str().into();
                 }
