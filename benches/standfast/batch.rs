@@ -36,7 +36,7 @@ pub fn run(server: &Server, requests: usize) -> Result<()> {
         let beside = waits_ms()?;
         let rate = (rows()? - rows_before) / started.elapsed().as_secs_f64();
         ensure!(client.get(&path)?.json["status"] == "in_progress", "the batch has ended too soon");
-        println!("beside lines of {words} words and {tokens} tokens, with {rate:.0} rows/s in all:");
+        println!("beside lines of {words} words and {tokens} tokens, with {rate:.0} rows started a second:");
         for (name, (usual, beside)) in ["fresh", "cached"].into_iter().zip(usual.into_iter().zip(beside)) {
             println!("  {name}: {beside:.1?} ms, {:.2?} times the usual", [beside[0] / usual[0], beside[1] / usual[1]]);
         }

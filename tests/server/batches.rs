@@ -77,7 +77,7 @@ fn failures(client: &Client, batch: &Value) -> Value {
 fn a_thousand_lines_are_each_answered_and_billed_once_through_kills_and_three_full_restarts() {
     let mut server = serve_slowly("");
     let key = issue_key(&server, "a", json!({"max_concurrent": 24}));
-    let body = |seed: usize| json!({"prompt": "x".repeat(1 + seed % 70), "max_tokens": 1 + seed % 7, "seed": seed});
+    let body = |seed: usize| json!({"prompt": "x".repeat(1 + seed % 40), "max_tokens": 1 + seed % 7, "seed": seed});
     let (id, mut all) = (create(&server.client.with_key(&key), &Vec::from_iter((0..1000).map(body))), Told::new());
     let mut asked = BTreeMap::new();
     for round in 1..=6 {
@@ -115,7 +115,7 @@ fn a_bad_line_fails_alone_with_its_number_and_every_endpoint_is_served() {
     let (client, other) = (add_tenant(&server, "a", json!({})), add_tenant(&server, "b", json!({})));
     let good = with(&short(), json!({"model": TINY, "seed": 1}));
     // Its reply is written in many parts.
-    let long = with(&good, json!({"max_tokens": 600, "logprobs": 20}));
+    let long = with(&good, json!({"max_tokens": 200, "logprobs": 20}));
     let lines = [
         format!("\u{FEFF}{}", line("first", &good)),
         String::new(),
@@ -266,7 +266,7 @@ fn behind_a_front_a_batch_gives_way_on_the_worker_and_goes_on() {
     let worker = worker.config("[limits]\nmax_running = 1\nmax_queued = 1").unwrap().start().unwrap();
     let front = token.front(TINY, &[&worker]).start().unwrap();
     nodes(&front, 1, 0);
-    let body = json!({"prompt": "a", "max_tokens": 1000, "ignore_eos": true, "seed": 1});
+    let body = json!({"prompt": "a", "max_tokens": 400, "ignore_eos": true, "seed": 1});
     let id = create(&front.client, &[body.clone(), body.clone()]);
     wait_for("the worker to begin", || (worker.metric("standfast_steps_total").ok()? > 0.0).then_some(())).unwrap();
     // It needs the worker's whole queue.

@@ -3,6 +3,8 @@
 mod accepting;
 mod accounts;
 mod adoption;
+mod agents;
+mod anthropic;
 mod api;
 mod bad_requests;
 mod batches;

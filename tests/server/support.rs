@@ -17,6 +17,7 @@ pub const SMOLLM: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 pub const CHAT: &str = "/v1/chat/completions";
 pub const TEXT: &str = "/v1/completions";
 pub const RESPONSES: &str = "/v1/responses";
+pub const MESSAGES: &str = "/v1/messages";
 pub const EMBEDDINGS: &str = "/v1/embeddings";
 
 /// A limit for tests that freeze a process themselves.

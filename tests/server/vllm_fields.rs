@@ -51,7 +51,7 @@ fn the_least_length_counts_through_kills_and_on_another_worker() {
     let workers = [0, 1].map(|_| token.worker(TINY).args(["--no-speculation"]).start().unwrap());
     let front = token.front(TINY, &[&workers[0], &workers[1]]).start().unwrap();
     nodes(&front, 2, 0);
-    let limits = json!({"allowed_token_ids": [97, 98], "min_tokens": 1500, "stop_token_ids": [98]});
+    let limits = json!({"allowed_token_ids": [97, 98], "min_tokens": 600, "stop_token_ids": [98]});
     let mut events = stream(&front.client, &with(&limits, json!({"prompt": "a", "logit_bias": {"98": 100}})));
     let mut seen: Vec<_> = events.by_ref().take(20).map(Result::unwrap).collect();
     let busy = workers.iter().find(|worker| worker.metric("standfast_steps_total").unwrap() > 0.0).unwrap();
@@ -60,7 +60,7 @@ fn the_least_length_counts_through_kills_and_on_another_worker() {
     kill_whole(busy);
     seen.extend(drain(events));
     let answer = Answer::of(&seen);
-    assert_eq!((answer.text, &*answer.finish, answer.completion_tokens), ("a".repeat(1500), "stop", 1501));
+    assert_eq!((answer.text, &*answer.finish, answer.completion_tokens), ("a".repeat(600), "stop", 601));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 //! `routes` is the table of paths, and `handler` takes a request from its key to its admission. Each dialect, such as
 //! `openai`, has its own parsers, writers, errors and key header. The files beside them are what dialects share.
 
+mod anthropic;
 mod batches;
 pub mod body;
 mod call;
@@ -14,6 +15,7 @@ mod dialect;
 mod fields;
 mod grammar;
 mod handler;
+mod ids;
 pub mod node;
 mod openai;
 pub mod origin;

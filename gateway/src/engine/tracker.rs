@@ -47,8 +47,10 @@ impl RequestTracker {
         let AdmittedRequest { info, model, handle, inherited_sent_tokens } = request;
         let progress = handle.as_ref().map(|handle| handle.progress.clone());
         let arrival = Instant::now() - monotonic_now().saturating_sub(info.arrival);
+        let metrics = RequestMetrics::new(&model.id, engine.tenant_labels.of(&info.tenant), arrival);
+        let is_low_priority = handle.as_ref().is_some_and(|handle| handle.is_low_priority);
         Self {
-            metrics: RequestMetrics::new(&model.id, engine.tenant_labels.of(&info.tenant), arrival),
+            metrics: if is_low_priority { metrics.without_latencies() } else { metrics },
             engine,
             handle: handle.as_ref().map(Arc::downgrade).unwrap_or_default(),
             info: Arc::clone(info),

@@ -22,7 +22,7 @@ pub fn parse(
     options.stream = fields.flag("stream")?;
     let include_usage = fields.object("stream_options")?.map_or(Ok(false), |stream| stream.flag("include_usage"))?;
     options.return_token_ids = fields.flag("return_token_ids")?;
-    options.stops = sampling::stops(fields)?.into();
+    options.stops = sampling::stops(fields, "stop")?.into();
     options.includes_stop = fields.flag("include_stop_str_in_output")?;
     options.shows_special_tokens = fields.get("skip_special_tokens")? == Some(false);
     options.prompt_logprobs = match fields.within("prompt_logprobs", 0..=TOP_LOGPROBS_MAX as i64)? {
@@ -45,15 +45,7 @@ pub fn n(fields: &Fields<'_>) -> Result<usize, ApiError> {
 fn refuse_unsupported(fields: &Fields<'_>) -> Result<(), ApiError> {
     let harmless = [("include_reasoning", "true"), ("bad_words", "[]"), ("use_beam_search", "false")];
     harmless.into_iter().try_for_each(|(name, value)| fields.unsupported(name, &[value]))?;
-    let refused = [
-        "truncate_prompt_tokens",
-        "structured_outputs",
-        "guided_json",
-        "guided_regex",
-        "guided_choice",
-        "guided_grammar",
-    ];
-    refused.into_iter().try_for_each(|name| fields.unsupported(name, &[]))
+    fields.unsupported("truncate_prompt_tokens", &[])
 }
 
 fn max_tokens(fields: &Fields<'_>, echoes: bool) -> Result<Option<(&'static str, usize)>, ApiError> {
