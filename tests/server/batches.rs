@@ -215,6 +215,18 @@ fn a_bill_that_a_crash_has_kept_back_is_written_once_and_an_expired_batch_keeps_
 }
 
 #[test]
+fn a_line_under_which_gateways_keep_ending_fails_alone() {
+    let mut server = serve_slowly("max_running = 1");
+    let id = create(&server.client, &[endless(), short()]);
+    wait_for_metric(&server, "standfast_requests_running", 1.0);
+    server.kill_all();
+    edit_record(&server, &id, |batch| batch["progress"]["short_runs"] = 8.into());
+    server.run_again().unwrap();
+    let batch = ended(&server.client, &id, "completed");
+    assert_eq!((failures(&server.client, &batch), completed(&batch)), (json!([[1, "generation_failed"]]), 1));
+}
+
+#[test]
 fn a_batch_keeps_to_its_tenants_budget_suspension_key_and_storage() {
     let server = serve_slowly("max_file_storage = '20KiB'");
     let poor = add_tenant(&server, "a", json!({"tokens_per_month": 12}));

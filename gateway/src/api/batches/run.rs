@@ -29,7 +29,7 @@ const ROUND_LINES: usize = 512;
 const SHORT_RUN: Duration = Duration::from_secs(5);
 /// After so many of those in a row the lines run one at a time, and after so many the first of them fails.
 const SHORT_RUNS_TOGETHER: u32 = 2;
-const SHORT_RUNS_MAX: u32 = 5;
+const SHORT_RUNS_MAX: u32 = 8;
 
 struct Run<'a> {
     state: &'a Arc<ApiState>,
@@ -133,7 +133,7 @@ async fn scan(reader: &LineReader) -> Result<Result<Vec<Line>, Ending>, ApiError
 impl Run<'_> {
     async fn until_end(mut self) -> Result<Ending, ApiError> {
         self.begin().await?;
-        let (began, mut answers) = (Instant::now(), Vec::new());
+        let (began, mut replies) = (Instant::now(), Vec::new());
         let ending = loop {
             let caller = match self.caller() {
                 Ok(caller) => caller,
@@ -148,7 +148,9 @@ impl Run<'_> {
                 Some(caller) => self.admit_lines(caller).await?,
                 None => false,
             };
-            let must_retry = self.add_answers(std::mem::take(&mut answers)).await?;
+            for (label, line, response) in replies {
+                self.results.add_reply(label, line, response).await?;
+            }
             let has_results = self.results.progress.result_lines != before.0;
             if has_results || self.results.progress.short_runs != before.1 {
                 self.results.commit().await?;
@@ -156,18 +158,10 @@ impl Run<'_> {
             self.is_suspect &= !has_results;
             if self.results.progress.result_lines.iter().sum::<usize>() == self.lines.len() {
                 return Ok(Ending::Completed);
-            } else if must_retry {
-                sleep(PAUSE).await;
-            } else if !has_more && !has_results {
-                tokio::select! {
-                    Some(answer) = self.answering.join_next() => answers.push(answer),
-                    () = sleep(PAUSE) => {}
-                    () = self.cancelled.cancelled() => {}
-                }
             }
-            answers.extend(std::iter::from_fn(|| self.answering.try_join_next()));
+            replies = self.collect(has_more || has_results).await?;
         };
-        drop(answers);
+        drop(replies);
         self.give_up(&ending).await.map(|()| ending)
     }
 
@@ -238,19 +232,27 @@ impl Run<'_> {
         });
     }
 
-    /// Returns whether one of the lines must be run again.
-    async fn add_answers<E>(
-        &mut self,
-        answers: Vec<Result<(Label, Admitted, Option<Response>), E>>,
-    ) -> Result<bool, ApiError> {
-        let mut must_retry = false;
-        for answer in answers {
+    /// Returns the replies that are ready, and notes the lines that must be run again. Unless it `is_busy`, it waits a
+    /// while for the first.
+    async fn collect(&mut self, is_busy: bool) -> Result<Vec<(Label, Admitted, Response)>, ApiError> {
+        let first = tokio::select! {
+            biased;
+            () = std::future::ready(()), if is_busy => None,
+            Some(answer) = self.answering.join_next() => Some(answer),
+            () = self.cancelled.cancelled() => None,
+            () = sleep(PAUSE) => None,
+        };
+        let (mut replies, retries) = (Vec::new(), self.retries.len());
+        for answer in first.into_iter().chain(std::iter::from_fn(|| self.answering.try_join_next())) {
             match answer.map_err(|_| ApiError::Failed)? {
-                (label, line, Some(response)) => self.results.add_reply(label, line, response).await?,
-                (label, _, None) => must_retry = self.retries.insert(label.index),
+                (label, line, Some(response)) => replies.push((label, line, response)),
+                (label, _, None) => _ = self.retries.insert(label.index),
             }
         }
-        Ok(must_retry)
+        if self.retries.len() > retries {
+            sleep(PAUSE).await;
+        }
+        Ok(replies)
     }
 
     /// Lists the lines that have no result in the error file, unless the batch has failed.
