@@ -96,6 +96,40 @@ fn claude_codes_prompt_is_a_cache_hit_from_turn_to_turn_and_only_for_its_tenant(
 }
 
 #[test]
+fn tools_that_are_loaded_later_are_described_there_and_leave_the_earlier_prompt_alone() {
+    let server = strict_server();
+    let tool = |name| json!({"name": name, "description": "Long. ".repeat(50), "input_schema": command_schema()});
+    let deferred = |name| with(&tool(name), json!({"defer_loading": true}));
+    let (mut tools, mut messages) = (vec![tool("Search")], vec![json!({"role": "user", "content": "Find one."})]);
+    let send = |tools: &[Value], messages: &[Value]| {
+        let body = json!({"tools": tools, "messages": messages, "max_tokens": 1});
+        let reply = server.client.post(MESSAGES, &body).unwrap();
+        assert_eq!(reply.status, 200, "{}", reply.text);
+        ["input_tokens", "cache_read_input_tokens"].map(|name| reply.json["usage"][name].as_u64().unwrap())
+    };
+    let mut earlier_tokens = send(&tools, &messages)[0];
+    tools.extend([deferred("Found"), deferred("Added")]);
+    messages.push(json!({"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "Search", "input": {}}]}));
+    let found = json!({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "Found"}]});
+    let change = |kind, tool| json!({"role": "system", "content": [{"type": kind, "tool": tool}]});
+    let reference = json!({"type": "tool_reference", "name": "Added"});
+    for (message, is_described) in [
+        (json!({"role": "user", "content": [found]}), true),
+        (change("tool_addition", reference.clone()), true),
+        (change("tool_removal", reference.clone()), false),
+        (change("tool_addition", reference), false),
+        (change("tool_addition", json!({"type": "tool_definition", "definition": tool("Inline")})), true),
+    ] {
+        messages.push(message);
+        let [fresh, cached] = send(&tools, &messages);
+        assert!(cached * 10 >= earlier_tokens * 9 && (fresh > 300) == is_described, "{earlier_tokens} {fresh} {cached}");
+        earlier_tokens = fresh + cached;
+    }
+    let forced = json!({"tools": tools, "messages": messages, "max_tokens": 300, "tool_choice": {"type": "tool", "name": "Inline"}});
+    assert_eq!(server.client.post(MESSAGES, &forced).unwrap().json["content"][0]["name"], "Inline");
+}
+
+#[test]
 fn codexs_calls_come_back_as_it_named_them_and_its_prompt_is_a_cache_hit_from_turn_to_turn() {
     let server = strict_server();
     let said =
@@ -115,7 +149,9 @@ fn codexs_calls_come_back_as_it_named_them_and_its_prompt_is_a_cache_hit_from_tu
                 "store": false, "include": ["reasoning.encrypted_content"], "prompt_cache_key": "a", "reasoning": {"summary": "auto"},
             });
             let response = streamed(&server.client, &body, || {
-                (turn == 1 && kind == "custom_tool_call").then(|| replace(&server, Role::Gateway)).unwrap_or_default()
+                if turn == 1 && kind == "custom_tool_call" {
+                    replace(&server, Role::Gateway);
+                }
             });
             let (call, usage) = (&response["output"][0], &response["usage"]);
             assert_eq!(

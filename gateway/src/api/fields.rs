@@ -53,7 +53,7 @@ impl<'a> Fields<'a> {
     }
 
     /// A string, or a list of parts whose texts are joined with newlines.
-    pub fn text(&self, name: &str, of_part: impl Fn(&Self) -> Result<String, ApiError>) -> Result<String, ApiError> {
+    pub fn text(&self, name: &str, mut of_part: impl FnMut(&Self) -> Result<String, ApiError>) -> Result<String, ApiError> {
         if !self.starts_with(name, '[') {
             return self.require(name);
         }

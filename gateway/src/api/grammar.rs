@@ -202,6 +202,7 @@ mod tests {
             parameters: parameters.clone(),
             is_strict: true,
             is_allowed: true,
+            is_deferred: false,
         };
         let tools = Tools { all: vec![tool("f"), tool("f_2")], is_required: answer.is_none(), is_parallel: true };
         let syntax = OutputSyntax {

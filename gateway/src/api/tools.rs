@@ -25,6 +25,8 @@ pub struct Tool {
     pub parameters: Option<Map<String, Value>>,
     pub is_strict: bool,
     pub is_allowed: bool,
+    /// The conversation describes it when it is needed, so the template does not list it.
+    pub is_deferred: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, serde::Deserialize)]
@@ -43,7 +45,17 @@ impl Tool {
             return Err(fields.invalid(schema, "must be the schema of an object"));
         }
         let (description, is_strict) = (fields.get("description")?, fields.flag("strict")?);
-        Ok(Self { name, description, parameters, is_strict, is_allowed: true })
+        Ok(Self { name, description, parameters, is_strict, is_allowed: true, is_deferred: false })
+    }
+
+    /// As the model reads it.
+    pub fn describe(&self) -> Value {
+        let mut parameters = self.parameters.clone().map_or(json!({"type": "object", "properties": {}}), Value::Object);
+        // It is made from a grammar that the description shows.
+        if let Some(Value::Object(input)) = parameters.pointer_mut("/properties/input") {
+            input.shift_remove(WHOLE_PATTERN);
+        }
+        json!({"name": self.name, "description": self.description.as_deref().unwrap_or_default(), "parameters": parameters})
     }
 }
 
@@ -108,16 +120,9 @@ impl Tools {
 
     /// The tools for the chat template. Those that may not be called are left out, or the model would try to call them.
     pub fn for_template(&self) -> Vec<Value> {
-        let describe = |Tool { name, description, parameters, .. }: &Tool| {
-            let mut parameters = parameters.clone().map_or(json!({"type": "object", "properties": {}}), Value::Object);
-            // It is made from a grammar that the description shows.
-            let properties = parameters.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
-            properties
-                .filter_map(|(_, schema)| schema.as_object_mut())
-                .for_each(|schema| _ = schema.shift_remove(WHOLE_PATTERN));
-            let description = description.as_deref().unwrap_or_default();
-            json!({"type": "function", "function": {"name": name, "description": description, "parameters": parameters}})
-        };
-        self.allowed().map(describe).collect()
+        // A template explains how to call only if it has a tool.
+        let lists_all = self.allowed().all(|tool| tool.is_deferred);
+        let listed = self.allowed().filter(|tool| lists_all || !tool.is_deferred);
+        listed.map(|tool| json!({"type": "function", "function": tool.describe()})).collect()
     }
 }

@@ -5,8 +5,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use standfast_tokenizer::Ending;
 
+use super::tools::ToolSet;
 use crate::api::chat::{MESSAGES_MAX, Messages, NOT_TEXT};
 use crate::api::fields::Fields;
+use crate::api::tools::Tools;
 use crate::error::ApiError;
 
 /// Claude Code begins `system` with such a line. It differs in every request, so nothing after it would be a cache hit.
@@ -20,8 +22,9 @@ enum Role {
     Assistant,
 }
 
-/// Returns how the prompt ends: the reply continues a last message of the assistant's.
-pub fn add_all(chat: &mut Messages, fields: &Fields<'_>) -> Result<Ending, ApiError> {
+/// Also returns how the prompt ends: the reply continues a last message of the assistant's.
+pub fn parse(fields: &Fields<'_>) -> Result<(Messages, Ending), ApiError> {
+    let (mut chat, mut tools) = (Messages::new("messages", Tools::default()), ToolSet::parse(fields)?);
     if fields.raw("system").is_some() {
         let system = fields.text("system", |block| text(block, &block.require::<String>("type")?))?;
         let system = match system.strip_prefix(BILLING_HEADER) {
@@ -35,9 +38,9 @@ pub fn add_all(chat: &mut Messages, fields: &Fields<'_>) -> Result<Ending, ApiEr
         let message = message?;
         let role = message.require("role")?;
         if message.starts_with("content", '[') {
-            message.objects("content", MESSAGES_MAX)?.try_for_each(|block| add_block(chat, role, &block?))?;
-        } else {
-            add_text(chat, role, "content", &message.require::<String>("content")?);
+            message.objects("content", MESSAGES_MAX)?.try_for_each(|block| add_block(&mut chat, &mut tools, role, &block?))?;
+        } else if role != Role::System || message.raw("content").is_some() {
+            add_text(&mut chat, role, "content", &message.require::<String>("content")?);
         }
         // Each tool's result is a message here.
         if chat.messages.len() > MESSAGES_MAX {
@@ -45,14 +48,13 @@ pub fn add_all(chat: &mut Messages, fields: &Fields<'_>) -> Result<Ending, ApiEr
         }
     }
     chat.messages.pop_if(|last| *last == json!({"role": "assistant", "content": ""}));
-    match chat.messages[start..].last() {
-        None => Err(fields.invalid("messages", "must have at least one message")),
-        Some(last) if last["role"] == "assistant" => Ok(Ending::Open),
-        Some(_) => Ok(Ending::NewTurn),
-    }
+    let last = chat.messages[start..].last().ok_or_else(|| fields.invalid("messages", "must have at least one message"))?;
+    let ending = if last["role"] == "assistant" { Ending::Open } else { Ending::NewTurn };
+    chat.tools = tools.choose(fields)?;
+    Ok((chat, ending))
 }
 
-fn add_block(chat: &mut Messages, role: Role, block: &Fields<'_>) -> Result<(), ApiError> {
+fn add_block(chat: &mut Messages, tools: &mut ToolSet, role: Role, block: &Fields<'_>) -> Result<(), ApiError> {
     match (role, block.require::<String>("type")?.as_str()) {
         (Role::Assistant, "thinking") => {
             add_text(chat, role, "reasoning_content", &block.require::<String>("thinking")?)
@@ -68,7 +70,13 @@ fn add_block(chat: &mut Messages, role: Role, block: &Fields<'_>) -> Result<(), 
         // What Anthropic's own servers have left in a conversation.
         (Role::Assistant, kind)
             if ["redacted_thinking", "server_tool_use"].contains(&kind) || kind.ends_with("_tool_result") => {}
-        (Role::User, "tool_result") => chat.add_result(&block.require::<String>("tool_use_id")?, &result(block)?),
+        (Role::User, "tool_result") => chat.add_result(&block.require::<String>("tool_use_id")?, &result(block, tools)?),
+        (Role::System, "tool_addition") => add_text(chat, role, "content", &tools.add(&block.require_object("tool")?)?),
+        // It stays among the tools, or the whole prompt would change.
+        (Role::System, "tool_removal") => {
+            let name: String = block.require_object("tool")?.require("name")?;
+            add_text(chat, role, "content", &format!("Do not call the function {name} any more."));
+        }
         (_, kind) => add_text(chat, role, "content", &text(block, kind)?),
     }
     Ok(())
@@ -101,10 +109,10 @@ fn plain_document(block: &Fields<'_>, kind: &str) -> Result<Option<String>, ApiE
     }
 }
 
-fn result(block: &Fields<'_>) -> Result<String, ApiError> {
+fn result(block: &Fields<'_>, tools: &mut ToolSet) -> Result<String, ApiError> {
     let part = |part: &Fields<'_>| match part.require::<String>("type")?.as_str() {
         "text" => part.require("text"),
-        "tool_reference" => part.require("tool_name"),
+        "tool_reference" => Ok(tools.load(&part.require::<String>("tool_name")?)),
         kind => Ok(plain_document(part, kind)?.unwrap_or_else(|| NOT_TEXT.into())),
     };
     let content = if block.raw("content").is_some() { block.text("content", part)? } else { String::new() };

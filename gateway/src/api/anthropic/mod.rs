@@ -4,6 +4,7 @@ mod error;
 mod messages;
 pub mod parser;
 mod ping;
+mod tools;
 mod writer;
 
 use std::sync::Arc;

@@ -1,6 +1,5 @@
 //! Parses requests to `/v1/messages` and `/v1/messages/count_tokens`.
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::messages;
@@ -8,19 +7,9 @@ use crate::api::chat::{ChatOptions, Messages};
 use crate::api::fields::Fields;
 use crate::api::grammar::{Answer, AnswerForm, SCHEMAS_MAX};
 use crate::api::reply::ReplyFormat;
-use crate::api::tools::{Mode, TOOLS_MAX, Tool, Tools};
 use crate::api::{prompts, sampling};
 use crate::engine::{ModelInstance, ParsedRequest};
 use crate::error::ApiError;
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Choice {
-    Auto,
-    Any,
-    Tool,
-    None,
-}
 
 pub fn parse(fields: &Fields<'_>, model: &ModelInstance) -> Result<(ParsedRequest, ReplyFormat), ApiError> {
     fields.unsupported("mcp_servers", &["[]"])?;
@@ -44,37 +33,11 @@ pub fn count_tokens(fields: &Fields<'_>, model: &ModelInstance) -> Result<Value,
 }
 
 fn chat(fields: &Fields<'_>) -> Result<(Messages, ChatOptions), ApiError> {
-    let mut chat = Messages::new("messages", tools(fields)?);
-    let ending = messages::add_all(&mut chat, fields)?;
+    let (chat, ending) = messages::parse(fields)?;
     let thinking = fields.object("thinking")?.map(|thinking| thinking.require::<String>("type")).transpose()?;
     let effort = fields.object("output_config")?.map(|config| config.get("effort")).transpose()?.flatten();
     let thinks = thinking.is_some_and(|kind| kind != "disabled");
     Ok((chat, ChatOptions::parse(fields, Some(thinks), effort, ending)?))
-}
-
-fn tools(fields: &Fields<'_>) -> Result<Tools, ApiError> {
-    fields.limit_size("tools", SCHEMAS_MAX)?;
-    let mut tools = Tools { is_parallel: true, ..Tools::default() };
-    for entry in fields.objects("tools", TOOLS_MAX)? {
-        let entry = entry?;
-        // The others are hosted, or have a schema that only Anthropic's models know.
-        if entry.get::<String>("type")?.is_none_or(|kind| kind == "custom") {
-            tools.add(Tool::parse(&entry, "input_schema")?, &entry)?;
-        }
-    }
-    let Some(choice) = fields.object("tool_choice")? else { return Ok(tools) };
-    tools.is_parallel = !choice.flag("disable_parallel_tool_use")?;
-    let mode = match choice.require("type")? {
-        Choice::Auto => Mode::Auto,
-        Choice::Any => Mode::Required,
-        Choice::None => Mode::None,
-        Choice::Tool => {
-            tools.is_parallel = false;
-            tools.restrict(&[(choice.require("name")?, choice)])?;
-            Mode::Required
-        }
-    };
-    tools.set_mode(mode).map(|()| tools)
 }
 
 fn answer(fields: &Fields<'_>) -> Result<Option<Answer>, ApiError> {

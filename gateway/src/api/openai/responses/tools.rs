@@ -92,7 +92,7 @@ fn custom(fields: &Fields<'_>) -> Result<(Tool, Value), ApiError> {
         [("type", json!("object")), ("properties", json!({"input": input})), ("required", json!(["input"]))];
     let parameters = Some(Map::from_iter(parameters.map(|(keyword, value)| (keyword.to_owned(), value))));
     let description = Some(description.trim_start().into());
-    Ok((Tool { name, description, parameters, is_strict: true, is_allowed: true }, echoed))
+    Ok((Tool { name, description, parameters, is_strict: true, is_allowed: true, is_deferred: false }, echoed))
 }
 
 /// Each tool by the name that the model calls. `echoed` comes from [`parse`].
