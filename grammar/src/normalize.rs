@@ -21,6 +21,8 @@ const ENFORCED_FORMATS: [&str; 10] =
 const EMPTY_FORMATS: [&str; 5] = ["path", "file-path", "directory-path", "password", "binary"];
 /// For the keys of all objects in a schema. Through references, a short schema can repeat a long enum many times.
 const KEY_PATTERN_BYTES_MAX: usize = 64 << 10;
+/// A decimal with a bound on all its digits needs a form for each place of the point, so that bound is lowered to this.
+const DECIMAL_DIGITS_MAX: u8 = 40;
 
 pub fn normalize(schema: &mut Map<String, Value>) {
     let named = ["$defs", "definitions"].into_iter().flat_map(|keyword| {
@@ -106,6 +108,7 @@ fn decimal(pattern: &str) -> Option<String> {
         Some((before, after)) => {
             // The length includes the point.
             let (whole, digits) = (bound(before)?, after.split_once('}')?.0.parse::<u8>().ok()?.checked_sub(1)?);
+            let digits = digits.min(DECIMAL_DIGITS_MAX);
             let splits = (0..=whole.min(digits)).map(|whole| form(Some(whole), places.min(Some(digits - whole))));
             Vec::from_iter(splits).join("|")
         }

@@ -55,10 +55,11 @@ def write(folder: Path, tool: str, arguments: dict[str, Any]) -> None:
 
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     added = [CALLING, ANSWERING, END]
+    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
     tokenizer = {
         "added_tokens": [{"id": vocabulary[token], "content": token, "special": True, **flags} for token in added],
         "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True},
-        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "decoder": {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}]},
     }
     # The window keeps a long prompt cheap.
     config = {

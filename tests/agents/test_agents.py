@@ -76,7 +76,7 @@ class Server:
         return sum(map(float, re.findall(rf"^standfast_{name}(?:{{.*}})? (\S+)$", self.get("/metrics"), re.MULTILINE)))
 
     def bills(self):
-        return list(json.loads(self.get("/admin/usage?by=request"))["requests"].values())
+        return json.loads(self.get("/admin/usage?by=request"))["requests"]
 
     def kill_gateway_in_stream(self):
         """Lets the executor run in short bursts, so that the first reply has begun and cannot end before the kill."""

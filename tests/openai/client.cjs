@@ -27,6 +27,13 @@ test("tools and parsed output", async () => {
   assert.match(reply.choices[0].message.parsed.city, /Paris/);
 });
 
+test("Zod's prefixes and enum keys", async () => {
+  const Door = z.object({ code: z.string().startsWith("d-").max(6), locked: z.record(z.enum(["left", "right"]), z.boolean()) });
+  const response_format = { type: "json_schema", json_schema: { name: "door", schema: z.toJSONSchema(Door) } };
+  const reply = await client.chat.completions.create({ ...ask("Describe a door in JSON."), response_format });
+  assert.match(Door.parse(JSON.parse(reply.choices[0].message.content)).code, /^d-/);
+});
+
 test("embeddings", async () => {
   const { data } = await client.embeddings.create({ model: encoder, input: ["one", "two"] });
   assert.deepEqual(data.map(({ embedding }) => [embedding.length, Math.hypot(...embedding).toFixed(3)]), Array(2).fill([384, "1.000"]));

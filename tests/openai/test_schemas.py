@@ -1,10 +1,12 @@
-"""A hundred sampled answers to schemas, undisturbed and through kills."""
+"""A hundred sampled answers to schemas, undisturbed and through kills, and one to a schema of Pydantic's."""
 
+import enum
 import json
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import pydantic
 from examples import MODEL
 
 
@@ -74,3 +76,23 @@ def test_a_hundred_answers_validate_and_kills_inside_them_change_no_byte(server)
             assert [each.result() for each in answers] == expected[first : first + 10]
     print(f"{inside} times, an answer was under way at a kill")
     assert inside >= 100
+
+
+def test_pydantic_reads_back_its_sets_uuids_and_enum_keys(server):
+    class Side(enum.Enum):
+        LEFT, RIGHT = "left", "right"
+
+    class Door(pydantic.BaseModel, extra="forbid"):
+        id: pydantic.UUID4
+        sides: pydantic.conset(Side, max_length=2)
+        locked: dict[Side, bool]
+
+    schema = Door.model_json_schema()
+    assert all(keyword in json.dumps(schema) for keyword in ["uuid4", "uniqueItems", "propertyNames"])
+    reply = server.client.chat.completions.create(
+        model=MODEL,
+        messages=[{"role": "user", "content": "Describe a door in JSON."}],
+        extra_body={"structured_outputs": {"json": schema}},
+        temperature=0,
+    )
+    assert Door.model_validate_json(reply.choices[0].message.content).id.version == 4
