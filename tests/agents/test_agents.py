@@ -142,7 +142,9 @@ def test_an_agent_calls_a_tool_and_its_second_turn_is_a_cache_hit(tmp_path_facto
     with serve(folder) as server, open(folder / "output", "w") as output:
         wait_for("a standby", lambda: server.pid("standby"))
         variables = environment(folder / "home", server.url)
-        with subprocess.Popen([*command, PROMPT], cwd=work, env=variables, stdin=subprocess.DEVNULL, stdout=output) as client:
+        with subprocess.Popen(
+            [*command, PROMPT], cwd=work, env=variables, stdin=subprocess.DEVNULL, stdout=output
+        ) as client:
             try:
                 if kills:
                     server.kill_gateway_in_stream()

@@ -109,7 +109,9 @@ fn tools_that_are_loaded_later_are_described_there_and_leave_the_earlier_prompt_
     };
     let mut earlier_tokens = send(&tools, &messages)[0];
     tools.extend([deferred("Found"), deferred("Added")]);
-    messages.push(json!({"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "Search", "input": {}}]}));
+    messages.push(
+        json!({"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "Search", "input": {}}]}),
+    );
     let found = json!({"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "Found"}]});
     let change = |kind, tool| json!({"role": "system", "content": [{"type": kind, "tool": tool}]});
     let reference = json!({"type": "tool_reference", "name": "Added"});
@@ -122,7 +124,10 @@ fn tools_that_are_loaded_later_are_described_there_and_leave_the_earlier_prompt_
     ] {
         messages.push(message);
         let [fresh, cached] = send(&tools, &messages);
-        assert!(cached * 10 >= earlier_tokens * 9 && (fresh > 300) == is_described, "{earlier_tokens} {fresh} {cached}");
+        assert!(
+            cached * 10 >= earlier_tokens * 9 && (fresh > 300) == is_described,
+            "{earlier_tokens} {fresh} {cached}"
+        );
         earlier_tokens = fresh + cached;
     }
     let forced = json!({"tools": tools, "messages": messages, "max_tokens": 300, "tool_choice": {"type": "tool", "name": "Inline"}});

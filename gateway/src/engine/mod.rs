@@ -25,14 +25,16 @@ pub use self::detokenizer::{Detokenizer, FinishReason, TokenLogprobs, TokenOutpu
 pub use self::generation::{Generation, Usage};
 pub use self::grammar_check::run_schema_checker;
 pub use self::identity::Identity;
-pub use self::journal_client::Progresses;
+pub use self::journal_client::{Progresses, low_priority_slots};
 pub use self::models::{ModelInstance, ModelRegistry, require_state_dir};
 use self::output_memory::OutputMemory;
 #[cfg(test)]
 pub use self::output_parser::OutputParser;
 pub use self::output_parser::{Delta, OutputSyntax, ToolCallOptions};
 use self::preparing::PreparingRequests;
-pub use self::request::{BIAS_BYTES_MAX, CHOICES_MAX, OutputOptions, ParsedRequest, PreparedRequest};
+pub use self::request::{
+    BIAS_BYTES_MAX, CHOICES_MAX, MASK_WORD_BYTES_MAX, OutputOptions, ParsedRequest, PreparedRequest,
+};
 pub use self::tracker::RequestTracker;
 use crate::control::Control;
 use crate::metrics::TenantLabels;

@@ -46,7 +46,7 @@ impl OutputMemory {
     /// The bytes that a request is certain to need, or `None` if it has no such output. It fails if they could never
     /// fit.
     pub fn certain_bytes(&self, prepared: &PreparedRequest) -> Result<Option<usize>, ApiError> {
-        let Some(row_bytes) = row_bytes(prepared.options.top_logprobs, prepared.model.dimensions()) else {
+        let Some(row_bytes) = row_bytes(prepared.options.recorded_logprobs(), prepared.model.dimensions()) else {
             return Ok(None);
         };
         let rows = |(request, prompt): &(Request, Arc<[u32]>)| {
@@ -67,10 +67,12 @@ impl OutputMemory {
         Ok(Some(bytes))
     }
 
-    pub fn check_room(&self, tenant: &str, bytes: usize) -> Result<(), ApiError> {
+    /// A request of low priority leaves half to the others, unless it is alone.
+    pub fn check_room(&self, tenant: &str, bytes: usize, is_low_priority: bool) -> Result<(), ApiError> {
         let (tenants, limit) = (self.tenants(), self.control.limits().max_output_memory);
         let held: usize = tenants.get(tenant).into_iter().flatten().map(|tracked| tracked.measure().0).sum();
-        if (held + bytes) as u64 > limit.0 { Err(ApiError::Overloaded(OUTPUT_MEMORY_FULL)) } else { Ok(()) }
+        let room = if is_low_priority && held > 0 { limit.0 / 2 } else { limit.0 };
+        if (held + bytes) as u64 > room { Err(ApiError::Overloaded(OUTPUT_MEMORY_FULL)) } else { Ok(()) }
     }
 
     pub fn track(
@@ -78,7 +80,8 @@ impl OutputMemory {
         AdmittedRequest { info, model, handle, .. }: &AdmittedRequest,
         certain_bytes: usize,
     ) {
-        let Some((row_bytes, handle)) = row_bytes(info.options.top_logprobs, model.dimensions()).zip(handle.as_ref())
+        let Some((row_bytes, handle)) =
+            row_bytes(info.options.recorded_logprobs(), model.dimensions()).zip(handle.as_ref())
         else {
             return;
         };
@@ -137,7 +140,7 @@ impl TrackedRequest {
     /// The bytes that it counts for, and whether they are rising.
     fn measure(&self) -> (usize, bool) {
         let Some(handle) = self.handle.upgrade() else { return (0, false) };
-        let (slots, echoes) = (handle.produced(), !self.info.options.echoes.is_empty());
+        let (slots, echoes) = (handle.produced(), self.info.options.scores_prompt());
         let rows = |(choice, progress): (usize, &Option<Progress>)| {
             progress.map_or(0, |progress| progress.generated + usize::from(echoes) * self.info.prompt_len(choice))
         };

@@ -38,7 +38,9 @@ pub fn parse(fields: &Fields<'_>) -> Result<(Messages, Ending), ApiError> {
         let message = message?;
         let role = message.require("role")?;
         if message.starts_with("content", '[') {
-            message.objects("content", MESSAGES_MAX)?.try_for_each(|block| add_block(&mut chat, &mut tools, role, &block?))?;
+            message
+                .objects("content", MESSAGES_MAX)?
+                .try_for_each(|block| add_block(&mut chat, &mut tools, role, &block?))?;
         } else if role != Role::System || message.raw("content").is_some() {
             add_text(&mut chat, role, "content", &message.require::<String>("content")?);
         }
@@ -48,7 +50,8 @@ pub fn parse(fields: &Fields<'_>) -> Result<(Messages, Ending), ApiError> {
         }
     }
     chat.messages.pop_if(|last| *last == json!({"role": "assistant", "content": ""}));
-    let last = chat.messages[start..].last().ok_or_else(|| fields.invalid("messages", "must have at least one message"))?;
+    let last =
+        chat.messages[start..].last().ok_or_else(|| fields.invalid("messages", "must have at least one message"))?;
     let ending = if last["role"] == "assistant" { Ending::Open } else { Ending::NewTurn };
     chat.tools = tools.choose(fields)?;
     Ok((chat, ending))
@@ -70,7 +73,9 @@ fn add_block(chat: &mut Messages, tools: &mut ToolSet, role: Role, block: &Field
         // What Anthropic's own servers have left in a conversation.
         (Role::Assistant, kind)
             if ["redacted_thinking", "server_tool_use"].contains(&kind) || kind.ends_with("_tool_result") => {}
-        (Role::User, "tool_result") => chat.add_result(&block.require::<String>("tool_use_id")?, &result(block, tools)?),
+        (Role::User, "tool_result") => {
+            chat.add_result(&block.require::<String>("tool_use_id")?, &result(block, tools)?)
+        }
         (Role::System, "tool_addition") => add_text(chat, role, "content", &tools.add(&block.require_object("tool")?)?),
         // It stays among the tools, or the whole prompt would change.
         (Role::System, "tool_removal") => {

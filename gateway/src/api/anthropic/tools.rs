@@ -56,7 +56,9 @@ impl ToolSet {
 
     /// What the model reads in place of a `tool_addition`, whose `tool` is given.
     pub fn add(&mut self, tool: &Fields<'_>) -> Result<String, ApiError> {
-        let Some(definition) = tool.object("definition")? else { return Ok(self.load(&tool.require::<String>("name")?)) };
+        let Some(definition) = tool.object("definition")? else {
+            return Ok(self.load(&tool.require::<String>("name")?));
+        };
         self.bytes += tool.raw("definition").map_or(0, |raw| raw.get().len());
         if self.bytes as u64 > SCHEMAS_MAX.0 {
             return Err(tool.invalid("definition", format!("all tools together may take {SCHEMAS_MAX}")));
