@@ -108,8 +108,8 @@ fn decimal(pattern: &str) -> Option<String> {
         Some((before, after)) => {
             // The length includes the point.
             let (whole, digits) = (bound(before)?, after.split_once('}')?.0.parse::<u8>().ok()?.checked_sub(1)?);
-            let digits = digits.min(DECIMAL_DIGITS_MAX);
-            let splits = (0..=whole.min(digits)).map(|whole| form(Some(whole), places.min(Some(digits - whole))));
+            let (digits, places) = (digits.min(DECIMAL_DIGITS_MAX), places.unwrap_or(u8::MAX));
+            let splits = (0..=whole.min(digits)).map(|whole| form(Some(whole), Some(places.min(digits - whole))));
             Vec::from_iter(splits).join("|")
         }
     };
@@ -187,13 +187,14 @@ mod tests {
         others.iter().for_each(|value| assert!(!matches(&grammar, &value.to_string()), "{value} in {grammar}"));
     }
 
+    /// The patterns are those of Pydantic 2.12.
     #[test]
     fn a_decimal_keeps_its_bounds_on_digits() {
         let cases: [(_, &[_], &[_]); 4] = [
             (r"\d*\.?\d*$", &["7", "-1234.5678"], &["", ".", "-", "1.2.3"]),
             (r"\d*\.?\d{0,2}0*$", &["1234.56"], &["1.234"]),
             (r"(?:\d{0,3}|(?=[\d.]{1,6}0*$)\d{0,3}\.\d{0,2}0*$)", &["123.45", "0.5", "12"], &["1234", "1.234"]),
-            (r"(?:\d{0,4}$|(?=[\d.]{1,5}0*$)\d{0,4}\.\d{0,4}0*$)", &["1234", "1.234", "0.1234"], &["12.345", "12345"]),
+            (r"(?:\d{0,4}|(?=[\d.]{1,5}0*$)\d*\.\d*0*$)", &["1234", "1.234", "0.1234"], &["12.345", "12345"]),
         ];
         let values = |texts: &[&str]| Vec::from_iter(texts.iter().map(|&text| Value::from(text)));
         for (ending, matching, others) in cases {

@@ -5,6 +5,7 @@ cache sees every change in it. Its layer adds nothing, so each token decides the
 first one.
 """
 
+import itertools
 import json
 import random
 import struct
@@ -43,7 +44,7 @@ def write(folder: Path, tool: str, arguments: dict[str, Any]) -> None:
     codes = [[rng.choice((-1.0, 1.0)) for _ in range(WIDTH)] for _ in vocabulary]
     head = [[0.0] * WIDTH for _ in vocabulary]
     for chain in chains:
-        for before, after in zip(chain, chain[1:], strict=False):
+        for before, after in itertools.pairwise(chain):
             row = head[vocabulary[after]]
             row[:] = (earlier + 2 * value for earlier, value in zip(row, codes[vocabulary[before]], strict=True))
 

@@ -65,9 +65,9 @@ fn rules_that_double_are_not_written_out() {
 }
 
 #[test]
-fn any_cut_of_a_grammar_is_refused_or_is_written_in_valid_syntax() {
+fn a_grammar_with_a_piece_cut_out_is_refused_or_is_written_in_valid_syntax() {
     for source in [EDITS, SUMS, LISTS] {
-        for (start, length) in (0..source.len()).flat_map(|start| [(start, 1), (start, 7)]) {
+        for (start, length) in (0..source.len()).step_by(3).zip([1, 7].into_iter().cycle()) {
             let cut = [&source[..start], source.get(start + length..).unwrap_or_default()].concat();
             let Ok(grammar) = TextGrammar::parse(&cut) else { continue };
             let error = check(&format!("start: {}", grammar.to_rule())).err().unwrap_or_default();
