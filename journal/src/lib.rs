@@ -34,7 +34,7 @@ pub use migration::{MigrationStage, MigrationState};
 pub use pages::PrefixHash;
 pub use records::Counters;
 pub use remote::{Assignment, ResultBatch, Rows, numerics_digest};
-pub use request::{EndReason, Progress, Request, RequestNumber, SlotRef, UsageCounter};
+pub use request::{EarlierRuns, EndReason, Progress, Request, RequestNumber, SlotRef, UsageCounter};
 pub use share_table::{ShareSlot, ShareTable};
 pub use standfast_control::Paging;
 pub use standfast_sampling::SamplingParams;

@@ -40,6 +40,20 @@ pub struct Request {
     pub is_from_front: bool,
     /// So many of the prompt's last tokens are the start of its reply, made on another node.
     pub replied_tokens: usize,
+    /// The digest of the only numerics with which a front may have it computed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub numerics: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_runs: Option<EarlierRuns>,
+}
+
+/// What a repeatable request has been billed already.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EarlierRuns {
+    /// The tokens that this server's own bill has added to the month's.
+    pub counted_tokens: u64,
+    /// The tokens that need no room in the budget, since some server has billed them or they will not be used.
+    pub paid_tokens: u64,
 }
 
 /// One token, drawn from the model's own distribution.
@@ -65,6 +79,8 @@ impl Default for Request {
             inputs: Vec::new(),
             is_from_front: false,
             replied_tokens: 0,
+            numerics: None,
+            earlier_runs: None,
         }
     }
 }

@@ -14,13 +14,16 @@ pub fn of_vocabulary(text: &TokenizerSources, vocabulary: usize, vector_len: usi
     shorten(Sha256::new_with_prefix(format!("{vocabulary} {vector_len} ")).chain_update(&text.tokenizer))
 }
 
-/// It reads all the weights, because a fine-tune may differ in a few rows. `model` is what the executors are given.
-pub fn of_weights(packed: &PackedWeights<'_>, draft: &mut WeightsWriter, model: &impl serde::Serialize) -> Result<u64> {
+/// It reads a row of each tensor, and all of the `draft`, because a fine-tune may differ in a few rows. `model` is what
+/// the executors are given.
+pub fn of_weights(packed: &PackedWeights<'_>, draft: Option<&mut WeightsWriter>, model: &impl serde::Serialize) -> Result<u64> {
     let mut sum = crc32fast::Hasher::new();
-    draft.read_pieces(packed.bytes(), |piece| {
-        sum.update(piece);
-        Ok(())
-    })?;
+    if let Some(draft) = draft {
+        draft.read_pieces(packed.bytes(), |piece| {
+            sum.update(piece);
+            Ok(())
+        })?;
+    }
     let facts = format!("{ARCH} {NUMERICS_VERSION} {} {} ", packed.cache_key()?, sum.finalize());
     Ok(shorten(Sha256::new_with_prefix(facts).chain_update(serde_json::to_vec(model)?)))
 }

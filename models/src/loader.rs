@@ -171,9 +171,8 @@ fn convert(
             Some(files) => cached_weights::fill(&packed, &mut writer, files)?,
             None => packed.fill(&mut writer)?,
         }
-        if command.role == NodeRole::Worker {
-            facts.fingerprint.weights = fingerprint::of_weights(&packed, &mut writer, &model)?;
-        }
+        let whole = (command.role == NodeRole::Worker).then_some(&mut writer);
+        facts.fingerprint.weights = fingerprint::of_weights(&packed, whole, &model)?;
         let (weights, bytes) = writer.finish()?;
         facts.weight_bytes = bytes as u64;
         weights

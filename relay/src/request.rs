@@ -15,7 +15,7 @@ pub struct RelayedRequest<H> {
     rows: Rows,
     /// `None` until a node has begun it.
     pub progress: Option<Progress>,
-    /// The digest of the numerics id that has computed its results, once it has any.
+    /// The digest of the numerics id that has computed its results, once it has any, or that it asks for.
     pub numerics: Option<u64>,
     /// One for each full page of its prompt.
     pub prefixes: Vec<PrefixHash>,
@@ -61,7 +61,7 @@ impl<H> RelayedRequest<H> {
             repeats_prompt: request.repeats_prompt,
             rows,
             progress,
-            numerics: has_results.then(|| journal.numerics(slot_ref)).transpose()?,
+            numerics: request.numerics.map(Ok).or_else(|| has_results.then(|| journal.numerics(slot_ref))).transpose()?,
             prefixes,
             attempt: None,
             losses: 0,

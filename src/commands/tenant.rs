@@ -132,6 +132,7 @@ impl TenantFlags {
             ("max_concurrent", self.max_concurrent),
             ("tokens_per_month", self.tokens_per_month),
             ("models", models),
+            ("store", self.store.map(Value::from)),
             ("dedicated", self.dedicated.map(Value::from)),
             ("kv_memory", self.kv_memory.map(|size| Some(size).filter(|size| size != "none").into())),
             ("gpu_share", self.gpu_share),

@@ -15,7 +15,7 @@ pub const DATABASE_FILE: &str = "standfast.db";
 /// It is there once there has been a tenant, whether stored or configured.
 pub const TENANTS_MARKER: &str = "had-tenants";
 /// How long to wait for another process's transaction.
-const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
+pub(crate) const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The database, its write-ahead log, and the log's index.
 pub(crate) const SUFFIXES: [&str; 3] = ["", "-wal", "-shm"];
@@ -62,7 +62,12 @@ impl Store {
 
     /// Each row as an object, under its columns' names.
     pub(crate) fn objects(&self, sql: &str, parameters: impl rusqlite::Params) -> Result<Vec<Value>> {
-        let mut statement = self.database.prepare(sql)?;
+        objects(&self.database, sql, parameters)
+    }
+}
+
+pub(crate) fn objects(database: &Connection, sql: &str, parameters: impl rusqlite::Params) -> Result<Vec<Value>> {
+        let mut statement = database.prepare_cached(sql)?;
         let names: Vec<_> = statement.column_names().map(String::from).collect();
         let object = |row: &rusqlite::Row<'_>| {
             let cell = |(column, name): (usize, &String)| {
@@ -72,10 +77,9 @@ impl Store {
             names.iter().enumerate().map(cell).collect::<rusqlite::Result<_>>().map(Value::Object)
         };
         Ok(statement.query_map(parameters, object)?.collect::<rusqlite::Result<_>>()?)
-    }
 }
 
-fn create_private(path: &Path) -> io::Result<()> {
+pub(crate) fn create_private(path: &Path) -> io::Result<()> {
     File::options().write(true).create_new(true).mode(0o600).open(path).map(drop)
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 
 use crate::audit::next_page;
 use crate::database::format_time;
-use crate::{Bill, Outcome, Result, Spool, Store};
+use crate::{Bill, Outcome, Result, Spool, Store, is_repeatable};
 
 const PAGE_REQUESTS: usize = 5000;
 /// An import yields about every 0.1 ms. A request that needs this core would otherwise wait for a whole time slice.
@@ -92,7 +92,7 @@ impl Store {
         for bill in running.query_and_then([], read_bill)? {
             bill.map(|bill| bills.insert(bill.id.clone(), bill))?;
         }
-        bills.extend(self.pending()?.into_iter().map(|bill| (bill.id.clone(), bill)));
+        self.pending()?.into_iter().for_each(|bill| keep_latest(&mut bills, bill));
         for bill in bills.into_values().filter(|bill| bill.outcome == Outcome::Running) {
             // Without room it stays as it is, with its tokens counted, until the next start.
             let _ = memory.append(&Bill { outcome: Outcome::Failed, ..bill }, start, &mut end);
@@ -107,6 +107,18 @@ impl Store {
         Ok(transaction.commit()?)
     }
 
+    /// The bill that a request will have once `spool` has been imported up to `end`, and then `later`.
+    pub fn bill_of(&self, id: &str, spool: &Spool, end: u64, later: Vec<Bill>) -> Result<Option<Bill>> {
+        let (mut position, mut bills) = (self.imported()?, Vec::new());
+        while position < end
+            && let Some(bill) = spool.next_bill(&mut position)?
+        {
+            bills.extend(Some(bill).filter(|bill| bill.id == id));
+        }
+        let bills = find(&self.database, id)?.into_iter().chain(bills).chain(later);
+        Ok(bills.reduce(|old, bill| if bill.supersedes(&old) { bill } else { old }))
+    }
+
     /// Each tenant's tokens in a month, including those of bills that are still in the spool.
     pub fn month_tokens(&mut self, month: Month) -> Result<HashMap<String, u64>> {
         let _ = self.import();
@@ -115,7 +127,11 @@ impl Store {
         let sums = statement.query_map([month.first_day()], |row| Ok((row.get(0)?, row.get::<_, i64>(1)? as u64)))?;
         let mut sums: HashMap<_, _> = sums.collect::<rusqlite::Result<_>>()?;
         for bill in self.pending()?.into_iter().filter(|bill| Month::of(bill.time) == month) {
-            let old = find(&self.database, &bill.id)?.filter(|old| Month::of(old.time) == month);
+            let old = find(&self.database, &bill.id)?;
+            if old.as_ref().is_some_and(|old| is_outranked(&bill, old)) {
+                continue;
+            }
+            let old = old.filter(|old| Month::of(old.time) == month);
             let sum = sums.entry(bill.tenant.clone()).or_default();
             *sum = sum.saturating_sub(old.map_or(0, |old| old.tokens())) + bill.tokens();
         }
@@ -138,7 +154,7 @@ impl Store {
         let Some(spool) = Spool::open(&self.folder)? else { return Ok(Vec::new()) };
         let (mut bills, mut position) = (HashMap::new(), self.imported()?);
         while let Some(bill) = spool.next_bill(&mut position)? {
-            bills.insert(bill.id.clone(), bill);
+            keep_latest(&mut bills, bill);
         }
         Ok(bills.into_values().collect())
     }
@@ -177,6 +193,17 @@ impl UsageQuery {
         let groups: Map<_, _> = select(&sql, &parameters[..5])?.into_iter().filter_map(named).collect();
         Ok(json!({format!("{by}s"): groups, "pending": pending}))
     }
+}
+
+fn keep_latest(bills: &mut HashMap<String, Bill>, bill: Bill) {
+    if !bills.get(&bill.id).is_some_and(|old| is_outranked(&bill, old)) {
+        bills.insert(bill.id.clone(), bill);
+    }
+}
+
+/// Whether an earlier run of a repeatable request has come as far.
+fn is_outranked(bill: &Bill, old: &Bill) -> bool {
+    is_repeatable(&bill.id) && !bill.supersedes(old)
 }
 
 fn imported(database: &Connection) -> Result<u64> {

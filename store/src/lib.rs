@@ -1,7 +1,8 @@
 //! What a server keeps on disk: tenants, keys, added models, the audit log and the usage ledger. Several servers
 //! can also keep theirs in step, through a [`SharedStore`].
 //!
-//! Several processes may have it open. It knows nothing of HTTP, journals or prompts.
+//! Several processes may have it open. It knows nothing of HTTP or journals, and only a [`ReplyStore`] holds
+//! tenants' text.
 
 mod audit;
 mod bill;
@@ -14,6 +15,7 @@ mod ledger;
 mod models;
 mod owners;
 mod repair;
+mod replies;
 mod schema;
 mod secret;
 mod shared;
@@ -31,6 +33,7 @@ pub use error::{Error, Result, parse_fields};
 pub use keys::Key;
 pub use ledger::{Grouping, Month, UsageQuery};
 pub use owners::Owner;
+pub use replies::{Expiry, IdempotencyKey, KeyState, NewResponse, Part, REPLIES_FILE, ReplyStore, StoredResponse};
 pub use secret::KeyDigest;
 pub use shared::{
     Address, BucketUsage, InFlight, Lease, LeaseRequest, LeasedElsewhere, SharedStore, TIMEOUT as SHARED_STORE_TIMEOUT,

@@ -15,7 +15,7 @@ pub fn migrate(database: &mut Connection) -> Result<()> {
     apply(database, MIGRATIONS)
 }
 
-fn apply(database: &mut Connection, migrations: &[&str]) -> Result<()> {
+pub fn apply(database: &mut Connection, migrations: &[&str]) -> Result<()> {
     let version = |database: &Connection| database.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
     match version(database)? {
         found if found as usize > migrations.len() => return Err(Error::TooNew { found, known: migrations.len() }),

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::postgres::replace_nul;
 use super::{Membership, SharedStore};
-use crate::{Month, Result, Store};
+use crate::{Month, Result, Store, is_repeatable};
 
 const PAGE_BILLS: usize = 2000;
 
@@ -50,9 +50,10 @@ impl SharedStore {
         };
         let (last, has_more) =
             (bills.last().and_then(|bill| bill["number"].as_i64()).unwrap_or(start), bills.len() == PAGE_BILLS);
+        let (repeatable, bills) = bills.into_iter().partition(|bill| bill["id"].as_str().is_some_and(is_repeatable));
         self.postgres.run(
-            "SELECT FROM standfast.deliver($1, $2::bigint, $3::json, $4::json)",
-            &[Some(&node), Some(&last.to_string()), Some(&to_json(bills)), Some(&older_days)],
+            "SELECT FROM standfast.deliver_all($1, $2::bigint, $3::json, $4::json, $5::json)",
+            &[Some(&node), Some(&last.to_string()), Some(&to_json(bills)), Some(&older_days), Some(&to_json(repeatable))],
         )?;
         self.store.database.execute("UPDATE membership SET delivered = ? WHERE delivered = ?", (last, noted))?;
         Ok(has_more)
@@ -62,7 +63,7 @@ impl SharedStore {
     pub fn month_elsewhere(&mut self, month: Month) -> Result<HashMap<String, u64>> {
         let seen = self.months_seen.filter(|&(earlier, _)| earlier == month).map_or(0, |(_, delivery)| delivery);
         let billed: Vec<Billed> = self.postgres.rows(
-            "SELECT tenant, sum(prompt_tokens + completion_tokens) AS tokens, max(delivery) AS delivery
+            "SELECT tenant, greatest(sum(prompt_tokens + completion_tokens), 0) AS tokens, max(delivery) AS delivery
              FROM standfast.days WHERE node <> $1 AND day >= $2 AND tenant IN
                  (SELECT tenant FROM standfast.days WHERE node <> $1 AND day >= $2 AND delivery > $3::bigint)
              GROUP BY tenant",

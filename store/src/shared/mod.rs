@@ -1,7 +1,7 @@
 //! A PostgreSQL database that several servers share.
 //!
 //! A server still works from its own database, which becomes a replica of the tenants and keys, and an outbox for its
-//! bills. So nothing here is on a request's path, and every step can be repeated.
+//! bills. So only [stored replies](crate::ReplyStore) are on a request's path, and every step can be repeated.
 
 mod address;
 mod bills;
@@ -26,7 +26,7 @@ pub use limits::{BucketUsage, InFlight, Unit};
 pub use postgres::TIMEOUT;
 use serde_json::Value;
 
-use self::postgres::Postgres;
+pub(crate) use self::postgres::Postgres;
 use crate::{Call, Caller, Error, Month, Result, Store, UsageQuery};
 
 /// Commands wait for 30 seconds.
@@ -74,6 +74,12 @@ impl SharedStore {
     pub fn sync_at_start(&mut self) -> Result<()> {
         self.catch_up()?;
         Ok(self.store.database.execute_batch("UPDATE membership SET has_caught_up = true")?)
+    }
+
+    /// The connection, and this server's name in the store.
+    pub(crate) fn into_connection(self) -> Result<(Postgres, String)> {
+        let node = self.membership()?.node;
+        Ok((self.postgres, node))
     }
 
     pub fn replica(&self) -> &Store {
