@@ -26,6 +26,10 @@ pub enum ApiError {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("this `Idempotency-Key` has been used with another route or body")]
+    KeyReused,
+    #[error("the reply cannot be repeated, since {0}")]
+    Unrepeatable(&'static str),
     #[error("{limit}")]
     Limited { limit: Limit, wait: Duration, headers: Vec<(String, String)> },
     #[error("cannot use the store: {0}")]
@@ -96,6 +100,8 @@ impl ApiError {
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
             Self::Conflict(_) => (StatusCode::CONFLICT, "refused"),
+            Self::KeyReused => (StatusCode::CONFLICT, "idempotency_key_reused"),
+            Self::Unrepeatable(_) => (StatusCode::CONFLICT, "reply_not_repeatable"),
             Self::Limited { limit: Limit::Budget(_), .. } => (StatusCode::TOO_MANY_REQUESTS, "insufficient_quota"),
             Self::Limited { .. } => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
             Self::Store(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),

@@ -79,7 +79,7 @@ pub fn run(channel: &Arc<KeeperChannel>, heartbeat: &'static Heartbeat) -> Resul
     let control = Arc::new(Control::new(settings, Arc::clone(channel), heartbeat));
     let tenants = Arc::new(Tenants::open(&control, usage_state).context("cannot open the store")?);
     let transport = Arc::new(Transport::new(Arc::clone(&control), new_keeper, admin_is_loopback)?);
-    let engine = Arc::new(Engine::new(Arc::clone(&control), Arc::clone(&tenants.billing)));
+    let engine = Arc::new(Engine::new(Arc::clone(&control), &tenants));
     let api = ApiState::new(Arc::clone(&tenants), Arc::clone(&engine), Arc::clone(&transport.permits));
     let admin = Admin::new(Arc::new(api), metrics::install_recorder()?, admin_is_loopback);
     let server = Server::new(Arc::clone(&transport), HttpHandler::new(admin, listeners[0].local_addr()?));

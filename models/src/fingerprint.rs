@@ -16,7 +16,11 @@ pub fn of_vocabulary(text: &TokenizerSources, vocabulary: usize, vector_len: usi
 
 /// It reads a row of each tensor, and all of the `draft`, because a fine-tune may differ in a few rows. `model` is what
 /// the executors are given.
-pub fn of_weights(packed: &PackedWeights<'_>, draft: Option<&mut WeightsWriter>, model: &impl serde::Serialize) -> Result<u64> {
+pub fn of_weights(
+    packed: &PackedWeights<'_>,
+    draft: Option<&mut WeightsWriter>,
+    model: &impl serde::Serialize,
+) -> Result<u64> {
     let mut sum = crc32fast::Hasher::new();
     if let Some(draft) = draft {
         draft.read_pieces(packed.bytes(), |piece| {

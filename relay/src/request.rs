@@ -61,7 +61,11 @@ impl<H> RelayedRequest<H> {
             repeats_prompt: request.repeats_prompt,
             rows,
             progress,
-            numerics: request.numerics.map(Ok).or_else(|| has_results.then(|| journal.numerics(slot_ref))).transpose()?,
+            numerics: request
+                .numerics
+                .map(Ok)
+                .or_else(|| has_results.then(|| journal.numerics(slot_ref)))
+                .transpose()?,
             prefixes,
             attempt: None,
             losses: 0,

@@ -59,6 +59,9 @@ struct TenantFlags {
     /// Let it use all models again
     #[arg(long, conflicts_with = "model")]
     all_models: bool,
+    /// Let its responses and files be written to the disk [default: true]
+    #[arg(long, value_name = "BOOL")]
+    store: Option<bool>,
     /// Give it executors and KV pages of its own
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     dedicated: Option<bool>,

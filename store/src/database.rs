@@ -67,16 +67,16 @@ impl Store {
 }
 
 pub(crate) fn objects(database: &Connection, sql: &str, parameters: impl rusqlite::Params) -> Result<Vec<Value>> {
-        let mut statement = database.prepare_cached(sql)?;
-        let names: Vec<_> = statement.column_names().map(String::from).collect();
-        let object = |row: &rusqlite::Row<'_>| {
-            let cell = |(column, name): (usize, &String)| {
-                let number = row.get::<_, i64>(column).map(Value::from);
-                Ok((name.clone(), number.or_else(|_| row.get::<_, Option<String>>(column).map(Value::from))?))
-            };
-            names.iter().enumerate().map(cell).collect::<rusqlite::Result<_>>().map(Value::Object)
+    let mut statement = database.prepare_cached(sql)?;
+    let names: Vec<_> = statement.column_names().map(String::from).collect();
+    let object = |row: &rusqlite::Row<'_>| {
+        let cell = |(column, name): (usize, &String)| {
+            let number = row.get::<_, i64>(column).map(Value::from);
+            Ok((name.clone(), number.or_else(|_| row.get::<_, Option<String>>(column).map(Value::from))?))
         };
-        Ok(statement.query_map(parameters, object)?.collect::<rusqlite::Result<_>>()?)
+        names.iter().enumerate().map(cell).collect::<rusqlite::Result<_>>().map(Value::Object)
+    };
+    Ok(statement.query_map(parameters, object)?.collect::<rusqlite::Result<_>>()?)
 }
 
 pub(crate) fn create_private(path: &Path) -> io::Result<()> {

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use hyper::header::{ALLOW, CONNECTION, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
+use hyper::header::{ALLOW, CONNECTION, HeaderName, HeaderValue, RETRY_AFTER, WWW_AUTHENTICATE};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::Value;
 use standfast_store::KeyDigest;
@@ -23,6 +23,7 @@ use crate::transport::Response;
 
 /// Clients are told not to retry a request that would have to wait longer.
 const RETRY_WAIT_MAX: Duration = Duration::from_mins(2);
+const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 
 pub struct Dialect {
     pub api_key: fn(&HeaderMap) -> Option<KeyDigest>,
@@ -41,9 +42,12 @@ pub enum Route {
     /// A `POST` for an embedding model.
     Embed(ParserFn),
     /// Any method. Its function checks that, and reads the body if it wants one.
-    Resource(fn(Call) -> BoxFuture<'static, Result<Response, ApiError>>),
+    Resource(ResourceFn),
+    /// Like [`Self::Generate`], but a client's `POST` goes to a function of its own. Only a batch uses the parser.
+    GenerateWith(ParserFn, ResourceFn),
 }
 
+pub type ResourceFn = fn(Call) -> BoxFuture<'static, Result<Response, ApiError>>;
 pub type TokenizerFn = fn(&Fields<'_>, &ModelInstance) -> Result<Value, ApiError>;
 pub type ParserFn = fn(&Fields<'_>, &ModelInstance) -> Result<(ParsedRequest, ReplyFormat), ApiError>;
 
@@ -59,11 +63,12 @@ impl Dialect {
                 headers.push((RETRY_AFTER.to_string(), wait.as_secs_f64().ceil().to_string()));
                 // OpenAI's clients would otherwise wait and try again, in vain.
                 if matches!(limit, Limit::TokensAtOnce(..)) || wait > RETRY_WAIT_MAX {
-                    headers.push(("x-should-retry".into(), "false".into()));
+                    headers.push((SHOULD_RETRY.to_string(), "false".into()));
                 }
                 body::add_headers(&mut response, &headers);
                 return response;
             }
+            ApiError::KeyReused | ApiError::Unrepeatable(_) => (SHOULD_RETRY, "false"),
             ApiError::Unauthorized => (WWW_AUTHENTICATE, "Bearer"),
             ApiError::WrongMethod(method) => (ALLOW, method),
             ApiError::BodyTimeout(_) | ApiError::BodyTooLarge(_) => (CONNECTION, "close"),

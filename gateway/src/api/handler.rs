@@ -1,4 +1,4 @@
-//! Takes a tenant's request through authentication, the limits, its body, its parser and admission, to its reply.
+//! Takes a tenant's request through authentication, the limits, and its route's function.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,10 +7,9 @@ use super::body;
 use super::call::{Call, Post};
 use super::dialect::{ParserFn, Route, TokenizerFn};
 use super::fields::Fields;
-use super::prepare::{self, Parser, find_model};
-use super::reply::PendingReply;
+use super::prepare::find_model;
 use super::routes::{self, DEFAULT_DIALECT};
-use super::{ApiState, Exchange, require_method};
+use super::{ApiState, Exchange, generate, require_method};
 use crate::error::{ApiError, Limit};
 use crate::metrics::ErrorMarker;
 use crate::tenants::{Caller, Credentials, TokenEstimate, tenant_id};
@@ -66,7 +65,7 @@ async fn answer(
     let call = Call::new(state, caller, credentials, request)?;
     match route {
         Route::Get(_) => unreachable!("it has been answered"),
-        Route::Resource(answer) => answer(call).await,
+        Route::Resource(answer) | Route::GenerateWith(_, answer) => answer(call).await,
         Route::Tokenizer(answer) => answer_from_tokenizer(call, answer).await,
         Route::Generate(parse) => generate(call, parse, false).await,
         Route::Embed(parse) => generate(call, parse, true).await,
@@ -74,15 +73,9 @@ async fn answer(
 }
 
 async fn generate(call: Call, parse: ParserFn, is_embedding: bool) -> Result<Response, ApiError> {
-    let Post { state, caller, resources, exchange, body, arriving } = call.read_body().await?;
-    // A tenant that is at a limit costs no tokenizing.
-    state.tenants.billing.check(&caller.tenant, TokenEstimate::LEAST)?;
-    let parser = Parser { parse, is_embedding, identity: None };
-    let (request, format) = prepare::admit(&state, &caller, &resources, &exchange, body, parser).await?;
-    let reply = PendingReply::new(request, format);
-    exchange.admit(reply.clone());
-    drop(arriving);
-    Ok(reply.respond(&state, exchange).await)
+    let (post, retry) = generate::read(call).await?;
+    generate::check_limits(&post, retry.as_ref())?;
+    generate::reply(post, retry, parse, is_embedding).await
 }
 
 /// Such a request counts as one in its tenant's limits, but uses none of its tokens.
@@ -90,7 +83,7 @@ async fn answer_from_tokenizer(call: Call, answer: TokenizerFn) -> Result<Respon
     let _tokenizing = call.resources.hold_tokenizing(call.expected_bytes())?;
     let Post { state, caller, resources, exchange, body, arriving: _arriving } = call.read_body().await?;
     let _preparing = state.engine.preparing.begin();
-    let (billing, estimate) = (&state.tenants.billing, TokenEstimate { tokens: 0, certain_tokens: 0 });
+    let (billing, estimate) = (&state.tenants.billing, TokenEstimate::NONE);
     billing.check(&caller.tenant, estimate)?;
     if let Some(limit) = caller.tenant.max_concurrent.filter(|limit| resources.tokenizing.get() >= limit.get() as usize)
     {

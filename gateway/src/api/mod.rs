@@ -8,11 +8,12 @@ pub mod body;
 mod call;
 mod chat;
 mod chunked_json;
-mod detached;
 mod dialect;
 mod fields;
+mod generate;
 mod grammar;
 mod handler;
+mod idempotency;
 mod ids;
 pub mod node;
 mod openai;
@@ -31,6 +32,7 @@ use hyper::Method;
 
 use self::body::{BodyReader, RequestBody};
 pub use self::handler::{handle, handle_console};
+use self::openai::responses::Background;
 pub use self::reply::{Cursor, PendingReply};
 pub use self::routes::{DEFAULT_DIALECT, api_key};
 use crate::control::Control;
@@ -52,6 +54,7 @@ pub struct ApiState {
     pub tenants: Arc<Tenants>,
     pub engine: Arc<Engine>,
     pub bodies: BodyReader,
+    background: Background,
     /// For the bodies that fronts send, which have a limit of their own.
     assignments: BodyReader,
     connections: Arc<ConnectionPermits>,
@@ -62,7 +65,24 @@ impl ApiState {
         let control = Arc::clone(&engine.control);
         let (bodies, assignments) =
             (BodyReader::new(control.limits().max_body_size), BodyReader::new(node::ASSIGNMENT_SIZE_MAX));
-        Self { control, tenants, engine, bodies, assignments, connections }
+        Self { control, tenants, engine, bodies, background: Background::default(), assignments, connections }
+    }
+
+    /// Like [`Self::process_body`], for quick work after which the body is still needed.
+    async fn inspect_body<T: Send + 'static>(
+        &self,
+        tenant: &Arc<TenantResources>,
+        exchange: &Exchange,
+        body: RequestBody,
+        work: impl FnOnce(&[u8]) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(T, RequestBody), ApiError> {
+        let is_small = body.bytes.len() <= HUGE_BODY_BYTES;
+        let work = move || work(&body.bytes).map(|outcome| (outcome, body));
+        if is_small {
+            tenant.pacer.run(work)
+        } else {
+            self.tenants.blocking_pool.run(tenant, exchange.task(), work).await
+        }
     }
 
     /// Does `work` on a body: on this thread if the body is small, and otherwise in the blocking pool.
@@ -91,7 +111,9 @@ impl ApiState {
 }
 
 /// Goes on with the work that outlives connections. The active gateway calls it once, on its main thread.
-pub fn start_detached_work(_state: &Arc<ApiState>) {}
+pub fn start_detached_work(state: &Arc<ApiState>) {
+    tokio::spawn(openai::responses::supervise(Arc::clone(state)));
+}
 
 /// `HEAD` counts as `GET`.
 pub fn require_method(request: &Request, method: &'static str) -> Result<(), ApiError> {

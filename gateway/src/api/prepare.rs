@@ -32,18 +32,35 @@ where
     F: Send + 'static,
 {
     let _preparing = state.engine.preparing.begin();
+    let (prepared, format) = prepare(state, caller, resources, exchange, body, parser).await?;
+    Ok((state.engine.submit(&caller.tenant, &resources.pacer, prepared).await?, format))
+}
+
+/// The request must count among those that are being prepared, from before this call until its admission.
+pub async fn prepare<P, F>(
+    state: &ApiState,
+    caller: &Caller,
+    resources: &Arc<TenantResources>,
+    exchange: &Exchange,
+    body: RequestBody,
+    parser: Parser<P>,
+) -> Result<(PreparedRequest, F), ApiError>
+where
+    P: FnOnce(&Fields<'_>, &ModelInstance) -> Result<(ParsedRequest, F), ApiError> + Send + 'static,
+    F: Send + 'static,
+{
     let (engine, owned_caller, body_bytes) = (Arc::clone(&state.engine), caller.clone(), body.bytes.len());
     require_state_dir(&engine.models.status())?;
-    let work = move |body: &[u8]| prepare(&engine, &owned_caller, body, parser);
+    let work = move |body: &[u8]| parse_body(&engine, &owned_caller, body, parser);
     let (mut prepared, format) = state.process_body(resources, exchange, body, work).await?;
     if prepared.has_unchecked_grammar() {
         let _unchecked = resources.hold_unchecked(body_bytes + prepared.copied_bytes())?;
         prepared = state.tenants.blocking_pool.run(resources, exchange.task(), || prepared.check_grammar()).await?;
     }
-    Ok((state.engine.submit(&caller.tenant, &resources.pacer, prepared).await?, format))
+    Ok((prepared, format))
 }
 
-fn prepare<P, F>(
+fn parse_body<P, F>(
     engine: &Engine,
     caller: &Caller,
     body: &[u8],

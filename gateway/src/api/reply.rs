@@ -50,6 +50,9 @@ pub struct Cursor {
     pub clear_text_offset: usize,
     /// What a failure is billed for.
     pub sent_tokens: Option<u32>,
+    /// The number of events so far, if they have numbers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub events: Option<usize>,
     /// In place of `sent` and `clear`, for a long reply that is not streamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub json: Option<Position>,

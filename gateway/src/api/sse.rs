@@ -4,6 +4,7 @@ use std::fmt::Write;
 
 use futures_util::{StreamExt, future, stream};
 use serde::Serialize;
+use standfast_store::Outcome;
 
 use super::reply::Cursor;
 use super::{Exchange, body};
@@ -20,6 +21,10 @@ pub trait EventWriter: Send + 'static {
 
     fn open(&mut self, events: &mut Events);
     fn take(&mut self, output: TokenOutput, events: &mut Events);
+    /// What must be done before the client sees the end. If it fails, so does the stream.
+    fn before_close(&mut self, _usage: Usage) -> impl Future<Output = Result<(), ApiError>> + Send {
+        future::ready(Ok(()))
+    }
     fn close(&mut self, usage: Usage, events: &mut Events);
     fn fail(&mut self, error: &ApiError, events: &mut Events);
 }
@@ -51,7 +56,8 @@ pub fn respond(
     writer.open(&mut opening);
     let (is_resumed, cursor) = (cursor.is_some(), cursor.unwrap_or_default());
     generation.skip(cursor.clear, cursor.clear_text_offset);
-    let stream = EventStream { generation, writer, slices, outputs: cursor.clear, cursor };
+    let mut stream = EventStream { generation, writer, slices, outputs: cursor.clear, cursor };
+    stream.add_ids(&mut opening);
     let mut response = stream.into_response(opening.text, exchange);
     if is_resumed {
         response.extensions_mut().insert(ResumedMarker);
@@ -81,20 +87,23 @@ impl<W: EventWriter> EventStream<W> {
             self.slices.pause_if_due(self.outputs < self.cursor.sent).await;
             let output = match self.slices.input(self.generation.next()).await {
                 Ok(output) => output,
-                Err(error) => {
-                    events.is_muted = false;
-                    self.generation.tracker.count_error(&error);
-                    self.writer.fail(&error, &mut events);
-                    return (events.text, true);
-                }
+                Err(error) => return self.fail(&error, events),
             };
             self.outputs += 1;
             events.is_muted = self.outputs <= self.cursor.sent;
             self.writer.take(output, &mut events);
             if self.generation.is_over() {
-                self.writer.close(self.generation.usage(), &mut events);
+                let usage = self.generation.usage();
+                if let Err(error) = self.writer.before_close(usage).await {
+                    self.generation.tracker.finish(Outcome::Failed);
+                    self.add_ids(&mut events);
+                    return self.fail(&error, events);
+                }
+                self.writer.close(usage, &mut events);
+                self.add_ids(&mut events);
                 return (events.text, true);
             }
+            self.add_ids(&mut events);
             self.cursor.sent = self.cursor.sent.max(self.outputs);
             self.cursor.sent_tokens = self.generation.tracker.sent_tokens();
             if W::CAN_SKIP
@@ -105,6 +114,26 @@ impl<W: EventWriter> EventStream<W> {
         }
         self.slices.note_output(events.text.len());
         (events.text, false)
+    }
+
+    /// The error gets no id, so that a retry goes on after the last event of the reply itself.
+    fn fail(&mut self, error: &ApiError, mut events: Events) -> (String, bool) {
+        events.is_muted = false;
+        self.generation.tracker.count_error(error);
+        self.writer.fail(error, &mut events);
+        (events.text, true)
+    }
+
+    /// For a request with an idempotency key. It also drops the events that the client has.
+    fn add_ids(&mut self, events: &mut Events) {
+        let Some(first) = self.generation.info.options.first_event else { return };
+        let (text, next) = (std::mem::take(&mut events.text), self.cursor.events.get_or_insert(0));
+        for event in split(&text) {
+            if *next >= first {
+                let _ = write!(events.text, "id: {next}\n{event}");
+            }
+            *next += 1;
+        }
     }
 }
 
@@ -119,4 +148,9 @@ impl Events {
             let _ = write!(self.text, "data: {}\n\n", serde_json::to_string(data).expect("replies are plain data"));
         }
     }
+}
+
+/// Each event of a stream's text. Their data is JSON, which has no empty line.
+pub fn split(text: &str) -> impl Iterator<Item = &str> {
+    text.split_inclusive("\n\n")
 }

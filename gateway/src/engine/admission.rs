@@ -31,7 +31,7 @@ pub struct AdmittedRequest {
 }
 
 /// The part of an admitted request that is saved with its connection.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct RequestInfo {
     pub instance_id: u64,
     /// One for each choice.
@@ -45,11 +45,26 @@ pub struct RequestInfo {
     pub arrival: Duration,
     /// The headers that say what was left of the tenant's limits.
     pub headers: Vec<(String, String)>,
+    /// What all runs of a repeatable request say of the prefix cache.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cached_tokens: Option<usize>,
 }
 
 impl Engine {
     /// If the gateway dies before the result is saved, the next one frees the slots and admits the request afresh.
     pub async fn submit(
+        &self,
+        tenant: &Tenant,
+        pacer: &Pacer,
+        prepared: PreparedRequest,
+    ) -> Result<AdmittedRequest, ApiError> {
+        match prepared.identity {
+            Some(_) => Box::pin(self.submit_repeatable(tenant, pacer, prepared)).await,
+            None => self.submit_new(tenant, pacer, prepared).await,
+        }
+    }
+
+    pub(super) async fn submit_new(
         &self,
         tenant: &Tenant,
         pacer: &Pacer,
@@ -84,6 +99,7 @@ impl Engine {
             created_unix_s: 0,
             arrival: monotonic_now(),
             headers: Vec::new(),
+            cached_tokens: None,
         };
         Ok(AdmittedRequest { info: Arc::new(info), model, handle: Some(Arc::new(handle)), inherited_sent_tokens: None })
     }
@@ -94,7 +110,8 @@ impl Engine {
             self.models.instance(info.instance_id).ok_or_else(|| io::Error::other("its model is not served"))?;
         let handle = model.client.inherit(&info.slot_refs).map(Arc::new);
         // That gateway may have counted events that it did not live to record.
-        handle.iter().for_each(|handle| handle.token_counts().reset_sent(sent_tokens));
+        handle.iter().for_each(|handle| handle.take_back_sent(sent_tokens));
+        handle.iter().zip(info.cached_tokens).for_each(|(handle, tokens)| handle.set_cached_tokens(tokens));
         Ok(AdmittedRequest { info: Arc::new(info), model, handle, inherited_sent_tokens: sent_tokens })
     }
 
@@ -104,29 +121,18 @@ impl Engine {
     }
 
     async fn admit(&self, tenant: &Tenant, prepared: PreparedRequest) -> Result<AdmittedRequest, ApiError> {
-        let PreparedRequest { model, mut choices, estimate, options, identity } = prepared;
-        let _admitting = self.billing.admit(tenant, estimate).await?;
+        let (model, estimate) = (&prepared.model, prepared.estimate);
+        let paid_tokens = prepared.choices[0].0.earlier_runs.map_or(0, |runs| runs.paid_tokens);
+        let _admitting = self.billing.admit(tenant, estimate, paid_tokens).await?;
         // An instance that is replaced stays open for the requests that were being prepared by then.
         if model.journal().is_shut() {
             return Err(ApiError::Overloaded("the model is being replaced"));
         }
-        let prompt_lens: Vec<_> = choices.iter().step_by(options.n).map(|(_, prompt)| prompt.len()).collect();
-        let handle = self.enqueue(&model, &choices)?;
+        let handle = self.enqueue(model, &prepared.choices)?;
         if estimate.certain_tokens < estimate.tokens {
             handle.reserve_as_it_grows();
         }
-        let info = RequestInfo {
-            instance_id: model.instance_id,
-            slot_refs: handle.slot_refs.clone(),
-            id: choices.swap_remove(0).0.id,
-            tenant: tenant.name.clone(),
-            prompt_lens,
-            options,
-            created_unix_s: identity.map_or_else(now_unix_s, |identity| identity.created_unix_s),
-            arrival: monotonic_now(),
-            headers: self.billing.take(tenant, estimate),
-        };
-        Ok(AdmittedRequest { info: Arc::new(info), model, handle: Some(Arc::new(handle)), inherited_sent_tokens: None })
+        Ok(AdmittedRequest::new(prepared, handle, self.billing.take(tenant, estimate)))
     }
 
     fn enqueue(&self, model: &ModelInstance, choices: &[(Request, Arc<[u32]>)]) -> Result<RequestHandle, ApiError> {
@@ -136,6 +142,31 @@ impl Engine {
 }
 
 impl AdmittedRequest {
+    pub(super) fn new(prepared: PreparedRequest, handle: RequestHandle, headers: Vec<(String, String)>) -> Self {
+        let PreparedRequest { model, mut choices, options, identity, .. } = prepared;
+        let prompt_lens = choices.iter().step_by(options.n).map(|(_, prompt)| prompt.len()).collect();
+        let (Request { id, tenant, .. }, _) = choices.swap_remove(0);
+        let info = RequestInfo {
+            instance_id: model.instance_id,
+            slot_refs: handle.slot_refs.clone(),
+            id,
+            tenant,
+            prompt_lens,
+            options,
+            created_unix_s: identity.map_or_else(now_unix_s, |identity| identity.created_unix_s),
+            arrival: monotonic_now(),
+            headers,
+            cached_tokens: None,
+        };
+        Self { info: Arc::new(info), model, handle: Some(Arc::new(handle)), inherited_sent_tokens: None }
+    }
+
+    /// Its reply and its bill get this count, whatever the prefix cache has for this run.
+    pub fn fix_cached_tokens(&mut self, tokens: usize) {
+        Arc::make_mut(&mut self.info).cached_tokens = Some(tokens);
+        self.handle.iter().for_each(|handle| handle.set_cached_tokens(tokens));
+    }
+
     /// Frees its slots, so that its reply can only be an error.
     pub fn fail(&mut self) {
         self.handle.take().inspect(|handle| handle.set_outcome(Outcome::Failed));
@@ -144,7 +175,7 @@ impl AdmittedRequest {
     /// The client gets a server error in place of the reply, and pays only for what an earlier gateway has sent.
     pub fn mark_undelivered(&self) {
         if let Some(handle) = &self.handle {
-            handle.token_counts().reset_sent(self.inherited_sent_tokens);
+            handle.take_back_sent(self.inherited_sent_tokens);
             handle.set_outcome(Outcome::Failed);
         }
     }

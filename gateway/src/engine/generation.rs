@@ -17,7 +17,7 @@ use super::tracker::RequestTracker;
 use crate::error::ApiError;
 
 pub struct Generation {
-    info: Arc<RequestInfo>,
+    pub info: Arc<RequestInfo>,
     pub tracker: RequestTracker,
     /// The unfinished choices, in the order of their turns.
     choices: VecDeque<Detokenizer>,

@@ -3,22 +3,27 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use standfast_ipc::Notifier;
 use standfast_journal::{EndReason, Journal, Progress, Request, SlotRef};
-use standfast_store::Outcome;
+use standfast_store::{Outcome, is_repeatable};
 use tokio::io::Interest;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::queue_eviction::{QueueEntry, make_room};
 use crate::async_fd;
+use crate::error::ApiError;
 use crate::tenants::{Billing, Reservation, TokenCounts};
 
 /// How often running replies get a partial bill. The slots are read then too, since damage to one sends no
 /// notification.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a repeatable request that has lost its gateway waits for a further run to join it.
+const ORPHAN_GRACE: Duration = Duration::from_secs(5);
+/// How many runs of a repeatable request can read its slots at once.
+const READERS_MAX: usize = 8;
 
 /// The progress of each of a request's slots.
 pub type Progresses = Vec<Option<Progress>>;
@@ -42,11 +47,18 @@ struct SlotTable {
     open: BTreeMap<usize, OpenRequest>,
     /// Requests that an earlier gateway has left open. Their connections may still arrive.
     orphans: BTreeMap<usize, OpenRequest>,
+    /// When the repeatable ones among them are closed.
+    orphans_until: Option<Instant>,
     /// Slots that are closed, but that the executor has not released yet.
     closing: Vec<usize>,
 }
 
 struct OpenRequest {
+    /// Only a repeatable request can have several handles.
+    repeatable_id: Option<String>,
+    readers: usize,
+    /// Its bill is final, and is not for the whole reply.
+    is_cut_short: bool,
     slot_refs: Vec<SlotRef>,
     tenant: String,
     weight: f64,
@@ -60,7 +72,7 @@ struct OpenRequest {
     displaced: CancellationToken,
 }
 
-/// One request's slots. Dropping it, for whatever reason, stops the work on the request.
+/// One request's slots. Dropping its last handle, for whatever reason, stops the work on the request.
 pub struct RequestHandle {
     client: Arc<JournalClient>,
     pub slot_refs: Vec<SlotRef>,
@@ -114,17 +126,31 @@ impl JournalClient {
     /// Takes over a request that an earlier gateway has left open, if there is one in these slots.
     pub fn inherit(self: &Arc<Self>, slot_refs: &[SlotRef]) -> Option<RequestHandle> {
         let (mut slots, first) = (self.slots(), slot_refs.first()?.slot);
-        slots.orphans.get(&first).filter(|open| open.slot_refs == slot_refs)?;
-        let mut open = slots.orphans.remove(&first)?;
-        self.publish(&mut open);
-        Some(self.new_handle(&mut slots, open))
+        let shared = slots.open.get(&first).filter(|open| open.repeatable_id.is_some());
+        shared.or(slots.orphans.get(&first)).filter(|open| open.slot_refs == slot_refs)?;
+        self.add_reader(&mut slots, first)
     }
 
-    /// Closes the requests that nobody has inherited. Call it once all of the earlier gateway's connections have
-    /// arrived.
-    pub fn close_orphans(self: &Arc<Self>) {
+    /// Whether a repeatable request is open.
+    pub fn has_run(self: &Arc<Self>, id: &str) -> bool {
+        self.slots().find_run(id).is_some()
+    }
+
+    /// A further handle for a repeatable request that is open.
+    pub fn join(self: &Arc<Self>, id: &str) -> Result<RequestHandle, ApiError> {
         let mut slots = self.slots();
-        while let Some((_, mut open)) = slots.orphans.pop_first() {
+        let first = slots.find_run(id).filter(|open| open.readers < READERS_MAX).map(|open| open.slot_refs[0].slot);
+        let handle = first.and_then(|first| self.add_reader(&mut slots, first));
+        handle.ok_or(ApiError::Overloaded("earlier attempts at this request are still open"))
+    }
+
+    /// Closes the requests that nobody has inherited, the repeatable ones after a while. Call it once all of the
+    /// earlier gateway's connections have arrived.
+    pub fn close_orphans(self: &Arc<Self>) {
+        let (mut slots, now) = (self.slots(), Instant::now());
+        let is_late = now >= *slots.orphans_until.get_or_insert(now + ORPHAN_GRACE);
+        let due = Vec::from_iter(slots.orphans.extract_if(.., |_, open| is_late || open.repeatable_id.is_none()));
+        for (_, mut open) in due {
             if let Some(reservation) = open.reservation.take() {
                 self.billing.settle_orphan(reservation, &self.journal);
             }
@@ -132,9 +158,22 @@ impl JournalClient {
         }
     }
 
+    fn add_reader(self: &Arc<Self>, slots: &mut SlotTable, first: usize) -> Option<RequestHandle> {
+        if slots.open.get(&first).is_some_and(|open| open.is_cut_short) {
+            return None;
+        }
+        let mut open = slots.open.remove(&first).or_else(|| slots.orphans.remove(&first))?;
+        open.reservation.iter_mut().for_each(Reservation::reopen);
+        self.publish(&mut open);
+        Some(self.new_handle(slots, open))
+    }
+
     fn track(&self, choices: &[(&Request, SlotRef)]) -> OpenRequest {
         let request = choices[0].0;
         OpenRequest {
+            repeatable_id: is_repeatable(&request.id).then(|| request.id.clone()),
+            readers: 0,
+            is_cut_short: false,
             slot_refs: choices.iter().map(|&(_, slot_ref)| slot_ref).collect(),
             tenant: request.tenant.clone(),
             weight: request.weight,
@@ -147,7 +186,8 @@ impl JournalClient {
         }
     }
 
-    fn new_handle(self: &Arc<Self>, slots: &mut SlotTable, open: OpenRequest) -> RequestHandle {
+    fn new_handle(self: &Arc<Self>, slots: &mut SlotTable, mut open: OpenRequest) -> RequestHandle {
+        open.readers += 1;
         let (slot_refs, progress, displaced) =
             (open.slot_refs.clone(), open.progress.subscribe(), open.displaced.clone());
         slots.open.insert(slot_refs[0].slot, open);
@@ -157,7 +197,7 @@ impl JournalClient {
     /// Hands the request's reservation to billing, and returns whether that has written a bill.
     fn finish(&self, open: &mut OpenRequest) -> bool {
         open.is_finished = true;
-
+        open.is_cut_short |= open.reservation.as_ref().is_some_and(|reservation| !reservation.is_complete());
         open.reservation.take().is_some_and(|reservation| self.billing.settle(reservation, &self.journal))
     }
 
@@ -202,7 +242,12 @@ impl JournalClient {
         loop {
             tokio::select! {
                 notified = notifier.readable() => notified?.clear_ready(),
-                _ = poll.tick() => self.write_partial_bills(),
+                _ = poll.tick() => {
+                    self.write_partial_bills();
+                    if self.slots().orphans_until.is_some() {
+                        self.close_orphans();
+                    }
+                }
                 _ = leases.changed() => {}
                 () = self.stopped.cancelled() => return Ok(()),
             }
@@ -263,6 +308,10 @@ impl JournalClient {
 }
 
 impl SlotTable {
+    fn find_run(&self, id: &str) -> Option<&OpenRequest> {
+        self.open.values().chain(self.orphans.values()).find(|open| open.repeatable_id.as_deref() == Some(id))
+    }
+
     fn make_room(&self, request: &Request, wanted: usize, open_max: usize) -> bool {
         let all = || self.open.values().chain(self.orphans.values());
         if all().map(|open| open.slot_refs.len()).sum::<usize>() + wanted <= open_max {
@@ -307,13 +356,35 @@ impl RequestHandle {
         self.client.journal.halt(self.slot_refs[choice].slot);
     }
 
+    /// While others read the same slots, only the reply's completion counts.
     pub fn set_outcome(&self, outcome: Outcome) {
-        self.with_open(|open| open.reservation.as_mut().map(|reservation| reservation.set_outcome(outcome)));
+        self.with_open(|open| {
+            let counts = open.readers == 1 || outcome == Outcome::Complete;
+            open.reservation.as_mut().filter(|_| counts).map(|reservation| reservation.set_outcome(outcome))
+        });
+    }
+
+    pub fn set_cached_tokens(&self, tokens: usize) {
+        self.with_open(|open| {
+            open.reservation.as_mut().map(|reservation| reservation.cached_tokens = Some(tokens as u32))
+        });
+    }
+
+    /// Only `tokens` have really been sent. A repeatable request keeps its count, which may be another reader's.
+    pub fn take_back_sent(&self, tokens: Option<u32>) {
+        if self.with_open(|open| open.repeatable_id.is_none()) == Some(true) {
+            self.token_counts().reset_sent(tokens);
+        }
     }
 
     /// Returns once the bill is on the disk, or the disk has stalled.
     pub async fn bill(&self) {
-        if self.with_open(|open| self.client.finish(open)) == Some(true) {
+        let finish = |open: &mut OpenRequest| {
+            let is_final = open.readers == 1 || open.reservation.as_ref().is_some_and(Reservation::is_complete);
+            // Another reader's bill may still be on its way to the disk.
+            is_final && self.client.finish(open) || open.repeatable_id.is_some()
+        };
+        if self.with_open(finish) == Some(true) {
             self.client.billing.sync().await;
         }
     }
@@ -329,6 +400,10 @@ impl Drop for RequestHandle {
             self.set_outcome(Outcome::Failed);
         }
         let mut slots = self.client.slots();
+        if let Some(open) = slots.open.get_mut(&self.slot_refs[0].slot).filter(|open| open.readers > 1) {
+            open.readers -= 1;
+            return;
+        }
         if let Some(mut open) = slots.open.remove(&self.slot_refs[0].slot) {
             self.client.finish(&mut open);
         }

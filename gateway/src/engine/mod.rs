@@ -15,6 +15,7 @@ mod output_memory;
 mod output_parser;
 mod preparing;
 mod queue_eviction;
+mod repeats;
 mod request;
 mod tracker;
 
@@ -32,30 +33,36 @@ use self::output_memory::OutputMemory;
 pub use self::output_parser::OutputParser;
 pub use self::output_parser::{Delta, OutputSyntax, ToolCallOptions};
 use self::preparing::PreparingRequests;
+pub use self::repeats::Conditions;
 pub use self::request::{BIAS_BYTES_MAX, CHOICES_MAX, OutputOptions, ParsedRequest, PreparedRequest};
 pub use self::tracker::RequestTracker;
 use crate::control::Control;
 use crate::metrics::TenantLabels;
-use crate::tenants::Billing;
+use crate::tenants::{Billing, Replies, TenantSemaphore, Tenants};
 
 pub struct Engine {
     pub control: Arc<Control>,
     pub models: ModelRegistry,
     pub preparing: PreparingRequests,
     pub tenant_labels: TenantLabels,
+    pub replies: Arc<Replies>,
     billing: Arc<Billing>,
+    /// By id: one run of a repeatable request is being admitted at a time.
+    admitting_runs: TenantSemaphore,
     output_memory: Arc<OutputMemory>,
 }
 
 impl Engine {
-    pub fn new(control: Arc<Control>, billing: Arc<Billing>) -> Self {
+    pub fn new(control: Arc<Control>, tenants: &Tenants) -> Self {
         Self {
             output_memory: Arc::new(OutputMemory::new(Arc::clone(&control))),
             control,
             models: ModelRegistry::default(),
             preparing: PreparingRequests::default(),
             tenant_labels: TenantLabels::default(),
-            billing,
+            replies: Arc::clone(&tenants.replies),
+            billing: Arc::clone(&tenants.billing),
+            admitting_runs: TenantSemaphore::new(1),
         }
     }
 

@@ -150,6 +150,12 @@ impl ModelInstance {
         Some(self.journal().dims().vector_len).filter(|&len| len > 0)
     }
 
+    /// Instances with the same one give the same bits. `listed` is this instance in the `status`.
+    pub fn numerics(&self, status: &Status, listed: &ModelStatus) -> String {
+        let gpu = status.gpus.iter().find(|gpu| gpu.id == listed.device);
+        format!("{} {:016x}", gpu.map_or(&listed.kernels, |gpu| &gpu.name), self.fingerprint.weights)
+    }
+
     pub fn context(&self) -> usize {
         self.journal().dims().context
     }

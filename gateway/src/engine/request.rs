@@ -51,9 +51,12 @@ pub struct PreparedRequest {
 }
 
 /// How the executor's tokens become the reply's content.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct OutputOptions {
     pub stream: bool,
+    /// If the stream's events have ids, the first that the client lacks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_event: Option<usize>,
     pub return_token_ids: bool,
     /// Choices for each prompt.
     pub n: usize,
@@ -70,6 +73,7 @@ impl Default for OutputOptions {
     fn default() -> Self {
         Self {
             stream: false,
+            first_event: None,
             return_token_ids: false,
             n: 1,
             top_logprobs: None,

@@ -151,7 +151,7 @@ impl RequestTracker {
         let sum = |progress: &Progresses| {
             progress.iter().step_by(self.info.options.n).flatten().map(|first| first.reused).sum()
         };
-        self.progress.as_ref().map_or(0, |progress| sum(&progress.borrow()))
+        self.info.cached_tokens.unwrap_or_else(|| self.progress.as_ref().map_or(0, |progress| sum(&progress.borrow())))
     }
 
     async fn leave_queue(&mut self) -> Result<(), ApiError> {

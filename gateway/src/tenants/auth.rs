@@ -160,6 +160,13 @@ impl Authenticator {
         owner.since_ms < self.stored().owned_since_ms(&owner.tenant)
     }
 
+    /// The names whose owner has changed after that time.
+    pub fn owners_after(&self, time_ms: i64) -> Vec<Owner> {
+        let stored = self.stored();
+        let later = stored.owned_since_ms.iter().filter(|&(_, &since_ms)| since_ms > time_ms);
+        later.map(|(tenant, &since_ms)| Owner { tenant: tenant.clone(), since_ms }).collect()
+    }
+
     fn console(&self) -> Caller {
         let cache_scope = CacheScope { server_id: self.configured.load().server_id, edition: 0 };
         let (tenant, key_id) = (Arc::new(Tenant::named(CONSOLE_TENANT)), CONSOLE_TENANT.into());

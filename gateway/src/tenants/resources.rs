@@ -18,6 +18,7 @@ const ARRIVING_BYTES_MAX: usize = 16 << 20;
 const TOKENIZING_BYTES_MAX: usize = 16 << 20;
 const UNSENT_BYTES_MAX: usize = 16 << 20;
 const UNCHECKED_BYTES_MAX: usize = 64 << 20;
+const KEPT_BYTES_MAX: usize = 128 << 20;
 /// A tenant may use this many connections for each one that it leaves to the others.
 const CONNECTIONS_PER_SPARE: usize = 3;
 const CORES_PER_BLOCKING_THREAD: usize = 4;
@@ -45,6 +46,8 @@ pub struct TenantResources {
     tokenizing_bytes: SharedCounter,
     /// Requests that wait for their schemas to be checked.
     unchecked_bytes: SharedCounter,
+    /// Bodies that stay in memory after their admission, for a stored response or an idempotency key.
+    kept_bytes: SharedCounter,
 }
 
 /// A hash of the tenant's name that is the same in every gateway.
@@ -83,6 +86,7 @@ impl ResourceTable {
             arriving_bytes: SharedCounter::default(),
             tokenizing_bytes: SharedCounter::default(),
             unchecked_bytes: SharedCounter::default(),
+            kept_bytes: SharedCounter::default(),
         };
         Arc::clone(tenants.entry(id).or_insert(Arc::new(fresh)))
     }
@@ -110,6 +114,10 @@ impl TenantResources {
 
     pub fn hold_tokenizing(&self, bytes: usize) -> Result<CounterGuard, ApiError> {
         hold_within(&self.tokenizing_bytes, bytes, TOKENIZING_BYTES_MAX, "this tenant has too much text to tokenize")
+    }
+
+    pub fn hold_kept(&self, bytes: usize) -> Result<CounterGuard, ApiError> {
+        hold_within(&self.kept_bytes, bytes, KEPT_BYTES_MAX, "this tenant's open requests have too much input")
     }
 
     pub fn hold_unchecked(&self, bytes: usize) -> Result<CounterGuard, ApiError> {

@@ -308,8 +308,9 @@ impl<R: ResumeState> HttpConnection<R> {
         let repeated_bytes = match self.repeating.take() {
             Some(Stage::SentContinue) if output.starts_with(CONTINUE) => CONTINUE.len(),
             Some(Stage::Streaming(_) | Stage::Sending(_)) => {
-                let head_end = output.windows(HEAD_END.len()).position(|window| window == HEAD_END);
-                head_end.map_or(0, |position| position + HEAD_END.len())
+                let start = if output.starts_with(CONTINUE) { CONTINUE.len() } else { 0 };
+                let head_end = output[start..].windows(HEAD_END.len()).position(|window| window == HEAD_END);
+                start + head_end.map_or(0, |position| position + HEAD_END.len())
             }
             _ => 0,
         };

@@ -34,7 +34,13 @@ impl ReplyStore {
     }
 
     /// Returns the claim that has come first, or `None` if the owner has `keys_max` others.
-    pub fn claim_key(&self, key: &IdempotencyKey, claim: &str, keys_max: u32, expiry: Expiry) -> Result<Option<KeyState>> {
+    pub fn claim_key(
+        &self,
+        key: &IdempotencyKey,
+        claim: &str,
+        keys_max: u32,
+        expiry: Expiry,
+    ) -> Result<Option<KeyState>> {
         self.check_disk()?;
         let position = |end| format!("(SELECT {end}(position) FROM standfast.idempotency_keys WHERE {OWNED})");
         let (first, last) = (position("min"), position("max"));

@@ -124,7 +124,8 @@ impl ReplyStore {
     /// The responses that this server is to run. It first takes over those of its models from servers that have gone.
     pub fn own_jobs(&self) -> Result<Vec<(Owner, String)>> {
         if let Database::Shared(_) = self.database {
-            let sql = "UPDATE standfast.responses SET runner = ?1 FROM standfast.servers AS gone, standfast.servers AS own
+            let sql =
+                "UPDATE standfast.responses SET runner = ?1 FROM standfast.servers AS gone, standfast.servers AS own
                        WHERE runner = gone.node AND own.node = ?1 AND gone.touched < own.touched - interval '10 seconds'
                        AND model = ANY (own.models) RETURNING id";
             self.count(sql, &[Some(&self.node)])?;
@@ -135,8 +136,9 @@ impl ReplyStore {
     }
 
     fn running_bytes(&self, owner: &Owner) -> Result<u64> {
-        let sql =
-            format!("SELECT coalesce(sum(bytes), 0) AS bytes FROM standfast.responses WHERE runner IS NOT NULL AND {OWNED}");
+        let sql = format!(
+            "SELECT coalesce(sum(bytes), 0) AS bytes FROM standfast.responses WHERE runner IS NOT NULL AND {OWNED}"
+        );
         Ok(self.owned::<Sum>(&sql, owner, &[])?.pop().map_or(0, |sum| sum.bytes))
     }
 
@@ -154,5 +156,7 @@ impl ReplyStore {
 
 /// The position after the owner's newest response.
 fn end() -> String {
-    format!("coalesce((SELECT position + bytes FROM standfast.responses WHERE {OWNED} ORDER BY position DESC LIMIT 1), 0)")
+    format!(
+        "coalesce((SELECT position + bytes FROM standfast.responses WHERE {OWNED} ORDER BY position DESC LIMIT 1), 0)"
+    )
 }

@@ -53,7 +53,13 @@ impl SharedStore {
         let (repeatable, bills) = bills.into_iter().partition(|bill| bill["id"].as_str().is_some_and(is_repeatable));
         self.postgres.run(
             "SELECT FROM standfast.deliver_all($1, $2::bigint, $3::json, $4::json, $5::json)",
-            &[Some(&node), Some(&last.to_string()), Some(&to_json(bills)), Some(&older_days), Some(&to_json(repeatable))],
+            &[
+                Some(&node),
+                Some(&last.to_string()),
+                Some(&to_json(bills)),
+                Some(&older_days),
+                Some(&to_json(repeatable)),
+            ],
         )?;
         self.store.database.execute("UPDATE membership SET delivered = ? WHERE delivered = ?", (last, noted))?;
         Ok(has_more)

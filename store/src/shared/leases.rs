@@ -42,7 +42,8 @@ pub struct LeaseRequest {
 impl SharedStore {
     pub fn leased_elsewhere(&self, month: Month, tenants: &[&String]) -> Result<Vec<LeasedElsewhere>> {
         self.postgres.rows(
-            "SELECT wanted AS tenant, others.*, coalesce(own.version, 0) AS version
+            "SELECT wanted AS tenant, servers, is_wanted, greatest(others.used, 0) AS used, greatest(others.needed, 0) AS needed,
+                 greatest(others.ceiling, 0) AS ceiling, coalesce(own.version, 0) AS version
              FROM json_array_elements_text($3::json) AS wanted
              CROSS JOIN standfast.leased_elsewhere($1, $2, wanted) AS others
              LEFT JOIN standfast.leases AS own ON own.tenant = wanted AND own.month = $2 AND own.node = $1",

@@ -18,8 +18,12 @@ use crate::{Error, Result};
 /// For a connection, and for each statement.
 pub const TIMEOUT: Duration = Duration::from_secs(5);
 /// A schema's version is the number of these that it has had. Never change one that has been released: add another.
-const MIGRATIONS: &[&str] =
-    &[include_str!("migrations/1.sql"), include_str!("migrations/2.sql"), include_str!("migrations/3.sql"), include_str!("migrations/4.sql")];
+const MIGRATIONS: &[&str] = &[
+    include_str!("migrations/1.sql"),
+    include_str!("migrations/2.sql"),
+    include_str!("migrations/3.sql"),
+    include_str!("migrations/4.sql"),
+];
 /// The SQLSTATE classes of transient errors: a lost connection, a lack of resources, a shutdown or a start.
 const TRANSIENT_CLASSES: [&str; 3] = ["08", "53", "57"];
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::ByteSize;
-use standfast_control::{ASSIGNMENTS_PATH, ModelStatus, OFFERS_PATH, Offer, Status};
+use standfast_control::{ASSIGNMENTS_PATH, ModelStatus, OFFERS_PATH, Offer};
 
 use standfast_journal::Assignment;
 
@@ -45,7 +45,7 @@ fn offers(engine: &Engine) -> Vec<Offer> {
             model: instance.id.clone(),
             ready: engine.models.is_serving(&status, instance) && !engine.control.draining.is_cancelled(),
             vocabulary: model.fingerprint.vocabulary,
-            numerics: numerics(&status, instance, &model),
+            numerics: model.numerics(&status, instance),
             context: dims.context,
             kv_pages: dims.pages,
             running_max: model.batch.running(),
@@ -54,11 +54,6 @@ fn offers(engine: &Engine) -> Vec<Offer> {
         })
     };
     status.models.iter().filter_map(offer).collect()
-}
-
-fn numerics(status: &Status, instance: &ModelStatus, model: &ModelInstance) -> String {
-    let gpu = status.gpus.iter().find(|gpu| gpu.id == instance.device);
-    format!("{} {:016x}", gpu.map_or(&instance.kernels, |gpu| &gpu.name), model.fingerprint.weights)
 }
 
 async fn take_assignment(state: &ApiState, request: Request) -> Result<Response, ApiError> {
@@ -97,7 +92,7 @@ fn instance_for(
     let model =
         engine.models.instance(instance.instance_id).filter(|model| instance.ready && !model.journal().is_shut());
     let model = model.ok_or(ApiError::Starting)?;
-    match numerics(&status, instance, &model) {
+    match model.numerics(&status, instance) {
         own if own == *wanted => Ok(model),
         own => Err(ApiError::Conflict(format!("this node's numerics are `{own}`, which give other bits"))),
     }

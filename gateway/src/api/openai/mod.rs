@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use self::completions::CompletionFormat;
 use self::error::error_body;
-use self::responses::parser::EchoedParams;
+use self::responses::ResponseFormat;
 use super::dialect::Dialect;
 use super::reply::{ReplyContext, ReplyFormat};
 use crate::error::ApiError;
@@ -38,7 +38,7 @@ pub enum Endpoint {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Format {
     Completion(CompletionFormat),
-    Responses(#[serde(with = "responses::shared")] Arc<EchoedParams>),
+    Responses(#[serde(with = "responses::shared")] Arc<ResponseFormat>),
     Embeddings { base64: bool },
 }
 
@@ -51,7 +51,7 @@ impl From<Format> for ReplyFormat {
 pub async fn respond(format: Format, context: ReplyContext, pacer: Arc<Pacer>) -> Result<Response, ApiError> {
     match format {
         Format::Completion(format) => completions::respond(format, context, pacer).await,
-        Format::Responses(echoed) => responses::respond(echoed, context, pacer).await,
+        Format::Responses(format) => responses::respond(format, context, pacer).await,
         Format::Embeddings { base64 } => embeddings::writer::respond(base64, context, pacer).await,
     }
 }

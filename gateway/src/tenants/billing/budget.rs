@@ -82,6 +82,8 @@ impl Billing {
         let (quota, month) = (self.quota(&state, &tenant), Month::of(Timestamp::now()));
         let (left, leased) =
             (quota.budget_left().saturating_sub(quota.in_flight.tokens), self.lease_left(&state, &tenant, month));
+        let paid = reservation.paid_tokens().saturating_sub(reservation.reserved_tokens);
+        let (left, leased) = (left.saturating_add(paid), leased.saturating_add(paid));
         let granted = u64::from(tokens).min(left).min(leased);
         state.reserve(reservation, reservation.reserved_tokens + granted);
         if granted > 0 {

@@ -66,6 +66,13 @@ impl UsageFlusher {
         lock(&self.unspooled).push(bill);
     }
 
+    /// It waits for an import that is under way.
+    pub fn bill_of(&self, id: &str) -> Result<Option<Bill>> {
+        let (mut database, Some(spooler)) = (lock(&self.database), self.spooler()) else { return Ok(None) };
+        let unspooled = lock(&self.unspooled).iter().filter(|bill| bill.id == id).cloned().collect();
+        database.store()?.bill_of(id, &spooler.memory, spooler.backlog().end, unspooled)
+    }
+
     /// The reason why new requests must be refused, if there is one.
     pub fn fault(&self) -> Option<String> {
         let behind = || (!self.has_caught_up.load(Relaxed)).then(|| "the store has not been read yet".into());

@@ -62,10 +62,11 @@ impl Billing {
         &self,
         tenant: &Tenant,
         estimate: TokenEstimate,
+        paid_tokens: u64,
     ) -> std::result::Result<MutexGuard<'_, ()>, ApiError> {
         let (since, mut updates) = (monotonic_now(), self.lease_updates());
         loop {
-            if let Some(admitting) = self.try_admit(tenant, estimate, since)? {
+            if let Some(admitting) = self.try_admit(tenant, estimate, paid_tokens, since)? {
                 return Ok(admitting);
             }
             let _ = tokio::time::timeout(SHORT_WAIT, updates.changed()).await;
@@ -81,17 +82,19 @@ impl Billing {
         &self,
         tenant: &Tenant,
         estimate: TokenEstimate,
+        paid_tokens: u64,
         since: Duration,
     ) -> std::result::Result<Option<MutexGuard<'_, ()>>, ApiError> {
         let admitting = lock(&self.admitting);
-        self.check(tenant, estimate)?;
+        self.check_repeat(tenant, estimate, paid_tokens)?;
+        let tokens = estimate.certain_tokens.saturating_sub(paid_tokens);
         let Some(budget) = tenant.tokens_per_month else { return Ok(Some(admitting)) };
         let (mut state, month) = (self.state(), Month::of(Timestamp::now()));
-        if self.lease_left(&state, tenant, month) >= estimate.certain_tokens {
+        if self.lease_left(&state, tenant, month) >= tokens {
             return Ok(Some(admitting));
         }
         let is_store_down = state.leases.as_ref().is_some_and(|leases| leases.is_store_down);
-        match self.ask_for_lease(&mut state, tenant, month, estimate.certain_tokens, since) {
+        match self.ask_for_lease(&mut state, tenant, month, tokens, since) {
             Shortage::Pending if !is_store_down => Ok(None),
             Shortage::Spent | Shortage::Withheld => {
                 let headers = self.quota(&state, tenant).headers();
@@ -147,6 +150,11 @@ impl Billing {
         self.with_leases(|leases| leases.held.extend(saved.into_iter().map(held)));
         self.lease_updates.send_replace(());
         Ok(())
+    }
+
+    /// Whether the last attempt to reach the shared store has failed.
+    pub fn is_store_down(&self) -> bool {
+        self.state().leases.as_ref().is_some_and(|leases| leases.is_store_down)
     }
 
     pub(super) fn note_store_down(&self) {

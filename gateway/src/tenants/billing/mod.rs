@@ -11,6 +11,7 @@ mod database;
 mod flusher;
 mod leases;
 mod quota;
+mod repeats;
 mod reservation;
 mod shared_limits;
 mod spooler;
@@ -27,7 +28,7 @@ use jiff::Timestamp;
 use standfast_control::{GatewaySettings, Tenant};
 use standfast_ipc::monotonic_now;
 use standfast_journal::{Journal, Request, SlotRef, UsageCounter, UsageState};
-use standfast_store::{Bill, DATABASE_FILE, InFlight, Month, Outcome, Store, Unit};
+use standfast_store::{Bill, DATABASE_FILE, InFlight, Month, Outcome, Store, Unit, is_repeatable};
 use tokio::sync::watch;
 
 use self::database::Database;
@@ -57,6 +58,8 @@ pub struct Billing {
     /// Wakes the store sync for a request that waits for a lease.
     lease_wanted: Condvar,
     lease_updates: watch::Sender<()>,
+    /// One thread at a time looks for an earlier bill.
+    lookups: Arc<tokio::sync::Mutex<()>>,
 }
 
 #[derive(Default)]
@@ -101,6 +104,7 @@ impl Billing {
             state: Mutex::new(State { unreported, leases, ..State::default() }),
             lease_wanted: Condvar::new(),
             lease_updates: watch::Sender::new(()),
+            lookups: Arc::default(),
         })
     }
 
@@ -150,8 +154,7 @@ impl Billing {
     }
 
     pub fn check(&self, tenant: &Tenant, estimate: TokenEstimate) -> Result<(), ApiError> {
-        self.check_health().map_err(|_| ApiError::Overloaded("the server cannot record usage at present"))?;
-        self.quota(&self.state(), tenant).check(estimate)
+        self.check_repeat(tenant, estimate, 0)
     }
 
     /// Counts an admitted request against the rate limits. Returns the headers that say what is left.
@@ -172,7 +175,7 @@ impl Billing {
     pub fn reserve(&self, choices: &[(&Request, SlotRef)], journal: &Journal, model: &str) -> Reservation {
         let (reservation, mut state) = (Reservation::new(choices, journal, model), self.state());
         // An earlier gateway may have died while it counted this one's bill.
-        self.usage_state.finish_bill(&reservation.tenant, &reservation.id, reservation.billed_tokens.unwrap_or(0));
+        self.usage_state.finish_bill(&reservation.tenant, &reservation.id, reservation.month_tokens());
         state.in_flight.entry(reservation.tenant.clone()).or_default().add(&reservation);
         state.note_use(&reservation.tenant);
         reservation
@@ -197,13 +200,15 @@ impl Billing {
         let (outcome, time) = (reservation.outcome.unwrap_or(Outcome::HungUp), Timestamp::now());
         let (bill, used_tokens) = reservation.bill(outcome, journal, time).unzip();
         bill.iter().for_each(|bill| self.write(bill));
-        let tokens = bill.as_ref().map_or(0, Bill::tokens);
+        // As in the ledger, a repeatable request counts for the run that has come furthest.
+        let floor = if is_repeatable(&reservation.id) { reservation.month_tokens() } else { 0 };
+        let tokens = bill.as_ref().map_or(0, Bill::tokens).max(floor);
         let mut state = self.state();
         self.usage_state.begin_bill(
             &reservation.tenant,
             &reservation.id,
             Month::of(time).number(),
-            reservation.billed_tokens.unwrap_or(0),
+            reservation.month_tokens(),
         );
         journal.set_usage_counter(reservation.slot_refs[0], UsageCounter::Billed, Some(tokens as u32));
         self.usage_state.finish_bill(&reservation.tenant, &reservation.id, tokens);

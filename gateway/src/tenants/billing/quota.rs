@@ -32,16 +32,21 @@ pub struct TokenEstimate {
 }
 
 impl TokenEstimate {
+    pub const NONE: Self = Self { tokens: 0, certain_tokens: 0 };
     pub const LEAST: Self = Self { tokens: 1, certain_tokens: 1 };
 }
 
 impl Quota<'_> {
     /// If several limits are hit, the error names the one with the longest wait.
-    pub fn check(&self, estimate: TokenEstimate) -> Result<(), ApiError> {
-        let exceeded =
-            [self.check_concurrency(), self.check_requests(), self.check_tokens(estimate), self.check_budget(estimate)];
-        let longest = exceeded.into_iter().flatten().max_by_key(|&(_, wait)| wait);
-        longest.map_or(Ok(()), |(limit, wait)| Err(ApiError::Limited { limit, wait, headers: self.headers() }))
+    pub fn check(&self, estimate: TokenEstimate, paid_tokens: u64) -> Result<(), ApiError> {
+        let unpaid = TokenEstimate { certain_tokens: estimate.certain_tokens.saturating_sub(paid_tokens), ..estimate };
+        let budget = self.check_budget(unpaid).filter(|_| paid_tokens == 0 || unpaid.certain_tokens > 0);
+        let exceeded = [self.check_concurrency(), self.check_requests(), self.check_tokens(estimate), budget];
+        self.refuse(exceeded.into_iter().flatten().max_by_key(|&(_, wait)| wait))
+    }
+
+    pub fn check_rate(&self) -> Result<(), ApiError> {
+        self.refuse(self.check_requests())
     }
 
     pub fn take(&self, estimate: TokenEstimate) {
@@ -69,6 +74,10 @@ impl Quota<'_> {
             )
         };
         [("requests", self.requests()), ("tokens", self.tokens())].into_iter().filter_map(describe).flatten().collect()
+    }
+
+    fn refuse(&self, exceeded: Option<(Limit, Duration)>) -> Result<(), ApiError> {
+        exceeded.map_or(Ok(()), |(limit, wait)| Err(ApiError::Limited { limit, wait, headers: self.headers() }))
     }
 
     fn requests(&self) -> Option<TokenBucket<'_>> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use standfast_journal::{Journal, Request, SlotRef, UsageCounter};
+use standfast_journal::{EarlierRuns, Journal, Request, SlotRef, UsageCounter};
 use standfast_store::{Bill, Outcome};
 
 /// A request that counts against its tenant's limits until it is settled.
@@ -25,6 +25,9 @@ pub struct Reservation {
     pub(super) grows: bool,
     /// What an earlier gateway has billed, if that died just before or just after it recorded the reply's end.
     pub(super) billed_tokens: Option<u64>,
+    pub(super) earlier_runs: EarlierRuns,
+    /// What the reply says of the prefix cache, if an earlier run has fixed that.
+    pub cached_tokens: Option<u32>,
     /// The tokens that had been sent at the last partial bill.
     pub(super) partial_bill_tokens: Option<u32>,
     /// Since when it has waited for a lease from the shared store, and whether that wait has timed out.
@@ -65,6 +68,8 @@ impl Reservation {
             reserved_tokens: prompt_tokens + choices.iter().map(reserved).sum::<u64>(),
             grows: journal.usage_counter(first, UsageCounter::Reserved).is_some(),
             billed_tokens,
+            earlier_runs: request.earlier_runs.unwrap_or_default(),
+            cached_tokens: None,
             partial_bill_tokens: None,
             waiting_since: None,
             has_timed_out: false,
@@ -78,13 +83,32 @@ impl Reservation {
         self.outcome = self.outcome.filter(|_| outcome != Outcome::Failed).or(Some(outcome));
     }
 
+    pub fn is_complete(&self) -> bool {
+        self.outcome == Some(Outcome::Complete)
+    }
+
+    /// A further reader may still get the whole reply.
+    pub fn reopen(&mut self) {
+        self.outcome = self.outcome.filter(|_| self.is_complete());
+    }
+
+    /// What the month's tokens have for this request so far.
+    pub(super) fn month_tokens(&self) -> u64 {
+        self.billed_tokens.unwrap_or(self.earlier_runs.counted_tokens)
+    }
+
+    /// The tokens that need no room in the budget.
+    pub(super) fn paid_tokens(&self) -> u64 {
+        self.billed_tokens.unwrap_or(0).max(self.earlier_runs.paid_tokens)
+    }
+
     pub(super) fn is_billed(&self) -> bool {
         self.billed_tokens.is_some()
     }
 
     /// What it holds of the budget, beyond what is billed.
     pub(super) fn held_tokens(&self) -> u64 {
-        self.reserved_tokens.saturating_sub(self.billed_tokens.unwrap_or(0))
+        self.reserved_tokens.saturating_sub(self.paid_tokens())
     }
 
     /// The held tokens that are reserved for `max_tokens`, and so may be given back.
@@ -102,7 +126,7 @@ impl Reservation {
             Outcome::Failed | Outcome::Running => sent.map_or((0, 0), |sent| (prompt, sent)),
         };
         let [id, tenant, key, model] = [&self.id, &self.tenant, &self.key, &self.model].map(String::clone);
-        let cached_tokens = cached.min(prompt_tokens);
+        let cached_tokens = self.cached_tokens.unwrap_or(cached).min(prompt_tokens);
         let bill = Bill { id, time, tenant, key, model, outcome, prompt_tokens, cached_tokens, completion_tokens };
         Some((bill, u64::from(prompt) + u64::from(read)))
     }

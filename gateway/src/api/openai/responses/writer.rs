@@ -6,20 +6,20 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::conversation::item_id;
 use super::custom_input::InputReader;
 use super::parser::EchoedParams;
 use super::tools::{self, Callee};
-use crate::api::body;
 use crate::api::ids::part_id;
 use crate::api::sse::{EventWriter, Events};
 use crate::engine::{Delta, FinishReason, ModelInstance, RequestInfo, TokenOutput, Usage};
 use crate::error::ApiError;
-use crate::transport::Response;
 
 pub struct ResponseWriter {
     echoed: Arc<EchoedParams>,
-    info: Arc<RequestInfo>,
-    model: Arc<ModelInstance>,
+    pub info: Arc<RequestInfo>,
+    pub model: Arc<ModelInstance>,
+    pub is_stored: bool,
     /// The finished items, and the current one with its text so far.
     output: Vec<Value>,
     current: Option<(Kind, String)>,
@@ -75,6 +75,7 @@ impl ResponseWriter {
             echoed,
             info,
             model,
+            is_stored: false,
             output: Vec::new(),
             current: None,
             callees: None,
@@ -85,9 +86,13 @@ impl ResponseWriter {
         }
     }
 
-    /// The reply to a request that is not streamed.
-    pub fn whole(&self, usage: Usage) -> Response {
-        body::json(&self.snapshot(Some(usage)))
+    /// The response as it stands. It has a `usage` at its end.
+    pub fn json(&self, usage: Option<Usage>) -> String {
+        serde_json::to_string(&self.snapshot(usage)).expect("replies are plain data")
+    }
+
+    pub fn queued_json(&self) -> String {
+        serde_json::to_string(&Snapshot { status: "queued", ..self.snapshot(None) }).expect("replies are plain data")
     }
 
     fn add(&mut self, delta: Delta, events: &mut Events) {
@@ -147,7 +152,8 @@ impl ResponseWriter {
             Kind::Call(Callee { namespace, name, is_custom }) => {
                 let (kind, field) =
                     if *is_custom { ("custom_tool_call", "input") } else { ("function_call", "arguments") };
-                let (call_id, text) = (self.id("call"), text.unwrap_or_default());
+                let (call_id, text) =
+                    (part_id("call", &self.info.id, [0, self.output.len()]), text.unwrap_or_default());
                 let mut item =
                     json!({"type": kind, "id": id, "status": status, "call_id": call_id, "name": name, field: text});
                 if let Some(namespace) = namespace {
@@ -159,7 +165,7 @@ impl ResponseWriter {
     }
 
     fn id(&self, prefix: &str) -> String {
-        part_id(prefix, &self.info.id, [0, self.output.len()])
+        item_id(prefix, &self.info.id, self.output.len())
     }
 
     fn emit_part(&mut self, kind: &Kind, stage: &str, text: &str, events: &mut Events) {
@@ -223,7 +229,7 @@ impl ResponseWriter {
             model: &self.model.id,
             output: &self.output,
             echoed: &self.echoed,
-            store: false,
+            store: self.is_stored,
             usage,
         }
     }
@@ -265,9 +271,13 @@ impl EventWriter for ResponseWriter {
     }
 
     fn fail(&mut self, error: &ApiError, events: &mut Events) {
-        let error = json!({"code": "server_error", "message": error.to_string()});
+        let error = describe_error(error);
         self.write("failed", Whole { response: Snapshot { status: "failed", error, ..self.snapshot(None) } }, events);
     }
+}
+
+pub fn describe_error(error: &ApiError) -> Value {
+    json!({"code": "server_error", "message": error.to_string()})
 }
 
 impl Kind {
