@@ -49,6 +49,7 @@ pub fn check_limits(limits: &Limits, config: &ConfigFile) -> Result<()> {
         ("hang_timeout", limits.hang_timeout >= Duration::from_millis(500), "at least 500 ms"),
         ("store_grace", limits.store_grace >= Duration::from_secs(2), "at least 2 s"),
         ("keeper_grace", is_timeout(limits.keeper_grace, 0), "at most 7 days"),
+        ("retention", (Duration::from_secs(1)..=4 * week).contains(&limits.retention), "from 1 s to 28 days"),
         ("max_body_size", body_sizes.contains(&limits.max_body_size), "from 1 KiB to 256 MiB"),
     ];
     rules.into_iter().find(|(_, holds, _)| !holds).map_or(Ok(()), |(name, _, rule)| {

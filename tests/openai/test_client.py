@@ -125,8 +125,22 @@ def test_responses(server):
     assert json.loads(call.arguments) == {"city": "Paris", "unit": "celsius"}
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "It is 21 degrees."}
     assert "21" in responses.create(input=[*WEATHER, call, result], **asking).output_text
-    with pytest.raises(openai.BadRequestError, match="nothing is stored"):
-        responses.create(input="And then?", previous_response_id=reply.id, **asking)
+
+
+def test_stored_and_background_responses(server):
+    responses, asking = server.client.responses, {"model": MODEL, "temperature": 0, "max_output_tokens": 20}
+    first = responses.create(input=CAPITAL, **asking)
+    assert responses.retrieve(first.id) == first
+    with responses.create(input="Why?", previous_response_id=first.id, background=True, stream=True, **asking) as cut:
+        created = next(cut)
+    *rest, last = responses.retrieve(created.response.id, stream=True, starting_after=created.sequence_number)
+    assert [event.sequence_number for event in [*rest, last]] == list(range(1, len(rest) + 2))
+    assert responses.cancel(created.response.id) == last.response
+    items = list(responses.input_items.list(last.response.id, order="asc", limit=2))
+    assert [item.content[0].text for item in items] == [CAPITAL[0]["content"], first.output_text, "Why?"]
+    responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        responses.retrieve(first.id)
 
 
 def test_the_node_client(server):

@@ -432,8 +432,9 @@ fn bad_tools_and_what_needs_storage_are_named() {
         assert_refused(&server.client, &asking(changes), param);
     }
     for (changes, param) in [
-        (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
-        (json!({"background": true}), "background"),
+        (json!({"previous_response_id": 1}), "previous_response_id"),
+        (json!({"background": true, "store": false}), "background"),
+        (json!({"conversation": "conv_1"}), "conversation"),
         (json!({"input": null}), "input"),
         (json!({"input": [{"type": "item_reference"}]}), "input[0].type"),
         (json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}), "input[0].content[0].type"),
