@@ -4,10 +4,12 @@
 //! `openai`, has its own parsers, writers, errors and key header. The files beside them are what dialects share.
 
 mod anthropic;
+mod batches;
 pub mod body;
 mod call;
 mod chat;
 mod chunked_json;
+mod content_encoding;
 mod dialect;
 mod fields;
 mod generate;
@@ -30,14 +32,17 @@ use std::sync::Arc;
 
 use hyper::Method;
 
+use self::batches::Batches;
 use self::body::{BodyReader, RequestBody};
 pub use self::handler::{handle, handle_console};
+use self::openai::files::Uploads;
 use self::openai::responses::Background;
 pub use self::reply::{Cursor, PendingReply};
 pub use self::routes::{DEFAULT_DIALECT, api_key};
 use crate::control::Control;
 use crate::engine::Engine;
 use crate::error::ApiError;
+use crate::files::Files;
 use crate::tenants::{TenantResources, Tenants};
 use crate::transport::{ConnectionPermits, Request};
 
@@ -58,6 +63,9 @@ pub struct ApiState {
     /// For the bodies that fronts send, which have a limit of their own.
     assignments: BodyReader,
     connections: Arc<ConnectionPermits>,
+    files: Files,
+    uploads: Uploads,
+    batches: Batches,
 }
 
 impl ApiState {
@@ -65,7 +73,20 @@ impl ApiState {
         let control = Arc::clone(&engine.control);
         let (bodies, assignments) =
             (BodyReader::new(control.limits().max_body_size), BodyReader::new(node::ASSIGNMENT_SIZE_MAX));
-        Self { control, tenants, engine, bodies, background: Background::default(), assignments, connections }
+        let (files, uploads, batches) =
+            (Files::new(&control.settings.load().state_dir), Uploads::new(), Batches::new());
+        Self {
+            control,
+            tenants,
+            engine,
+            bodies,
+            background: Background::default(),
+            assignments,
+            connections,
+            files,
+            uploads,
+            batches,
+        }
     }
 
     /// Like [`Self::process_body`], for quick work after which the body is still needed.
@@ -113,6 +134,7 @@ impl ApiState {
 /// Goes on with the work that outlives connections. The active gateway calls it once, on its main thread.
 pub fn start_detached_work(state: &Arc<ApiState>) {
     tokio::spawn(openai::responses::supervise(Arc::clone(state)));
+    tokio::spawn(batches::sweep(Arc::clone(state)));
 }
 
 /// `HEAD` counts as `GET`.

@@ -25,6 +25,10 @@ pub struct StopFilter {
     held: String,
     /// The index of the stop string that has ended the text.
     ended_by: Option<usize>,
+    /// A stop string that ends in the next text does not count.
+    pub ignores_matches: bool,
+    /// It cuts after the stop string instead.
+    pub keeps_match: bool,
 }
 
 impl Stops {
@@ -68,7 +72,8 @@ impl Stop {
 
 impl StopFilter {
     pub fn new(stops: Stops) -> Self {
-        Self { matched: vec![0; stops.0.len()], stops, held: String::new(), ended_by: None }
+        let (matched, held) = (vec![0; stops.0.len()], String::new());
+        Self { matched, stops, held, ended_by: None, ignores_matches: false, keeps_match: false }
     }
 
     pub fn is_clear(&self) -> bool {
@@ -91,8 +96,11 @@ impl StopFilter {
         for (index, (stop, matched)) in self.stops.0.iter().zip(&mut self.matched).enumerate() {
             for (end, byte) in (before + 1..).zip(text.bytes()) {
                 *matched = stop.advance(*matched, byte);
-                if usize::from(*matched) == stop.text.len() && found.is_none_or(|start| end - stop.text.len() < start) {
-                    (found, self.ended_by) = (Some(end - stop.text.len()), Some(index));
+                if usize::from(*matched) == stop.text.len() && !self.ignores_matches {
+                    let cut = if self.keeps_match { end } else { end - stop.text.len() };
+                    if found.is_none_or(|earlier| cut < earlier) {
+                        (found, self.ended_by) = (Some(cut), Some(index));
+                    }
                 }
             }
         }

@@ -12,6 +12,9 @@ pub struct Reservation {
     pub(super) tenant: String,
     key: String,
     model: String,
+    /// Its reply is delivered whole or not at all, and only then has a bill. It does not count for `max_concurrent`
+    /// against requests of normal priority.
+    pub(super) is_low_priority: bool,
     pub(super) slot_refs: Vec<SlotRef>,
     /// The slot of each prompt's first choice, which pays for the prompt.
     prompt_slots: Vec<SlotRef>,
@@ -60,6 +63,7 @@ impl Reservation {
             tenant: request.tenant.clone(),
             key: request.key_id.clone(),
             model: model.into(),
+            is_low_priority: request.is_low_priority,
             slot_refs: choices.iter().map(|&(_, slot_ref)| slot_ref).collect(),
             prompt_slots,
             inputs: request.inputs.clone(),
@@ -100,6 +104,10 @@ impl Reservation {
     /// The tokens that need no room in the budget.
     pub(super) fn paid_tokens(&self) -> u64 {
         self.billed_tokens.unwrap_or(0).max(self.earlier_runs.paid_tokens)
+    }
+
+    pub fn complete_bill(&self, journal: &Journal) -> Option<Bill> {
+        self.bill(Outcome::Complete, journal, Timestamp::now()).map(|(bill, _)| bill)
     }
 
     pub(super) fn is_billed(&self) -> bool {

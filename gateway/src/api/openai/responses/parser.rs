@@ -82,6 +82,7 @@ pub fn parse_resolved(
     };
     let mut request =
         ParsedRequest { id_prefix: ID_PREFIX, ..chat.into_request(chat_options(fields)?, model, answer)? };
+    fields.unsupported("prompt_logprobs", &[])?;
     params::parse(fields, model, &mut request)?;
     // This endpoint's reply has no field for token ids.
     request.options.return_token_ids = false;
