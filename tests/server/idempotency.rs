@@ -22,6 +22,10 @@ fn long(key: &str) -> Keyed<'_> {
     Keyed { key, path: TEXT, body: with(&body, json!({"stream": true, "stream_options": {"include_usage": true}})) }
 }
 
+fn keyed<'a>(key: &'a str, body: &Value) -> Keyed<'a> {
+    Keyed { key, path: TEXT, body: body.clone() }
+}
+
 #[test]
 fn on_every_route_a_retry_has_the_same_bytes_and_the_same_bill_and_no_text_is_kept() {
     let server = serve(TINY);
@@ -114,7 +118,6 @@ fn a_retry_counts_against_the_rate_but_needs_no_budget_and_keys_are_bounded_and_
     assert_billed_once(&server, &[18]);
     assert_error(&Keyed { key: "2", ..spending }.post(&a), 429, "insufficient_quota");
 
-    let keyed = |key, body: &Value| Keyed { key, path: TEXT, body: body.clone() };
     let b = add_tenant(&server, "b", json!({"tokens_per_minute": 1000}));
     let large = with(&short(), json!({"prompt": vec![1; 700]}));
     assert_eq!(keyed("1", &large).post(&b).status, 200);

@@ -43,8 +43,6 @@ pub enum Route {
     Embed(ParserFn),
     /// Any method. Its function checks that, and reads the body if it wants one.
     Resource(ResourceFn),
-    /// Like [`Self::Generate`], but a client's `POST` goes to a function of its own. Only a batch uses the parser.
-    GenerateWith(ParserFn, ResourceFn),
 }
 
 pub type ResourceFn = fn(Call) -> BoxFuture<'static, Result<Response, ApiError>>;

@@ -65,7 +65,7 @@ async fn answer(
     let call = Call::new(state, caller, credentials, request)?;
     match route {
         Route::Get(_) => unreachable!("it has been answered"),
-        Route::Resource(answer) | Route::GenerateWith(_, answer) => answer(call).await,
+        Route::Resource(answer) => answer(call).await,
         Route::Tokenizer(answer) => answer_from_tokenizer(call, answer).await,
         Route::Generate(parse) => generate(call, parse, false).await,
         Route::Embed(parse) => generate(call, parse, true).await,

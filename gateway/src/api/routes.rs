@@ -15,7 +15,7 @@ pub fn find(path: &str) -> Option<(&'static Dialect, Route)> {
     match path {
         "/v1/chat/completions" => openai(Route::Generate(openai::completions::chat::parse)),
         "/v1/completions" => openai(Route::Generate(openai::completions::text::parse)),
-        "/v1/responses" => openai(Route::GenerateWith(openai::responses::parser::parse, openai::responses::create)),
+        "/v1/responses" => openai(Route::Resource(openai::responses::create)),
         _ if path.starts_with("/v1/responses/") => openai(Route::Resource(openai::responses::route)),
         "/v1/embeddings" => openai(Route::Embed(openai::embeddings::parser::parse)),
         "/v1/models" => openai(Route::Get(openai::models::list)),

@@ -13,10 +13,10 @@ use super::{ResponseFormat, background, follow, routes};
 use crate::api::body::{self, REQUEST_ID};
 use crate::api::call::{Call, Post};
 use crate::api::fields::Fields;
-use crate::api::generate;
 use crate::api::idempotency::Retry;
 use crate::api::openai::Format;
 use crate::api::reply::ReplyFormat;
+use crate::api::{generate, require_method};
 use crate::engine::{Identity, ModelInstance};
 use crate::error::ApiError;
 use crate::transport::Response;
@@ -32,6 +32,7 @@ struct Wishes {
 
 pub fn create(call: Call) -> BoxFuture<'static, Result<Response, ApiError>> {
     Box::pin(async {
+        require_method(&call.request, "POST")?;
         let (post, retry) = generate::read(call).await?;
         let (wishes, body) = post.state.inspect_body(&post.resources, &post.exchange, post.body, Wishes::of).await?;
         let post = Post { body, ..post };
