@@ -1,12 +1,15 @@
 //! Retries with an `Idempotency-Key`.
 
+use std::thread;
+
 use serde_json::{Value, json};
 use standfast_control::Role;
+use standfast_journal::Journal;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::wait_for;
 
-use crate::billing::ledger;
-use crate::cluster_support::{Token, freeze, nodes};
+use crate::billing::{counted, ledger};
+use crate::cluster_support::{RUNNING, SECRET, Token, freeze, nodes};
 use crate::operator::*;
 use crate::retry_support::*;
 use crate::store_support::Postgres;
@@ -75,22 +78,19 @@ fn a_cut_stream_resumes_through_a_hang_up_a_gateways_death_and_a_full_restart() 
     assert_eq!(tokens(&seeded("hang-up").resume(&client, &seen)), tokens(&undisturbed));
     billed.extend([TOKENS; 2]);
 
-    // The retry comes while the first is running, and the gateway dies under both.
-    let mut first = long("both").stream(&client);
-    let mut seen = Vec::from_iter(first.by_ref().take(10));
-    let executor = freeze(&server);
-    let mut second = long("both").stream(&client);
-    let again = Vec::from_iter(second.by_ref().take(10));
-    replace(&server, Role::Gateway);
-    process::signal(executor, Signal::CONT).unwrap();
-    seen.extend(first);
-    assert!(seen.last().unwrap().contains("[DONE]"));
-    assert_eq!(Vec::from_iter(again.into_iter().chain(second)), seen);
-    // And under a retry of a reply that is billed already.
-    let mut third = long("both").stream(&client);
-    let again = Vec::from_iter(third.by_ref().take(10));
-    replace(&server, Role::Gateway);
-    assert_eq!(Vec::from_iter(again.into_iter().chain(third)), seen);
+    // The gateway dies under two attempts at once: first at a new reply, and then at one that is billed already.
+    let mut replies = Vec::new();
+    for _ in 0..2 {
+        let executor = freeze(&server);
+        thread::scope(|scope| {
+            let attempts = [(); 2].map(|()| scope.spawn(|| long("both").post(&client).text));
+            wait_for_metric(&server, "standfast_requests_open", 2.0);
+            replace(&server, Role::Gateway);
+            process::signal(executor, Signal::CONT).unwrap();
+            replies.extend(attempts.map(|attempt| attempt.join().unwrap()));
+        });
+    }
+    assert!(replies.iter().all(|reply| *reply == replies[0] && reply.ends_with("[DONE]\n\n")));
     billed.push(TOKENS);
     assert_billed_once(&server, &billed);
 
@@ -105,6 +105,26 @@ fn a_cut_stream_resumes_through_a_hang_up_a_gateways_death_and_a_full_restart() 
     assert_eq!(seeded("undisturbed").post(&client).text, undisturbed);
     billed.push(TOKENS);
     assert_billed_once(&server, &billed);
+}
+
+#[test]
+fn retries_read_along_with_a_running_attempt_until_the_last_has_left() {
+    let server = serve_slowly("");
+    let client = add_tenant(&server, "a", json!({"max_concurrent": 1}));
+    let request = keyed("1", &with(&counted(), json!({"stream": true})));
+    let mut readers = Vec::from_iter((0..8).map(|_| request.stream(&client)));
+    assert_error(&request.post(&client), 503, "overloaded");
+    replace(&server, Role::Gateway);
+    let journal = Journal::open(server.shared_memory("journal").unwrap()).unwrap();
+    let mut seen = Vec::new();
+    while let Some(reader) = readers.pop() {
+        // Each reads further than the reply had come when the one before it left.
+        let events = Vec::from_iter(reader.take(journal.progress(0).unwrap().generated + 3));
+        assert!(events.starts_with(&seen) && events.len() > seen.len() && events.last().unwrap().starts_with("id: "));
+        seen = events;
+    }
+    wait_for_metric(&server, RUNNING, 0.0);
+    assert_eq!((journal.last_request_number().get(), ledger(&server).len()), (1, 1));
 }
 
 #[test]
@@ -153,7 +173,7 @@ fn other_weights_give_a_clear_error_instead_of_another_reply() {
 
 #[test]
 fn a_second_front_finishes_the_work_of_one_that_is_lost_and_both_count_one_bill() {
-    let (postgres, token) = (Postgres::start(), Token::new(crate::cluster_support::SECRET));
+    let (postgres, token) = (Postgres::start(), Token::new(SECRET));
     let worker = token.worker(TINY).start().unwrap();
     let front = || token.front(TINY, &[&worker]).env("STANDFAST_STORE", postgres.url()).start().unwrap();
     let (mut first, second) = (front(), front());

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 use standfast_control::Role;
+use standfast_journal::Journal;
 use standfast_loadtest::process::{self, Signal};
 use standfast_loadtest::{Client, Reply, wait_for};
 
@@ -72,7 +73,9 @@ fn a_conversation_goes_on_from_stored_responses_and_items_of_its_own_tenant_alon
         for (method, rest) in [("GET", ""), ("GET", "/input_items"), ("POST", "/cancel"), ("DELETE", "")] {
             assert_error(&client.call(method, &(path(&first) + rest), "").unwrap(), 404, "not_found");
         }
-        [&chained, &referring].map(|body| assert_error(&client.post(RESPONSES, body).unwrap(), 404, "not_found"));
+        for body in [&chained, &referring] {
+            assert_error(&client.post(RESPONSES, body).unwrap(), 404, "not_found");
+        }
     };
     assert_hidden(&b);
     command(&server, &["tenant", "set", "a", "--weight", "2"]);
@@ -170,6 +173,13 @@ fn a_background_response_is_made_once_for_its_key_and_stops_when_it_is_cancelled
     let [mut events, mut others] = [&cancelled, &deleted]
         .map(|response| RawEvents::of(request(&client, "GET", &(path(response) + "?stream=true"))));
     assert!(events.nth(10).is_some() && others.nth(10).is_some());
+    // The next gateway goes on with the same slots.
+    replace(&server, Role::Gateway);
+    let journal = Journal::open(server.shared_memory("journal").unwrap()).unwrap();
+    for (slot, events) in [&mut events, &mut others].into_iter().enumerate() {
+        assert!(events.nth(journal.progress(slot).unwrap().generated).unwrap().contains("output_text.delta"));
+    }
+    assert_eq!(journal.last_request_number().get(), 2);
     let chained = with(&asking("a"), json!({"previous_response_id": cancelled["id"]}));
     assert_error(&client.post(RESPONSES, &chained).unwrap(), 400, "invalid_value");
 

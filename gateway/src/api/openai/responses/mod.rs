@@ -16,6 +16,7 @@ mod writer;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use standfast_store::Outcome;
 
 pub use self::background::{Background, supervise};
 pub use self::create::create;
@@ -62,7 +63,7 @@ pub async fn respond(
         writer.take(slices.input(generation.next()).await?, &mut Events::muted_if(true));
     }
     let usage = generation.usage();
-    writer.before_close(usage).await?;
+    writer.before_close(usage).await.inspect_err(|_| generation.tracker.finish(Outcome::Failed))?;
     Ok(body::json_bytes(writer.inner.json(Some(usage)).into()))
 }
 

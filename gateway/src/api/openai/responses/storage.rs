@@ -58,7 +58,9 @@ impl EventWriter for StoringWriter {
         let added = added.await;
         self.inner.is_stored = matches!(added, Ok(true));
         match added {
-            Ok(false) if *is_required => Err(too_large()),
+            Ok(false) if *is_required => {
+                Err(ApiError::invalid("store", "the response is larger than all that this tenant may store"))
+            }
             Err(error) if *is_required => Err(error),
             _ => Ok(()),
         }
@@ -72,8 +74,4 @@ impl EventWriter for StoringWriter {
         self.inner.is_stored = false;
         self.inner.fail(error, events);
     }
-}
-
-pub fn too_large() -> ApiError {
-    ApiError::invalid("store", "the response is larger than all that this tenant may store")
 }
