@@ -15,7 +15,7 @@ use crate::tls_support::{Certificates, P256};
 
 /// Takes a database back to that version.
 pub const SQLITE_SCHEMA_2: &str = "DROP TABLE IF EXISTS configuration; DROP TABLE IF EXISTS configured_tenants;
-    DROP TABLE IF EXISTS leases; DROP INDEX IF EXISTS running_requests; PRAGMA user_version = 2";
+    DROP TABLE IF EXISTS leases; DROP TABLE IF EXISTS owners; DROP INDEX IF EXISTS running_requests; PRAGMA user_version = 2";
 
 fn with_store(url: &str) -> Launch {
     model(TINY).env("STANDFAST_STORE", url)
