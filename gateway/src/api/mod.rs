@@ -10,11 +10,12 @@ mod call;
 mod chat;
 mod chunked_json;
 mod content_encoding;
-mod detached;
 mod dialect;
 mod fields;
+mod generate;
 mod grammar;
 mod handler;
+mod idempotency;
 mod ids;
 pub mod node;
 mod openai;
@@ -35,6 +36,7 @@ use self::batches::Batches;
 use self::body::{BodyReader, RequestBody};
 pub use self::handler::{handle, handle_console};
 use self::openai::files::Uploads;
+use self::openai::responses::Background;
 pub use self::reply::{Cursor, PendingReply};
 pub use self::routes::{DEFAULT_DIALECT, api_key};
 use crate::control::Control;
@@ -57,6 +59,7 @@ pub struct ApiState {
     pub tenants: Arc<Tenants>,
     pub engine: Arc<Engine>,
     pub bodies: BodyReader,
+    background: Background,
     /// For the bodies that fronts send, which have a limit of their own.
     assignments: BodyReader,
     connections: Arc<ConnectionPermits>,
@@ -72,7 +75,35 @@ impl ApiState {
             (BodyReader::new(control.limits().max_body_size), BodyReader::new(node::ASSIGNMENT_SIZE_MAX));
         let (files, uploads, batches) =
             (Files::new(&control.settings.load().state_dir), Uploads::new(), Batches::new());
-        Self { control, tenants, engine, bodies, assignments, connections, files, uploads, batches }
+        Self {
+            control,
+            tenants,
+            engine,
+            bodies,
+            background: Background::default(),
+            assignments,
+            connections,
+            files,
+            uploads,
+            batches,
+        }
+    }
+
+    /// Like [`Self::process_body`], for quick work after which the body is still needed.
+    async fn inspect_body<T: Send + 'static>(
+        &self,
+        tenant: &Arc<TenantResources>,
+        exchange: &Exchange,
+        body: RequestBody,
+        work: impl FnOnce(&[u8]) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<(T, RequestBody), ApiError> {
+        let is_small = body.bytes.len() <= HUGE_BODY_BYTES;
+        let work = move || work(&body.bytes).map(|outcome| (outcome, body));
+        if is_small {
+            tenant.pacer.run(work)
+        } else {
+            self.tenants.blocking_pool.run(tenant, exchange.task(), work).await
+        }
     }
 
     /// Does `work` on a body: on this thread if the body is small, and otherwise in the blocking pool.
@@ -102,6 +133,7 @@ impl ApiState {
 
 /// Goes on with the work that outlives connections. The active gateway calls it once, on its main thread.
 pub fn start_detached_work(state: &Arc<ApiState>) {
+    tokio::spawn(openai::responses::supervise(Arc::clone(state)));
     tokio::spawn(batches::sweep(Arc::clone(state)));
 }
 
