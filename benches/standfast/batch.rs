@@ -9,7 +9,10 @@ use standfast_loadtest::{Client, Server, median, wait_for};
 
 use crate::{Chats, body, fresh_prompt};
 
+/// Of one word each. A batch of longer lines has fewer.
 const LINES: usize = 20_000;
+/// A token that ends its reply would also wait for the bill.
+const REPLY_TOKENS: u32 = 4;
 /// In words and in tokens: a batch that mostly prefills, and one that mostly decodes.
 const LINE_LENGTHS: [(usize, u32); 2] = [(300, 8), (8, 200)];
 
@@ -22,7 +25,7 @@ pub fn run(server: &Server, requests: usize) -> Result<()> {
         for _ in 0..requests {
             for (prompt, waits) in [fresh_prompt(4), cached.clone()].iter().zip(&mut waits) {
                 thread::sleep(Duration::from_millis(fastrand::u64(100..300)));
-                let timeline = chats.one(prompt, 1, |_| ())?;
+                let timeline = chats.one(prompt, REPLY_TOKENS, |_| ())?;
                 waits.push((timeline.first_token() - timeline.scheduled).as_secs_f64() * 1000.0);
             }
         }
