@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -133,7 +132,7 @@ def environment(home, url):
 @pytest.mark.parametrize("kills", [False, True], ids=["undisturbed", "gateway-killed"])
 @pytest.mark.parametrize("agent", AGENTS)
 def test_an_agent_calls_a_tool_and_its_second_turn_is_a_cache_hit(tmp_path_factory, agent, kills):
-    assert [name for _, name in socket.if_nameindex() if not name.startswith(("tunl", "sit", "ip6tnl"))] == ["lo"]
+    assert len(Path("/proc/net/route").read_text().splitlines()) <= 1, "agents must run with no network but loopback"
     (command, tool, arguments), folder = AGENTS[agent], tmp_path_factory.mktemp("a")
     scripted_model.write(folder / "model", tool, arguments)
     work = folder / "work"
