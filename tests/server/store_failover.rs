@@ -14,6 +14,8 @@ use crate::support::*;
 const POSTGRES_SCHEMA_1: &str =
     "DROP TABLE IF EXISTS standfast.servers, standfast.configured_tenants, standfast.leases;
      DROP FUNCTION IF EXISTS standfast.announce, standfast.lease, standfast.leased_elsewhere;
+     DROP TABLE IF EXISTS standfast.idempotency_keys, standfast.responses, standfast.runs;
+     DROP FUNCTION IF EXISTS standfast.add_to_day, standfast.deliver_all;
      DELETE FROM standfast.versions WHERE version > 1";
 
 fn status_of(server: &Server, key: &str) -> u16 {

@@ -389,7 +389,7 @@ fn a_call_streams_on_through_kills_in_both_apis() {
             let first: Vec<_> = events.by_ref().take(10).map(Result::unwrap).collect();
             kills.iter().for_each(|&role| replace(&server, role));
             let (text, mut ids) = ([first, drain(events)].concat().join("\n"), Vec::new());
-            let number = |part: &str| match part.rsplit_once(['_', '-']).map(|(_, digits)| digits.len()) {
+            let number = |part: &str| match part.split(['_', '-']).skip(1).map(str::len).max() {
                 Some(24 | 32) if part.is_ascii() => {
                     ids.extend((!ids.contains(&part.to_owned())).then(|| part.to_owned()));
                     format!("{:?}", ids.iter().position(|id| id == part))

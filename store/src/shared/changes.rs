@@ -13,7 +13,7 @@ use standfast_control::Tenant;
 
 use super::entry::ChangeEntry;
 use super::{SharedStore, join};
-use crate::{Call, Caller, Error, Result};
+use crate::{Call, Caller, Error, Owner, Result};
 
 pub(super) const PAGE_CHANGES: usize = 1000;
 pub(super) const ATTEMPTS_MAX: usize = 100;
@@ -133,6 +133,10 @@ impl SharedStore {
         let mut entry: ChangeEntry = serde_json::from_str(&entry)?;
         if entry.action == join::ACTION {
             join::revoke_conflicting_keys(&mut entry, &snapshot, revision)?;
+            // A tenant that both sides have keeps what the store's servers have stored for it.
+            let theirs = Owner::changed_since(&snapshot, revision)?.into_iter().map(|owner| owner.tenant);
+            let theirs = BTreeSet::from_iter(theirs);
+            entry.owners.retain(|owner| !theirs.contains(&owner.tenant));
         }
         let mut replaced = Vec::new();
         let mut find =
