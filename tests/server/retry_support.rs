@@ -92,10 +92,13 @@ pub fn assert_billed_once(server: &Server, completion_tokens: &[u64]) {
     let look = || {
         let rows = Vec::from_iter(ledger(server).into_iter().filter(|row| row["tenant"] == "a"));
         let tokens = |field| Vec::from_iter(rows.iter().map(|row| row[field].as_u64().unwrap()));
-        let (prompts, completions) = (tokens("prompt_tokens"), tokens("completion_tokens"));
+        let (prompts, mut completions, mut expected) =
+            (tokens("prompt_tokens"), tokens("completion_tokens"), completion_tokens.to_vec());
+        completions.sort_unstable();
+        expected.sort_unstable();
         let counted = usage_state.of("a").month_tokens(Month::of(jiff::Timestamp::now()).number());
         let is_right = rows.iter().all(|row| row["outcome"] == "complete")
-            && completions == completion_tokens
+            && completions == expected
             && counted == prompts.iter().chain(&completions).sum::<u64>();
         if is_right { Ok(()) } else { Err(format!("the budget has {counted}, and the ledger {rows:?}")) }
     };

@@ -21,7 +21,7 @@ use crate::tenants::{Billing, Reservation, TokenCounts};
 /// notification.
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a repeatable request that has lost its gateway waits for a further run to join it.
-const ORPHAN_GRACE: Duration = Duration::from_secs(5);
+const ORPHAN_GRACE: Duration = Duration::from_secs(15);
 /// How many runs of a repeatable request can read its slots at once.
 const READERS_MAX: usize = 8;
 
