@@ -26,6 +26,10 @@ pub enum ApiError {
     NotFound(String),
     #[error("{0}")]
     Conflict(String),
+    #[error("this `Idempotency-Key` has been used with another route or body")]
+    KeyReused,
+    #[error("the reply cannot be repeated, since {0}")]
+    Unrepeatable(&'static str),
     #[error("{limit}")]
     Limited { limit: Limit, wait: Duration, headers: Vec<(String, String)> },
     #[error("cannot use the store: {0}")]
@@ -42,6 +46,10 @@ pub enum ApiError {
     BodyTimeout(Duration),
     #[error("the request body is larger than {0}")]
     BodyTooLarge(ByteSize),
+    #[error("{0}")]
+    UnsupportedMedia(&'static str),
+    #[error("{0}; delete some first")]
+    StorageFull(String),
     #[error("the model could not finish this request")]
     Failed,
     #[error("{0}; try again shortly")]
@@ -96,6 +104,8 @@ impl ApiError {
             Self::Forbidden(_) => (StatusCode::FORBIDDEN, "forbidden"),
             Self::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
             Self::Conflict(_) => (StatusCode::CONFLICT, "refused"),
+            Self::KeyReused => (StatusCode::CONFLICT, "idempotency_key_reused"),
+            Self::Unrepeatable(_) => (StatusCode::CONFLICT, "reply_not_repeatable"),
             Self::Limited { limit: Limit::Budget(_), .. } => (StatusCode::TOO_MANY_REQUESTS, "insufficient_quota"),
             Self::Limited { .. } => (StatusCode::TOO_MANY_REQUESTS, "rate_limit_exceeded"),
             Self::Store(_) => (StatusCode::SERVICE_UNAVAILABLE, "store_unavailable"),
@@ -105,6 +115,8 @@ impl ApiError {
             Self::WrongMethod(_) => (StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed"),
             Self::BodyTimeout(_) => (StatusCode::REQUEST_TIMEOUT, "body_timeout"),
             Self::BodyTooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, "request_too_large"),
+            Self::UnsupportedMedia(_) => (StatusCode::UNSUPPORTED_MEDIA_TYPE, "unsupported_media_type"),
+            Self::StorageFull(_) => (StatusCode::BAD_REQUEST, "storage_full"),
             Self::Failed => (StatusCode::INTERNAL_SERVER_ERROR, "generation_failed"),
             Self::Overloaded(_) => (StatusCode::SERVICE_UNAVAILABLE, "overloaded"),
             Self::QueueTimeout(_) => (StatusCode::SERVICE_UNAVAILABLE, "queue_timeout"),

@@ -11,6 +11,7 @@
 //! | `admin` | The admin API, the status, the metrics page and the console |
 //! | `api` | The tenants' API. Each dialect is a module that parses requests and writes replies |
 //! | `engine` | Admits requests to a model's journal, and turns their tokens into text and tool calls |
+//! | `files` | Tenants' files and the records of their batches, on the disk |
 //! | `tenants` | Authentication, quotas, billing, and each tenant's share of this process |
 //! | `transport` | Connections and TLS that another gateway can take over |
 //! | `control` | The settings, the drain, and calls to the keeper |
@@ -27,6 +28,7 @@ mod control;
 mod counter;
 mod engine;
 mod error;
+mod files;
 mod http;
 mod metrics;
 mod tenants;
@@ -79,7 +81,7 @@ pub fn run(channel: &Arc<KeeperChannel>, heartbeat: &'static Heartbeat) -> Resul
     let control = Arc::new(Control::new(settings, Arc::clone(channel), heartbeat));
     let tenants = Arc::new(Tenants::open(&control, usage_state).context("cannot open the store")?);
     let transport = Arc::new(Transport::new(Arc::clone(&control), new_keeper, admin_is_loopback)?);
-    let engine = Arc::new(Engine::new(Arc::clone(&control), Arc::clone(&tenants.billing)));
+    let engine = Arc::new(Engine::new(Arc::clone(&control), &tenants));
     let api = ApiState::new(Arc::clone(&tenants), Arc::clone(&engine), Arc::clone(&transport.permits));
     let admin = Admin::new(Arc::new(api), metrics::install_recorder()?, admin_is_loopback);
     let server = Server::new(Arc::clone(&transport), HttpHandler::new(admin, listeners[0].local_addr()?));

@@ -133,6 +133,12 @@ impl RequestMetrics {
         }
     }
 
+    /// For a request of low priority, whose waits say nothing of the service.
+    pub fn without_latencies(mut self) -> Self {
+        (self.queue_wait, self.delay, self.gaps) = (Histogram::noop(), Histogram::noop(), None);
+        self
+    }
+
     /// A request that never leaves the queue is not counted.
     pub fn started(&self, prompt_tokens: usize) {
         self.requests.increment(1);

@@ -204,9 +204,8 @@ fn convert(
             None => packed.fill(&mut writer)?,
         }
         draft_weights.iter().try_for_each(|weights| weights.fill(&mut writer))?;
-        if command.role == NodeRole::Worker {
-            facts.fingerprint.weights = fingerprint::of_weights(&packed, &mut writer, &model)?;
-        }
+        let whole = (command.role == NodeRole::Worker).then_some(&mut writer);
+        facts.fingerprint.weights = fingerprint::of_weights(&packed, whole, &model)?;
         let (weights, bytes) = writer.finish()?;
         facts.weight_bytes = bytes as u64;
         weights

@@ -12,10 +12,11 @@ pub struct RelayedRequest<H> {
     pub tenant: String,
     /// An earlier choice of its request has the same prompt.
     pub repeats_prompt: bool,
+    pub is_low_priority: bool,
     rows: Rows,
     /// `None` until a node has begun it.
     pub progress: Option<Progress>,
-    /// The digest of the numerics id that has computed its results, once it has any.
+    /// The digest of the numerics id that has computed its results, once it has any, or that it asks for.
     pub numerics: Option<u64>,
     /// One for each full page of its prompt.
     pub prefixes: Vec<PrefixHash>,
@@ -59,9 +60,14 @@ impl<H> RelayedRequest<H> {
             id: request.id,
             tenant: request.tenant,
             repeats_prompt: request.repeats_prompt,
+            is_low_priority: request.is_low_priority,
             rows,
             progress,
-            numerics: has_results.then(|| journal.numerics(slot_ref)).transpose()?,
+            numerics: request
+                .numerics
+                .map(Ok)
+                .or_else(|| has_results.then(|| journal.numerics(slot_ref)))
+                .transpose()?,
             prefixes,
             attempt: None,
             losses: 0,

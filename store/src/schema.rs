@@ -8,13 +8,14 @@ const MIGRATIONS: &[&str] = &[
     include_str!("migrations/2.sql"),
     include_str!("migrations/3.sql"),
     include_str!("migrations/4.sql"),
+    include_str!("migrations/5.sql"),
 ];
 
 pub fn migrate(database: &mut Connection) -> Result<()> {
     apply(database, MIGRATIONS)
 }
 
-fn apply(database: &mut Connection, migrations: &[&str]) -> Result<()> {
+pub fn apply(database: &mut Connection, migrations: &[&str]) -> Result<()> {
     let version = |database: &Connection| database.pragma_query_value(None, "user_version", |row| row.get::<_, u32>(0));
     match version(database)? {
         found if found as usize > migrations.len() => return Err(Error::TooNew { found, known: migrations.len() }),

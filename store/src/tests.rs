@@ -139,3 +139,23 @@ fn a_call_that_is_repeated_has_its_effect_once() {
     let actions: Vec<_> = audit["entries"].as_array().unwrap().iter().map(|entry| &entry["action"]).collect();
     assert_eq!(actions, [&json!("set tenant"), &json!("issue key"), &json!("delete tenant")]);
 }
+
+#[test]
+fn of_a_repeatable_requests_runs_the_furthest_counts_in_the_spool_and_in_the_ledger() {
+    let outcomes = [Outcome::Running, Outcome::HungUp, Outcome::Failed, Outcome::Complete];
+    let (folder, mut store) = store();
+    let file = File::options().read(true).write(true).open(folder.path().join(SPOOL_FILE)).unwrap();
+    let (spool, mut end, mut furthest) = (Spool::in_memory((file, 0), 256 << 10), 0, [0; 10]);
+    for step in 0..200 {
+        let (request, completion_tokens) = (step % 10, (step * step * 37 % 101) as u32);
+        let id = format!("{request}{REPEATABLE_SUFFIX}");
+        let run = Bill { id, outcome: outcomes[step / 10 % 4], completion_tokens, ..bill(0, "a", NOON) };
+        spool.append(&run, store.imported().unwrap(), &mut end).unwrap();
+        furthest[request] = run.tokens().max(furthest[request]);
+        assert_eq!(store.bill_of(&run.id, &spool, end, Vec::new()).unwrap().unwrap().tokens(), furthest[request]);
+        if step % 25 == 24 {
+            assert_eq!(store.month_tokens(Month::of(run.time)).unwrap()["a"], furthest.iter().sum::<u64>());
+        }
+    }
+    assert_eq!(store.usage(&UsageQuery::default()).unwrap()["tenants"]["a"]["requests"], 10);
+}

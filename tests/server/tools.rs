@@ -10,14 +10,14 @@ use crate::routes::rendered;
 use crate::support::*;
 
 /// For each format, what its templates write around a call. The last one knows no tools.
-const MARKS: [&str; 5] = ["<tool_call>", "<|start_header_id|>parameters", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", ""];
-const XML: &str = "<tool_call><function=";
-const GEMMA: &str = "<|tool_call>";
-const HARMONY: &str = "<|start|><|channel|>";
+pub const MARKS: [&str; 5] = ["<tool_call>", "<|start_header_id|>parameters", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]", ""];
+pub const XML: &str = "<tool_call><function=";
+pub const GEMMA: &str = "<|tool_call>";
+pub const HARMONY: &str = "<|start|><|channel|>";
 const GRANITE: &str = "<|start_of_role|><|tool_call|>";
 const PHI: &str = "<|tool|><|/tool|>";
 
-fn with_template(folder: Folder, mark: &str, ending: &str) -> Server {
+pub fn with_template(folder: Folder, mark: &str, ending: &str) -> Server {
     let calls =
         format!("{{% for c in m.tool_calls %}}{mark}({{{{ c.id }}}} {{{{ c.function | tojson }}}}){{% endfor %}}");
     let (tools, calls) = if mark.is_empty() { ("", "") } else { ("{{ tools | tojson if tools }}", &*calls) };
@@ -389,7 +389,7 @@ fn a_call_streams_on_through_kills_in_both_apis() {
             let first: Vec<_> = events.by_ref().take(10).map(Result::unwrap).collect();
             kills.iter().for_each(|&role| replace(&server, role));
             let (text, mut ids) = ([first, drain(events)].concat().join("\n"), Vec::new());
-            let number = |part: &str| match part.rsplit_once(['_', '-']).map(|(_, digits)| digits.len()) {
+            let number = |part: &str| match part.split(['_', '-']).skip(1).map(str::len).max() {
                 Some(24 | 32) if part.is_ascii() => {
                     ids.extend((!ids.contains(&part.to_owned())).then(|| part.to_owned()));
                     format!("{:?}", ids.iter().position(|id| id == part))
@@ -432,12 +432,14 @@ fn bad_tools_and_what_needs_storage_are_named() {
         assert_refused(&server.client, &asking(changes), param);
     }
     for (changes, param) in [
-        (json!({"previous_response_id": "resp_1"}), "previous_response_id"),
-        (json!({"background": true}), "background"),
+        (json!({"previous_response_id": 1}), "previous_response_id"),
+        (json!({"background": true, "store": false}), "background"),
+        (json!({"conversation": "conv_1"}), "conversation"),
         (json!({"input": null}), "input"),
         (json!({"input": [{"type": "item_reference"}]}), "input[0].type"),
         (json!({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}), "input[0].content[0].type"),
-        (json!({"tools": [{"type": "web_search"}]}), "tools[0].type"),
+        (json!({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}), "tool_choice.type"),
+        (json!({"tools": [{"type": "web_search"}], "tool_choice": "required"}), "tool_choice"),
         (json!({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}), "text.format"),
     ] {
         assert_refused(&server.client, &with(&json!({"instructions": "a", "input": "b"}), changes), param);

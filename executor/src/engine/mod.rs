@@ -27,6 +27,7 @@ pub use self::metering::MeteredDevice;
 use self::request_check::check_request;
 use self::restore::restore;
 use crate::drafter::Drafter;
+use crate::runtime::interruption;
 use crate::runtime::kv_mapping::AwaitMapping;
 use crate::scheduler::{KvPagePool, Plan, Published, ScheduledSequence, Scheduler, Tuning};
 use crate::sequence::Sequence;
@@ -130,6 +131,7 @@ impl<'a, F: Fn()> Engine<'a, F> {
         }
         self.apply_invalidations()?;
         self.apply_extent()?;
+        let known = self.journal.last_normal_request();
         self.read_journal();
         let mut plan = self.scheduler.schedule();
         self.scheduler.add_snapshots(&mut plan);
@@ -147,19 +149,34 @@ impl<'a, F: Fn()> Engine<'a, F> {
         if plan.work.is_empty() {
             return Ok(!plan.preempted.is_empty());
         }
-        wait_for_slice();
-        let start = (self.config.clock)();
-        // If this fails, the tasks stay in the heartbeat, so that the keeper can count the crash against them.
-        let sampled = self.run(&plan)?;
-        // If the KV cache was invalidated during the step, its results are dropped, and the next step prefills again.
-        if self.writer.pending_invalidations().is_none() {
-            self.inform_drafter(&plan, sampled.as_deref(), start)?;
-            self.apply(&plan, sampled);
-            self.commit()?;
+        let outcome = interruption::attempt(self.scheduler.may_abandon(&plan).then_some(known), || {
+            wait_for_slice();
+            let start = (self.config.clock)();
+            self.run(&plan).map(|sampled| (sampled, start))
+        });
+        // If it has failed, the tasks stay in the heartbeat, so that the keeper can count the crash against them.
+        match outcome.transpose()? {
+            None => self.abandon(&plan),
+            // If the KV cache was invalidated during the step, its results are dropped, and the next prefills again.
+            Some(_) if self.writer.pending_invalidations().is_some() => {}
+            Some((sampled, start)) => {
+                self.inform_drafter(&plan, sampled.as_deref(), start)?;
+                self.apply(&plan, sampled);
+            }
         }
+        self.commit()?;
         (0..plan.work.len()).for_each(|entry| self.heartbeat.finish(entry));
         self.heartbeat.mark_progress();
         Ok(true)
+    }
+
+    fn abandon(&mut self, plan: &Plan) {
+        self.scheduler.abandon(plan);
+        for sequence in plan.work.iter().map(|work| &self.scheduler.sequences()[work.sequence]) {
+            self.writer.stage(sequence.slot_ref, sequence.progress());
+        }
+        // The time since it entered the device is not its own.
+        self.bookkeeping = Bookkeeping::new(self.journal.counters());
     }
 
     /// Moves the sequences off the pages that a dead executor's last step may still be writing.

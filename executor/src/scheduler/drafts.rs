@@ -101,7 +101,7 @@ impl Scheduler {
 }
 
 fn draft_limit(sequence: &Sequence) -> usize {
-    if sequence.uncached() > 1 || sequence.is_suspect {
+    if sequence.uncached() > 1 || sequence.is_suspect || sequence.is_low_priority() {
         return 0;
     }
     // A draft token must fit in the pages that its sequence holds, so that it never causes a preemption.

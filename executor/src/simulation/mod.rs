@@ -9,6 +9,7 @@ mod fairness;
 mod full_size;
 mod hardware;
 mod headroom;
+mod low_priority;
 mod model;
 mod overlap;
 mod random_faults;
@@ -31,6 +32,7 @@ use self::draft_program::DraftProgram;
 use self::hardware::{DAMAGE, Death, Hardware, HashingDevice, POISON, STEP_MS, VOCABULARY, after_write, as_process};
 use crate::drafter::Drafter;
 use crate::engine::{Engine, EngineConfig};
+use crate::runtime::interruption;
 use crate::scheduler::{DraftCosts, RowCosts, Tuning};
 
 const END_TOKEN: u32 = 0;
@@ -140,7 +142,11 @@ impl<'a> Sim<'a> {
                 let device = Box::new(HashingDevice::new(&self.hardware));
                 Engine::take_over(self.journal, self.heartbeat, device, config, (|| ()) as fn()).unwrap()
             });
-            engine.step(|_| meanwhile()).unwrap()
+            let wait_for_slice = |_| {
+                meanwhile();
+                interruption::check(self.journal);
+            };
+            engine.step(wait_for_slice).unwrap()
         });
         self.hardware.borrow_mut().damages_row = None;
         if let Err(death) = stepped {

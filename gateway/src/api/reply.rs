@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::body::{self, REQUEST_ID};
 use super::chunked_json::{self, Position};
-use super::{ApiState, Exchange, node, openai};
+use super::{ApiState, Exchange, anthropic, node, openai};
 use crate::engine::{AdmittedRequest, Engine, RequestInfo};
 use crate::tenants::Pacer;
 use crate::transport::{Response, ResumeState};
@@ -26,6 +26,7 @@ pub struct PendingReply {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum ReplyFormat {
     OpenAi(openai::Format),
+    Anthropic,
     /// Raw tokens, for a front.
     Node,
 }
@@ -49,6 +50,9 @@ pub struct Cursor {
     pub clear_text_offset: usize,
     /// What a failure is billed for.
     pub sent_tokens: Option<u32>,
+    /// The number of events so far, if they have numbers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub events: Option<usize>,
     /// In place of `sent` and `clear`, for a long reply that is not streamed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub json: Option<Position>,
@@ -76,6 +80,10 @@ impl PendingReply {
             ReplyFormat::OpenAi(format) => {
                 let pacer = attach_tenant(state, &context);
                 openai::respond(format, context, pacer).await.map_err(|error| openai::DIALECT.error_response(error))
+            }
+            ReplyFormat::Anthropic => {
+                let pacer = attach_tenant(state, &context);
+                anthropic::respond(context, pacer).await.map_err(|error| anthropic::DIALECT.error_response(error))
             }
             ReplyFormat::Node => Ok(node::respond(context)),
         };

@@ -8,12 +8,14 @@ mod admission;
 mod detokenizer;
 mod generation;
 mod grammar_check;
+mod identity;
 mod journal_client;
 mod models;
 mod output_memory;
 mod output_parser;
 mod preparing;
 mod queue_eviction;
+mod repeats;
 mod request;
 mod tracker;
 
@@ -23,37 +25,46 @@ pub use self::admission::{AdmittedRequest, RequestInfo};
 pub use self::detokenizer::{Detokenizer, FinishReason, TokenLogprobs, TokenOutput};
 pub use self::generation::{Generation, Usage};
 pub use self::grammar_check::run_schema_checker;
-pub use self::journal_client::Progresses;
+pub use self::identity::Identity;
+pub use self::journal_client::{Progresses, low_priority_slots};
 pub use self::models::{ModelInstance, ModelRegistry, require_state_dir};
 use self::output_memory::OutputMemory;
 #[cfg(test)]
 pub use self::output_parser::OutputParser;
 pub use self::output_parser::{Delta, OutputSyntax, ToolCallOptions};
 use self::preparing::PreparingRequests;
-pub use self::request::{BIAS_BYTES_MAX, CHOICES_MAX, OutputOptions, ParsedRequest, PreparedRequest};
+pub use self::repeats::Conditions;
+pub use self::request::{
+    BIAS_BYTES_MAX, CHOICES_MAX, MASK_WORD_BYTES_MAX, OutputOptions, ParsedRequest, PreparedRequest,
+};
 pub use self::tracker::RequestTracker;
 use crate::control::Control;
 use crate::metrics::TenantLabels;
-use crate::tenants::Billing;
+use crate::tenants::{Billing, Replies, TenantSemaphore, Tenants};
 
 pub struct Engine {
     pub control: Arc<Control>,
     pub models: ModelRegistry,
     pub preparing: PreparingRequests,
     pub tenant_labels: TenantLabels,
+    pub replies: Arc<Replies>,
     billing: Arc<Billing>,
+    /// By id: one run of a repeatable request is being admitted at a time.
+    admitting_runs: TenantSemaphore,
     output_memory: Arc<OutputMemory>,
 }
 
 impl Engine {
-    pub fn new(control: Arc<Control>, billing: Arc<Billing>) -> Self {
+    pub fn new(control: Arc<Control>, tenants: &Tenants) -> Self {
         Self {
             output_memory: Arc::new(OutputMemory::new(Arc::clone(&control))),
             control,
             models: ModelRegistry::default(),
             preparing: PreparingRequests::default(),
             tenant_labels: TenantLabels::default(),
-            billing,
+            replies: Arc::clone(&tenants.replies),
+            billing: Arc::clone(&tenants.billing),
+            admitting_runs: TenantSemaphore::new(1),
         }
     }
 

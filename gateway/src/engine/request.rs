@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use standfast_journal::Request;
+use standfast_journal::{Request, TOP_LOGPROBS_MAX};
 
 use super::detokenizer::Stops;
 use super::grammar_check;
+use super::identity::{Identity, fresh_number};
 use super::models::ModelInstance;
 use super::output_parser::OutputSyntax;
 use crate::error::ApiError;
@@ -15,6 +16,8 @@ use crate::tenants::{Caller, TokenEstimate};
 pub const CHOICES_MAX: usize = 128;
 /// The most that one entry of `logit_bias` takes in a slot.
 pub const BIAS_BYTES_MAX: usize = 32;
+/// The same for 32 bits of the mask of allowed tokens.
+pub const MASK_WORD_BYTES_MAX: usize = 11;
 /// Each choice has its own copy of its prompt, grammar and biases, and writing those delays all streams.
 const COPIED_BYTES_MAX: usize = 16 << 20;
 /// What the limits count in advance for a reply without `max_tokens`.
@@ -29,10 +32,13 @@ pub struct ParsedRequest {
     /// Each fits the context. For an embedding model, these are the inputs.
     pub prompts: Vec<Vec<u32>>,
     pub max_tokens: Option<(&'static str, usize)>,
+    /// In place of `max_tokens`, a bound that may exceed the context, and that the limits do not count in advance.
+    pub max_tokens_cap: Option<usize>,
     pub grammar: Option<(&'static str, String)>,
     /// What each choice's journal entry starts from. Only its sampling parameters and stop conditions are set.
     pub base: Request,
     pub cache_salt: String,
+    pub identity: Option<Identity>,
     pub options: OutputOptions,
 }
 
@@ -43,17 +49,27 @@ pub struct PreparedRequest {
     pub(super) choices: Vec<(Request, Arc<[u32]>)>,
     pub(super) estimate: TokenEstimate,
     pub(super) options: OutputOptions,
+    pub(super) identity: Option<Identity>,
 }
 
 /// How the executor's tokens become the reply's content.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct OutputOptions {
     pub stream: bool,
+    /// If the stream's events have ids, the first that the client lacks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_event: Option<usize>,
     pub return_token_ids: bool,
     /// Choices for each prompt.
     pub n: usize,
     pub top_logprobs: Option<usize>,
+    pub prompt_logprobs: Option<usize>,
     pub stops: Stops,
+    /// No stop string ends the reply within this many tokens.
+    pub min_tokens: usize,
+    /// The text keeps the stop string or the token that has ended it.
+    pub includes_stop: bool,
+    pub shows_special_tokens: bool,
     pub syntax: OutputSyntax,
     /// Each prompt's text, if its replies begin with that.
     pub echoes: Vec<String>,
@@ -65,14 +81,30 @@ impl Default for OutputOptions {
     fn default() -> Self {
         Self {
             stream: false,
+            first_event: None,
             return_token_ids: false,
             n: 1,
             top_logprobs: None,
+            prompt_logprobs: None,
             stops: Stops::default(),
+            min_tokens: 0,
+            includes_stop: false,
+            shows_special_tokens: false,
             syntax: OutputSyntax::default(),
             echoes: Vec::new(),
             only_echoes: false,
         }
+    }
+}
+
+impl OutputOptions {
+    /// The number of alternatives that the journal has for each token. More of them give more tokens a known rank.
+    pub fn recorded_logprobs(&self) -> Option<usize> {
+        self.prompt_logprobs.map(|_| TOP_LOGPROBS_MAX).or(self.top_logprobs)
+    }
+
+    pub fn scores_prompt(&self) -> bool {
+        self.prompt_logprobs.is_some() || !self.echoes.is_empty() && self.top_logprobs.is_some()
     }
 }
 
@@ -84,8 +116,12 @@ impl PreparedRequest {
         caller: &Caller,
         choices_max: usize,
     ) -> Result<Self, ApiError> {
+        let id = match parsed.identity {
+            Some(identity) => identity.id(parsed.id_prefix),
+            None => format!("{}{:032x}", parsed.id_prefix, fresh_number()),
+        };
         let base = Request {
-            id: format!("{}{:032x}", parsed.id_prefix, fresh_id()),
+            id,
             tenant: caller.tenant.name.clone(),
             weight: caller.tenant.weight,
             cache_salt: format!("{} {}", caller.cache_scope, parsed.cache_salt),
@@ -100,13 +136,14 @@ impl PreparedRequest {
 
     /// All inputs share one slot.
     fn for_embedding(
-        ParsedRequest { prompts, options, .. }: ParsedRequest,
+        ParsedRequest { prompts, options, identity, .. }: ParsedRequest,
         model: Arc<ModelInstance>,
         base: Request,
     ) -> Self {
         let (inputs, tokens) = (prompts.iter().map(Vec::len).collect(), prompts.concat());
         let estimate = TokenEstimate { tokens: tokens.len() as u64, certain_tokens: tokens.len() as u64 };
-        Self { model, choices: vec![(Request { inputs, max_tokens: 0, ..base }, tokens.into())], estimate, options }
+        let choices = vec![(Request { inputs, max_tokens: 0, ..base }, tokens.into())];
+        Self { model, choices, estimate, options, identity }
     }
 
     fn for_generation(
@@ -115,13 +152,23 @@ impl PreparedRequest {
         base: Request,
         choices_max: usize,
     ) -> Result<Self, ApiError> {
-        let ParsedRequest { prompt_param, prompts, max_tokens: asked, grammar, mut options, .. } = parsed;
+        let ParsedRequest {
+            prompt_param,
+            prompts,
+            max_tokens: asked,
+            max_tokens_cap,
+            grammar,
+            mut options,
+            identity,
+            ..
+        } = parsed;
         options.only_echoes = matches!(asked, Some((_, 0)));
         let (grammar_param, grammar) = grammar.unzip();
+        options.min_tokens = base.min_tokens;
         options.syntax.grammar_param = grammar_param.map(String::from);
         let base = Request {
-            logprobs: options.top_logprobs,
-            scores_prompt: !options.echoes.is_empty() && options.top_logprobs.is_some(),
+            logprobs: options.recorded_logprobs(),
+            scores_prompt: options.scores_prompt(),
             // Nothing can follow the end of a grammar.
             ignore_eos: base.ignore_eos && grammar.is_none(),
             grammar: grammar.or_else(|| Some(options.syntax.call_syntax()?.to_grammar())),
@@ -133,7 +180,8 @@ impl PreparedRequest {
         let (mut choices, mut estimate) = (Vec::new(), TokenEstimate { tokens: 0, certain_tokens: 0 });
         for prompt in prompts.into_iter().map(Arc::<[u32]>::from) {
             let (asked, room) = (asked.map(|(_, tokens)| tokens), room(prompt.len(), asked, model.context())?);
-            let default = model.tokenizer.sampling.max_new_tokens.map_or(room, |tokens| tokens.min(room));
+            let default =
+                max_tokens_cap.or(model.tokenizer.sampling.max_new_tokens).map_or(room, |tokens| tokens.min(room));
             let (reserved, max_tokens) =
                 (asked.unwrap_or(default.min(ESTIMATED_REPLY_TOKENS)), asked.unwrap_or(default).max(1));
             estimate.tokens += (prompt.len() + options.n * reserved) as u64;
@@ -145,7 +193,7 @@ impl PreparedRequest {
                 (request, Arc::clone(&prompt))
             }));
         }
-        Ok(Self { model, choices, estimate, options })
+        Ok(Self { model, choices, estimate, options, identity })
     }
 
     /// A schema that has passed before need not wait behind those that are being checked.
@@ -161,8 +209,9 @@ impl PreparedRequest {
 
     /// The memory that the choices' copies of the grammar and the biases take.
     pub fn copied_bytes(&self) -> usize {
-        let Request { grammar, logit_bias, .. } = &self.choices[0].0;
-        self.choices.len() * (grammar.as_ref().map_or(0, String::len) + size_of_val(&**logit_bias))
+        let Request { grammar, logit_bias, allowed_mask, .. } = &self.choices[0].0;
+        let lists = size_of_val(&**logit_bias) + size_of_val(&**allowed_mask);
+        self.choices.len() * (grammar.as_ref().map_or(0, String::len) + lists)
     }
 
     /// The tenant, the grammar, and the field that the grammar came from.
@@ -170,11 +219,6 @@ impl PreparedRequest {
         let Request { tenant, grammar, .. } = &self.choices[0].0;
         Some((tenant, grammar.as_ref()?, self.options.syntax.grammar_param.as_ref()?))
     }
-}
-
-/// The time comes first, so that the ledger's index grows at its end, and a commit writes few pages.
-fn fresh_id() -> u128 {
-    (jiff::Timestamp::now().as_millisecond() as u128) << 80 | fastrand::u128(..1 << 80)
 }
 
 /// What the context has left for the reply.
@@ -193,7 +237,9 @@ fn check_size(prompts: &[Vec<u32>], n: usize, base: &Request, choices_max: usize
     if count > most {
         return Err(format!("asks for {count} choices, but a request may have {most}"));
     }
-    let each = base.grammar.as_ref().map_or(0, String::len) + base.logit_bias.len() * BIAS_BYTES_MAX;
+    let each = base.grammar.as_ref().map_or(0, String::len)
+        + base.logit_bias.len() * BIAS_BYTES_MAX
+        + base.allowed_mask.len() * MASK_WORD_BYTES_MAX;
     let bytes: usize = prompts.iter().map(|prompt| n * (each + prompt.len() * size_of::<u64>())).sum();
     if count > 1 && bytes > COPIED_BYTES_MAX {
         return Err(format!("asks for {count} choices, which is too many with such large prompts, schemas or biases"));

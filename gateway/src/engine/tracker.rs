@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
+use futures_util::future::OptionFuture;
 use standfast_ipc::monotonic_now;
 use standfast_journal::{EndReason, Progress};
 use standfast_store::Outcome;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::Engine;
 use super::admission::{AdmittedRequest, RequestInfo};
@@ -45,8 +47,10 @@ impl RequestTracker {
         let AdmittedRequest { info, model, handle, inherited_sent_tokens } = request;
         let progress = handle.as_ref().map(|handle| handle.progress.clone());
         let arrival = Instant::now() - monotonic_now().saturating_sub(info.arrival);
+        let metrics = RequestMetrics::new(&model.id, engine.tenant_labels.of(&info.tenant), arrival);
+        let is_low_priority = handle.as_ref().is_some_and(|handle| handle.is_low_priority);
         Self {
-            metrics: RequestMetrics::new(&model.id, engine.tenant_labels.of(&info.tenant), arrival),
+            metrics: if is_low_priority { metrics.without_latencies() } else { metrics },
             engine,
             handle: handle.as_ref().map(Arc::downgrade).unwrap_or_default(),
             info: Arc::clone(info),
@@ -72,10 +76,15 @@ impl RequestTracker {
         }
         let (progress, timeout) =
             (self.progress.as_mut().ok_or(ApiError::Failed)?, self.engine.control.limits().request_timeout);
+        let displaced =
+            self.handle.upgrade().filter(|handle| handle.is_low_priority).map(|handle| handle.displaced.clone());
         tokio::select! {
             biased;
             progress = progress.wait_for(|progress| find(progress).is_some()) => {
                 progress.ok().and_then(|progress| find(&progress)).ok_or(ApiError::Failed)
+            }
+            Some(()) = OptionFuture::from(displaced.map(CancellationToken::cancelled_owned)) => {
+                Err(ApiError::Overloaded("this model's queue is full"))
             }
             () = sleep_until(self.arrival + timeout) => Err(ApiError::RequestTimeout(timeout)),
             () = self.engine.control.aborting.cancelled() => Err(ApiError::ShuttingDown),
@@ -151,7 +160,7 @@ impl RequestTracker {
         let sum = |progress: &Progresses| {
             progress.iter().step_by(self.info.options.n).flatten().map(|first| first.reused).sum()
         };
-        self.progress.as_ref().map_or(0, |progress| sum(&progress.borrow()))
+        self.info.cached_tokens.unwrap_or_else(|| self.progress.as_ref().map_or(0, |progress| sum(&progress.borrow())))
     }
 
     async fn leave_queue(&mut self) -> Result<(), ApiError> {

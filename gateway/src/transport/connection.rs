@@ -29,6 +29,7 @@ use super::exchange::{Exchange, HEAD_BYTES_MAX, State};
 use super::log::Stage;
 use super::permits::ConnectionPermit;
 use super::socket::LoggedSocket;
+use super::spill::Spill;
 use super::{Handler, Rejection, Request, Response, ResponseBody, ResumeState, Service, TenantCounters, Transport};
 use crate::control::Control;
 use crate::counter::{CounterGuard, SharedCounter};
@@ -59,6 +60,8 @@ pub struct HttpConnection<R: ResumeState> {
 
 enum Step<C> {
     Flush,
+    Spill(Spill),
+    ReadSpill,
     /// Hyper has written the rest of the reply, which is still to be recorded.
     End(Stage<C>),
     Closed,
@@ -135,11 +138,13 @@ impl<R: ResumeState> HttpConnection<R> {
 
     pub async fn run(mut self) -> io::Result<()> {
         let evicted = self.evicted.take().expect("it runs once");
-        tokio::select! {
+        let outcome = tokio::select! {
             biased;
             _ = evicted => Ok(()),
             outcome = self.serve_requests() => outcome,
-        }
+        };
+        self.socket.remove_spill();
+        outcome
     }
 
     async fn serve_requests(&mut self) -> io::Result<()> {
@@ -167,7 +172,11 @@ impl<R: ResumeState> HttpConnection<R> {
         let (placeholder, admitted) = self.inherited.take().unzip();
         let input = [placeholder.unwrap_or_default().into_bytes(), self.socket.recorded_input()?].concat();
         let exchange = Exchange::new(input, admitted);
+        exchange.state().serial = [self.id, self.socket.checkpoint().answered];
         exchange.state().is_with_front = self.socket.is_with_front();
+        if let Stage::Sending(cursor) = self.socket.checkpoint().stage {
+            exchange.state().resumed_at = Some(cursor);
+        }
         let mut http = pin!(self.start_hyper(&exchange));
         let mut draining = pin!(self.control.draining.clone().cancelled_owned().fuse());
         let mut is_announced = false;
@@ -192,6 +201,11 @@ impl<R: ResumeState> HttpConnection<R> {
                             self.socket.record(Stage::Closing, Vec::new(), Some(0)).map(|()| Step::Closed),
                         );
                     }
+                    if self.socket.has_unread_spill() {
+                        return if state.wants_input { Poll::Ready(Ok(Step::ReadSpill)) } else { Poll::Pending };
+                    } else if let Some(spill) = self.due_spill(&state) {
+                        return Poll::Ready(Ok(Step::Spill(spill)));
+                    }
                     // A request that came before the drain is still answered, and so is one whose handshake did.
                     let is_late = state.wants_input && self.control.draining.is_cancelled();
                     is_announced |= is_late && self.socket.is_in_handshake();
@@ -211,6 +225,12 @@ impl<R: ResumeState> HttpConnection<R> {
             });
             match step.await? {
                 Step::Flush => self.flush().await?,
+                Step::Spill(spill) => self.socket.spill(spill).await?,
+                Step::ReadSpill => {
+                    let input = self.socket.read_spill().await?;
+                    let mut state = exchange.state();
+                    (state.input, state.wants_input) = (input.into(), false);
+                }
                 Step::Closed => return Ok(()),
                 Step::End(stage) => {
                     if let Some(admitted) = exchange.admitted() {
@@ -221,6 +241,12 @@ impl<R: ResumeState> HttpConnection<R> {
                 }
             }
         }
+    }
+
+    /// Input that hyper has not taken may be the next request's, so nothing is spilled while there is some.
+    fn due_spill(&self, state: &State<R>) -> Option<Spill> {
+        let path = state.spill_path.as_ref().filter(|_| state.input.is_empty())?;
+        self.socket.due_spill(|| path.clone(), state.head_bytes?)
     }
 
     /// Copies from the exchange whose request it is, and marks the connection as busy once the request's head has come.
@@ -243,7 +269,7 @@ impl<R: ResumeState> HttpConnection<R> {
     /// dropped.
     async fn flush(&mut self) -> io::Result<()> {
         let _unsent = self.sending.unsent_bytes.as_ref().map(|counter| counter.hold(self.socket.output_bytes()));
-        // A tenant's reply that needs no admission is recorded whole, so this is its only flush.
+        // A tenant's reply that needs no admission has this long for each flush.
         let start = self.sending.arrival.or_else(|| self.sending.unsent_bytes.is_some().then(monotonic_now));
         let Some(start) = start else { return self.socket.flush().await };
         let limits = self.control.limits();
@@ -266,6 +292,9 @@ impl<R: ResumeState> HttpConnection<R> {
             request.extensions_mut().insert(exchange.clone());
             let close_if_due = move |mut response: Response| {
                 exchange.admitted().inspect(|admitted| admitted.on_status(response.status()));
+                if exchange.resumed_at().is_some() && !response.status().is_success() {
+                    exchange.abort();
+                }
                 if is_last || !exchange.state().has_whole_request() {
                     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
                 }
@@ -289,7 +318,8 @@ impl<R: ResumeState> HttpConnection<R> {
             self.socket.log().write_resume_state(&(&state.placeholder, admitted.save()))?;
             self.socket.record(Stage::Admitted, Vec::new(), Some(state.input.len()))?;
         } else if let Some(cursor) = state.cursor.filter(|_| !state.output.is_empty()) {
-            self.record_output(Stage::Streaming(cursor), state)?;
+            let stage = if state.admitted.is_some() { Stage::Streaming(cursor) } else { Stage::Sending(cursor) };
+            self.record_output(stage, state)?;
         } else {
             return Ok(false);
         }
@@ -300,9 +330,10 @@ impl<R: ResumeState> HttpConnection<R> {
         let mut output = mem::take(&mut state.output);
         let repeated_bytes = match self.repeating.take() {
             Some(Stage::SentContinue) if output.starts_with(CONTINUE) => CONTINUE.len(),
-            Some(Stage::Streaming(_)) => {
-                let head_end = output.windows(HEAD_END.len()).position(|window| window == HEAD_END);
-                head_end.map_or(0, |position| position + HEAD_END.len())
+            Some(Stage::Streaming(_) | Stage::Sending(_)) => {
+                let start = if output.starts_with(CONTINUE) { CONTINUE.len() } else { 0 };
+                let head_end = output[start..].windows(HEAD_END.len()).position(|window| window == HEAD_END);
+                start + head_end.map_or(0, |position| position + HEAD_END.len())
             }
             _ => 0,
         };

@@ -4,6 +4,7 @@
 //! asks for that, this reply is complete.
 
 use std::io::{self, IoSlice};
+use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
@@ -37,6 +38,8 @@ pub(super) struct State<R: ResumeState> {
     pub admitted: Option<R>,
     /// The reply's cursor, if the output ends at a point where the reply can be resumed.
     pub cursor: Option<R::Cursor>,
+    /// How far an earlier gateway has recorded the reply to a request that needs no admission.
+    pub resumed_at: Option<R::Cursor>,
     pub task: Task,
     pub is_with_front: bool,
     /// Known once the head has come.
@@ -49,6 +52,10 @@ pub(super) struct State<R: ResumeState> {
     pub held: Vec<CounterGuard>,
     /// The reply has begun, and cannot be finished.
     pub is_aborted: bool,
+    /// The file to which a large body may move from the log.
+    pub spill_path: Option<PathBuf>,
+    /// The connection's id, and the number of requests before this one.
+    pub serial: [u64; 2],
     given_bytes: usize,
     /// The request's length. It is known at once for a body with a length, and at its end for a chunked one.
     request_bytes: Option<usize>,
@@ -62,6 +69,11 @@ impl<R: ResumeState> Exchange<R> {
         request.extensions().get::<Self>().expect("the connection adds it to each request").clone()
     }
 
+    /// For a request that has no connection.
+    pub fn detached() -> Self {
+        Self::new(Vec::new(), None)
+    }
+
     pub(super) fn new(input: Vec<u8>, admitted: Option<R>) -> Self {
         Self(Arc::new(Mutex::new(State {
             input: input.into(),
@@ -70,6 +82,7 @@ impl<R: ResumeState> Exchange<R> {
             placeholder: String::new(),
             admitted,
             cursor: None,
+            resumed_at: None,
             task: Task::default(),
             is_with_front: false,
             head_bytes: None,
@@ -77,6 +90,8 @@ impl<R: ResumeState> Exchange<R> {
             unsent_bytes: None,
             held: Vec::new(),
             is_aborted: false,
+            spill_path: None,
+            serial: [0; 2],
             given_bytes: 0,
             request_bytes: None,
             body_bytes: 0,
@@ -109,6 +124,16 @@ impl<R: ResumeState> Exchange<R> {
         self.state().body_bytes = bytes;
     }
 
+    /// For a route that does not hold its body in memory: the connection's log then keeps it in this file.
+    pub fn spill_body(&self, path: PathBuf) {
+        self.state().spill_path = Some(path);
+    }
+
+    /// Tells this request from all others since the machine started. The next gateway has the same if it runs it again.
+    pub fn serial(&self) -> [u64; 2] {
+        self.state().serial
+    }
+
     pub fn note_body_end(&self) {
         let mut state = self.state();
         state.request_bytes = Some(state.given_bytes);
@@ -128,9 +153,20 @@ impl<R: ResumeState> Exchange<R> {
         self.state().cursor = cursor;
     }
 
+    /// Where the reply must go on, if an earlier gateway has begun it without [`Self::admit`]. It must be chunked. Its
+    /// head is not sent again, and an error closes the connection.
+    pub fn resumed_at(&self) -> Option<R::Cursor> {
+        self.state().resumed_at
+    }
+
     /// Closes the connection in the middle of the reply.
     pub fn abort(&self) {
         self.state().is_aborted = true;
+    }
+
+    /// It registers no waker, so poll it right after the reply.
+    pub async fn aborted(&self) {
+        std::future::poll_fn(|_| if self.state().is_aborted { Poll::Ready(()) } else { Poll::Pending }).await;
     }
 
     pub fn head_bytes(&self) -> usize {

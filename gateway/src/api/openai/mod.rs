@@ -1,8 +1,10 @@
 //! OpenAI's dialect of the API, with vLLM's extensions.
 
+pub mod batches;
 pub mod completions;
 pub mod embeddings;
 mod error;
+pub mod files;
 mod messages;
 pub mod models;
 mod params;
@@ -14,11 +16,10 @@ mod tools;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 
 use self::completions::CompletionFormat;
 use self::error::error_body;
-use self::responses::parser::EchoedParams;
+use self::responses::ResponseFormat;
 use super::dialect::Dialect;
 use super::reply::{ReplyContext, ReplyFormat};
 use crate::error::ApiError;
@@ -39,7 +40,7 @@ pub enum Endpoint {
 #[derive(Clone, Serialize, Deserialize)]
 pub enum Format {
     Completion(CompletionFormat),
-    Responses(#[serde(with = "responses::shared")] Arc<EchoedParams>),
+    Responses(#[serde(with = "responses::shared")] Arc<ResponseFormat>),
     Embeddings { base64: bool },
 }
 
@@ -52,12 +53,7 @@ impl From<Format> for ReplyFormat {
 pub async fn respond(format: Format, context: ReplyContext, pacer: Arc<Pacer>) -> Result<Response, ApiError> {
     match format {
         Format::Completion(format) => completions::respond(format, context, pacer).await,
-        Format::Responses(echoed) => responses::respond(echoed, context, pacer).await,
+        Format::Responses(format) => responses::respond(format, context, pacer).await,
         Format::Embeddings { base64 } => embeddings::writer::respond(base64, context, pacer).await,
     }
-}
-
-/// The id of a tool call or an item within a reply. Every gateway makes the same one.
-fn part_id(kind: &str, request_id: &str, position: [usize; 2]) -> String {
-    format!("{kind}_{}", hex::encode(&Sha256::digest(format!("{request_id} {position:?}"))[..12]))
 }
