@@ -17,11 +17,11 @@ pub const STEPS_MAX: usize = 500_000;
 const UNION_STEPS_MAX: usize = 256;
 /// Any keyword but these and `type` is an annotation.
 #[rustfmt::skip]
-const CONSTRAINTS: [&str; 34] = [
+const CONSTRAINTS: [&str; 35] = [
     "$ref", "$dynamicRef", "enum", "const", "anyOf", "allOf", "oneOf", "not", "if",
     "properties", "required", "additionalProperties", "patternProperties", "propertyNames", "minProperties",
     "maxProperties", "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties",
-    "items", "prefixItems", "minItems", "maxItems", "contains",
+    "items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains",
     "pattern", "format", "minLength", "maxLength",
     "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
 ];

@@ -11,6 +11,7 @@ mod normalize;
 mod parameter_types;
 mod regex;
 mod schema;
+mod sets;
 mod text_grammar;
 
 use std::sync::{Arc, LazyLock};
@@ -24,6 +25,7 @@ pub use normalize::{WHOLE_PATTERN, normalize};
 pub use parameter_types::{ParameterTypes, Types};
 pub use regex::lexeme;
 pub use schema::{json, literal};
+pub use sets::rewrite_sets;
 pub use text_grammar::TextGrammar;
 
 use self::calls::CallMatcher;
@@ -243,7 +245,7 @@ mod tests {
 
     #[test]
     fn a_schema_cannot_ask_to_be_read_leniently() {
-        let schema = json!({"type": "array", "contains": {}, "x-guidance": {"lenient": true}});
-        assert!(check(&of_schema(schema)).unwrap_err().contains("contains"));
+        let schema = json!({"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}});
+        assert!(check(&of_schema(schema)).unwrap_err().contains("uniqueItems"));
     }
 }

@@ -1,6 +1,6 @@
 //! Rewrites what Pydantic and Zod write into what llguidance takes.
 //!
-//! Whatever matches the result matches the original, with one exception: no grammar can enforce `uniqueItems`.
+//! Whatever matches the result matches the original.
 
 use std::collections::HashMap;
 
@@ -31,7 +31,9 @@ pub fn normalize(schema: &mut Map<String, Value>) {
     });
     let (named, mut bytes_left) = (named.collect(), KEY_PATTERN_BYTES_MAX);
     visit(schema, &mut |schema| {
-        schema.shift_remove("uniqueItems");
+        if schema.get("uniqueItems") == Some(&Value::Bool(false)) {
+            schema.shift_remove("uniqueItems");
+        }
         rewrite_format(schema);
         if let Some(pattern) = schema.get("pattern").and_then(Value::as_str).and_then(decimal) {
             schema["pattern"] = pattern.into();
@@ -49,7 +51,7 @@ pub fn expand_whole_patterns(schema: &mut Map<String, Value>) {
     });
 }
 
-fn visit(schema: &mut Map<String, Value>, rewrite: &mut impl FnMut(&mut Map<String, Value>)) {
+pub fn visit(schema: &mut Map<String, Value>, rewrite: &mut impl FnMut(&mut Map<String, Value>)) {
     rewrite(schema);
     for (keyword, value) in schema {
         let inner: Vec<_> = match value {
@@ -204,8 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn sets_versions_of_uuids_and_prefixes_are_taken() {
-        allows(json!({"type": "array", "items": {"type": "integer"}, "uniqueItems": true}), &[json!([2, 1])], &[]);
+    fn versions_of_uuids_and_prefixes_are_taken() {
         allows(json!({"type": "string", "format": "uuid4"}), &[json!(V4)], &[json!(V4.replace("-4", "-7"))]);
         let prefix = json!({"type": "string", "format": "starts_with", "pattern": r"^a\.b.*"});
         allows(prefix, &[json!("a.b c")], &[json!("axb")]);

@@ -151,6 +151,9 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_the_cause() {
         let message = assert_refused(&server.client, &asking(schema), "response_format");
         assert!(message.contains(cause) && !message.contains("%json"), "{message}");
     }
+    let set = json!({"name": "a", "strict": true, "schema": {"type": "array", "uniqueItems": true}});
+    let strict = with(&chat("a"), json!({"response_format": {"type": "json_schema", "json_schema": set}}));
+    assert!(assert_refused(&server.client, &strict, "response_format").contains("uniqueItems"));
     let deep = (0..200).fold(json!({}), |items, _| json!({"items": items}));
     for schema in [deep, json!([]), Value::Null] {
         assert_refused(&server.client, &asking(schema), "response_format.json_schema.schema");

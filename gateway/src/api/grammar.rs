@@ -3,7 +3,7 @@
 
 use bytesize::ByteSize;
 use serde_json::{Map, Value, json};
-use standfast_grammar::{Notation, argument_rules, json, literal, normalize};
+use standfast_grammar::{Notation, argument_rules, json, literal, normalize, rewrite_sets};
 use standfast_tokenizer::{CallFormat, Reasoning, ReasoningFormat};
 
 use super::tools::{Tool, Tools};
@@ -154,7 +154,7 @@ fn or_bare_call(answer: Map<String, Value>, tools: &Tools) -> Map<String, Value>
 fn arguments_schema(tool: &Tool, tools: &Tools) -> Map<String, Value> {
     let mut schema = match &tool.parameters {
         None => Map::from_iter([("properties".into(), json!({}))]),
-        Some(parameters) if tools.is_required || tool.is_strict => parameters.clone(),
+        Some(parameters) if tools.is_required || tool.is_strict => rewrite_sets(parameters.clone(), tool.is_strict),
         // The tool is neither strict nor required, so any object will do as its arguments.
         Some(_) => Map::new(),
     };
@@ -320,10 +320,10 @@ mod tests {
 
     #[test]
     fn what_cannot_be_enforced_is_refused_in_every_notation() {
-        let unknown = json!({"properties": {"a": {"type": "array", "contains": {}}}});
+        let unknown = json!({"properties": {"a": {"type": "array", "uniqueItems": true}}});
         for format in FORMATS {
             let (_, grammar) = constrain(format, &unknown, None).unwrap();
-            assert!(standfast_grammar::check(&grammar).unwrap_err().contains("contains"));
+            assert!(standfast_grammar::check(&grammar).unwrap_err().contains("uniqueItems"));
         }
         assert!(constrain(CallFormat::Xml, &json!({"minProperties": 1}), None).is_err());
     }

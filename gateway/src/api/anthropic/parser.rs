@@ -1,6 +1,7 @@
 //! Parses requests to `/v1/messages` and `/v1/messages/count_tokens`.
 
 use serde_json::{Value, json};
+use standfast_grammar::rewrite_sets;
 
 use super::messages;
 use crate::api::chat::{ChatOptions, Messages};
@@ -51,5 +52,5 @@ fn answer(fields: &Fields<'_>) -> Result<Option<Answer>, ApiError> {
     if format.require::<String>("type")? != "json_schema" {
         return Err(format.invalid("type", "must be json_schema"));
     }
-    Ok(Some(Answer { param, form: AnswerForm::Json(format.require("schema")?) }))
+    Ok(Some(Answer { param, form: AnswerForm::Json(rewrite_sets(format.require("schema")?, true)) }))
 }

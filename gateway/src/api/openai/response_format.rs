@@ -1,7 +1,7 @@
 //! Parses `response_format`, the Responses API's `text.format`, and vLLM's `structured_outputs` and `guided_*`.
 
-use serde_json::Map;
-use standfast_grammar::{TextGrammar, lexeme, literal};
+use serde_json::{Map, Value};
+use standfast_grammar::{TextGrammar, lexeme, literal, rewrite_sets};
 
 use super::Endpoint;
 use crate::api::fields::Fields;
@@ -55,11 +55,15 @@ fn parse_format(format: &Fields<'_>, endpoint: Endpoint) -> Result<Option<Answer
     let form = match format.require::<String>("type")?.as_str() {
         "text" => return Ok(None),
         "json_object" => any_object(),
-        "json_schema" if endpoint == Endpoint::Responses => AnswerForm::Json(format.require("schema")?),
-        "json_schema" => AnswerForm::Json(format.require_object("json_schema")?.require("schema")?),
+        "json_schema" if endpoint == Endpoint::Responses => json_schema(format)?,
+        "json_schema" => json_schema(&format.require_object("json_schema")?)?,
         _ => return Err(format.invalid("type", "must be text, json_object or json_schema")),
     };
     Ok(Some(Answer { param: if endpoint == Endpoint::Responses { "text.format" } else { "response_format" }, form }))
+}
+
+fn json_schema(fields: &Fields<'_>) -> Result<AnswerForm, ApiError> {
+    Ok(AnswerForm::Json(rewrite_sets(fields.require("schema")?, fields.flag("strict")?)))
 }
 
 fn any_object() -> AnswerForm {
@@ -68,11 +72,12 @@ fn any_object() -> AnswerForm {
 
 /// It may also come as text.
 fn schema(fields: &Fields<'_>, name: &str) -> Result<AnswerForm, ApiError> {
-    if !fields.starts_with(name, '"') {
-        return fields.require(name).map(AnswerForm::Json);
-    }
-    let schema = serde_json::from_str(&fields.require::<String>(name)?);
-    schema.map(AnswerForm::Json).map_err(|error| fields.invalid(name, error))
+    let schema: Map<String, Value> = if fields.starts_with(name, '"') {
+        serde_json::from_str(&fields.require::<String>(name)?).map_err(|error| fields.invalid(name, error))?
+    } else {
+        fields.require(name)?
+    };
+    Ok(AnswerForm::Json(rewrite_sets(schema, false)))
 }
 
 fn regex(fields: &Fields<'_>, name: &str) -> Result<AnswerForm, ApiError> {
