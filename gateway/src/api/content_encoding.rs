@@ -1,6 +1,7 @@
 //! Compressed request bodies.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
+use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
@@ -12,6 +13,14 @@ use crate::error::ApiError;
 
 /// The most that RFC 9659 lets a sender use. The decoder holds this much beyond its output.
 const ZSTD_WINDOW_BYTES_MAX: u64 = 8 << 20;
+/// A block takes time even if it is empty, so the limit on the content does not bound the work.
+const TIME_MAX: Duration = Duration::from_secs(3);
+
+/// A body that cannot be read after its deadline.
+struct TimedBody<'a> {
+    rest: &'a [u8],
+    deadline: Instant,
+}
 
 #[derive(Clone, Copy, Debug)]
 pub enum ContentEncoding {
@@ -35,10 +44,15 @@ impl ContentEncoding {
 
     /// It stops as soon as the content is too large.
     pub fn decode(self, body: &[u8], size_max: ByteSize) -> Result<Vec<u8>, ApiError> {
+        self.decode_before(Instant::now() + TIME_MAX, body, size_max)
+    }
+
+    fn decode_before(self, deadline: Instant, sent: &[u8], size_max: ByteSize) -> Result<Vec<u8>, ApiError> {
         let (mut content, room) = (Vec::new(), size_max.0 + 1);
+        let body = BufReader::new(TimedBody { rest: sent, deadline });
         let read = match self {
             Self::Gzip => MultiGzDecoder::new(body).take(room).read_to_end(&mut content).map(drop),
-            Self::Deflate if has_zlib_header(body) => {
+            Self::Deflate if has_zlib_header(sent) => {
                 ZlibDecoder::new(body).take(room).read_to_end(&mut content).map(drop)
             }
             // Some clients leave the header out.
@@ -53,14 +67,23 @@ impl ContentEncoding {
     }
 }
 
+impl Read for TimedBody<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if Instant::now() >= self.deadline {
+            return Err(io::Error::other("it takes too long"));
+        }
+        self.rest.read(buffer)
+    }
+}
+
 fn has_zlib_header(body: &[u8]) -> bool {
     body.first_chunk().is_some_and(|&header| header[0] & 0xf == 8 && u16::from_be_bytes(header).is_multiple_of(31))
 }
 
-fn read_zstd(mut body: &[u8], room: u64, content: &mut Vec<u8>) -> io::Result<()> {
+fn read_zstd(mut body: impl BufRead, room: u64, content: &mut Vec<u8>) -> io::Result<()> {
     let mut decoder = FrameDecoder::new();
     decoder.set_max_window_size(ZSTD_WINDOW_BYTES_MAX);
-    while !body.is_empty() && (content.len() as u64) < room {
+    while !body.fill_buf()?.is_empty() && (content.len() as u64) < room {
         let frame = StreamingDecoder::new_with_decoder(&mut body, &mut decoder).map_err(io::Error::other)?;
         frame.take(room - content.len() as u64).read_to_end(content)?;
         if decoder.get_checksum_from_data().is_some_and(|sent| Some(sent) != decoder.get_calculated_checksum()) {
@@ -96,6 +119,7 @@ mod tests {
             assert_eq!(encoding.decode(&body, size).unwrap(), text, "{encoding:?}");
             assert!(matches!(encoding.decode(&body, ByteSize(size.0 - 1)), Err(ApiError::BodyTooLarge(_))));
             assert!(matches!(encoding.decode(&body[..body.len() / 3], size), Err(ApiError::Malformed(_))));
+            assert!(matches!(encoding.decode_before(Instant::now(), &body, size), Err(ApiError::Malformed(_))));
             for _ in 0..200 {
                 let mut damaged = body.clone();
                 damaged[random.usize(..body.len())] = random.u8(..);
