@@ -89,6 +89,15 @@ fn an_upload_beyond_a_limit_or_without_storing_is_refused_and_leaves_nothing() {
     assert_eq!(form(&format!("{file}\r\n--b--\r\n")).unwrap().json["error"]["param"], "purpose");
     wait_for("partial files to go", || on_disk(&server).is_empty().then_some(())).unwrap();
 
+    let hasty = add_tenant(&server, "d", json!({}));
+    let head = format!("POST {FILES} HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {}", hasty.key);
+    let kind = "Content-Type: multipart/form-data; boundary=b";
+    let unfinished = connect(&hasty, &format!("{head}\r\n{kind}\r\nContent-Length: 8000\r\n\r\n{file}"));
+    wait_for("its partial file", || on_disk(&server).pop()).unwrap();
+    assert_error(&hasty.upload(&[b'x'; 3000]).unwrap(), 503, "overloaded");
+    drop(unfinished);
+    wait_for("room", || (hasty.upload(&[b'x'; 3000]).unwrap().status == 200).then_some(())).unwrap();
+
     let largest = upload(&client, &"x".repeat(8192));
     assert_error(&client.upload(&[b'x'; 3000]).unwrap(), 400, "storage_full");
     upload(&add_tenant(&server, "c", json!({})), &"x".repeat(3000));

@@ -40,6 +40,8 @@ pub struct TenantResources {
     pub tokenizing: SharedCounter,
     /// Output that is recorded, and that no socket has taken yet.
     pub unsent_bytes: SharedCounter,
+    /// The most that its uploads under way can add to its files.
+    pub uploading_bytes: SharedCounter,
     /// The heads, and the start of the bodies, of requests that are not in a journal yet.
     arriving_bytes: SharedCounter,
     /// Whole bodies to `/tokenize` and `/detokenize`, whose work takes more memory than a prompt's.
@@ -83,6 +85,7 @@ impl ResourceTable {
             connections: SharedCounter::default(),
             tokenizing: SharedCounter::default(),
             unsent_bytes: SharedCounter::default(),
+            uploading_bytes: SharedCounter::default(),
             arriving_bytes: SharedCounter::default(),
             tokenizing_bytes: SharedCounter::default(),
             unchecked_bytes: SharedCounter::default(),

@@ -27,8 +27,8 @@ pub struct Results {
     files: [Appender; 2],
     /// The lines that the next commit makes due for their bills.
     answered: Vec<Admitted>,
-    /// Whether the tenant's files had reached their bound at the last commit.
-    pub is_full: bool,
+    /// The bytes that the tenant could still add at the last commit.
+    room: u64,
 }
 
 /// Which line a result is for.
@@ -44,7 +44,13 @@ impl Results {
             Appender::new(output, progress.result_bytes[OUTPUT]),
             Appender::new(errors, progress.result_bytes[ERRORS]),
         ];
-        Self { state: Arc::clone(state), owner, batch_id: id, progress, files, answered: Vec::new(), is_full: false }
+        Self { state: Arc::clone(state), owner, batch_id: id, progress, files, answered: Vec::new(), room: u64::MAX }
+    }
+
+    /// Whether the tenant's files have reached their bound, with the results that are not committed yet.
+    pub fn is_full(&self) -> bool {
+        let added = |kind: usize| self.files[kind].end() - self.progress.result_bytes[kind];
+        added(OUTPUT) + added(ERRORS) >= self.room
     }
 
     pub async fn add_reply(&mut self, label: Label, line: Admitted, response: Response) -> Result<(), ApiError> {
@@ -97,7 +103,7 @@ impl Results {
             folder.update_batch(&id, |batch| batch.progress = progress)?;
             folder.room(&limits)
         });
-        self.is_full = saved.await? == 0;
+        self.room = saved.await?;
         let answered = std::mem::take(&mut self.answered);
         answered.iter().for_each(|line| line.request.mark_delivered());
         join_all(answered.iter().map(|line| line.request.bill())).await;

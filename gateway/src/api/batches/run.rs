@@ -149,7 +149,12 @@ impl Run<'_> {
                 None => false,
             };
             for (label, line, response) in replies {
-                self.results.add_reply(label, line, response).await?;
+                if self.results.is_full() {
+                    // It gets no bill, and is run again if the commit finds room.
+                    self.retries.insert(label.index);
+                } else {
+                    self.results.add_reply(label, line, response).await?;
+                }
             }
             let has_results = self.results.progress.result_lines != before.0;
             if has_results || self.results.progress.short_runs != before.1 {
@@ -193,7 +198,7 @@ impl Run<'_> {
             Ok(caller) if !caller.may_store(&limits) => {
                 Err(Ending::failed("storing_off", "storing has been turned off"))
             }
-            Ok(_) if self.results.is_full => {
+            Ok(_) if self.results.is_full() => {
                 Err(Ending::failed("storage_full", format!("this tenant's files may take {}", limits.max_file_storage)))
             }
             Ok(caller) => Ok(Some(caller)),
@@ -204,6 +209,7 @@ impl Run<'_> {
     async fn admit_lines(&mut self, caller: &Caller) -> Result<bool, ApiError> {
         for _ in 0..ROUND_LINES {
             let has_room = self.answering.len() < if self.is_suspect { 1 } else { self.width }
+                && !self.results.is_full()
                 && self.state.tenants.billing.has_spare_room(&caller.tenant);
             let Some(index) = has_room.then(|| self.take_line()).flatten() else { return Ok(false) };
             let admitted = match self.read(index).await? {

@@ -73,6 +73,9 @@ pub async fn receive(call: Call) -> Result<StoredFile, ApiError> {
     let permits =
         state.uploads.tenants.of(&owner.tenant).try_acquire_owned().ok().zip(state.uploads.all.try_acquire().ok());
     let _permits = permits.ok_or(ApiError::Overloaded("too many files are arriving"))?;
+    let most_bytes = request.body().size_hint().upper().unwrap_or(u64::MAX).min(limits.max_file_size.0);
+    let other_bytes = resources.uploading_bytes.get() as u64;
+    let _uploading = resources.uploading_bytes.hold(most_bytes as usize);
 
     let name = request_name(&state, &exchange);
     let (id, partial) = (make_id(FILE_PREFIX, &name), Partial(files.partial(&format!("{name}.content"))));
@@ -81,6 +84,9 @@ pub async fn receive(call: Call) -> Result<StoredFile, ApiError> {
         // An earlier gateway may have stored it, and then its partial file is another name of that content.
         if folder.find::<StoredFile>(&known_id)?.is_none() {
             folder.check_room(least_bytes, &limits)?;
+            if other_bytes > 0 && other_bytes.saturating_add(most_bytes) > folder.room(&limits)? {
+                anyhow::bail!(ApiError::Overloaded("this tenant's other uploads may fill its storage"));
+            }
         }
         let _ = fs::remove_file(&path);
         Ok(File::options().write(true).create_new(true).mode(0o600).open(path)?)
