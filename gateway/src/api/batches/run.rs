@@ -133,7 +133,8 @@ async fn scan(reader: &LineReader) -> Result<Result<Vec<Line>, Ending>, ApiError
 impl Run<'_> {
     async fn until_end(mut self) -> Result<Ending, ApiError> {
         self.begin().await?;
-        let (began, mut replies) = (Instant::now(), Vec::new());
+        let began = Instant::now();
+        let mut replies: Vec<(Label, Admitted, Response)> = Vec::new();
         let ending = loop {
             let caller = match self.caller() {
                 Ok(caller) => caller,
