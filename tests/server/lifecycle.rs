@@ -33,7 +33,8 @@ fn the_banner_gives_the_sizes_and_a_curl_line_that_works() {
         let config =
             format!("[[models]]\nsource = '{source}'\nname = \"it's $(me)\"\nmax_model_len = 96\nkv_memory = '1MiB'");
         let server = launch().config(config).unwrap().start().unwrap();
-        assert!(server.banner.contains("context 96 tokens, KV memory up to 1.0 MiB"), "{}", server.banner);
+        // Only whole pages count.
+        assert!(server.banner.contains("context 96 tokens, KV memory up to 1023.0 KiB"), "{}", server.banner);
         let output =
             Command::new("sh").args(["-c", server.banner.lines().last().unwrap()]).env("no_proxy", "*").output();
         let reply: Value = serde_json::from_slice(&output.unwrap().stdout).unwrap();

@@ -195,7 +195,10 @@ pub fn post(client: &Client, body: &Value) -> Value {
 #[track_caller]
 pub fn post_once_mended(client: &Client, body: &Value) -> Value {
     let attempt = || {
-        Some(client.post(route(body), body).unwrap()).filter(|reply| reply.json["error"]["code"] != "store_unavailable")
+        let reply = client.post(route(body), body).unwrap();
+        let is_refused =
+            reply.json["error"]["code"] == "store_unavailable" || reply.text.contains("cannot record usage");
+        (!is_refused).then_some(reply)
     };
     let reply = wait_for("the server to take work", attempt).unwrap();
     assert_eq!(reply.status, 200, "{}", reply.text);
