@@ -73,8 +73,10 @@ fn add_pattern(schema: &mut Map<String, Value>, pattern: String) {
 }
 
 fn rewrite_format(schema: &mut Map<String, Value>) {
-    let format = schema.get("format").and_then(Value::as_str);
-    let Some(format) = format.filter(|format| !ENFORCED_FORMATS.contains(format)) else { return };
+    let Some(format) = schema.get("format").and_then(Value::as_str) else { return };
+    if ENFORCED_FORMATS.contains(&format) {
+        return calendar(format).into_iter().for_each(|pattern| add_pattern(schema, pattern));
+    }
     // Zod gives a check such as `starts_with` as a format, and spells it out beside that.
     let is_spelled_out = schema.contains_key("pattern")
         || schema.get("allOf").is_some_and(|all| all.get(0).is_some_and(|first| first["pattern"].is_string()));
@@ -82,6 +84,18 @@ fn rewrite_format(schema: &mut Map<String, Value>) {
     if pattern.is_some() || is_spelled_out || EMPTY_FORMATS.contains(&format) {
         schema.shift_remove("format");
         pattern.into_iter().for_each(|pattern| add_pattern(schema, pattern));
+    }
+}
+
+/// llguidance allows the year 0, and a leap day and a leap second at any time. Clients' parsers refuse those.
+fn calendar(format: &str) -> Option<String> {
+    let (year, by_four) = ("(?:...[1-9]|..[1-9]0|.[1-9]00|[1-9]000)", "(?:0[48]|[2468][048]|[13579][26])");
+    let date = format!("(?:{year}-(?:(?:0[^2]|1.)-..|02-(?:[01].|2[0-8]))|(?:..{by_four}|{by_four}00)-02-29)");
+    match format {
+        "date" => Some(format!("^{date}$")),
+        "time" => Some("^..:..:[0-5].*$".into()),
+        "date-time" => Some(format!("^{date}...:..:[0-5].*$")),
+        _ => None,
     }
 }
 
@@ -203,6 +217,18 @@ mod tests {
             let schema = json!({"type": "string", "pattern": format!(r"^(?!^[-+.]*$)[+-]?0*{ending}")});
             allows(schema, &values(matching), &values(others));
         }
+    }
+
+    #[test]
+    fn dates_and_times_exist() {
+        let real = ["0001-01-31", "1000-12-31", "2000-02-29", "2024-02-29", "2023-02-28"];
+        let unreal = ["0000-01-01", "0000-02-29", "1900-02-29", "2023-02-29", "2024-04-31", "202x-01-01"];
+        for (format, time) in [("date", ""), ("date-time", "T23:59:59.5Z")] {
+            let values = |dates: &[&str]| Vec::from_iter(dates.iter().map(|date| json!(format!("{date}{time}"))));
+            allows(json!({"type": "string", "format": format}), &values(&real), &values(&unreal));
+        }
+        allows(json!({"type": "string", "format": "time"}), &[json!("10:20:59+01:00")], &[json!("10:20:60Z")]);
+        allows(json!({"type": "string", "format": "date-time"}), &[], &[json!("2024-01-01T10:20:60Z")]);
     }
 
     #[test]
