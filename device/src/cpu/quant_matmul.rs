@@ -8,6 +8,7 @@
 #![allow(clippy::needless_range_loop, reason = "constant bounds are what unrolls these loops into registers")]
 
 use std::array::{from_mut, from_ref};
+use std::cell::Cell;
 use std::ops::Range;
 
 use super::quant_codes::{self, QUADS};
@@ -18,6 +19,11 @@ use crate::{BLOCK, Levels, Offset};
 
 /// How far ahead weights are fetched. It runs on into the next group, which is usually the thread's next task.
 const AHEAD_BYTES: usize = 8192;
+
+thread_local! {
+    /// It is kept, because clearing it for each group would be a noticeable part of a decode.
+    static SCALES: Cell<Option<Box<SlabScales>>> = const { Cell::new(None) };
+}
 
 pub struct QuantMatmul<S> {
     simd: S,
@@ -64,7 +70,8 @@ impl<S: Simd> QuantMatmul<S> {
     /// Adds the matmuls of a strip's rows with one group of outputs to `sums`.
     pub fn multiply(&self, group: &[Line], inputs: &[InputBlock], sums: &mut [[Lanes; 2]]) {
         let Self { simd, layout, table, kernel, .. } = self;
-        let (simd, rows, mut scales) = (*simd, sums.len(), SlabScales::ZERO);
+        let (simd, rows) = (*simd, sums.len());
+        let mut scales = SCALES.take().unwrap_or_else(|| Box::new(SlabScales::ZERO));
         simd.enter(
             #[inline(always)]
             || {
@@ -80,6 +87,7 @@ impl<S: Simd> QuantMatmul<S> {
                 }
             },
         );
+        SCALES.set(Some(scales));
     }
 }
 
