@@ -120,6 +120,8 @@ impl Retry {
 
     pub async fn claim(&self, state: &ApiState, caller: &Caller) -> Result<ClaimedKey, ApiError> {
         let (replies, key) = (&state.engine.replies, self.key.clone());
+        // Before the lookup, or another attempt with this key could be admitted in between, and count against this one.
+        let has_room = state.tenants.billing.check(&caller.tenant, TokenEstimate::LEAST);
         let known = replies.run(&self.key.owner, move |store, _, expiry| store.key(&key, expiry.now_ms)).await?;
         let own = to_json(&Claim { body_digest: self.body_digest.clone(), identity: Identity::fresh() });
         let found = match known {
@@ -127,7 +129,7 @@ impl Retry {
             // The client would get the end of another reply.
             None if self.first_event > 0 => return Err(ApiError::Unrepeatable("its key is unknown or has expired")),
             None => {
-                state.tenants.billing.check(&caller.tenant, TokenEstimate::LEAST)?;
+                has_room?;
                 let (key, own, keys_max) = (self.key.clone(), own.clone(), state.control.limits().max_idempotency_keys);
                 let claim =
                     replies.run(&self.key.owner, move |store, _, expiry| store.claim_key(&key, &own, keys_max, expiry));
