@@ -23,7 +23,7 @@ use crate::transport::Response;
 
 /// What must be known of a body before it can be parsed.
 #[derive(Clone, Copy)]
-struct Wishes {
+struct CreateOptions {
     store: Option<bool>,
     is_background: bool,
     is_streamed: bool,
@@ -34,12 +34,13 @@ pub fn create(call: Call) -> BoxFuture<'static, Result<Response, ApiError>> {
     Box::pin(async {
         require_method(&call.request, "POST")?;
         let (post, retry) = generate::read(call).await?;
-        let (wishes, body) = post.state.inspect_body(&post.resources, &post.exchange, post.body, Wishes::of).await?;
+        let (options, body) =
+            post.state.inspect_body(&post.resources, &post.exchange, post.body, CreateOptions::of).await?;
         let post = Post { body, ..post };
-        let is_stored = wishes.store != Some(false) && post.caller.may_store(&post.state.control.limits());
-        match wishes.is_background {
-            false => in_foreground(post, retry, wishes, is_stored).await,
-            true if is_stored => in_background(post, retry, wishes).await,
+        let is_stored = options.store != Some(false) && post.caller.may_store(&post.state.control.limits());
+        match options.is_background {
+            false => in_foreground(post, retry, options, is_stored).await,
+            true if is_stored => in_background(post, retry, options).await,
             true => Err(ApiError::invalid("background", "needs a stored response, and storing is off")),
         }
     })
@@ -48,17 +49,17 @@ pub fn create(call: Call) -> BoxFuture<'static, Result<Response, ApiError>> {
 async fn in_foreground(
     mut post: Post,
     retry: Option<Retry>,
-    wishes: Wishes,
+    options: CreateOptions,
     is_stored: bool,
 ) -> Result<Response, ApiError> {
     generate::check_limits(&post, retry.as_ref())?;
-    if wishes.has_references {
+    if options.has_references {
         resolve(&mut post).await?;
     }
-    if is_stored || wishes.has_references {
+    if is_stored || options.has_references {
         post.exchange.hold_until_sent(post.resources.hold_kept(post.body.bytes.len())?);
     }
-    let (owner, is_required) = (is_stored.then(|| post.caller.owner()), wishes.store == Some(true));
+    let (owner, is_required) = (is_stored.then(|| post.caller.owner()), options.store == Some(true));
     let parse = move |fields: &Fields<'_>, model: &ModelInstance| {
         let (request, echoed) = parser::parse_resolved(fields, model)?;
         let storage = owner.map(|owner| Storage { owner, input: conversation::items(fields), is_required });
@@ -68,7 +69,7 @@ async fn in_foreground(
 }
 
 /// It is not admitted with its connection, so a gateway that takes over comes here again, and finds the response.
-async fn in_background(post: Post, retry: Option<Retry>, wishes: Wishes) -> Result<Response, ApiError> {
+async fn in_background(post: Post, retry: Option<Retry>, options: CreateOptions) -> Result<Response, ApiError> {
     let (state, exchange, owner) = (Arc::clone(&post.state), post.exchange.clone(), post.caller.owner());
     let claimed = match &retry {
         Some(retry) => Some(retry.claim(&state, &post.caller).await?),
@@ -78,7 +79,7 @@ async fn in_background(post: Post, retry: Option<Retry>, wishes: Wishes) -> Resu
     let (id, mut headers) = (identity.id(ID_PREFIX), Vec::new());
     let stored = match routes::find(&state, &owner, &id, Part::None).await {
         Err(ApiError::NotFound(_)) if exchange.resumed_at().is_none() => {
-            headers = match (start(post, identity, wishes).await, retry.as_ref().zip(claimed)) {
+            headers = match (start(post, identity, options).await, retry.as_ref().zip(claimed)) {
                 (Err(error), Some((retry, claimed))) => return Err(retry.release(&state, claimed, error).await),
                 (started, _) => started?,
             };
@@ -87,7 +88,7 @@ async fn in_background(post: Post, retry: Option<Retry>, wishes: Wishes) -> Resu
         found => found?,
     };
     headers.push((REQUEST_ID.into(), id.clone()));
-    let mut response = match wishes.is_streamed {
+    let mut response = match options.is_streamed {
         true => follow::respond(
             state,
             exchange,
@@ -102,10 +103,10 @@ async fn in_background(post: Post, retry: Option<Retry>, wishes: Wishes) -> Resu
 }
 
 /// Returns the headers that say what is left of the tenant's limits.
-async fn start(mut post: Post, identity: Identity, wishes: Wishes) -> Result<Vec<(String, String)>, ApiError> {
+async fn start(mut post: Post, identity: Identity, options: CreateOptions) -> Result<Vec<(String, String)>, ApiError> {
     // The request may be running already, if a gateway has died before it could store it.
     post.state.tenants.billing.check_rate(&post.caller.tenant)?;
-    if wishes.has_references {
+    if options.has_references {
         resolve(&mut post).await?;
     }
     let _kept = post.resources.hold_kept(post.body.bytes.len())?;
@@ -132,7 +133,7 @@ fn identity_of(Post { state, exchange, .. }: &Post) -> Identity {
     Identity { number, seed: seed as u64, ..Identity::fresh() }
 }
 
-impl Wishes {
+impl CreateOptions {
     fn of(body: &[u8]) -> Result<Self, ApiError> {
         let fields = Fields::of_body(body)?;
         Ok(Self {
